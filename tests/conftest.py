@@ -1,0 +1,24 @@
+"""Every test gets its own DELTAFIN_ROOT and none of the developer's settings, except K3_CODE_DIR."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+for name in list(os.environ):
+    if (name.startswith(("K3_", "HF_")) and name != "K3_CODE_DIR") or name.lower().endswith("_proxy"):
+        del os.environ[name]
+os.environ["K3_DEV"] = "cpu"
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    path = tmp_path / "root"
+    monkeypatch.setenv("DELTAFIN_ROOT", str(path))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+    return path

@@ -1,0 +1,55 @@
+"""Paths, goldens and script runners that tests of every area share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+REPO = Path(__file__).resolve().parents[1]
+TOOLS = REPO / "tools"
+MINI = REPO / "tests" / "data" / "mini"
+VECTORS = REPO / "tests" / "data" / "vectors"
+DEMO = TOOLS / "deltafin" / "demo"
+REAL = REPO.parent / "shared" / "k3" / "real"  # Moonshot's metadata and vocabulary, which are not ours to ship
+
+LOGIT_TOLERANCE = 1e-3
+OP_TOLERANCE = 2e-5
+
+needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="needs K3's real config, headers and vocabulary")
+needs_moonshot = pytest.mark.skipif(not os.environ.get("K3_CODE_DIR"), reason="needs Moonshot's code in K3_CODE_DIR")
+LAYER_CLASSES = ["builtin", pytest.param("moonshot", marks=needs_moonshot)]
+
+
+@functools.cache
+def golden_prompts():
+    return json.loads((MINI / "golden" / "golden.json").read_text())["prompts"]
+
+
+@functools.cache
+def golden_tensors():
+    return load_file(MINI / "golden" / "golden.safetensors")
+
+
+def script_command(script, *arguments):
+    return [sys.executable, str(TOOLS / script), *map(str, arguments)]
+
+
+def run_script(script, *arguments, env=None, stdin=None, timeout=300):
+    """Run a real script from tools/, with `env` added to the environment."""
+    environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    command = script_command(script, *arguments)
+    return subprocess.run(command, env=environment, input=stdin or "", capture_output=True, text=True, timeout=timeout)
+
+
+def assert_refused(result, *words):
+    """Bad input: a non-zero exit, no traceback, no result, and a last line that names each of `words`."""
+    assert result.returncode != 0, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.stdout == ""
+    for word in words:
+        assert str(word) in result.stderr.strip().splitlines()[-1], result.stderr

@@ -1,0 +1,115 @@
+"""A Hugging Face download, read where it lies and never written to."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from deltafin.checkpoint import header, layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.header import ShardMap
+from deltafin.checkpoint.weights import Span, StoredTensor, Weights
+from deltafin.console import progress, warn
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
+
+MAP_VERSION = 1
+WORTH_CACHING_BYTES = 1 << 20  # a smaller index and its headers parse faster than anyone notices
+
+
+class FolderWeights(Weights):
+    """`cache_dir` keeps the reduced headers, so that only the first run parses K3's 497,220 entries."""
+
+    def __init__(self, folder: Path, cache_dir: Path | None = None, label: str | None = None) -> None:
+        if not folder.is_dir():
+            raise DeltafinError(f"{folder} is not a folder; give the one that holds config.json and the shards.")
+        self.config = ModelConfig.load(folder)
+        self.folder = folder
+        self.spine = "bf16"
+        self.label = label or str(folder)
+        self.repair = f"check the drive, or download that file into {folder} again"
+        self.shards, self.identity = _load_maps(folder, self.config, cache_dir)
+        self._places = {name: (folder / s.name, *place) for s in self.shards for name, place in s.tensors.items()}
+        self._experts = {layer: (folder / s.name, offsets) for s in self.shards for layer, offsets in s.experts.items()}
+        self._expert_bytes = layout.expert_bytes(self.config)
+
+    def tensors(self, unit: int) -> list[StoredTensor]:
+        stored = []
+        for spec in layout.unit_specs(self.config, unit):
+            path, dtype, offset = self._places[spec.name]
+            stored_as = layout.Format(dtype)
+            stored.append(StoredTensor(spec, stored_as, path, offset, spec.block_rows(stored_as)))
+        return stored
+
+    def locate_expert(self, layer: int, expert: int) -> Span:
+        path, offsets = self._experts[layer]
+        return Span(path, offsets[expert], self._expert_bytes)
+
+
+def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tuple[list[ShardMap], str]:
+    index = folder / header.INDEX_NAME
+    cache = None
+    if cache_dir is not None and _stat(index).st_size >= WORTH_CACHING_BYTES:
+        cache = cache_dir / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"
+        if cached := _read_cache(cache, folder):
+            return cached
+    names = header.text_shards(index)
+    identity = _identity(folder, names)
+    shards = []
+    with progress("Reading shard headers", len(names), "shard", delay=1.0, leave=False) as bar:
+        for name in names:
+            shards.append(read_map(config, folder / name))
+            bar.update()
+    header.check_complete(config, shards, folder)
+    if cache is not None:
+        _write_cache(cache, shards, identity)
+    return shards, identity
+
+
+def read_map(config: ModelConfig, path: Path) -> ShardMap:
+    size = _stat(path).st_size
+    try:
+        with open(path, "rb") as file:
+            length = header.header_length(file.read(header.LENGTH_BYTES), size, path)
+            return header.map_shard(config, path.name, file.read(length), size)
+    except OSError as error:
+        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None
+
+
+def _stat(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        problem = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
+        raise DeltafinError(f"{path} {problem}; download it into that folder.") from None
+
+
+def _identity(folder: Path, shard_names: list[str]) -> str:
+    """From the config and each resolved file's size, inode and modification time."""
+    stats = [_stat(folder / name) for name in (header.INDEX_NAME, *shard_names)]
+    stamps = repr([(stat.st_size, stat.st_ino, stat.st_mtime_ns) for stat in stats])
+    return hashlib.sha256((folder / "config.json").read_bytes() + stamps.encode()).hexdigest()
+
+
+def _read_cache(cache: Path, folder: Path) -> tuple[list[ShardMap], str] | None:
+    try:
+        digest, body = cache.read_bytes().split(b"\n", 1)
+        record = json.loads(body)
+        if digest.decode() != hashlib.sha256(body).hexdigest() or record["version"] != MAP_VERSION:
+            return None
+        shards = [ShardMap.from_json(shard) for shard in record["shards"]]
+        identity = _identity(folder, [shard.name for shard in shards])
+    except (OSError, ValueError, DeltafinError):
+        return None
+    return (shards, identity) if identity == record["identity"] else None
+
+
+def _write_cache(cache: Path, shards: list[ShardMap], identity: str) -> None:
+    record = {"version": MAP_VERSION, "identity": identity, "shards": [shard.to_json() for shard in shards]}
+    body = json.dumps(record).encode()
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(cache, durable=False) as file:
+            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
+    except OSError as error:
+        warn(f"cannot write {cache} ({error.strerror}), so the next run will read the shard headers again.")

@@ -1,0 +1,195 @@
+"""The tensors that a config implies, in the order in which a token uses them.
+
+The spine is everything but the routed experts. It comes in units: one for each layer, then the head
+(the final norms and `lm_head`), then the embedding. A unit is numbered by its place in that list.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
+
+INT8_GROUP = 64
+BLOCK_BYTES = 24 << 20
+EMBEDDING_BLOCK_BYTES = 256 << 10  # a token needs one row, but reads a whole block to check it
+
+
+class Format(Enum):
+    """How a row of weights is stored. All are little-endian.
+
+    An INT8 row is its signed codes, a zero byte if their number is odd, then one bf16 scale for each
+    INT8_GROUP codes (the last group may be short). MXFP4 keeps its scales apart from its rows.
+    """
+
+    F32 = "F32"
+    BF16 = "BF16"
+    INT8 = "INT8"
+    MXFP4 = "MXFP4"
+
+    def row_bytes(self, columns: int) -> int:
+        if self is Format.INT8:
+            return columns + columns % 2 + 2 * -(-columns // INT8_GROUP)
+        return columns // 2 if self is Format.MXFP4 else columns * (4 if self is Format.F32 else 2)
+
+
+class Role(Enum):
+    VECTOR = "vector"  # small: always in memory, as fp32
+    MATRIX = "matrix"  # streamed or pinned; int8 in the int8 spine
+    ROUTER = "router"  # a matrix that stays bf16, because rounding it changes which experts run
+    EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    prefix: str
+    key: str  # the name within its unit, which is also its path in a decoder layer
+    shape: tuple[int, ...]
+    role: Role = Role.VECTOR
+    format: Format = Format.BF16  # as released
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.key
+
+    def format_in(self, spine: str) -> Format:
+        return Format.INT8 if spine == "int8" and self.role is Role.MATRIX else self.format
+
+    def block_rows(self, stored_as: Format) -> int:
+        """Rows in each block, the piece that is read, checked and multiplied at once."""
+        if self.role is Role.VECTOR or self.key == "self_attn.kv_b_proj.weight":  # attention needs it whole
+            return self.shape[0]
+        limit = EMBEDDING_BLOCK_BYTES if self.role is Role.EMBEDDING else BLOCK_BYTES
+        rows = max(1, limit // stored_as.row_bytes(self.shape[1]))
+        return min(self.shape[0], rows - rows % 64 if rows > 64 else rows)
+
+
+def head_unit(config: ModelConfig) -> int:
+    return config.layers
+
+
+def embedding_unit(config: ModelConfig) -> int:
+    return config.layers + 1
+
+
+def units(config: ModelConfig) -> range:
+    return range(config.layers + 2)
+
+
+def layer_prefix(layer: int) -> str:
+    return f"language_model.model.layers.{layer}."
+
+
+def unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
+    hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
+    if unit == embedding_unit(config):
+        return [TensorSpec("language_model.", "model.embed_tokens.weight", table, Role.EMBEDDING)]
+    if unit == head_unit(config):
+        rows = [*_mix("model.output_attn_res", hidden), _vector("model.norm", hidden), _matrix("lm_head", *table)]
+        return [TensorSpec("language_model.", *row) for row in rows]
+    rows = [
+        *_mix("self_attention_res", hidden),
+        _vector("input_layernorm", hidden),
+        *_under("self_attn", _mla(config) if unit in config.mla_layers else _kda(config)),
+        *_mix("mlp_res", hidden),
+        _vector("post_attention_layernorm", hidden),
+        *(_moe(config) if unit in config.moe_layers else _under("mlp", _mlp(hidden, config.dense_width))),
+    ]
+    return [TensorSpec(layer_prefix(unit), *row) for row in rows]
+
+
+@dataclass(frozen=True)
+class ExpertMatrix:
+    """One of an expert's three matrices. Offsets count from the start of the expert's span."""
+
+    key: str
+    rows: int
+    columns: int
+    packed_offset: int
+
+    @property
+    def scale_offset(self) -> int:
+        return self.packed_offset + self.rows * self.columns // 2
+
+    @property
+    def end(self) -> int:
+        return self.scale_offset + self.rows * self.columns // MXFP4_GROUP
+
+
+def expert_matrices(config: ModelConfig) -> tuple[ExpertMatrix, ExpertMatrix, ExpertMatrix]:
+    """w1 (gate), w2 (down) and w3 (up), in their order on disk."""
+    w1 = ExpertMatrix("w1", config.expert_width, config.expert_latent, 0)
+    w2 = ExpertMatrix("w2", config.expert_latent, config.expert_width, w1.end)
+    return w1, w2, ExpertMatrix("w3", config.expert_width, config.expert_latent, w2.end)
+
+
+def expert_bytes(config: ModelConfig) -> int:
+    return expert_matrices(config)[-1].end
+
+
+def expert_prefix(layer: int, expert: int) -> str:
+    return f"{layer_prefix(layer)}block_sparse_moe.experts.{expert}."
+
+
+_Row = tuple[str, tuple[int, ...], Role, Format]
+
+
+def _vector(module: str, *shape: int, stored_as: Format = Format.BF16) -> _Row:
+    return f"{module}.weight", shape, Role.VECTOR, stored_as
+
+
+def _matrix(module: str, rows: int, columns: int, role: Role = Role.MATRIX) -> _Row:
+    return f"{module}.weight", (rows, columns), role, Format.BF16
+
+
+def _under(parent: str, rows: list[_Row]) -> list[_Row]:
+    return [(f"{parent}.{key}", shape, role, stored_as) for key, shape, role, stored_as in rows]
+
+
+def _mix(stem: str, hidden: int) -> list[_Row]:
+    return [_vector(f"{stem}_norm", hidden), _vector(f"{stem}_proj", 1, hidden)]
+
+
+def _mlp(hidden: int, width: int) -> list[_Row]:
+    return [_matrix("gate_proj", width, hidden), _matrix("up_proj", width, hidden), _matrix("down_proj", hidden, width)]
+
+
+def _kda(c: ModelConfig) -> list[_Row]:
+    width = c.kda_heads * c.kda_dim
+    return [
+        *(_matrix(f"{x}_proj", width, c.hidden_size) for x in "qkv"),
+        *(_vector(f"{x}_conv1d", width, 1, c.conv_width, stored_as=Format.F32) for x in "qkv"),
+        _matrix("f_a_proj", c.kda_dim, c.hidden_size),
+        _matrix("f_b_proj", width, c.kda_dim),
+        _matrix("b_proj", c.kda_heads, c.hidden_size),
+        # One value a head. The release pads it with zeros to kda_dim entries, which fla's kernels never read.
+        ("A_log", (c.kda_heads,), Role.VECTOR, Format.F32),
+        ("dt_bias", (width,), Role.VECTOR, Format.F32),
+        _matrix("g_proj", width, c.hidden_size),
+        _vector("o_norm", c.kda_dim, stored_as=Format.F32),
+        _matrix("o_proj", c.hidden_size, width),
+    ]
+
+
+def _mla(c: ModelConfig) -> list[_Row]:
+    return [
+        _matrix("q_a_proj", c.q_rank, c.hidden_size),
+        _vector("q_a_layernorm", c.q_rank),
+        _matrix("q_b_proj", c.mla_heads * (c.nope_dim + c.rope_dim), c.q_rank),
+        _matrix("kv_a_proj_with_mqa", c.kv_rank + c.rope_dim, c.hidden_size),
+        _vector("kv_a_layernorm", c.kv_rank),
+        _matrix("kv_b_proj", c.mla_heads * (c.nope_dim + c.value_dim), c.kv_rank),
+        _matrix("g_proj", c.mla_heads * c.value_dim, c.hidden_size),
+        _matrix("o_proj", c.hidden_size, c.mla_heads * c.value_dim),
+    ]
+
+
+def _moe(c: ModelConfig) -> list[_Row]:
+    rows = [
+        _matrix("gate", c.experts, c.hidden_size, Role.ROUTER),
+        ("gate.e_score_correction_bias", (c.experts,), Role.VECTOR, Format.F32),
+        _matrix("routed_expert_down_proj", c.expert_latent, c.hidden_size),
+        *_under("shared_experts", _mlp(c.hidden_size, c.shared_width)),  # runs while the routed experts load
+        _vector("routed_expert_norm", c.expert_latent),
+        _matrix("routed_expert_up_proj", c.hidden_size, c.expert_latent),
+    ]
+    return _under("block_sparse_moe", rows)

@@ -1,0 +1,41 @@
+"""Messages and progress bars. Everything here goes to stderr, so that stdout holds results only."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    """Print a line without breaking a progress bar that is on screen."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def progress(description: str, total: float | None, unit: str = "B", **options: Any) -> tqdm:
+    """A bar with rate and time left. Off a terminal it redraws rarely, to keep logs short."""
+    interval_s = 0.2 if sys.stderr.isatty() else 10.0
+    defaults: dict[str, Any] = {"unit_scale": unit == "B", "mininterval": interval_s, "dynamic_ncols": True}
+    return tqdm(desc=description, total=total, unit=unit, file=sys.stderr, **(defaults | options))
+
+
+def size(n_bytes: float) -> str:
+    """A size on disk or on the wire, in decimal units as drives are sold."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if n_bytes >= scale:
+            return f"{n_bytes / scale:.{2 if unit == 'TB' else 1}f} {unit}"
+    return f"{n_bytes:.0f} B"
+
+
+def memory_size(n_bytes: float) -> str:
+    """A size in RAM, in binary units as memory is sold."""
+    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.1f} s"

@@ -1,0 +1,1 @@
+"""Passes, sampling, drafts and saved state: token ids in, token ids out."""

@@ -1,0 +1,18 @@
+"""The errors that a command prints as one sentence."""
+
+
+class DeltafinError(Exception):
+    """Something the user can put right. The message is one sentence with the cause and the fix."""
+
+
+class InputError(DeltafinError):
+    """A request that cannot be served as written. `field` names the part at fault, for API clients."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+
+class Cancelled(Exception):
+    """Work stopped because its caller asked for that."""

@@ -1,0 +1,1 @@
+"""The backends: the C library and its binding, Metal and Triton."""

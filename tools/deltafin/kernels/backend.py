@@ -1,0 +1,154 @@
+"""What the model asks of a device.
+
+Every operation sums in one fixed order, so a row of its result depends on that row's inputs alone: not on how
+many other rows or tokens are in the call, nor on threads or alignment. Activations are fp32 tensors on `device`;
+they may be strided views, and no operation changes its inputs. One thread owns a backend.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin.checkpoint.layout import Format
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """Rows of weights, as stored, in memory that the device can read. They may start at any even address."""
+
+    format: Format  # BF16, INT8 or MXFP4
+    rows: int
+    columns: int
+    data: Tensor  # uint8 [rows * format.row_bytes(columns)]
+    scales: Tensor | None = None  # MXFP4 only: uint8 [rows * columns / 32]
+
+
+@dataclass(frozen=True, slots=True)
+class Situ:
+    """situ(g, u) = beta tanh(g / beta) sigmoid(g) * linear_beta tanh(u / linear_beta)"""
+
+    beta: float
+    linear_beta: float
+
+
+class Backend(ABC):
+    device: torch.device
+    name: str  # "cpu", "mps" or "cuda:N"
+    kernel: str  # "avx512", "avx2", "neon", "scalar", "metal" or "triton"
+    description: str  # for start-up: what runs where
+    arithmetic: str  # two backends give the same bits if and only if this is equal; saved states carry it
+    shares_host_memory: bool  # False where the device has memory of its own
+
+    # Weight buffers
+
+    @abstractmethod
+    def host_buffer(self, nbytes: int) -> np.ndarray:
+        """uint8 memory for file reads to land in, aligned to 16 KiB. Dropping it returns it to the system."""
+
+    @abstractmethod
+    def upload(self, host: np.ndarray) -> Tensor:
+        """A slice of a host buffer as a uint8 tensor on the device.
+
+        Where memory is shared this may be the same bytes, valid until the host buffer is next written.
+        """
+
+    @abstractmethod
+    def device_buffer(self, nbytes: int) -> Tensor:
+        """uint8 memory on the device, for weights that stay. Dropping it returns it to the system."""
+
+    def finish_reading(self) -> None:  # noqa: B027
+        """Return once nothing started so far still reads a host buffer, so that one may be written again."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Return once everything started so far has run. For timing."""
+
+    def device_memory_bytes(self) -> int | None:
+        """The most that this process should keep on the device, or None if only the host's budget limits it."""
+        return None
+
+    def hidden_bytes(self) -> int:
+        """Host memory that the device's driver holds for us outside the process's resident set."""
+        return 0
+
+    def release_cached(self) -> None:  # noqa: B027
+        """Give memory that was freed, but is kept for reuse, back to the system."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop threads and free buffers."""
+
+    # Operations
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weights: Matrix, out: Tensor | None = None) -> Tensor:
+        """x [tokens, columns] times the transpose of `weights`: [tokens, rows].
+
+        `out` may be a slice of the columns of a wider contiguous tensor.
+        """
+
+    def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
+        """One routed expert on x [tokens, latent], into the contiguous `out` [tokens, latent]."""
+        self.matmul(self.situ(self.matmul(x, gate), self.matmul(x, up), situ), down, out)
+
+    @abstractmethod
+    def situ(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
+        """Elementwise, on two tensors of one shape."""
+
+    @abstractmethod
+    def sigmoid(self, x: Tensor) -> Tensor:
+        """Elementwise."""
+
+    @abstractmethod
+    def row_sum(self, x: Tensor) -> Tensor:
+        """[..., n] -> [...]"""
+
+    @abstractmethod
+    def softmax(self, x: Tensor) -> Tensor:
+        """Over the last dimension, which is short."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """weight * x / sqrt(mean(x²) + eps) over the last dimension: x [..., n], weight [n]."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor, vectors: Tensor) -> Tensor:
+        """weights [tokens, n], vectors [tokens, n, dim] -> [tokens, dim], added from the first to the last."""
+
+    @abstractmethod
+    def conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The causal filter and its SiLU: y[t, c] = silu(sum over j of weight[c, j] * x[t + j, c]).
+
+        x [width - 1 + tokens, channels] starts with the inputs before the first token; weight is [channels, width].
+        """
+
+    @abstractmethod
+    def kda(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        lower_bound: float,
+        state: Tensor,
+        new_state: Tensor,
+    ) -> Tensor:
+        """The KDA recurrence, one token after another, from raw inputs. Returns S q: [tokens, heads, dim].
+
+        q, k, v and g are [tokens, heads, dim], beta [tokens, heads], a_log [heads] and dt_bias [heads * dim].
+        This normalises q and k, and applies the gate's and beta's sigmoids. `state` [heads, value, key] is left
+        as it is; the state after the last token goes into `new_state`, another contiguous tensor of that shape.
+        """
+
+    @abstractmethod
+    def latent_attention(self, q: Tensor, kv_b: Matrix, latents: Tensor, scale: float) -> Tensor:
+        """Causal MLA on latents, with `kv_b_proj` absorbed. Returns [tokens, heads, value_dim].
+
+        q is [tokens, heads, nope_dim + rope_dim]. `latents` [positions, kv_rank + rope_dim] is contiguous, and its
+        last `tokens` rows are the queries' own. `kv_b` (BF16 or INT8) has kv_rank columns and, for each head,
+        nope_dim key rows and then value_dim value rows. Scratch memory stays under 256 MiB at any length.
+        """
