@@ -1,0 +1,164 @@
+"""Random checkpoints of any size, for tests and benchmarks. Their text is nonsense.
+
+Every matrix keeps the variance of its input, so activations stay near 1 at any depth and the router's choice
+varies with the token. The same document and seed give the same files.
+"""
+
+import base64
+import itertools
+import math
+import string
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deltafin.checkpoint import writer
+from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
+from deltafin.checkpoint.writer import DTYPES, Entry
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
+
+SPECIAL_TOKENS = 256  # the last ids of the vocabulary
+PIECE_VALUES = 1 << 18  # small enough to stay in the CPU's cache on its way to the file
+POOL_VALUES = 4 * PIECE_VALUES
+CODE_RMS = 2.93  # of the 16 MXFP4 codes
+_SPECIAL_NAMES = {
+    **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
+    254: "[UNK]",
+    255: "[PAD]",
+}
+_K3_SIZES: dict[str, Any] = {
+    "vocab_size": 163840,
+    "hidden_size": 7168,
+    "num_hidden_layers": 93,
+    "max_position_embeddings": 1 << 20,
+    "attn_res_block_size": 12,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 96,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 33792,
+    "num_experts": 896,
+    "num_experts_per_token": 16,
+    "num_shared_experts": 2,
+    "routed_expert_hidden_size": 3584,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 1.0,
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+}
+_K3_KDA = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+
+
+def k3_config(**overrides: Any) -> dict[str, Any]:
+    """A config.json with K3's sizes, except for the given keys of `text_config`.
+
+    `linear_attn_config` is merged key by key. Unless they are given too, the layer lists follow
+    `num_hidden_layers` (MLA in every fourth layer and the last), and the special ids follow `vocab_size`.
+    """
+    text = _K3_SIZES | overrides
+    layers = range(1, text["num_hidden_layers"] + 1)
+    given_kda = overrides.get("linear_attn_config", {})
+    mla = given_kda.get("full_attn_layers", [n for n in layers if n % 4 == 0 or n == layers[-1]])
+    kda = {"use_full_rank_gate": True, "full_attn_layers": mla, "kda_layers": [n for n in layers if n not in mla]}
+    first_special = text["vocab_size"] - SPECIAL_TOKENS
+    ids = {"bos_token_id": first_special, "eos_token_id": first_special + 2, "pad_token_id": text["vocab_size"] - 1}
+    implied = {
+        "model_type": "kimi_linear",
+        "dtype": "bfloat16",
+        "hidden_act": "situ",
+        "mla_use_nope": True,
+        "mla_use_output_gate": True,
+        "latent_moe_use_norm": True,
+        "num_key_value_heads": text["num_attention_heads"],
+        "quantization_config": {"format": "mxfp4-pack-quantized", "quant_method": "compressed-tensors"},
+    }
+    text = implied | ids | text | {"linear_attn_config": _K3_KDA | kda | given_kda}
+    return {"model_type": "kimi_k3", **{key: text[key] for key in ids}, "text_config": text}
+
+
+def write_checkpoint(folder: Path, document: dict[str, Any], seed: int = 0) -> None:
+    """Write a whole model folder, tokenizer included, that `--model` can run."""
+    write_tokenizer(folder, ModelConfig.parse(document).vocab_size)
+    writer.write_model(folder, document, RandomValues(seed))
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """The 256 bytes, then ever longer runs of letters, then the special tokens in the places that K3 gives them."""
+    first_special = vocab_size - SPECIAL_TOKENS
+    if first_special < 256:
+        raise DeltafinError(
+            f"A vocabulary of {vocab_size} has no room for the bytes and special tokens; use 512 or more."
+        )
+    letters = string.ascii_lowercase.encode()
+    runs = (bytes(run) for length in itertools.count(2) for run in itertools.product(letters, repeat=length))
+    tokens = itertools.islice(itertools.chain((bytes([byte]) for byte in range(256)), runs), first_special)
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic_write(folder / "tiktoken.model", durable=False) as file:
+        file.writelines(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
+    added = {str(first_special + place): {"content": name} for place, name in _SPECIAL_NAMES.items()}
+    roles = {f"{role}_token": f"[{role.upper()}]" for role in ("bos", "eos", "unk", "pad")}
+    writer.write_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added, **roles})
+    writer.write_json(folder / "generation_config.json", {"eos_token_id": first_special + 2})
+
+
+class RandomValues:
+    """Values for any entry, in pieces.
+
+    Drawing normal numbers is ten times slower than a disk. So a piece of a large tensor is a random stretch of
+    a pool of such numbers, with its signs flipped by another stretch of random bits: no two rows come out alike.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+        self._bits = self._random.integers(0, 1 << 16, POOL_VALUES, dtype=np.uint16)
+        self._signs = self._bits & np.uint16(0x8000)
+        self._pools: dict[float, np.ndarray] = {}
+
+    def __call__(self, entry: Entry) -> Iterator[np.ndarray]:
+        for start in range(0, entry.size, PIECE_VALUES):
+            yield self._piece(entry, min(PIECE_VALUES, entry.size - start))
+
+    def _piece(self, entry: Entry, count: int) -> np.ndarray:
+        if entry.name.endswith("weight_packed"):
+            return self._bytes(count)
+        if entry.name.endswith("weight_scale"):
+            exponent = -math.log2(CODE_RMS * math.sqrt(entry.shape[1] * MXFP4_GROUP))
+            return (self._bytes(count) & 1) + np.uint8(127 + math.floor(exponent))
+        mean, deviation = _distribution(entry)
+        if entry.size <= PIECE_VALUES or entry.dtype != "BF16" or mean:
+            return self._random.standard_normal(count, np.float32) * deviation + mean
+        return (self._stretch(self._pool(deviation), count) ^ self._stretch(self._signs, count)).view(DTYPES["BF16"])
+
+    def _bytes(self, count: int) -> np.ndarray:
+        return self._stretch(self._bits.view(np.uint8), count) ^ self._stretch(self._bits.view(np.uint8), count)
+
+    def _pool(self, deviation: float) -> np.ndarray:
+        if deviation not in self._pools:
+            values = self._random.standard_normal(POOL_VALUES, np.float32) * deviation
+            self._pools[deviation] = values.astype(DTYPES["BF16"]).view(np.uint16)
+        return self._pools[deviation]
+
+    def _stretch(self, pool: np.ndarray, count: int) -> np.ndarray:
+        start = self._random.integers(len(pool) - count)
+        return pool[start : start + count]
+
+
+def _distribution(entry: Entry) -> tuple[float, float]:
+    """The mean and the standard deviation of a float tensor."""
+    for ending, distribution in (
+        ("norm.weight", (1.0, 0.1)),
+        ("embed_tokens.weight", (0.0, 1.0)),
+        ("A_log", (0.3, 0.3)),
+        ("dt_bias", (-3.0, 1.0)),  # some channels forget within a token and some remember for hundreds
+        ("e_score_correction_bias", (0.0, 0.01)),
+    ):
+        if entry.name.endswith(ending):
+            return distribution
+    return 0.0, entry.shape[-1] ** -0.5
