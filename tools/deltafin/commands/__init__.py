@@ -2,26 +2,142 @@
 
 A command module has a docstring for --help, `add_arguments(parser)` and `run(arguments, settings) -> exit status`.
 It imports anything slow inside `run`, so that --help and argument errors come back at once.
+
+This file must load on a Mac's own Python 3.9 with no package installed, so that it can say what is wrong.
 """
 
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
+import io
+import os
 import sys
+from typing import NoReturn
+
+import deltafin
+
+LEAST_PYTHON = (3, 11)
+VERBS = {
+    "doctor": "check this machine and forecast its speed",
+    "setup": "install Kimi K3",
+    "run": "generate text, or chat",
+    "serve": "serve the OpenAI API",
+    "fetch": "finish a streaming install",
+    "convert": "convert the spine to int8",
+    "bench": "measure the kernels and the engine",
+    "perplexity": "score a text, or compare two set-ups",
+    "trace": "report on the router's choices",
+}
+ENGINE_VERBS = ("run", "serve", "bench", "perplexity")
+_REMEDIES = {
+    errno.ENOSPC: "free some space and run this again",
+    errno.EDQUOT: "free some space and run this again",
+    errno.EACCES: "check its permissions, or choose another place",
+    errno.EROFS: "choose a place that can be written to",
+    errno.EMFILE: "raise the limit with `ulimit -n 4096`",
+    errno.EIO: "check the drive and its cable",
+    errno.ENOMEM: "close other programs, or lower K3_RAM_GB",
+}
 
 
-def main(verb: str) -> None:
-    from deltafin.errors import DeltafinError
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, epilog: str | None = None) -> None:
+        # An abbreviation that works today would stop working when a new flag shares its first letters.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, epilog=epilog, formatter_class=formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message.rstrip('.')}; see `{self.prog} --help`.\n")
+
+
+def main(verb: str | None = None) -> NoReturn:
+    """Run a script's verb or, with none, the `deltafin` command."""
+    if sys.version_info < LEAST_PYTHON:
+        _fail(
+            f"Deltafin needs Python 3.11 or later, but {sys.executable} is {sys.version.split()[0]}; install a newer "
+            "one (on a Mac: `brew install python@3.13`), run `make demo`, and from then on use ./venv/bin/python."
+        )
+    from deltafin.errors import Cancelled
+
+    _prepare_streams()
+    try:
+        try:
+            status = _run(verb, os.path.basename(sys.argv[0]), sys.argv[1:]) if verb else _run_named(sys.argv[1:])
+        finally:
+            sys.stdout.flush()  # here, a closed pipe or a full disk can still be reported
+    except (KeyboardInterrupt, Cancelled):
+        print("Interrupted.", file=sys.stderr)
+        status = 130
+    except BrokenPipeError:
+        _discard_stdout()
+        status = 141  # what a shell reports for SIGPIPE
+    except Exception as error:
+        sentence = _explain(error)
+        if sentence is None:
+            raise
+        _discard_stdout()
+        _fail(sentence)
+    sys.exit(status)
+
+
+def _run_named(words: list[str]) -> int:
+    listing = "\n".join(f"  {verb:<12}{summary}" for verb, summary in VERBS.items())
+    parser = _Parser("deltafin", deltafin.__doc__, f"commands:\n{listing}\n\nTry `deltafin run --demo` first.")
+    parser.add_argument("--version", action="version", version=f"deltafin {deltafin.__version__}")
+    parser.add_argument("command", choices=list(VERBS), metavar="COMMAND", help="one of those below; each has --help")
+    verb = parser.parse_args(words[:1] or ["--help"]).command
+    return _run(verb, f"deltafin {verb}", words[1:])
+
+
+def _run(verb: str, prog: str, words: list[str]) -> int:
+    command = importlib.import_module(f"deltafin.commands.{verb}")
+    parser = _Parser(prog, command.__doc__)
+    command.add_arguments(parser)
+    arguments = parser.parse_args(words)
+
+    from deltafin.packages import version_problem
     from deltafin.settings import Settings
 
-    command = importlib.import_module(f"deltafin.commands.{verb}")
-    parser = argparse.ArgumentParser(description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    command.add_arguments(parser)
-    arguments = parser.parse_args()
-    try:
-        sys.exit(command.run(arguments, Settings.from_env()))
-    except DeltafinError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    problem = None if verb == "doctor" else version_problem(engine=verb in ENGINE_VERBS)  # the doctor reports it
+    if problem:
+        _fail(problem)
+    return command.run(arguments, Settings.from_env())
+
+
+def _explain(error: Exception) -> str | None:
+    """One sentence for a failure that the user can put right. None for a bug, which keeps its traceback."""
+    from deltafin.errors import DeltafinError
+    from deltafin.packages import import_problem
+
+    if isinstance(error, DeltafinError):
+        return str(error)
+    if isinstance(error, ImportError):
+        return import_problem(error)
+    # torch reports a failed allocation as a RuntimeError, on the CPU and on both kinds of GPU.
+    exhausted = isinstance(error, RuntimeError) and any(w in str(error) for w in ("can't allocate", "out of memory"))
+    if exhausted or isinstance(error, MemoryError):
+        return f"Out of memory; {_REMEDIES[errno.ENOMEM]}."
+    if isinstance(error, OSError):
+        place = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror or error}{place}; {_REMEDIES.get(error.errno or 0, 'put that right and try again')}."
+    return None
+
+
+def _prepare_streams() -> None:
+    """Files and pipes get UTF-8 whatever the locale; a terminal gets an escape for what it cannot show."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # started with the descriptor closed
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+
+
+def _discard_stdout() -> None:
+    """Python flushes stdout once more at exit, and would print the same failure again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fail(sentence: str) -> NoReturn:
+    sys.exit(f"error: {sentence}")

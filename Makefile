@@ -1,0 +1,37 @@
+# Every target sets up ./venv by itself. `make PYTHON=/path/to/python3.13 ...` chooses the Python for a new one.
+# This file keeps to GNU make 3.81, which macOS ships, and to relative paths, so the checkout's may have spaces.
+
+SET_UP = PYTHON="$(PYTHON)" sh tools/make_venv.sh
+RUN = venv/bin/python
+PYTEST = $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+.PHONY: help demo test test-slow lint runtime development
+.NOTPARALLEL:
+
+help:
+	@echo "make demo       ask the toy model a question"
+	@echo "make test       run the tests"
+	@echo "make test-slow  run the long tests"
+	@echo "make lint       check style, types and the order of imports"
+
+demo: runtime
+	$(RUN) tools/kimi_run.py --demo --chat --prompt "What are the three largest moons of Saturn?"
+
+test: development
+	$(PYTEST)
+
+# One at a time: several of these need gigabytes of memory and disk.
+test-slow: development
+	$(RUN) -m pytest -m slow
+
+lint: development
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy
+	PYTHONPATH=tools venv/bin/lint-imports --no-cache
+
+runtime:
+	@$(SET_UP)
+
+development:
+	@$(SET_UP) server chat plot dev
