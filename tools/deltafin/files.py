@@ -13,6 +13,7 @@ from typing import IO, Any
 from deltafin.errors import DeltafinError
 
 F_FULLFSYNC = 51  # macOS only, where fsync leaves data in the drive's own cache
+MAX_JSON_VALUES = 1 << 22  # a parsed value can take 50 times its text; K3's index has half a million
 
 
 def sync(descriptor: int) -> None:
@@ -46,6 +47,8 @@ def atomic_write(path: Path, private: bool = False, durable: bool = True) -> Ite
 
 def parse_json_object(data: bytes, what: object, fix: str) -> dict[str, Any]:
     """`data` as a JSON object in any Unicode encoding, or an error that names `what` and gives `fix`."""
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise DeltafinError(f"{what} is damaged (it has over {MAX_JSON_VALUES:,} values); {fix}.")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -58,9 +61,10 @@ def parse_json_object(data: bytes, what: object, fix: str) -> dict[str, Any]:
 def read_json_object(path: Path, fix: str, max_bytes: int = 16 << 20) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            data = file.read(min(os.fstat(file.fileno()).st_size, max_bytes) + 1)
+            size = os.fstat(file.fileno()).st_size
+            data = file.read(size if size <= max_bytes else 0)
     except OSError as error:
         raise DeltafinError(f"Cannot read {path} ({error.strerror}); {fix}.") from None
-    if len(data) > max_bytes:
+    if size > max_bytes:
         raise DeltafinError(f"{path} is damaged (it is over {max_bytes >> 20} MiB); {fix}.")
     return parse_json_object(data, path, fix)

@@ -90,7 +90,9 @@ def check_complete(config: ModelConfig, shards: list[ShardMap], origin: object) 
     """Refuse a checkpoint whose shards, together, lack something that the config implies."""
     tensors = {name for shard in shards for name in shard.tensors}
     layers = {layer for shard in shards for layer in shard.experts}
-    missing = [s.name for unit in layout.units(config) for s in layout.unit_specs(config, unit) if s.name not in tensors]
+    missing = [
+        s.name for unit in layout.units(config) for s in layout.unit_specs(config, unit) if s.name not in tensors
+    ]
     missing += [f"{layout.expert_prefix(n, 0)}w1.weight_packed" for n in config.moe_layers if n not in layers]
     if missing:
         raise DeltafinError(
@@ -110,7 +112,7 @@ class _Header:
         end = 0
         for start, stop, name in sorted((*self._offsets(name), name) for name in self.entries):
             if start != end:
-                raise self._damaged(f"{name} does not start where the tensor before it ends")
+                raise self._damaged(f"{name!r:.120} does not start where the tensor before it ends")
             end = stop
         return self.data_offset + end
 

@@ -54,6 +54,24 @@ _K3_SIZES: dict[str, Any] = {
     "activation_situ_linear_beta": 25.0,
 }
 _K3_KDA = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+TINY_SIZES: dict[str, Any] = {  # overrides for a model under 1 MB that has every kind of layer
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "attn_res_block_size": 3,
+    "intermediate_size": 96,
+    "num_attention_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "linear_attn_config": {"num_heads": 2, "head_dim": 32},
+    "num_experts": 12,
+    "num_experts_per_token": 2,
+    "routed_expert_hidden_size": 32,
+    "moe_intermediate_size": 32,
+}
 
 
 def k3_config(**overrides: Any) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""K3's own config, index and headers, without any of its weights."""
+
+import gzip
+import json
+import shutil
+
+import pytest
+
+import support
+from deltafin.checkpoint import folder, header, layout, synthetic, writer
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.folder import FolderWeights
+
+pytestmark = support.needs_real
+EXPERT_BYTES = 17_547_264
+
+
+@pytest.fixture(scope="module")
+def config():
+    return ModelConfig.load(support.REAL)
+
+
+@pytest.fixture(scope="module")
+def shard_sizes():
+    return {record["name"]: record["bytes"] for record in json.loads((support.REAL / "shards.json").read_text())}
+
+
+def real_header(number):
+    return gzip.decompress((support.REAL / "headers" / f"model-{number:05d}-of-000096.json.gz").read_bytes())
+
+
+def unpack_index(into):
+    path = into / header.INDEX_NAME
+    path.write_bytes(gzip.decompress((support.REAL / f"{header.INDEX_NAME}.gz").read_bytes()))
+    return path
+
+
+def spine_bytes(config, unit):
+    specs = layout.unit_specs(config, unit)
+    return sum(writer.Entry(spec.name, spec.format.value, spec.shape).nbytes for spec in specs)
+
+
+def test_the_real_config_implies_the_released_sizes(config):
+    a_log_padding = 69 * (128 - 96) * 4
+    assert config.mla_layers == {*range(3, 92, 4), 92}
+    assert layout.expert_bytes(config) == EXPERT_BYTES
+    assert sum(spine_bytes(config, layer) for layer in range(93)) + a_log_padding == 108_811_877_376
+
+
+def test_the_generators_default_config_is_k3s(config):
+    assert ModelConfig.parse(synthetic.k3_config()) == config
+
+
+def test_text_needs_94_of_the_real_shards(tmp_path, shard_sizes):
+    assert header.text_shards(unpack_index(tmp_path)) == list(shard_sizes)[:94]
+
+
+@pytest.mark.parametrize(("number", "units"), [(1, [0]), (2, [1]), (4, [3]), (94, [93, 94]), (95, []), (96, [])])
+def test_a_real_header_maps_to_its_units(config, shard_sizes, number, units):
+    name = list(shard_sizes)[number - 1]
+    shard = header.map_shard(config, name, real_header(number), shard_sizes[name])
+    assert set(shard.tensors) == {spec.name for unit in units for spec in layout.unit_specs(config, unit)}
+    assert list(shard.experts) == [unit for unit in units if unit in config.moe_layers]
+    for offsets in shard.experts.values():
+        on_disk = [offsets[expert] for expert in sorted(range(896), key=str)]
+        assert on_disk == list(range(shard.size - 896 * EXPERT_BYTES, shard.size, EXPERT_BYTES))
+
+
+def test_the_writer_gives_the_real_headers(config):
+    for number, (_, entries) in zip(range(1, 5), writer.shard_entries(config), strict=False):
+        if number != 3:
+            assert writer.shard_header(entries)[header.LENGTH_BYTES :] == real_header(number)
+
+
+@pytest.mark.slow
+def test_the_whole_model_opens_and_only_the_first_start_parses_it(tmp_path, config, shard_sizes, monkeypatch):
+    model = tmp_path / "model"
+    model.mkdir()
+    shutil.copy(support.REAL / "config.json", model)
+    unpack_index(model)
+    try:
+        for name, entries in list(writer.shard_entries(config))[:94]:
+            with open(model / name, "wb") as file:
+                file.write(writer.shard_header(entries))
+                file.truncate(shard_sizes[name])  # a hole, which takes no space
+        first = FolderWeights(model, tmp_path / "cache")
+        monkeypatch.delattr(header, "text_shards")
+        monkeypatch.delattr(folder, "read_map")
+        assert FolderWeights(model, tmp_path / "cache").shards == first.shards
+        assert first.locate_expert(92, 99).offset == shard_sizes["model-00093-of-000096.safetensors"] - EXPERT_BYTES
+    finally:
+        shutil.rmtree(model)
