@@ -1,0 +1,1 @@
+"""From the drive to the backend: direct reads, the spine's ring, the expert cache and the memory plan."""

@@ -1,0 +1,141 @@
+"""The budget of a running engine: chosen from the machine, shared with other engines, and cut under pressure."""
+
+import contextlib
+import fcntl
+import os
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from deltafin import host
+from deltafin.console import memory_size, say, warn
+from deltafin.settings import GIB, Settings
+from deltafin.storage.experts import Experts
+from deltafin.storage.plan import MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
+from deltafin.storage.spine import Spine
+
+PRESSURE_CHECK_S = 1.0
+CALM_S = 120.0  # without pressure, before memory that was given back is taken again
+
+
+class Claim:
+    """The memory that this engine plans to take and has not touched yet, which the system still counts as free.
+
+    It is a number in a file that stays locked for as long as the process lives.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.others = [n for path in folder.glob("*.claim") if (n := self._read(path)) is not None]
+        self._path = folder / f"{uuid.uuid4().hex}.claim"
+        self._descriptor: int | None = None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path.with_suffix(".new"), os.O_WRONLY | os.O_CREAT, 0o600)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            self._path.with_suffix(".new").rename(self._path)
+        except OSError as error:
+            warn(f"cannot write in {folder} ({error.strerror}), so a second engine will not know of this one.")
+
+    def update(self, nbytes: int) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._descriptor, b"%020d" % max(0, nbytes), 0)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    @staticmethod
+    def _read(path: Path) -> int | None:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(file.read(20) or 0)
+            path.unlink()  # its engine was killed
+        return None
+
+
+def choose_planner(settings: Settings, claim: Claim, process_bytes: int, make: Callable[[int], Planner]) -> Planner:
+    """`make` plans for a given budget."""
+    if settings.ram_gb:
+        asked = int(settings.ram_gb * GIB)
+        if asked <= host.total_memory_bytes():
+            return make(asked)
+        warn(f"K3_RAM_GB={settings.ram_gb:g} is more than this machine has, so the budget comes from the machine.")
+    planner = make(max(0, machine_budget_bytes(process_bytes) - sum(claim.others)))
+    if claim.others:
+        say(
+            f"Another Deltafin engine is running and may take {memory_size(sum(claim.others))} more; planning around it."
+        )
+    can_be_had = host.total_memory_bytes() if claim.others else host.available_memory_bytes() + process_bytes
+    if planner.budget_bytes < planner.least_bytes <= can_be_had:  # another engine gives way under pressure
+        warn(f"memory is short, so this runs in the least that works, {memory_size(planner.least_bytes)}.")
+        return make(planner.least_bytes)
+    return planner
+
+
+class Budget:
+    """Keeps the spine and the expert cache to the plan. Call it between layers only."""
+
+    def __init__(
+        self, planner: Planner, claim: Claim, spine: Spine, experts: Experts, release: Callable[[], None]
+    ) -> None:
+        self.planner = planner
+        self._claim = claim
+        self._spine = spine
+        self._experts = experts
+        self._release = release  # hands freed memory back to the system
+        self._pass = (1, 1)
+        self._withheld_bytes = 0
+        self._checked_at = self._pressed_at = time.monotonic()
+        self.plan = planner.plan()
+        self._apply(self.plan)
+
+    def fit(self, context: int, tokens: int) -> None:
+        """Make room for a pass of `tokens` that ends at `context` positions."""
+        after_longer_pass = self.plan.working_bytes
+        self._pass = (context, tokens)
+        self._apply(self.planner.plan(context, tokens, self._withheld_bytes))
+        if self.plan.working_bytes < after_longer_pass:
+            self._release()
+
+    def watch(self) -> None:
+        """Give memory back if the machine has run short, and take it again once it has long been plentiful."""
+        now = time.monotonic()
+        if now - self._checked_at < PRESSURE_CHECK_S:
+            return
+        self._checked_at = now
+        self._claim.update(self.plan.total_bytes - host.resident_bytes())
+        margin, available = paging_margin_bytes(), host.available_memory_bytes()
+        if available < margin // 2 or host.system_reports_pressure():
+            self._pressed_at = now
+            self._give_back(max(margin - available, margin // 2))
+        elif self._withheld_bytes and now - self._pressed_at > CALM_S and available > 2 * margin:
+            self._pressed_at = now
+            self._withheld_bytes = max(0, self._withheld_bytes - (available - 2 * margin))
+            self._apply(self.planner.plan(*self._pass, self._withheld_bytes))
+
+    def _give_back(self, nbytes: int) -> None:
+        before = self.plan
+        if before.cache_bytes + before.pinned_bytes == 0:
+            return
+        # Room that was planned and never filled frees nothing, so count from what the process really holds.
+        untouched = max(0, min(before.cache_bytes, before.total_bytes - host.resident_bytes()))
+        self._withheld_bytes = max(self._withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
+        self._apply(self.planner.plan(*self._pass, self._withheld_bytes))
+        self._release()
+        warn(
+            f"the machine is short of memory: gave back {memory_size(before.cache_bytes - self.plan.cache_bytes)} of "
+            f"expert cache and {memory_size(before.pinned_bytes - self.plan.pinned_bytes)} of pinned layers."
+        )
+
+    def _apply(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self._experts.resize(plan.loading_slots, plan.cache_slots)
+        self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        self._claim.update(plan.total_bytes - host.resident_bytes())

@@ -1,0 +1,233 @@
+"""The memory plan: what a budget buys, from a config alone.
+
+Working buffers and the sequence's state come first, then pinned spine layers, then the expert cache. The engine
+plans again before each pass, so a long prefill or a growing context takes its room from the caches.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from deltafin import host
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Role
+from deltafin.errors import DeltafinError
+from deltafin.settings import GIB, Settings
+from deltafin.storage.reader import window_bytes
+
+MAX_DRAFT_PASS = 8  # positions in the widest pass that checks a draft
+LATENT_STEP = 256  # latents grow by at least this many positions
+USUAL_PROCESS_BYTES = 450 << 20  # Python, torch, transformers and the tokenizer, where they cannot be measured
+SLACK_BYTES = 64 << 20  # Python objects, stacks, and code that is paged in later
+LEAST_SLOTS = 3
+LEAST_SAVED_STATES = 3  # two that a pass takes on its way, and the one that it started from
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    budget_bytes: int
+    working_bytes: int  # the process, read buffers and activations
+    state_bytes: int  # the sequence, and saved states kept in memory
+    ring_slots: int
+    loading_slots: int  # for experts on their way
+    pinned_units: tuple[int, ...]  # layers, and perhaps the head, that stay where the device computes
+    host_units: tuple[int, ...]  # those that stay in RAM, when the device has memory of its own
+    pinned_bytes: int  # of both kinds
+    streamed_bytes: int  # of the spine, in every pass
+    cache_slots: int  # experts, over all layers
+    cache_bytes: int
+    pass_tokens: int  # the longest pass at this context
+    max_context: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.working_bytes + self.state_bytes + self.pinned_bytes + self.cache_bytes
+
+
+class Sizes:
+    """The bytes that each part of a model takes in memory."""
+
+    def __init__(self, config: ModelConfig, spine: str) -> None:
+        c = config
+        units = [layout.unit_specs(c, unit) for unit in range(layout.head_unit(c) + 1)]
+        matrices = [[(s, s.format_in(spine)) for s in unit if s.role is not Role.VECTOR] for unit in units]
+        self.units = [sum(s.shape[0] * f.row_bytes(s.shape[1]) for s, f in unit) for unit in matrices]
+        self.vectors = 4 * sum(math.prod(s.shape) for unit in units for s in unit if s.role is Role.VECTOR)
+        self.ring_slot = window_bytes(max(s.block_rows(f) * f.row_bytes(s.shape[1]) for u in matrices for s, f in u))
+        self.layer_blocks = max(sum(-(-s.shape[0] // s.block_rows(f)) for s, f in unit) for unit in matrices[:-1])
+        self.expert_slot = window_bytes(layout.expert_bytes(c))
+
+        kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
+        self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
+        self.recurrent_state = kda_layers * self.kda_layer + 4 * c.vocab_size
+        self.latent_row = 4 * (c.kv_rank + c.rope_dim)
+        self.draft_record = kda_layers * 4 * 8 * kda_width * MAX_DRAFT_PASS
+        self.attention_scratch = 2 * c.mla_heads * self.latent_row  # for each token, up to a limit
+
+        # A token's fp32 activations at their widest, counted on Moonshot's layer, which needs more than ours.
+        residuals = c.hidden_size * (-(-c.layers // c.res_block_size) + 1)
+        widest_step = max(
+            3 * residuals,
+            14 * kda_width,
+            3 * c.mla_heads * (c.nope_dim + c.rope_dim + c.value_dim),
+            5 * c.dense_width * bool(c.dense_layers),
+            2 * c.experts_per_token * c.expert_latent + 5 * c.shared_width + 6 * c.experts,
+            c.vocab_size,
+        )
+        self.token = 4 * (2 * residuals + 6 * c.hidden_size + widest_step + c.vocab_size)
+
+
+def latent_capacity(positions: int) -> int:
+    """Rows to allocate for a context: steps of at most a sixteenth, so that copies stay rare and waste small."""
+    step = max(LATENT_STEP, 1 << max(0, positions.bit_length() - 5))
+    return -(-positions // step) * step
+
+
+class Planner:
+    """Plans for one budget. `device_bytes` is the size of a device's own memory, which then holds the state, the
+    activations and the caches, while the budget covers what stays in RAM."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        spine: str,
+        settings: Settings,
+        budget_bytes: int,
+        process_bytes: int = USUAL_PROCESS_BYTES,
+        device_bytes: int | None = None,
+        cache_experts: bool = True,
+    ) -> None:
+        self.sizes = sizes = Sizes(config, spine)
+        self.budget_bytes = budget_bytes
+        self._config = config
+        self._settings = settings
+        self._process_bytes = process_bytes + SLACK_BYTES + sizes.vectors
+        self._device_bytes = device_bytes
+        self._most_cached = config.experts * len(config.moe_layers) if cache_experts else 0
+        self._pin_order = _spread(config.layers) + [layout.head_unit(config)]
+
+        self.ring_slots = self.loading_slots = LEAST_SLOTS
+        self.saved_bytes = LEAST_SAVED_STATES * sizes.recurrent_state
+        self.least_bytes = self._host_bytes() + (0 if device_bytes else self._sequence_bytes(LATENT_STEP, 1))
+        spare = max(0, budget_bytes - self.least_bytes)
+        self.ring_slots += min(sizes.layer_blocks, spare // 10 // sizes.ring_slot)
+        self.loading_slots += min(2 * config.experts_per_token, spare // 10 // sizes.expert_slot)
+        conversations = 16 * (sizes.recurrent_state + self._latent_bytes(4096))
+        self.saved_bytes = max(self.saved_bytes, min(conversations, (device_bytes or budget_bytes) // 10))
+
+        positions = range(1, config.max_positions + 1)
+        self.max_context = bisect.bisect(positions, 0, key=lambda context: -self._room(context, 1))
+
+    def check(self) -> None:
+        """Refuse a budget that cannot hold the least that works, or the layers that were asked for."""
+        if self.budget_bytes < self.least_bytes:
+            source = "K3_RAM_GB allows" if self._settings.ram_gb else "This machine can spare"
+            action = "set" if self._settings.ram_gb else "close other programs, or set"
+            raise DeltafinError(
+                f"{source} {self.budget_bytes / GIB:.2f} GB, too little for this model; "
+                f"{action} K3_RAM_GB={math.ceil((self.least_bytes + (16 << 20)) / GIB * 20) / 20:g} or more."
+            )
+        if self.max_context < min(LATENT_STEP, self._config.max_positions):
+            raise DeltafinError("The GPU has too little free memory for this model; free some, or set K3_DEV=cpu.")
+        plan, asked = self.plan(), self._settings.pin_layers
+        fit = sum(unit < self._config.layers for unit in plan.pinned_units + plan.host_units)
+        if asked is not None and fit < min(asked, self._config.layers):
+            raise DeltafinError(
+                f"K3_PIN_LAYERS={asked} does not fit in {self.budget_bytes / GIB:.2f} GB; "
+                f"set it to {fit} or less, or raise K3_RAM_GB."
+            )
+
+    def pass_tokens(self, context: int) -> int:
+        """The longest pass that fits when the sequence will reach `context` positions."""
+        lengths = range(1, min(self._settings.pass_tokens or self.max_context, self.max_context) + 1)
+        return max(1, bisect.bisect(lengths, 0, key=lambda tokens: -self._room(context, tokens)))
+
+    def plan(self, context: int = LATENT_STEP, tokens: int = 1, withheld_bytes: int = 0) -> MemoryPlan:
+        """For a pass of `tokens` that ends at `context` positions, leaving `withheld_bytes` of RAM to others."""
+        sizes, asked = self.sizes, self._settings.pin_layers
+        wanted = self._pin_order if asked is None or asked >= self._config.layers else self._pin_order[:asked]
+        room = self._room(context, tokens) - (0 if self._device_bytes else withheld_bytes)
+        pinned, room = self._fill(wanted, room)
+        in_host: tuple[int, ...] = ()
+        if self._device_bytes:
+            host_room = self.budget_bytes - self._host_bytes() - withheld_bytes - self.saved_bytes
+            in_host, _ = self._fill(wanted[len(pinned) :], host_room)
+        cache_slots = min(self._most_cached, max(0, room) // sizes.expert_slot)
+        pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
+        state_bytes = self._state_bytes(context)
+        return MemoryPlan(
+            budget_bytes=self.budget_bytes,
+            working_bytes=self._host_bytes() + self._sequence_bytes(context, tokens) - state_bytes,
+            state_bytes=state_bytes,
+            ring_slots=self.ring_slots,
+            loading_slots=self.loading_slots,
+            pinned_units=pinned,
+            host_units=in_host,
+            pinned_bytes=pinned_bytes,
+            streamed_bytes=sum(sizes.units) - pinned_bytes,
+            cache_slots=cache_slots,
+            cache_bytes=cache_slots * sizes.expert_slot,
+            pass_tokens=self.pass_tokens(context),
+            max_context=self.max_context,
+        )
+
+    def _fill(self, units: list[int], room: int) -> tuple[tuple[int, ...], int]:
+        """The longest start of `units` that fits. Always a start, so that a change of plan moves few layers."""
+        count = 0
+        while count < len(units) and self.sizes.units[units[count]] <= room:
+            room -= self.sizes.units[units[count]]
+            count += 1
+        return tuple(units[:count]), room
+
+    def _room(self, context: int, tokens: int) -> int:
+        """What is left for the caches, in the memory where the device computes."""
+        total = self._device_bytes or self.budget_bytes - self._host_bytes()
+        return total - self._sequence_bytes(context, tokens)
+
+    def _host_bytes(self) -> int:
+        sizes = self.sizes
+        return self._process_bytes + self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
+
+    def _latent_bytes(self, context: int) -> int:
+        """One layer more than there are, for the copy while a layer's buffer grows."""
+        return (len(self._config.mla_layers) + 1) * self.sizes.latent_row * latent_capacity(context)
+
+    def _state_bytes(self, context: int) -> int:
+        sizes = self.sizes
+        return sizes.recurrent_state + 4 * sizes.kda_layer + self._latent_bytes(context) + self.saved_bytes
+
+    def _sequence_bytes(self, context: int, tokens: int) -> int:
+        sizes, tokens = self.sizes, max(tokens, MAX_DRAFT_PASS)
+        activations = tokens * sizes.token * 5 // 4  # a quarter more for the allocator's gaps
+        scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * context))
+        in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
+        return self._state_bytes(context) + sizes.draft_record + activations + scratch + in_transit
+
+
+def _spread(count: int) -> list[int]:
+    """0 to count - 1 in an order whose every start is evenly spread, so the drive has work during a pinned layer."""
+    bits = max(1, (count - 1).bit_length())
+    fractions = (int(f"{n:0{bits}b}"[::-1], 2) for n in range(1 << bits))
+    return list(dict.fromkeys(count - 1 - (fraction * count >> bits) for fraction in fractions))
+
+
+def paging_margin_bytes() -> int:
+    """Left to the system and to other programs: a cache a little too large pages, and is far worse than none."""
+    total = host.total_memory_bytes()
+    return max(min(GIB, total // 8), total // 12)
+
+
+def machine_budget_bytes(process_bytes: int) -> int:
+    """What a process that already holds `process_bytes` may grow to."""
+    return max(0, host.available_memory_bytes() + process_bytes - paging_margin_bytes())
+
+
+def make_plan(
+    config: ModelConfig, spine: str, settings: Settings, context: int = LATENT_STEP, tokens: int = 1
+) -> MemoryPlan:
+    """The plan that an engine started now, on the CPU, would make."""
+    budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())
+    planner = Planner(config, spine, settings, budget)
+    planner.check()
+    return planner.plan(context, tokens)

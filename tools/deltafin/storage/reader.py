@@ -1,0 +1,105 @@
+"""One span from the drive into an aligned buffer, past the page cache, checked against its checksum."""
+
+import errno
+import fcntl
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from deltafin.checkpoint.weights import Span
+from deltafin.console import warn
+from deltafin.errors import DeltafinError
+from deltafin.host import ALIGNMENT
+
+F_RDAHEAD, F_NOCACHE = 45, 48  # macOS only
+PIECE_BYTES = 8 << 20  # of one system call; macOS refuses a read above 2 GiB, and is fastest at 1 to 8 MB
+POLITE_PIECE_BYTES = 1 << 20  # of a read that must be able to step aside
+
+
+class FileGone(DeltafinError):
+    """The span's file no longer exists."""
+
+
+def window_bytes(length: int) -> int:
+    """The buffer that a span of this length needs wherever it starts: direct reads must be aligned at both ends."""
+    return -(-length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+
+
+class Reader:
+    """Safe from any thread. It keeps no file open, so descriptors never run out and a deleted file is noticed."""
+
+    def __init__(self, crc32c: Callable[[np.ndarray], int], repair: str) -> None:
+        self.bytes_read = 0
+        self._crc32c = crc32c
+        self._repair = repair
+        self._buffered: set[Path] = set()  # folders whose filesystem refuses direct reads
+        self._lock = threading.Lock()
+
+    def read(self, span: Span, buffer: np.ndarray, polite: Callable[[], bool] | None = None) -> np.ndarray:
+        """Returns the span's slice of `buffer`.
+
+        `polite` is called before each piece and may wait or raise. While it returns True the pieces are small.
+        """
+        lead = span.offset % ALIGNMENT
+        try:
+            filled = self._fill(span, memoryview(buffer.data), polite)
+        except FileNotFoundError:
+            raise FileGone(f"{span.path} has gone; reconnect its drive, or {self._repair}.") from None
+        except OSError as error:
+            raise DeltafinError(f"Cannot read {span.path} ({error.strerror}); {self._repair}.") from None
+        if filled < lead + span.length:
+            raise DeltafinError(f"{span.path} is cut short; {self._repair}.")
+        data = buffer[lead : lead + span.length]
+        if span.crc32c is not None and self._crc32c(data) != span.crc32c:
+            raise DeltafinError(f"{span.path} is damaged (wrong checksum at byte {span.offset:,}); {self._repair}.")
+        with self._lock:
+            self.bytes_read += span.length
+        return data
+
+    def _fill(self, span: Span, buffer: memoryview, polite: Callable[[], bool] | None) -> int:
+        if span.path.parent not in self._buffered:
+            try:
+                return _read_window(_open_direct(span.path), span, buffer, polite)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EFAULT):
+                    raise
+            with self._lock:
+                if not self._buffered:
+                    warn(f"{span.path.parent} refuses direct reads, so weights go through the slower page cache.")
+                self._buffered.add(span.path.parent)
+        return _read_window(os.open(span.path, os.O_RDONLY), span, buffer, polite)
+
+
+def _open_direct(path: Path) -> int:
+    if sys.platform != "darwin":
+        return os.open(path, os.O_RDONLY | os.O_DIRECT)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.fcntl(descriptor, F_NOCACHE, 1)
+        fcntl.fcntl(descriptor, F_RDAHEAD, 0)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _read_window(descriptor: int, span: Span, buffer: memoryview, polite: Callable[[], bool] | None) -> int:
+    """Read the aligned window around the span, which the file's end may cut short, and close the descriptor."""
+    start = span.offset - span.offset % ALIGNMENT
+    needed = span.offset + span.length - start
+    window = needed + -needed % ALIGNMENT
+    filled = 0
+    try:
+        while filled < needed:
+            piece = POLITE_PIECE_BYTES if polite is not None and polite() else PIECE_BYTES
+            count = os.preadv(descriptor, [buffer[filled : min(window, filled + piece)]], start + filled)
+            filled += count
+            if count == 0 or (count % 512 and start + filled >= os.fstat(descriptor).st_size):
+                break
+        return filled
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""The weights that are used as fp32 values and not multiplied as stored: small vectors, and embedding rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deltafin import host
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.layout import Format, Role
+from deltafin.storage.drive import Drive
+from deltafin.storage.reader import window_bytes
+
+
+def read_vectors(drive: Drive) -> list[dict[str, np.ndarray]]:
+    """For each layer and then the head, its vectors by key."""
+    weights = drive.weights
+    units = [
+        [tensor for tensor in weights.tensors(unit) if tensor.spec.role is Role.VECTOR]
+        for unit in range(layout.head_unit(weights.config) + 1)
+    ]
+    buffer = host.aligned_buffer(window_bytes(max(tensor.nbytes for unit in units for tensor in unit)))
+    return [
+        {t.spec.key: _widen(drive.reader.read(t.block(0).span, buffer), t.format).reshape(t.spec.shape) for t in unit}
+        for unit in units
+    ]
+
+
+class Embedding:
+    """Rows come from the drive when asked for: the whole table is as large as two layers."""
+
+    def __init__(self, drive: Drive) -> None:
+        self._reader = drive.reader
+        (self._table,) = drive.weights.tensors(layout.embedding_unit(drive.weights.config))
+        self._buffer = host.aligned_buffer(window_bytes(self._table.block(0).span.length))
+
+    def rows(self, token_ids: Sequence[int]) -> np.ndarray:
+        """fp32 [tokens, hidden]"""
+        table = self._table
+        block_of, row_of = np.divmod(np.asarray(token_ids), table.block_rows)
+        out = np.empty((len(token_ids), table.spec.shape[1]), np.float32)
+        for index in np.unique(block_of).tolist():
+            rows = self._reader.read(table.block(index).span, self._buffer).reshape(-1, table.row_bytes)
+            out[block_of == index] = _widen(rows[row_of[block_of == index]], table.format)
+        return out
+
+
+def _widen(data: np.ndarray, stored_as: Format) -> np.ndarray:
+    if stored_as is Format.F32:
+        return data.view(np.float32).copy()
+    return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
