@@ -1,0 +1,90 @@
+"""The arithmetic: one position's numbers from its logits, and a file's figures from those. All in fp64 and nats."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from deltafin.quality.passages import Passage
+
+
+@dataclass
+class Scores:
+    """One passage under one set-up, with an item for each target."""
+
+    nll: list[float] = field(default_factory=list)
+    top: list[int] = field(default_factory=list)  # the likeliest token
+    kl: list[float] = field(default_factory=list)  # KL(reference || this set-up), if there is a reference
+
+    def add(self, logits: np.ndarray, token_id: int, reference_logits: np.ndarray | None) -> None:
+        logprobs = _log_softmax(logits)
+        self.nll.append(-float(logprobs[token_id]))
+        self.top.append(int(logits.argmax()))
+        if reference_logits is not None:
+            reference = _log_softmax(reference_logits)
+            self.kl.append(max(0.0, float((np.exp(reference) * (reference - logprobs)).sum())))
+
+
+def figures(passages: Sequence[Passage], by_setup: dict[str, list[Scores]]) -> dict[str, Any]:
+    """What `--json` prints. With two set-ups, the first is the reference."""
+    actual = _flat([passage.ids[target] for target in passage.targets] for passage in passages)
+    nll = {name: _flat(scores.nll for scores in results) for name, results in by_setup.items()}
+    top = {name: _flat(scores.top for scores in results) for name, results in by_setup.items()}
+    report: dict[str, Any] = {"version": 1, "tokens": len(actual), "passages": len(passages), "setups": []}
+    for name in by_setup:
+        accuracy = float((top[name] == actual).mean())
+        report["setups"].append({"name": name, **_likelihood(nll[name].mean()), "top_token_accuracy": accuracy})
+    if len(by_setup) == 2:
+        reference, other = by_setup
+        kl = _flat(scores.kl for scores in by_setup[other])
+        report["comparison"] = {
+            "mean_kl": float(kl.mean()),
+            "median_kl": float(np.median(kl)),
+            "max_kl": float(kl.max()),
+            "top_token_agreement": float((top[reference] == top[other]).mean()),
+        }
+    if recorded := [passage.recorded_nll for passage in passages if passage.recorded_nll is not None]:
+        report["recorded"] = _likelihood(math.fsum(recorded) / len(actual))
+    return report
+
+
+def as_text(report: dict[str, Any]) -> str:
+    rows = [(setup["name"], setup, f"{setup['top_token_accuracy']:.1%}") for setup in report["setups"]]
+    if "recorded" in report:
+        rows.insert(0, ("the endpoint", report["recorded"], "-"))
+    width = max(len(name) for name, _, _ in rows)
+    lines = [
+        f"Scored {report['tokens']:,} token(s) in {report['passages']:,} passage(s).",
+        f"{'':{width}}  {'mean NLL':>10}  {'perplexity':>12}  {'top token right':>15}",
+        *(
+            f"{name:{width}}  {row['mean_nll']:>10.5f}  {row['perplexity']:>12.4f}  {top:>15}"
+            for name, row, top in rows
+        ),
+    ]
+    if "recorded" in report:
+        for setup in report["setups"]:
+            excess = setup["mean_nll"] - report["recorded"]["mean_nll"]
+            lines.append(f"Mean NLL of {setup['name']} minus the endpoint's own: {excess:+.5f} nats a token.")
+    if comparison := report.get("comparison"):
+        reference, other = (setup["name"] for setup in report["setups"])
+        lines += [
+            f"KL({reference} || {other}) in nats: mean {comparison['mean_kl']:.3g}, "
+            f"median {comparison['median_kl']:.3g}, largest {comparison['max_kl']:.3g}.",
+            f"The top token is the same at {comparison['top_token_agreement']:.2%} of positions.",
+        ]
+    return "\n".join(lines)
+
+
+def _likelihood(mean_nll: float) -> dict[str, float]:
+    return {"mean_nll": float(mean_nll), "perplexity": math.exp(min(mean_nll, 700.0))}  # beyond that, exp overflows
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - float(logits.max())
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def _flat(parts: Iterable[Sequence[float]]) -> np.ndarray:
+    return np.concatenate([np.asarray(part) for part in parts])
