@@ -1,0 +1,101 @@
+"""What the arguments of `run` ask for, read and checked before any model loads."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deltafin import console
+from deltafin.engine.request import Request, Sampling
+from deltafin.errors import DeltafinError, InputError
+from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
+from deltafin.text.conversation import Messages, read_messages
+from deltafin.text.files import display_name, read_text
+from deltafin.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Job:
+    """A raw completion has `prompt`; a chat has `messages`."""
+
+    prompt: str | list[int]
+    messages: Messages | None
+    interactive: bool
+    effort: str | None
+    max_new: int | None
+    sampling: Sampling
+    keep_logits: bool
+
+    def render(self, tokenizer: Tokenizer, messages: Messages, file: str | None = None) -> ChatPrompt:
+        """`file` is where the messages came from, for an error to name."""
+        try:
+            return render_chat(tokenizer, with_k3_effort({"messages": messages, "reasoning_effort": self.effort}))
+        except InputError as error:
+            raise DeltafinError(f"{display_name(file)}: {error}" if file else str(error)) from None
+
+    def request(self, ids: Sequence[int], stop_ids: frozenset[int], branch_points: Sequence[int] = ()) -> Request:
+        return Request(ids, self.max_new, self.sampling, stop_ids, branch_points, keep_logits=self.keep_logits)
+
+
+def read_job(arguments: argparse.Namespace, default_prompt: str) -> Job:
+    chat_options = (arguments.system, arguments.messages, arguments.reasoning_effort)
+    chat = arguments.chat or any(option is not None for option in chat_options)
+    if chat and arguments.prompt_ids is not None:
+        raise DeltafinError("--prompt-ids are fed as they are, so they cannot be a chat message; use --prompt instead.")
+    if arguments.messages == arguments.prompt_file == "-":
+        raise DeltafinError("--messages and --prompt-file cannot both read standard input; put one of them in a file.")
+    if arguments.temperature == 0 and (arguments.top_p < 1 or arguments.seed is not None):
+        console.warn("--top-p and --seed have no effect on a greedy run; add --temperature 1 to sample.")
+
+    prompt = _prompt(arguments, chat)
+    on_terminal = bool(sys.stdin and sys.stdin.isatty()) and sys.stdout.isatty()
+    interactive = chat and prompt is None and on_terminal and not (arguments.json or arguments.save_logits)
+    if prompt is None and not interactive and arguments.messages is None:
+        prompt = default_prompt
+        console.say(f'No prompt was given (--prompt TEXT, or --prompt-file - for a pipe), so it is "{prompt}".')
+    return Job(
+        prompt=prompt or "",
+        messages=_messages(arguments, prompt, interactive) if chat else None,
+        interactive=interactive,
+        effort=arguments.reasoning_effort,
+        max_new=arguments.max_new,
+        sampling=Sampling(arguments.temperature, arguments.top_p, arguments.seed),
+        keep_logits=arguments.save_logits is not None,
+    )
+
+
+def _prompt(arguments: argparse.Namespace, chat: bool) -> str | list[int] | None:
+    if arguments.prompt_file is not None:
+        text = read_text(arguments.prompt_file)
+        if not text.strip():
+            raise DeltafinError(f"{display_name(arguments.prompt_file)} is empty; put the prompt's text in it.")
+        return text
+    if arguments.prompt_ids == []:
+        raise DeltafinError("The prompt is empty; give --prompt-ids at least one id.")
+    if arguments.prompt is None:
+        return arguments.prompt_ids
+    if not (arguments.prompt.strip() if chat else arguments.prompt):  # a raw completion may well start from a blank
+        raise DeltafinError("The prompt is empty; give --prompt some text.")
+    return _typed(arguments.prompt, "--prompt")
+
+
+def _messages(arguments: argparse.Namespace, prompt: object, interactive: bool) -> Messages:
+    messages = [] if arguments.messages is None else read_messages(arguments.messages)
+    if arguments.system is not None:
+        if messages and messages[0]["role"] in ("system", "developer") and not messages[0].get("tools"):
+            del messages[0]
+        if arguments.system:
+            messages.insert(0, {"role": "system", "content": _typed(arguments.system, "--system")})
+    if prompt is not None:
+        messages.append({"role": "user", "content": prompt})
+    elif messages and messages[-1]["role"] == "assistant" and not interactive:
+        console.warn("the last message is the model's own, so it speaks again; add --prompt TEXT to ask something.")
+    return messages
+
+
+def _typed(text: str, flag: str) -> str:
+    """Bytes of the command line that are not in the locale's encoding arrive as lone surrogates."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise DeltafinError(f"{flag} is not UTF-8 text; set the terminal to UTF-8, or convert the text.") from None
