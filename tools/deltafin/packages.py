@@ -51,8 +51,9 @@ CORE = (
     Package("transformers", "transformers", least="4.56", below="5", pin="4.56.2", engine_only=True),
     Package("huggingface_hub", "huggingface_hub", least="0.34", below="1", engine_only=True),
     Package("einops", "einops", engine_only=True),
-    Package("safetensors", "safetensors", engine_only=True),
+    Package("ml_dtypes", "ml_dtypes"),
     Package("requests", "requests"),
+    Package("urllib3", "urllib3"),
     Package("tqdm", "tqdm"),
     Package("filelock", "filelock"),
 )

@@ -84,7 +84,8 @@ def _align_chat(
 ) -> Answer:
     prompt = render_chat(tokenizer, with_k3_effort(request))
     answer = Answer(list(prompt.ids))
-    if any(token.spelling == tokenizer.token_bytes(tokenizer.sep) for token in tokens):
+    markup = set(tokenizer.special_tokens.values()) - tokenizer.stop_ids
+    if any(_token_id(token, tokenizer) in markup for token in tokens):
         answer.add_scored(_token_ids(tokens, _joined(tokens).decode(errors="replace"), tokenizer, origin), tokens)
         return answer
 
@@ -116,17 +117,15 @@ def _split_at_content(
         reasoning_bytes = len(reasoning.encode())
         count = sum(end <= reasoning_bytes for end in ends) if content else len(text_tokens)
         return text_tokens[:count], text_tokens[count:]
-    # An answer cut off inside its first tag has tokens that stand in neither text.
-    opening = list(itertools.takewhile(lambda t: _token_id(t, tokenizer) != tokenizer.close, text_tokens))
-    if len(opening) < len(text_tokens):
-        return _split_at_content(opening, reasoning, content, tokenizer)
     raise InputError("its logprobs spell neither its content nor its reasoning and content; leave this line out.")
 
 
 def _token_ids(tokens: list[RecordedToken], text: str, tokenizer: Tokenizer, origin: str) -> list[int]:
     """The endpoint's own split if it can be recovered. Otherwise ours of the same text, so totals still compare."""
     ids = [token_id for token in tokens if (token_id := _token_id(token, tokenizer)) is not None]
-    if len(ids) == len(tokens) and tokenizer.decode(ids).startswith(text):
+    # Some endpoints spell part of a character as U+FFFD, which is also a token in its own right.
+    garbled = "\ufffd".encode() in _joined(tokens) and not tokenizer.decode(ids).startswith(text)
+    if len(ids) == len(tokens) and not garbled:
         return ids
     warn(f"{origin}: the recorded tokens are not all in this vocabulary, so the text is split anew.")
     return tokenizer.encode(text, special=False)

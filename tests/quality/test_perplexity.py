@@ -1,0 +1,168 @@
+import json
+import math
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.engine.engine import Engine
+from deltafin.errors import DeltafinError
+from deltafin.quality import job as job_module
+from deltafin.quality.job import Job
+from deltafin.quality.measures import figures
+from deltafin.quality.passages import Passage
+from deltafin.quality.setups import NamedSetup
+from deltafin.settings import Settings
+from support import LOGIT_TOLERANCE, MINI, assert_refused, golden_prompts, golden_tensors, run_script
+
+NAMES = ("len5", "len17", "repeat")
+
+
+def golden_ids(name):
+    return golden_prompts()[name]["ids"] + golden_prompts()[name]["greedy"]
+
+
+def golden_nll(name):
+    logits = torch.from_numpy(golden_tensors()[f"{name}.logits"]).double()
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(golden_ids(name)[1:]), reduction="none")
+
+
+@pytest.fixture
+def goldens(tmp_path):
+    path = tmp_path / "goldens.jsonl"
+    path.write_text("".join(json.dumps({"ids": golden_ids(name)}) + "\n" for name in NAMES))
+    return path
+
+
+def scored(*arguments, **options):
+    result = run_script("perplexity.py", *arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_perplexity_is_that_of_the_golden_logits(goldens, root):
+    report = scored(goldens, "--model", MINI, env={"K3_PASS_TOKENS": 16})
+    expected = torch.cat([golden_nll(name) for name in NAMES])
+    assert (report["tokens"], report["passages"]) == (len(expected), 3)
+    assert report["setups"][0]["mean_nll"] == pytest.approx(expected.mean().item(), abs=LOGIT_TOLERANCE)
+    assert report["setups"][0]["perplexity"] == pytest.approx(math.exp(expected.mean()), rel=LOGIT_TOLERANCE)
+    assert list((root / "k3-meta" / "perplexity").iterdir()) == []
+
+
+def test_int8_is_compared_with_bf16_as_their_logits_imply(goldens):
+    for script, *arguments in (("setup_k3.py", "--from", MINI), ("convert_spine_int8.py",)):
+        result = run_script(script, *arguments)
+        assert result.returncode == 0, result.stderr
+
+    report = scored(goldens, "--compare", "bf16", "int8")
+
+    from deltafin.install.source import open_weights
+
+    settings = Settings.from_env()
+    with Engine(open_weights(settings), settings) as engine:
+        assert engine.setup.spine == "int8"
+        int8 = np.concatenate([rows.copy() for name in NAMES for rows in engine.forced_logits(golden_ids(name)[:-1])])
+    exact = np.concatenate([golden_tensors()[f"{name}.logits"] for name in NAMES])
+    p, q = (torch.distributions.Categorical(logits=torch.from_numpy(logits).double()) for logits in (exact, int8))
+    kl = torch.distributions.kl_divergence(p, q)
+    assert kl.mean() > 1e-5
+    assert report["comparison"]["mean_kl"] == pytest.approx(kl.mean().item(), rel=0.01)
+    assert report["comparison"]["top_token_agreement"] == (exact.argmax(1) == int8.argmax(1)).mean()
+
+
+def test_two_schedules_of_one_arithmetic_do_not_differ():
+    arguments = ("-", "--model", MINI, "--window", 8, "--compare", "exact", "K3_KERNEL=scalar,K3_PASS_TOKENS=3")
+    result = run_script("perplexity.py", *arguments, stdin="The capital of France is Paris.")
+    assert result.returncode == 0, result.stderr
+    assert "mean 0, median 0, largest 0." in result.stdout and "same at 100.00% of positions" in result.stdout
+
+
+class Watched:
+    """Counts the passages that real engines score, and interrupts one of them."""
+
+    def __init__(self, monkeypatch):
+        self.scored, self.stop_at, self.engines, self.most_open = 0, None, weakref.WeakSet(), 0
+        watched = self
+
+        class WatchedEngine(Engine):
+            def forced_logits(self, *arguments, **options):
+                watched.engines.add(self)
+                watched.most_open = max(watched.most_open, len(watched.engines))
+                if watched.scored == watched.stop_at:
+                    raise KeyboardInterrupt
+                watched.scored += 1
+                return super().forced_logits(*arguments, **options)
+
+            def close(self):
+                watched.engines.discard(self)
+                super().close()
+
+        monkeypatch.setattr(job_module, "Engine", WatchedEngine)
+
+
+def comparison():
+    passages = [Passage(name, golden_ids(name)[:6], range(1, 6)) for name in NAMES]
+    setups = [NamedSetup(name, Settings.from_env()) for name in "ab"]
+    return passages, Job(passages, setups, lambda settings: FolderWeights(MINI))
+
+
+def compare():
+    passages, job = comparison()
+    with job:
+        return figures(passages, job.run())
+
+
+@pytest.mark.parametrize("stop_at", [1, 4])
+def test_a_stopped_comparison_goes_on_where_it_was(stop_at, monkeypatch):
+    whole = compare()
+    watched = Watched(monkeypatch)
+    watched.stop_at = stop_at
+    with pytest.raises(KeyboardInterrupt):
+        compare()
+    watched.stop_at = None
+    assert compare() == whole
+    assert (watched.scored, watched.most_open) == (6, 1)
+
+
+def test_damaged_progress_is_computed_again(monkeypatch, root):
+    watched = Watched(monkeypatch)
+    watched.stop_at = 3
+    with pytest.raises(KeyboardInterrupt):
+        compare()
+    next(root.rglob("0.logits")).write_bytes(b"cut")
+    next(root.rglob("0-1.json")).write_bytes(b'{"nll": [1')
+    watched.stop_at = None
+    assert compare()["comparison"]["max_kl"] == 0
+    assert watched.scored == 8
+
+
+def test_a_comparison_that_cannot_fit_is_refused_before_it_starts(monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(DeltafinError, match="needs 49.9 kB.*--max-tokens"):
+        compare()
+
+
+def test_the_same_job_does_not_run_twice_at_once():
+    with comparison()[1], pytest.raises(DeltafinError, match="Another process"):
+        compare()
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "words"),
+    [
+        ("", [], ["is empty"]),
+        ("a", [], ["at least two tokens"]),
+        ('{"ids": [1, 2]}\n{"ids": [1, 9999]}', [], ["line 2", "9999"]),
+        ("some text", ["--window", 1], ["--window", "2 or more"]),
+        ("some text", ["--compare", "bf16", "fp4"], ["'fp4'", "int8"]),
+        ("some text", ["--compare", "bf16", "K3_DEV=tpu"], ["K3_DEV='tpu'"]),
+        ("some text", ["--compare", "bf16", "K3_SPINE=BF16"], ["same set-up"]),
+        ("some text", ["--output", "x"], ["--record"]),
+    ],
+)
+def test_bad_input_is_named(text, arguments, words):
+    assert_refused(run_script("perplexity.py", "-", "--model", MINI, *arguments, stdin=text), *words)
