@@ -1,0 +1,93 @@
+"""Random weights in each stored format, and what they mean in fp64, worked out without the C library."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+
+from deltafin.checkpoint.layout import INT8_GROUP, Format
+from deltafin.kernels import native
+from deltafin.kernels.backend import Matrix
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.settings import Settings
+
+FORMATS = [Format.BF16, Format.INT8, Format.MXFP4]
+MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def library():
+    return native.load(Settings.from_env())
+
+
+@functools.cache
+def backend(kernel="auto", threads=2):
+    return CpuBackend(dataclasses.replace(Settings.from_env(), kernel=kernel, threads=threads))
+
+
+def every_backend():
+    """Each instruction set that this CPU has, and other thread counts."""
+    return [*(backend(kernel) for kernel in library().kernels), backend(threads=1), backend(threads=5)]
+
+
+def agreed(compute):
+    """The result of `compute(backend)`, which must have the same bits on every backend."""
+    first, *others = every_backend()
+    result = compute(first)
+    for other in others:
+        assert same_bits(compute(other), result), other.description
+    return result
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(a.contiguous().view(torch.int32), b.contiguous().view(torch.int32))
+
+
+def relative_error(result, reference):
+    return float((result.double() - reference).norm() / reference.norm().clamp_min(1e-300))
+
+
+def normal(*shape, seed=0):
+    return torch.from_numpy(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
+
+
+def to_bf16(values):
+    return (np.ascontiguousarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def from_bf16(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+
+
+def placed(array, offset=0):
+    """The array's bytes, `offset` past an aligned address."""
+    data = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
+    return torch.empty(offset + len(data), dtype=torch.uint8)[offset:].copy_(data)
+
+
+def int8_rows(codes, scales):
+    padding = np.zeros((len(codes), codes.shape[1] % 2), np.uint8)
+    return np.concatenate([codes.view(np.uint8), padding, scales.view(np.uint8)], axis=1)
+
+
+def mxfp4_matrix(packed, scales, offset=0):
+    """The Matrix and its fp64 values."""
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    values = MXFP4_VALUES[codes] * np.repeat(2.0 ** (scales.astype(np.int64) - 127), 32, axis=1)
+    return Matrix(Format.MXFP4, *values.shape, placed(packed, offset), placed(scales, offset)), torch.from_numpy(values)
+
+
+def random_matrix(stored_as, rows, columns, seed=0, offset=0):
+    """A Matrix of weights of about 0.05, and its fp64 values."""
+    rng = np.random.default_rng([seed, rows, columns])
+    if stored_as is Format.MXFP4:
+        packed = rng.integers(0, 256, (rows, columns // 2), np.uint8)
+        return mxfp4_matrix(packed, rng.integers(119, 123, (rows, columns // 32), np.uint8), offset)
+    if stored_as is Format.BF16:
+        stored = to_bf16(rng.normal(0, 0.05, (rows, columns)))
+        values = from_bf16(stored)
+    else:
+        codes = rng.integers(-128, 128, (rows, columns), np.int8)
+        scales = to_bf16(rng.uniform(2e-4, 1e-3, (rows, -(-columns // INT8_GROUP))))
+        stored, values = int8_rows(codes, scales), codes * np.repeat(from_bf16(scales), INT8_GROUP, axis=1)[:, :columns]
+    return Matrix(stored_as, rows, columns, placed(stored, offset)), torch.from_numpy(values)

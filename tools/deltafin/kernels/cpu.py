@@ -1,0 +1,213 @@
+"""The CPU backend. Every dtype, shape and stride is checked here before a pointer crosses into C."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin import host
+from deltafin.checkpoint.config import MXFP4_GROUP
+from deltafin.checkpoint.layout import Format
+from deltafin.kernels import build, native
+from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.settings import Settings
+
+_CPU = torch.device("cpu")
+
+
+class CpuBackend(Backend):
+    device = _CPU
+    name = "cpu"
+    arithmetic = f"cpu-{build.VERSION}"  # every instruction set gives the same bits
+    shares_host_memory = True
+
+    def __init__(self, settings: Settings) -> None:
+        torch.set_num_threads(1)  # two spinning pools would double the time
+        library = native.load(settings)
+        self._c = library.functions
+        self.context = native.Context(library, settings.kernel, settings.threads or host.default_threads())
+        self.kernel, self.threads = self.context.kernel, self.context.threads
+        self.description = f"CPU, {self.kernel} kernel, {self.threads} thread{'s' if self.threads > 1 else ''}"
+
+    def host_buffer(self, nbytes: int) -> np.ndarray:
+        return host.aligned_buffer(nbytes)
+
+    def upload(self, host: np.ndarray) -> Tensor:
+        return torch.from_numpy(host)
+
+    def device_buffer(self, nbytes: int) -> Tensor:
+        return torch.from_numpy(host.aligned_buffer(nbytes))
+
+    def release_cached(self) -> None:
+        self.context.release_scratch()
+
+    def close(self) -> None:
+        self.context.close()
+
+    def matmul(self, x: Tensor, weights: Matrix, out: Tensor | None = None) -> Tensor:
+        rows, columns = weights.rows, weights.columns
+        x, tokens = _rows(x, columns), x.shape[0]
+        if out is None:
+            out = _empty(tokens, rows)
+        else:
+            _check(out, (tokens, rows))
+            if tokens and ((rows > 1 and out.stride(1) != 1) or (tokens > 1 and out.stride(0) < rows)):
+                raise ValueError("`out` must be a slice of the columns of a contiguous tensor")
+        matrix = native.FORMAT_CODES[weights.format], *_pointers(weights), rows, columns
+        activations = x.data_ptr(), x.stride(0), tokens
+        _scratch(self._c.df_matmul(self.context.handle, *matrix, *activations, out.data_ptr(), out.stride(0)))
+        return out
+
+    def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
+        if not gate.format is up.format is down.format is Format.MXFP4:
+            return super().expert(x, gate, up, down, situ, out)
+        width, latent = gate.rows, gate.columns
+        if (up.rows, up.columns, down.columns, down.rows) != (width, latent, width, latent):
+            raise ValueError("the expert's three matrices do not fit together")
+        x, tokens = _rows(x, latent), x.shape[0]
+        matrices = *_pointers(gate), *_pointers(up), *_pointers(down), width, latent
+        activations = x.data_ptr(), x.stride(0), tokens
+        target = _target(out, (tokens, latent))
+        _scratch(self._c.df_expert(self.context.handle, *matrices, *activations, situ.beta, situ.linear_beta, target))
+
+    def situ(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
+        gate, up = _dense(gate), _dense(up, gate.shape)
+        out = torch.empty_like(gate)
+        inputs = gate.data_ptr(), up.data_ptr(), gate.numel()
+        self._c.df_situ(self.context.handle, *inputs, situ.beta, situ.linear_beta, out.data_ptr())
+        return out
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        x = _dense(x)
+        out = torch.empty_like(x)
+        self._c.df_sigmoid(self.context.handle, x.data_ptr(), x.numel(), out.data_ptr())
+        return out
+
+    def row_sum(self, x: Tensor) -> Tensor:
+        x = _dense(x)
+        out = _empty(*x.shape[:-1])
+        self._c.df_row_sum(self.context.handle, x.data_ptr(), *_as_rows(x), out.data_ptr())
+        return out
+
+    def softmax(self, x: Tensor) -> Tensor:
+        x = _dense(x)
+        out = torch.empty_like(x)
+        self._c.df_softmax(self.context.handle, x.data_ptr(), *_as_rows(x), out.data_ptr())
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, weight = _dense(x), _dense(weight, (x.shape[-1],))
+        out = torch.empty_like(x)
+        self._c.df_rms_norm(self.context.handle, x.data_ptr(), weight.data_ptr(), *_as_rows(x), eps, out.data_ptr())
+        return out
+
+    def weighted_sum(self, weights: Tensor, vectors: Tensor) -> Tensor:
+        tokens, terms, dim = vectors.shape
+        weights, vectors, out = _dense(weights, (tokens, terms)), _dense(vectors), _empty(tokens, dim)
+        inputs = weights.data_ptr(), vectors.data_ptr()
+        self._c.df_weighted_sum(self.context.handle, *inputs, tokens, terms, dim, out.data_ptr())
+        return out
+
+    def conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        channels, width = weight.shape
+        tokens = x.shape[0] - (width - 1)
+        if tokens < 0 or width < 1:
+            raise ValueError(f"a filter of width {width} cannot run on {x.shape[0]} inputs")
+        x, weight, out = _dense(x, (x.shape[0], channels)), _dense(weight), _empty(tokens, channels)
+        inputs = x.data_ptr(), weight.data_ptr()
+        _scratch(self._c.df_conv(self.context.handle, *inputs, tokens, channels, width, out.data_ptr()))
+        return out
+
+    def kda(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        lower_bound: float,
+        state: Tensor,
+        new_state: Tensor,
+    ) -> Tensor:
+        tokens, heads, dim = shape = q.shape
+        inputs = [_dense(x, shape) for x in (q, k, v, g)]
+        inputs += _dense(beta, (tokens, heads)), _dense(a_log, (heads,)), _dense(dt_bias, (heads * dim,))
+        state, out = _dense(state, (heads, dim, dim)), _empty(*shape)
+        states = state.data_ptr(), _target(new_state, state.shape)
+        pointers = [x.data_ptr() for x in inputs]
+        _scratch(self._c.df_kda(self.context.handle, *pointers, lower_bound, *states, *shape, out.data_ptr()))
+        return out
+
+    def latent_attention(self, q: Tensor, kv_b: Matrix, latents: Tensor, scale: float) -> Tensor:
+        q, latents = _dense(q), _dense(latents)
+        (tokens, heads, query_dim), (positions, width), rank = q.shape, latents.shape, kv_b.columns
+        rope = width - rank
+        nope = query_dim - rope
+        value = kv_b.rows // heads - nope
+        if kv_b.format is Format.MXFP4 or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
+            raise ValueError(f"queries {tuple(q.shape)} and latents {tuple(latents.shape)} do not fit kv_b")
+        out = _empty(tokens, heads, value)
+        inputs = q.data_ptr(), native.FORMAT_CODES[kv_b.format], _pointers(kv_b)[0], latents.data_ptr()
+        sizes = tokens, positions, heads, nope, rope, value, rank
+        _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
+        return out
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+
+
+def _check(x: Tensor, shape: tuple[int, ...] | None) -> None:
+    if x.dtype is not torch.float32 or not x.is_cpu:
+        raise TypeError(f"expected float32 on the CPU, not {x.dtype} on {x.device}")
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"expected the shape {tuple(shape)}, not {tuple(x.shape)}")
+
+
+def _dense(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """`x` or a contiguous copy. Keep the result in a variable for as long as its pointer is in use."""
+    _check(x, shape)
+    return x.contiguous()
+
+
+def _rows(x: Tensor, columns: int) -> Tensor:
+    """Like `_dense` for [tokens, columns], but the rows may lie apart."""
+    _check(x, (x.shape[0], columns))
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _as_rows(x: Tensor) -> tuple[int, int]:
+    *leading, n = x.shape
+    return math.prod(leading), n
+
+
+def _target(out: Tensor, shape: tuple[int, ...]) -> int:
+    _check(out, shape)
+    if not out.is_contiguous():
+        raise ValueError("the tensor to be written must be contiguous")
+    return out.data_ptr()
+
+
+def _stored(data: Tensor | None, nbytes: int) -> int:
+    if data is None or data.dtype is not torch.uint8 or not data.is_cpu or not data.is_contiguous():
+        raise TypeError("weights must be contiguous uint8 on the CPU")
+    if data.numel() != nbytes:
+        raise ValueError(f"expected {nbytes} bytes of weights, not {data.numel()}")
+    return data.data_ptr()
+
+
+def _pointers(weights: Matrix) -> tuple[int, int]:
+    data = _stored(weights.data, weights.rows * weights.format.row_bytes(weights.columns))
+    if weights.format is not Format.MXFP4:
+        return data, 0
+    if weights.columns % MXFP4_GROUP:
+        raise ValueError(f"MXFP4 rows are multiples of {MXFP4_GROUP} columns, not {weights.columns}")
+    return data, _stored(weights.scales, weights.rows * weights.columns // MXFP4_GROUP)
+
+
+def _scratch(failed: int) -> None:
+    if failed:
+        raise MemoryError("no memory for the kernel's scratch space")

@@ -1,0 +1,108 @@
+/* A context: an instruction set, a pool and scratch memory. And the jobs that it hands to the pool. */
+
+enum {
+    RUN = 256,          /* floats in a unit of elementwise work */
+    EXP_COST = 20,      /* in multiply-adds */
+    TOKEN_BLOCK = 96,   /* tokens multiplied at once: a slab of each stays in the L2 cache */
+    KDA_VECTORS = 5,    /* q, k, v, the decay and the output */
+    READ_PAGE = 32768,  /* bytes in a unit of the memory ceiling */
+    BURN_STEPS = 16384, /* FMAs on each register in a unit of the arithmetic ceiling */
+};
+
+typedef struct {
+    float *memory;
+    size_t floats;
+} scratch;
+
+typedef struct {
+    float *memory;
+    size_t stride;
+} per_worker;
+
+typedef struct {
+    const struct kernel *kernel;
+    scratch packed, shared, own; /* a matmul's activations; results between two steps; a part for each worker */
+    pool pool;
+} context;
+
+typedef struct {
+    const matrix *weights;
+    const float *x;
+    float *packed, *out;
+    size_t x_stride, out_stride, tokens;
+} matmul_job;
+
+typedef struct {
+    const float *a, *b;
+    float *out;
+    size_t n, terms;
+    float p, q;
+} rows_job;
+
+typedef struct {
+    const float *x, *weight;
+    float *out;
+    size_t tokens, channels, width;
+    per_worker own;
+} conv_job;
+
+typedef struct {
+    const float *q, *k, *v, *g, *beta, *a_log, *dt_bias, *state;
+    float *new_state, *out;
+    size_t tokens, heads, dim;
+    float lower_bound;
+    per_worker own;
+} kda_job;
+
+typedef struct {
+    matrix kv_b;
+    const float *q, *latents;
+    float *out;
+    size_t tokens, past, heads, nope, rope, value, rank; /* past: positions before the first token */
+    float scale;
+    size_t padded_rank, spans; /* spans: as many as the last token has */
+    float *absorbed;           /* [heads, tokens, padded_rank], in decoded order */
+    float *partial;            /* [tokens, spans, heads, rank + 2]: weighted latents, their largest score, their weight */
+    per_worker own;
+} attention_job;
+
+typedef struct {
+    const uint8_t *data;
+    int streams;
+    size_t ahead;
+} ceiling_job;
+
+typedef struct kernel {
+    int (*multiply)(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
+    int (*attend)(context *, attention_job);
+    int (*quantize)(const uint8_t *, size_t, size_t, uint8_t *);
+    task *situ, *sigmoid, *row_sum, *softmax, *rms_norm, *weighted_sum, *conv, *kda, *read_memory, *burn_fma;
+    int burn_lanes;
+} kernel;
+
+static void release(scratch *s) {
+    free(s->memory);
+    *s = (scratch){0};
+}
+
+/* At least `floats` of aligned memory, or NULL. It is kept for the next call; its contents are not. */
+static float *reserve(scratch *s, size_t floats) {
+    if (s->memory && floats <= s->floats) return s->memory;
+    release(s);
+    void *memory;
+    if (posix_memalign(&memory, 4096, (floats ? floats : 1) * sizeof(float))) return NULL;
+    *s = (scratch){memory, floats};
+    return memory;
+}
+
+static per_worker reserve_each(context *c, size_t floats) {
+    size_t stride = round_up(floats, 32); /* Apple's cache lines are 128 bytes */
+    return (per_worker){reserve(&c->own, stride * c->pool.threads), stride};
+}
+
+ALWAYS_INLINE float *part_for(per_worker own, int worker) { return own.memory + own.stride * worker; }
+
+/* Blocks of about equal size, so that the last is not a sliver that pays for decoding the weights again. */
+static size_t next_token_block(size_t left) {
+    return least(left, round_up(ceil_div(left, ceil_div(left, TOKEN_BLOCK)), 4));
+}

@@ -1,0 +1,86 @@
+/* Weights and activations, brought into the order that the sums take them in. A step is 16 columns. */
+
+/* Where a step's reg `p` goes: base + step * step_stride + p * part_stride. */
+typedef struct {
+    float *base;
+    size_t step_stride, part_stride;
+} placement;
+
+INLINE void place_pair(placement to, size_t step, const vec *pair) {
+    UNROLL for (int i = 0; i < 2; i++)
+        UNROLL for (int p = 0; p < PARTS; p++)
+            store(to.base + (step + i) * to.step_stride + p * to.part_stride, pair[i].part[p]);
+}
+
+/* Two steps of weights: the first or the second `half` of a group. */
+INLINE void decode_pair(int format, stored_row row, size_t group, int half, vec *pair) {
+    const uint8_t *codes = row.codes + group * code_bytes(format, GROUP) + half * code_bytes(format, 32);
+    if (format == BF16) {
+        decode_bf16(codes, pair);
+    } else if (format == MXFP4) {
+        decode_mxfp4(codes, row.scales[2 * group + half], pair);
+    } else {
+        reg scale = int8_scale(row.scales + 2 * group);
+        decode_int8(codes, scale, pair);
+        decode_int8(codes + LANES, scale, pair + 1);
+    }
+}
+
+INLINE void decode_groups(int format, stored_row row, size_t groups, placement to) {
+    ROLLED for (size_t group = 0; group < groups; group++)
+        UNROLL for (int half = 0; half < 2; half++) {
+            vec pair[2];
+            decode_pair(format, row, group, half, pair);
+            place_pair(to, 4 * group + 2 * half, pair);
+        }
+}
+
+FUNCTION void decode_whole_groups(int format, stored_row row, size_t groups, placement to) {
+    if (format == BF16) decode_groups(BF16, row, groups, to);
+    else if (format == INT8) decode_groups(INT8, row, groups, to);
+    else decode_groups(MXFP4, row, groups, to);
+}
+
+/* `columns` weights of a row from `first` on, and zeros up to a whole group. */
+FUNCTION void decode_row(const matrix *m, size_t row, size_t first, size_t columns, placement to) {
+    size_t groups = columns / GROUP, rest = columns % GROUP;
+    decode_whole_groups(m->format, row_at(m->format, m, row, first), groups, to);
+    if (!rest) return;
+    stored_row tail = row_at(m->format, m, row, first + groups * GROUP);
+    uint8_t codes[2 * GROUP] = {0}, scales[4] = {0};
+    memcpy(codes, tail.codes, code_bytes(m->format, rest));
+    memcpy(scales + 2, tail.scales, scale_bytes(m->format, rest));
+    to.base += 4 * groups * to.step_stride;
+    decode_whole_groups(m->format, (stored_row){codes, scales + 2}, 1, to);
+}
+
+/* Ask for what decode_row will read. */
+FUNCTION void prefetch_row(const matrix *m, size_t row, size_t first, size_t columns) {
+    stored_row from = row_at(m->format, m, row, first);
+    size_t bytes = code_bytes(m->format, columns);
+    ROLLED for (size_t at = 0; at < bytes + LINE - 1; at += LINE) prefetch_far(from.codes, least(at, bytes - 1));
+    if (m->format == BF16) return;
+    prefetch_far(from.scales, 0);
+    prefetch_far(from.scales, scale_bytes(m->format, columns) - 1);
+}
+
+/* `columns` activations in the order of `format`'s weights, and zeros up to a whole group. */
+FUNCTION void pack_row(int format, const float *x, size_t columns, placement to) {
+    for (size_t j = 0; j < round_up(columns, GROUP); j += 32) {
+        float tail[32];
+        const float *from = tail;
+        if (j + 32 <= columns) {
+            from = x + j;
+        } else {
+            memset(tail, 0, sizeof tail);
+            if (j < columns) memcpy(tail, x + j, (columns - j) * sizeof(float));
+        }
+        vec pair[2];
+        if (format == INT8) {
+            UNROLL for (int i = 0; i < 2 * PARTS; i++) pair[i / PARTS].part[i % PARTS] = load(from + i * WIDTH);
+        } else {
+            split_floats(from, pair);
+        }
+        place_pair(to, j / LANES, pair);
+    }
+}

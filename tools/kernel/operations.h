@@ -1,0 +1,35 @@
+/* Every operation, compiled once for each instruction set. */
+
+#include "lanes.h"
+#include "decode.h"
+#include "matmul.h"
+#include "rowwise.h"
+#include "kda.h"
+#include "attention.h"
+#include "quantize.h"
+#include "ceilings.h"
+
+static const kernel ISA(operations) = {
+    .multiply = run_matmul,
+    .attend = run_attention,
+    .quantize = quantize_rows,
+    .situ = situ_task,
+    .sigmoid = sigmoid_task,
+    .row_sum = row_sum_task,
+    .softmax = softmax_task,
+    .rms_norm = rms_norm_task,
+    .weighted_sum = weighted_sum_task,
+    .conv = conv_task,
+    .kda = kda_task,
+    .read_memory = read_memory_task,
+    .burn_fma = burn_fma_task,
+    .burn_lanes = BURN_REGS * WIDTH,
+};
+
+#undef ISA
+#undef TARGET
+#undef WIDTH
+#undef DIRECT_TOKENS
+#undef DIRECT_ROWS
+#undef PANEL_ROWS
+#undef OUTER_ROWS
