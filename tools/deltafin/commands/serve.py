@@ -1,0 +1,77 @@
+"""Serve the OpenAI API: point a client's base URL at http://127.0.0.1:8000/v1.
+
+One request runs at a time, and may take hours. docs/server.md has the routes, the limits and settings for clients.
+"""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from deltafin.commands.options import add_model_arguments
+from deltafin.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=_count(65535), default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--api-key", type=_key, metavar="KEY", help="key that clients must send; required off loopback")
+    parser.add_argument(
+        "--queue", type=_count(1024), default=0, metavar="N", help="let N requests wait their turn instead of a 429"
+    )
+    parser.add_argument("--greedy", action="store_true", help="accept and ignore every sampling field")
+    parser.add_argument(
+        "--allow-host", type=_name, action="append", default=[], metavar="NAME", help="accept this Host (repeatable)"
+    )
+    parser.add_argument(
+        "--allow-origin",
+        type=_origin,
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="accept web pages from this origin, such as https://chat.example (repeatable)",
+    )
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from deltafin.install.source import open_weights
+    from deltafin.server.guards import Access, host_name
+    from deltafin.server.process import Options, serve
+
+    hosts = frozenset(host_name(name) or name for name in (arguments.host, *arguments.allow_host))
+    options = Options(
+        host=arguments.host,
+        port=arguments.port,
+        access=Access(arguments.api_key, hosts, frozenset(arguments.allow_origin)),
+        queue_length=arguments.queue,
+        greedy=arguments.greedy,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+    serve(options, settings, lambda: open_weights(settings, arguments.model, arguments.demo))
+    return 0
+
+
+def _count(most: int) -> Callable[[str], int]:
+    return lambda text: int(_require(text, text.isdecimal() and int(text) <= most, f"a whole number from 0 to {most}"))
+
+
+def _key(text: str) -> str:
+    return _require(
+        text, re.fullmatch(r"[!-~]+", text), "a key of ASCII letters, digits or punctuation, with no blanks"
+    )
+
+
+def _name(text: str) -> str:
+    return _require(text.lower(), re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII), "one host name, such as studio.local")
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().rstrip("/")
+    well_formed = re.fullmatch(r"null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)
+    return _require(origin, well_formed, "one origin with no path, such as https://chat.example:3000")
+
+
+def _require(text: str, holds: object, wanted: str) -> str:
+    if not holds:
+        raise argparse.ArgumentTypeError(f"give {wanted}")
+    return text

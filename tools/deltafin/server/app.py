@@ -1,0 +1,132 @@
+"""The routes. Checking and tokenizing run in a thread pool, so that /health and the keep-alives never wait."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from deltafin import host
+from deltafin.engine.request import Setup
+from deltafin.errors import InputError
+from deltafin.server import MODEL_ID
+from deltafin.server.answers import ChatAnswer, CompletionAnswer
+from deltafin.server.body import Fields, parse_body
+from deltafin.server.delivery import Delivery
+from deltafin.server.guards import Access, RequestGuard, SiteGuard
+from deltafin.server.orders import OrderReader
+from deltafin.server.problems import NO_RETRY, Problem, to_json
+from deltafin.server.worker import Worker
+from deltafin.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The parts of a loaded model that other threads may use."""
+
+    reader: OrderReader
+    tokenizer: Tokenizer
+    setup: Setup
+    max_context: int
+
+
+@dataclass
+class Service:
+    """Written by the model's thread, read by the routes."""
+
+    worker: Worker
+    stage: str = "starting"
+    loaded: Loaded | None = None
+    started_at: float = field(default_factory=time.time)
+
+    def require_loaded(self) -> Loaded:
+        if self.loaded is None:
+            message = f"The model is still loading ({self.stage}); try again when /health answers 200."
+            raise Problem(503, message, "model_loading", headers={"retry-after": "5"})
+        return self.loaded
+
+
+class _Routes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def chat(self, request: Request) -> Response:
+        loaded = self._service.require_loaded()
+        order = await _read(request, loaded.reader.chat)
+        return Delivery(self._service.worker, ChatAnswer(order, loaded.tokenizer))
+
+    async def completion(self, request: Request) -> Response:
+        loaded = self._service.require_loaded()
+        order = await _read(request, loaded.reader.completion)
+        return Delivery(self._service.worker, CompletionAnswer(order, loaded.tokenizer))
+
+    async def tokenize(self, request: Request) -> Response:
+        ids = await _read(request, self._service.require_loaded().reader.tokens)
+        return _json({"tokens": list(ids), "count": len(ids)})
+
+    async def models(self) -> Response:
+        return _json({"object": "list", "data": [self._model_card()]})
+
+    async def model(self) -> Response:
+        return _json(self._model_card())
+
+    async def health(self) -> Response:
+        service = self._service
+        vitals = {"seconds": round(time.time() - service.started_at, 1), "resident_bytes": host.resident_bytes()}
+        if service.loaded is None:
+            return _json({"status": "loading", "progress": service.stage, **vitals}, 503)
+        model = {"model": MODEL_ID, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
+        return _json({"status": "ok", **model, **vitals, **service.worker.status()})
+
+    def _model_card(self) -> dict[str, Any]:
+        return {"id": MODEL_ID, "object": "model", "created": int(self._service.started_at), "owned_by": "deltafin"}
+
+
+def build_app(service: Service, access: Access) -> FastAPI:
+    middleware = [
+        Middleware(SiteGuard, access=access),
+        Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"]),
+        Middleware(RequestGuard, access=access),
+    ]
+    app = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware)
+    routes = _Routes(service)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.completion)
+    app.post("/tokenize")(routes.tokenize)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/health")(routes.health)
+    for kind in (Problem, InputError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _report)
+    return app
+
+
+async def _read(request: Request, read: Callable[[Fields], T]) -> T:
+    raw = await request.body()
+    return await run_in_threadpool(lambda: read(parse_body(raw)))
+
+
+def _json(document: dict[str, Any], status: int = 200) -> Response:
+    return Response(to_json(document), status, media_type="application/json")
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    if isinstance(error, Problem):
+        return error.response()
+    if isinstance(error, InputError):
+        return Problem.of_input(error).response()
+    if isinstance(error, HTTPException):
+        routes = "POST /v1/chat/completions, /v1/completions or /tokenize, or GET /v1/models or /health"
+        message = f"There is no {request.method} {request.scope['path']:.200}; use {routes}."
+        return Problem(error.status_code, message, "unknown_url", headers=error.headers).response()
+    if isinstance(error, ClientDisconnect):
+        return Problem(400, "The request was cut short; send it again.").response()
+    return Problem(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY).response()

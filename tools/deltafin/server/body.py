@@ -1,0 +1,106 @@
+"""A request's JSON: parsed within limits, kept exactly as it came, and read field by field.
+
+A null field counts as absent. Each refusal names its field.
+"""
+
+import json
+import math
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from deltafin.errors import InputError
+
+MAX_DEPTH = 100
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
+
+
+def parse_body(raw: bytes) -> "Fields":
+    try:
+        document = json.loads(raw)
+    except RecursionError:
+        raise InputError(f"The body {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise InputError(f"The body is not valid JSON ({error}); send one JSON object in UTF-8.") from None
+    if not isinstance(document, dict):
+        raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
+    for name, value in document.items():
+        _check_tree(name[:80], value)
+    return Fields(document)
+
+
+def _check_tree(name: str, value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        if any(type(item) is float and not math.isfinite(item) for item in level):
+            raise InputError(f"`{name}` holds NaN or an infinity, which JSON lacks; send finite numbers.", name)
+        containers = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        level = [child for container in containers for child in container]
+        if not level:
+            return
+    raise InputError(f"`{name}` {_TOO_DEEP}", name)
+
+
+class Fields:
+    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+        self.values = values
+        self._prefix = prefix
+
+    def get(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def path(self, name: str) -> str:
+        return self._prefix + name
+
+    def refuse(self, name: str, wanted: str) -> NoReturn:
+        """Say what kind of value came, never the value: it may be a prompt."""
+        value = self.get(name)
+        kinds = {str: "a string", list: "a list", dict: "an object", type(None): "missing"}
+        found = kinds.get(type(value)) or json.dumps(value)[:40]
+        raise InputError(f"`{self.path(name)}` must be {wanted} (it is {found}).", self.path(name))
+
+    def _typed(self, name: str, kind: type, wanted: str) -> Any:
+        if self.get(name) is not None and type(self.get(name)) is not kind:
+            self.refuse(name, wanted)
+        return self.get(name)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._typed(name, bool, "true or false")
+        return default if value is None else value
+
+    def text(self, name: str) -> str | None:
+        return self._typed(name, str, "a string")
+
+    def choice(self, name: str, options: Collection[str]) -> str | None:
+        value = self.get(name)
+        if value is not None and not (isinstance(value, str) and value in options):
+            self.refuse(name, f"one of {', '.join(options)}")
+        return value
+
+    def integer(self, name: str, least: int | None = None, most: int | None = None) -> int | None:
+        wanted = "a whole number" + ("" if least is None else f" from {least} {'up' if most is None else f'to {most}'}")
+        value = self.get(name)
+        if value is None:
+            return None
+        if type(value) is float and value.is_integer():  # some languages write every number with a point
+            value = int(value)
+        if type(value) is not int or (least is not None and value < least) or (most is not None and value > most):
+            self.refuse(name, wanted)
+        return value
+
+    def number(self, name: str, least: float, most: float, default: float) -> float:
+        value = self.get(name)
+        if value is None:
+            return default
+        if type(value) not in (int, float) or not least <= value <= most:
+            self.refuse(name, f"a number from {least} to {most}")
+        return float(value)
+
+    def child(self, name: str) -> "Fields":
+        """The object under `name`; an empty one if it is absent."""
+        return Fields(self._typed(name, dict, "an object") or {}, f"{self.path(name)}.")
+
+    def children(self, name: str) -> list["Fields"]:
+        items = self._typed(name, list, "a list of objects") or []
+        if not all(isinstance(item, dict) for item in items):
+            self.refuse(name, "a list of objects only")
+        return [Fields(item, f"{self.path(name)}[{index}].") for index, item in enumerate(items)]

@@ -1,0 +1,90 @@
+"""Carries one job's output to its client, from the HTTP thread, and never falls silent for long.
+
+The status line waits a moment, so that a quick failure gets a real status. After it has gone, a stream reports a
+failure in an error event. A whole reply can only break off: clients take any complete 200 for a success.
+"""
+
+import asyncio
+import contextlib
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from deltafin.server.answers import Answer, event
+from deltafin.server.problems import NO_RETRY, Problem
+from deltafin.server.worker import Ending, Job, Output, Worker
+
+KEEP_ALIVE_S = 0.25  # a client's timeout counts silence, so this cannot slow down later
+_LONGEST_HOLD_S = 10.0
+
+
+class Delivery(Response):
+    def __init__(self, worker: Worker, answer: Answer) -> None:
+        self.background = None
+        self._worker = worker
+        self._answer = answer
+        self._stream = answer.order.stream
+        self._outputs: asyncio.Queue[Output] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        def post(output: Output) -> None:
+            loop.call_soon_threadsafe(self._outputs.put_nowait, output)
+
+        job = Job(self._answer, post)
+        self._worker.submit(job)
+        watcher = asyncio.create_task(self._watch_client(job, receive))
+        try:
+            first = await self._next(KEEP_ALIVE_S if self._stream else _hold_s(Headers(scope=scope)))
+            if isinstance(first, Problem):
+                await first.response()(scope, receive, send)
+            elif isinstance(first, Ending) and not self._stream:
+                await Response(first.data, media_type="application/json")(scope, receive, send)
+            else:
+                await self._send_slowly(first, send)
+        finally:
+            watcher.cancel()
+            self._worker.abandon(job)
+
+    async def _watch_client(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._worker.abandon(job)
+        self._outputs.put_nowait(Ending(b""))
+
+    async def _next(self, timeout_s: float) -> Output:
+        """The next output, or else bytes that mean nothing to the client."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                return await self._outputs.get()
+        return b": waiting\n\n" if self._stream else b" "
+
+    async def _send_slowly(self, output: Output, send: Send) -> None:
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8" if self._stream else "application/json",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # nginx would hold the keep-alives back
+            **NO_RETRY,
+        }
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+        while isinstance(output, bytes):
+            await send({"type": "http.response.body", "body": output, "more_body": True})
+            await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop see a disconnect
+            output = await self._next(KEEP_ALIVE_S)
+        if isinstance(output, Ending):
+            await send({"type": "http.response.body", "body": output.data})
+        elif self._stream:
+            await send({"type": "http.response.body", "body": event(output.body)})
+        else:  # returning with more promised makes uvicorn drop the connection
+            await send({"type": "http.response.body", "body": output.body, "more_body": True})
+
+
+def _hold_s(headers: Headers) -> float:
+    """How long a whole reply's status line may wait. OpenAI's SDK says how patient it is."""
+    try:
+        timeout_s = float(headers.get("x-stainless-read-timeout", ""))
+    except ValueError:
+        return KEEP_ALIVE_S
+    return min(timeout_s / 4, _LONGEST_HOLD_S) if timeout_s > 0 else KEEP_ALIVE_S

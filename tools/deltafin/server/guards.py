@@ -1,0 +1,121 @@
+"""Who may talk to the server, and how much they may send.
+
+Loopback is not private: a web page can reach it through a rebound DNS name, or with a form's `text/plain` POST.
+"""
+
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deltafin.server.problems import Problem
+
+MAX_BODY_BYTES = 16 * 2**20  # K3's whole context is about 4 MB of English
+_DOCKER_HOST = "host.docker.internal"
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
+
+
+def host_name(authority: str) -> str | None:
+    """The name or address in `name[:port]`, or None if it is anything else."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else None
+
+
+def is_loopback(name: str | None) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    hosts: frozenset[str] = frozenset()  # beyond loopback, Docker's name for it and the address that was dialled
+    origins: frozenset[str] = frozenset()  # beyond pages served from loopback
+
+    def check_host(self, authority: str, dialled: str) -> None:
+        name = host_name(authority)
+        if not (is_loopback(name) or name in (_DOCKER_HOST, dialled) or name in self.hosts):
+            fix = f"start the server with --allow-host {name or 'NAME'}"
+            raise Problem(403, f"The Host {authority!r:.200} is not allowed; {fix}.", "host_not_allowed")
+
+    def check_origin(self, origin: str) -> None:
+        scheme, _, authority = origin.partition("://")
+        name = host_name(authority) if scheme in ("http", "https") else None
+        if not (is_loopback(name) or name == _DOCKER_HOST or origin.lower() in self.origins):
+            fix = f"start the server with --allow-origin {origin:.200}"
+            raise Problem(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
+
+    def check_key(self, authorization: str) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, key = authorization.partition(" ")
+        matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            message = "The API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY`."
+            raise Problem(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+
+class SiteGuard:
+    """Refuses a foreign Host or Origin. It stands outside CORS, which may therefore admit whatever reaches it."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._access.check_host(headers.get("host", ""), scope["server"][0])
+            for origin in headers.getlist("origin"):
+                self._access.check_origin(origin)
+        except Problem as problem:
+            await problem.refuse(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+
+class RequestGuard:
+    """Refuses a wrong key, and a body that is too large or not JSON. It stands inside CORS, so a page can read why."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        received_bytes = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received_bytes
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            _check_size(received_bytes)
+            return message
+
+        try:
+            if scope["path"] != "/health":  # probes have no key
+                self._access.check_key(headers.get("authorization", ""))
+            if scope["method"] == "POST":
+                _check_content_type(headers.get("content-type", ""))
+                _check_size(int(headers.get("content-length", 0)))
+        except Problem as problem:
+            await problem.refuse(scope, receive, send)
+        else:
+            await self._app(scope, receive_within_limit, send)
+
+
+def _check_content_type(content_type: str) -> None:
+    if content_type.partition(";")[0].strip().lower() != "application/json":
+        message = f"The Content-Type is {content_type!r:.80}; send the header `Content-Type: application/json`."
+        raise Problem(415, message, "unsupported_media_type")
+
+
+def _check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send a smaller one."
+        raise Problem(413, message, "request_too_large")

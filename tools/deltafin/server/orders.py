@@ -1,0 +1,158 @@
+"""A request's body becomes an order for the engine, or a refusal. Nothing here costs the model any work."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from deltafin.engine.request import Request, Sampling
+from deltafin.errors import InputError
+from deltafin.server.body import Fields
+from deltafin.server.rules import read_rules
+from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
+from deltafin.text.constraint import constrain
+from deltafin.text.grammar import Vocabulary
+from deltafin.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from deltafin.engine.engine import Engine
+
+COMPLETION_TOKENS = 256  # raw text has no natural end
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_PROMPTS = 2048
+
+
+@dataclass(frozen=True)
+class Order:
+    requests: Sequence[Request]  # one for each choice
+    thinking: bool | None  # None: a raw completion
+    stop: Sequence[str]
+    stream: bool
+    include_usage: bool
+    echo: bool = False
+
+
+class OrderReader:
+    """Its methods may run on any thread."""
+
+    def __init__(self, engine: "Engine", tokenizer: Tokenizer, greedy: bool, token_ceiling: int) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._vocab_size = engine.config.vocab_size
+        self._vocabulary = Vocabulary(tokenizer, self._vocab_size)
+        self._greedy = greedy
+        self._token_ceiling = token_ceiling
+
+    def chat(self, body: Fields) -> Order:
+        top = body.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
+        if top and not body.flag("logprobs"):
+            raise InputError("`top_logprobs` needs `logprobs`; set that to true.", "top_logprobs")
+        request = self._request(body, default_tokens=None, top_logprobs=(top or 0) if body.flag("logprobs") else None)
+        rules = read_rules(body)
+        prompt = self._render(body, add_generation_prompt=True)
+        request = self._with_prompt(request, prompt.ids, "messages")
+        constraint = constrain(self._vocabulary, rules, prompt.thinking)
+        request = replace(request, branch_points=prompt.branch_points, constraint=constraint)
+        order = _order(body, [request], prompt.thinking)
+        return replace(order, stop=()) if rules.fixes_the_ending else order
+
+    def completion(self, body: Fields) -> Order:
+        if body.text("suffix"):
+            raise InputError("`suffix` is not supported, because K3 does not fill in text; leave it out.", "suffix")
+        echo = body.flag("echo")
+        request = self._request(body, COMPLETION_TOKENS, body.integer("logprobs", 0, MAX_TOP_LOGPROBS))
+        request = replace(request, score_prompt=echo and request.top_logprobs is not None)
+        requests = [self._with_prompt(request, ids, "prompt") for ids in self._prompts(body)]
+        return replace(_order(body, requests, thinking=None), echo=echo)
+
+    def tokens(self, body: Fields) -> Sequence[int]:
+        """What the model would be fed, even if it is beyond the context."""
+        if body.get("prompt") is None:
+            read_rules(body)
+            return self._render(body, body.flag("add_generation_prompt", default=True)).ids
+        if body.get("messages") is not None:
+            raise InputError("Both `prompt` and `messages` are given; send one of them.", "prompt")
+        prompts = self._prompts(body)
+        return prompts[0] if len(prompts) == 1 else body.refuse("prompt", "one prompt")
+
+    def _render(self, body: Fields, add_generation_prompt: bool) -> ChatPrompt:
+        return render_chat(self._tokenizer, with_k3_effort(body.values), add_generation_prompt)
+
+    def _prompts(self, body: Fields) -> list[list[int]]:
+        given = body.get("prompt")
+        several = isinstance(given, list) and given and isinstance(given[0], (str, list))
+        if several and len(given) > MAX_PROMPTS:
+            body.refuse("prompt", f"at most {MAX_PROMPTS} prompts")
+        return [self._prompt_ids(body, prompt) for prompt in (given if several else [given])]
+
+    def _prompt_ids(self, body: Fields, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt, special=True)
+        if not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
+            body.refuse("prompt", "a string, a list of token ids, or a list of either")
+        for token_id in prompt:
+            self._check_id(token_id, "prompt")
+        return prompt
+
+    def _check_id(self, token_id: int, field: str) -> None:
+        if not 0 <= token_id < self._vocab_size:
+            fix = f"use ids from 0 to {self._vocab_size - 1}"
+            raise InputError(f"`{field}` has the token id {token_id!s:.20}, which is out of range; {fix}.", field)
+
+    def _with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
+        request = replace(request, prompt_ids=ids)
+        try:
+            self._engine.check(request)
+        except InputError as error:
+            raise InputError(str(error), field, error.code) from None
+        return request
+
+    def _request(self, body: Fields, default_tokens: int | None, top_logprobs: int | None) -> Request:
+        """What both routes share. The prompt comes later."""
+        body.text("model")
+        for name in ("n", "best_of"):
+            if body.integer(name) not in (None, 1):
+                body.refuse(name, "1, because this server writes one reply for each prompt")
+        limits = (body.integer("max_completion_tokens", 0), body.integer("max_tokens", 0), default_tokens)
+        max_new = next((limit for limit in limits if limit is not None), None)
+        if self._token_ceiling:
+            max_new = self._token_ceiling if max_new is None else min(max_new, self._token_ceiling)
+        if max_new is not None and max_new >= self._engine.max_context:
+            max_new = None
+        sampling = Sampling() if self._greedy else self._sampling(body)
+        return Request((), max_new, sampling, self._tokenizer.stop_ids, top_logprobs=top_logprobs)
+
+    def _sampling(self, body: Fields) -> Sampling:
+        return Sampling(
+            temperature=body.number("temperature", 0, 2, default=0.0),
+            top_p=body.number("top_p", 0, 1, default=1.0),
+            seed=body.integer("seed"),
+            presence_penalty=body.number("presence_penalty", -2, 2, default=0.0),
+            frequency_penalty=body.number("frequency_penalty", -2, 2, default=0.0),
+            logit_bias=self._logit_bias(body),
+        )
+
+    def _logit_bias(self, body: Fields) -> dict[int, float]:
+        biases = {}
+        for key, bias in body.child("logit_bias").values.items():
+            if not re.fullmatch(r"-?[0-9]{1,20}", key) or type(bias) not in (int, float) or not -100 <= bias <= 100:
+                body.refuse("logit_bias", "a map from token ids to numbers from -100 to 100")
+            self._check_id(int(key), "logit_bias")
+            biases[int(key)] = float(bias)
+        return biases
+
+
+def _order(body: Fields, requests: Sequence[Request], thinking: bool | None) -> Order:
+    return Order(
+        requests, thinking, _stop(body), body.flag("stream"), body.child("stream_options").flag("include_usage")
+    )
+
+
+def _stop(body: Fields) -> list[str]:
+    given = body.get("stop")
+    texts = [] if given is None else given if isinstance(given, list) else [given]
+    if len(texts) > MAX_STOPS or not all(isinstance(text, str) and len(text) <= MAX_STOP_CHARACTERS for text in texts):
+        body.refuse("stop", f"a string or a list of up to {MAX_STOPS}, each of up to {MAX_STOP_CHARACTERS} characters")
+    return [text for text in texts if text]

@@ -1,0 +1,151 @@
+"""The server's life: bind, answer while the model loads, serve, stop.
+
+The main thread creates, uses and closes the engine, since a GPU wants one thread and signals arrive there anyway.
+HTTP has a thread of its own.
+"""
+
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI
+
+from deltafin import console
+from deltafin.checkpoint.weights import Weights
+from deltafin.errors import DeltafinError
+from deltafin.server import MODEL_ID
+from deltafin.server.app import Loaded, Service, build_app
+from deltafin.server.guards import Access, is_loopback
+from deltafin.server.orders import OrderReader
+from deltafin.server.worker import Worker
+from deltafin.settings import Settings
+from deltafin.text.tokenizer import Tokenizer
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    access: Access
+    queue_length: int
+    greedy: bool
+    trust_remote_code: bool
+
+
+def serve(options: Options, settings: Settings, open_weights: Callable[[], Weights]) -> None:
+    """Returns after SIGINT or SIGTERM."""
+    service = Service(Worker(options.queue_length))
+    with (
+        _listen(options) as listener,
+        _stop_on_signals(service),
+        _http_thread(build_app(service, options.access), listener),
+    ):
+        url = _url(listener)
+        console.say(f"Listening on {url}; loading the model.")
+        service.stage = "opening the weights"
+        weights = open_weights()
+        service.stage = "reading the tokenizer"
+        tokenizer = Tokenizer.load(weights.folder)
+        service.stage = "importing torch"
+        from deltafin.engine.engine import Engine
+
+        service.stage = "loading the weights"
+        with Engine(weights, settings, options.trust_remote_code) as engine:
+            _announce(options, settings, weights, url)
+            reader = OrderReader(engine, tokenizer, options.greedy, settings.server_max_tokens)
+            service.loaded = Loaded(reader, tokenizer, engine.setup, engine.max_context)
+            console.say(f"Ready: {MODEL_ID} at {url}")
+            service.worker.run(engine)
+    console.say("Stopped.")
+
+
+def _announce(options: Options, settings: Settings, weights: Weights, url: str) -> None:
+    choices = [
+        "greedy whatever a request says" if options.greedy else "greedy unless a request sets a temperature",
+        f"replies of at most {settings.server_max_tokens} tokens" if settings.server_max_tokens else "no token ceiling",
+        f"up to {options.queue_length} requests may wait" if options.queue_length else "no queue",
+        "API key required" if options.access.api_key else "any API key accepted",
+    ]
+    console.say(f"Server: {'; '.join(choices)}")
+    if notice := weights.download_notice(100):  # about the shortest chat prompt
+        console.warn(f"this is a streaming install, so even a short request may take hours. {notice}")
+
+
+def _listen(options: Options) -> socket.socket:
+    place = f"{options.host} port {options.port}"
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise DeltafinError(f"--host {options.host!r} is not a known name or address; try 127.0.0.1.") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # every client tries IPv4
+    if options.access.api_key is None and not is_loopback(str(address[0])):
+        raise DeltafinError(f"Other machines could reach --host {options.host}; add --api-key with a secret of yours.")
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        reasons = {errno.EADDRINUSE: "it is in use", errno.EADDRNOTAVAIL: "that is not this machine's address"}
+        reason = reasons.get(error.errno or 0, error.strerror)
+        raise DeltafinError(f"Cannot listen on {place}, because {reason}; choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+
+
+@contextlib.contextmanager
+def _stop_on_signals(service: Service) -> Iterator[None]:
+    """A first signal ends loading at once, or serving within a layer. A second one ends the process."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+        service.worker.stop()
+        if service.loaded is None:
+            raise KeyboardInterrupt
+
+    previous = [signal.signal(number, stop) for number in _SIGNALS]
+    try:
+        yield
+    except (KeyboardInterrupt, Exception):  # an interrupted import can come out as any error
+        if service.loaded is not None or not service.worker.stopping:
+            raise
+    finally:
+        for number, handler in zip(_SIGNALS, previous, strict=True):
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _http_thread(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close it first
+        timeout_graceful_shutdown=2,
+    )
+    # Breaking off a whole reply is how `delivery` reports a late failure.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
