@@ -1,10 +1,20 @@
-"""What the tests of text and of the command line share."""
+"""What the tests of the tokenizer, the chat prompt and the reply parser share."""
 
 import functools
+
+from hypothesis import strategies as st
 
 import support
 from deltafin.text.reply import ReplyParser
 from deltafin.text.tokenizer import Tokenizer
+
+_TRAPS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>", "[EOS]", "think", '"', "&quot;", "&", ' k="v"', "\r\n"]
+TRICKY_TEXT = st.lists(st.sampled_from(_TRAPS) | st.text(max_size=4), max_size=5).map("".join)
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TRICKY_TEXT,
+    lambda values: st.lists(values, max_size=2) | st.dictionaries(TRICKY_TEXT, values, max_size=2),
+    max_leaves=4,
+)
 
 
 @functools.cache

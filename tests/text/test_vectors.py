@@ -13,9 +13,10 @@ from deltafin.text.tokenizer import Tokenizer
 from textkit import mini_tokenizer, parse
 
 
-def vectors(name):
+def vectors(name, without=None):
     lines = (support.VECTORS / f"{name}.jsonl").read_text(encoding="utf-8").rstrip("\n").split("\n")
-    return pytest.mark.parametrize("case", [json.loads(line) for line in lines], ids=lambda case: case["name"])
+    cases = [case for case in map(json.loads, lines) if case["name"] != without]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["name"])
 
 
 @functools.cache
@@ -87,9 +88,7 @@ def test_regular_reply_renders_back_to_its_ids(case):
     assert (whole == prompt + case["ids"]) == case["round_trip"]
 
 
-@vectors("replies")
+@vectors("replies", without="markers_as_text")  # whose text does not say which markers are control ids
 def test_reply_is_read_the_same_in_any_vocabulary(case):
-    if case["name"] == "markers_as_text":
-        pytest.skip("its text does not say which markers are control ids; test_reply.py covers the rule")
     ids = mini_tokenizer().encode(case["text"], special=True)
     assert parse(mini_tokenizer(), ids, case["thinking"]) == expected_reply(case)
