@@ -69,9 +69,7 @@ def choose_planner(settings: Settings, claim: Claim, process_bytes: int, make: C
         warn(f"K3_RAM_GB={settings.ram_gb:g} is more than this machine has, so the budget comes from the machine.")
     planner = make(max(0, machine_budget_bytes(process_bytes) - sum(claim.others)))
     if claim.others:
-        say(
-            f"Another Deltafin engine is running and may take {memory_size(sum(claim.others))} more; planning around it."
-        )
+        say(f"Planning around another Deltafin engine, which may take {memory_size(sum(claim.others))} more.")
     can_be_had = host.total_memory_bytes() if claim.others else host.available_memory_bytes() + process_bytes
     if planner.budget_bytes < planner.least_bytes <= can_be_had:  # another engine gives way under pressure
         warn(f"memory is short, so this runs in the least that works, {memory_size(planner.least_bytes)}.")
@@ -104,7 +102,7 @@ class Budget:
         if self.plan.working_bytes < after_longer_pass:
             self._release()
 
-    def watch(self) -> None:
+    def after_layer(self) -> None:
         """Give memory back if the machine has run short, and take it again once it has long been plentiful."""
         now = time.monotonic()
         if now - self._checked_at < PRESSURE_CHECK_S:

@@ -45,7 +45,7 @@ class Experts:
         self._matrices = layout.expert_matrices(config)
         self._nbytes = layout.expert_bytes(config)
         self._slots = Slots(backend.host_buffer, window_bytes(self._nbytes))
-        self._downloads = JobQueue(DOWNLOAD_THREADS, "deltafin-fetch")
+        self._downloads = JobQueue(DOWNLOAD_THREADS, "deltafin-fetch", beside=drive.queue)
         self._cached: dict[int, dict[int, Expert]] = {layer: {} for layer in config.moe_layers}  # most valued first
         self._capacity = dict.fromkeys(config.moe_layers, 0)
         self._layer = -1
@@ -62,6 +62,9 @@ class Experts:
             self._capacity[layer] = each + (rank < extra)
             self._evict(layer, list(cached)[self._capacity[layer] :])
         self._slots.resize(loading_slots + (cache_slots if self._backend.shares_host_memory else 0))
+
+    def holds_all(self, layer: int) -> bool:
+        return len(self._cached[layer]) == self._drive.weights.config.experts
 
     def prefetch(self, layer: int, guesses: Iterable[int]) -> None:
         """Read likely experts, likeliest first, while the drive is idle. A guess is never downloaded."""
@@ -156,7 +159,6 @@ class Experts:
                 for number, load in self._loading.items():
                     if load.job.done:
                         return number
-                # A download that ends meanwhile is noticed at the wait's next poll.
                 jobs = [load.job for load in (*self._loading.values(), *self._dropped)]
                 self._drive.queue.wait_any(jobs, self._drive.cancel)
 

@@ -36,7 +36,9 @@ class Job:
 
 
 class JobQueue:
-    def __init__(self, threads: int, name: str) -> None:
+    """A queue made `beside` another shares its signal, so that one `wait_any` can cover jobs of both."""
+
+    def __init__(self, threads: int, name: str, beside: "JobQueue | None" = None) -> None:
         self._most_threads = threads
         self._name = name
         self._threads: list[threading.Thread] = []
@@ -44,9 +46,10 @@ class JobQueue:
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._closed = False
-        lock = threading.Lock()
-        self._work = threading.Condition(lock)  # wakes an idle thread
-        self._changed = threading.Condition(lock)  # wakes the consumer, and a guess that has stepped aside
+        self._lock: threading.Lock = beside._lock if beside else threading.Lock()
+        self._work = threading.Condition(self._lock)  # wakes an idle thread
+        # Wakes the consumer, and a guess that has stepped aside.
+        self._changed: threading.Condition = beside._changed if beside else threading.Condition(self._lock)
 
     def submit(self, work: Callable[[Job], np.ndarray], priority: Priority) -> Job:
         job = Job(work, priority, next(self._numbers))

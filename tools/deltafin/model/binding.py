@@ -1,0 +1,95 @@
+"""Attaches weights and state to a decoder layer of either class."""
+
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Role
+from deltafin.checkpoint.weights import Weights
+from deltafin.console import warn
+from deltafin.kernels.backend import Backend, Situ
+from deltafin.model import leaves
+from deltafin.model.builtin import BuiltinLayers
+from deltafin.model.leaves import LayerWeights, Site
+from deltafin.model.moonshot import MoonshotLayers, find_code
+from deltafin.model.state import LayerCall
+from deltafin.settings import Settings
+from deltafin.storage.meter import Meter
+
+
+class LayerClass(Protocol):
+    name: str
+    description: str
+    identity: str  # two classes with the same one give the same bits
+
+    def build(self, site: Site, layer: int) -> nn.Module: ...
+
+    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
+    if settings.modeling == "builtin":
+        return BuiltinLayers(weights.config)
+    folders = [folder for folder in (settings.code_dir, settings.meta_dir, weights.folder) if folder is not None]
+    code = find_code(folders, trust_remote_code, required=settings.modeling == "moonshot")
+    if settings.code_dir is not None and (code is None or code.folder != settings.code_dir):
+        warn(f"K3_CODE_DIR={settings.code_dir} does not hold Moonshot's two pinned files, so it is not used.")
+    if code is not None:
+        return MoonshotLayers(weights.config, code)
+    builtin = BuiltinLayers(weights.config)
+    builtin.description += ", because Moonshot's code is not at hand"
+    return builtin
+
+
+class Template:
+    """A layer without weights, which can stand for any layer of its shape."""
+
+    def __init__(
+        self, layer_class: LayerClass, config: ModelConfig, layer: int, backend: Backend, meter: Meter
+    ) -> None:
+        self._class = layer_class
+        self._site = site = Site(backend, meter)
+        self.module: Any = layer_class.build(site, layer)
+        self._vector_owners: dict[str, tuple[nn.Module, str]] = {}
+        for spec in layout.unit_specs(config, layer):
+            path, _, attribute = spec.key.rpartition(".")
+            if leaf := self._leaf(config, spec, path):
+                self.module.set_submodule(path, leaf)
+            owner = self.module.get_submodule(path)
+            owner._parameters.pop(attribute, None)
+            if spec.role is Role.ROUTER:
+                owner.weight = leaves.RouterWeight(site, spec.key)
+            elif spec.role is Role.VECTOR:
+                self._vector_owners[spec.key] = (owner, attribute)
+        is_moe = layer in config.moe_layers
+        mlp = self.module.block_sparse_moe.shared_experts if is_moe else self.module.mlp
+        mlp.act_fn = leaves.Activation(site, Situ(config.situ_beta, config.situ_linear_beta))
+        if is_moe:
+            block = self.module.block_sparse_moe
+            block.shared_experts = mixture = leaves.Mixture(site, mlp)
+            block.moe_infer = mixture.moe_infer
+            block.gate.register_forward_hook(mixture.on_routed)
+
+    def run(
+        self, layer: int, weights: LayerWeights, call: LayerCall, hidden: Tensor, blocks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """hidden [tokens, hidden] and blocks [tokens, n, hidden], before the layer and after it."""
+        vectors = weights.vectors()
+        for key, (owner, attribute) in self._vector_owners.items():
+            vars(owner)[attribute] = vectors[key]
+        vars(self.module)["layer_idx"] = layer
+        self._site.weights, self._site.call = weights, call
+        try:
+            hidden, blocks = self._class.run(self.module, self._site, hidden[None], blocks)
+        finally:
+            del self._site.weights, self._site.call
+        return hidden[0], blocks
+
+    def _leaf(self, config: ModelConfig, spec: layout.TensorSpec, path: str) -> nn.Module | None:
+        if path.endswith("kv_b_proj"):
+            return leaves.LatentKeysAndValues(self._site, spec.key, config.nope_dim + config.value_dim)
+        if path.endswith("_conv1d"):
+            return leaves.Convolution(self._site, "qkv".index(path.removesuffix("_conv1d")[-1]))
+        return leaves.Linear(self._site, spec.key) if spec.role is Role.MATRIX else None

@@ -1,0 +1,163 @@
+"""Our own decoder layer, for when Moonshot's file is not at hand.
+
+It has the child names and the call shape of `KimiDecoderLayer`, so one binding serves both. Its matrices, filters
+and activation start as placeholders, which the binding replaces with leaves. Activations are [1, tokens, width].
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from deltafin.checkpoint.config import MLA_NORM_EPS, ModelConfig
+from deltafin.kernels.backend import Backend
+from deltafin.model.leaves import LatentKeysAndValues, Site, recur
+
+
+def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest of each row, largest first. Unlike `topk`, a stable sort has one answer on every device."""
+    values, indices = torch.sort(scores, dim=-1, descending=True, stable=True)
+    return values[..., :count], indices[..., :count]
+
+
+def mix(backend: Backend, blocks: Tensor, current: Tensor, score_weight: Tensor, eps: float) -> Tensor:
+    """AttnRes: a softmax-weighted mean of blocks [tokens, n, hidden] and current [tokens, hidden]."""
+    vectors = torch.cat([blocks, current[:, None]], dim=1)
+    scores = backend.row_sum(backend.rms_norm(vectors, score_weight, eps))
+    return backend.weighted_sum(backend.softmax(scores), vectors)
+
+
+class _Part(nn.Module):
+    if TYPE_CHECKING:  # children and weights are attached by name
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __init__(self, site: Site, placeholders: str = "") -> None:
+        super().__init__()
+        self.site = site
+        for name in placeholders.split():
+            self.add_module(name, nn.Module())
+
+
+class Norm(_Part):
+    def __init__(self, site: Site, eps: float) -> None:
+        super().__init__(site)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.site.backend.rms_norm(x, self.weight, self.eps)
+
+
+class Mlp(_Part):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, "gate_proj up_proj down_proj act_fn")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)))
+
+
+class DeltaAttention(_Part):
+    def __init__(self, site: Site, config: ModelConfig) -> None:
+        super().__init__(site, "q_proj k_proj v_proj q_conv1d k_conv1d v_conv1d f_a_proj f_b_proj b_proj g_proj o_proj")
+        self.o_norm = Norm(site, config.norm_eps)
+        self.config = config
+
+    def forward(self, x: Tensor) -> Tensor:
+        by_head = (1, x.shape[1], self.config.kda_heads, self.config.kda_dim)
+        q = self.q_conv1d(self.q_proj(x))[0].view(by_head)
+        k = self.k_conv1d(self.k_proj(x))[0].view(by_head)
+        v = self.v_conv1d(self.v_proj(x))[0].view(by_head)
+        decay = self.f_b_proj(self.f_a_proj(x)).view(by_head)
+        out = recur(self.site, (q, k, v, decay, self.b_proj(x)), self.A_log, self.dt_bias, self.config.gate_lower_bound)
+        return self.o_proj(self.o_norm(out).flatten(2) * self.site.backend.sigmoid(self.g_proj(x)))
+
+
+class LatentAttention(_Part):
+    kv_b_proj: LatentKeysAndValues
+
+    def __init__(self, site: Site, config: ModelConfig) -> None:
+        super().__init__(site, "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj g_proj o_proj")
+        self.q_a_layernorm = Norm(site, MLA_NORM_EPS)
+        self.kv_a_layernorm = Norm(site, MLA_NORM_EPS)
+        self.config = config
+
+    def forward(self, x: Tensor) -> Tensor:
+        c = self.config
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).view(x.shape[1], c.mla_heads, -1)
+        latent, rope = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)  # K3 rotates nothing
+        self.kv_b_proj(self.kv_a_layernorm(latent))
+        out = self.kv_b_proj.attend(q, rope[0], (c.nope_dim + c.rope_dim) ** -0.5)
+        return self.o_proj(out.reshape(1, x.shape[1], -1) * self.site.backend.sigmoid(self.g_proj(x)))
+
+
+class Router(_Part):
+    def __init__(self, site: Site, config: ModelConfig) -> None:
+        super().__init__(site)
+        self.config = config
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The bias only chooses. The weights are the unbiased scores, normalised."""
+        backend, count = self.site.backend, self.config.experts_per_token
+        scores = backend.sigmoid(self.weight.multiply(x[0]))
+        _, chosen = top(scores + self.e_score_correction_bias, count)
+        shares = scores.gather(1, chosen)
+        if count > 1:
+            shares = shares / (backend.row_sum(shares)[:, None] + 1e-20)
+        return chosen, shares * self.config.routed_scale
+
+
+class MoeBlock(_Part):
+    def __init__(self, site: Site, config: ModelConfig) -> None:
+        super().__init__(site, "routed_expert_down_proj routed_expert_up_proj")
+        self.gate = Router(site, config)
+        self.routed_expert_norm = Norm(site, config.norm_eps)
+        self.shared_experts = Mlp(site)
+
+    def forward(self, x: Tensor) -> Tensor:
+        chosen, shares = self.gate(x)
+        routed = self.moe_infer(self.routed_expert_down_proj(x[0]), chosen, shares)
+        return self.routed_expert_up_proj(self.routed_expert_norm(routed)) + self.shared_experts(x)
+
+
+class DecoderLayer(_Part):
+    def __init__(self, site: Site, config: ModelConfig, layer_idx: int) -> None:
+        super().__init__(site, "self_attention_res_norm self_attention_res_proj mlp_res_norm mlp_res_proj")
+        self.config = config
+        self.layer_idx = layer_idx
+        self.input_layernorm = Norm(site, config.norm_eps)
+        self.self_attn = (LatentAttention if layer_idx in config.mla_layers else DeltaAttention)(site, config)
+        self.post_attention_layernorm = Norm(site, config.norm_eps)
+        self.ffn_name = "block_sparse_moe" if layer_idx in config.moe_layers else "mlp"
+        self.add_module(self.ffn_name, MoeBlock(site, config) if layer_idx in config.moe_layers else Mlp(site))
+
+    def forward(self, hidden_states: Tensor, block_residual: Tensor) -> tuple[Tensor, Tensor]:
+        """`hidden_states` is the sum within the current AttnRes block, `block_residual` the finished blocks."""
+        x = hidden_states
+        if block_residual.shape[1]:
+            x = self._mix(block_residual, hidden_states, self.self_attention_res_norm, self.self_attention_res_proj)
+        attended = self.self_attn(self.input_layernorm(x))
+        if self.layer_idx % self.config.res_block_size == 0:
+            block_residual = torch.cat([block_residual, hidden_states[0, :, None]], dim=1)
+            hidden_states = attended
+        else:
+            hidden_states = hidden_states + attended
+        x = self._mix(block_residual, hidden_states, self.mlp_res_norm, self.mlp_res_proj)
+        return hidden_states + getattr(self, self.ffn_name)(self.post_attention_layernorm(x)), block_residual
+
+    def _mix(self, blocks: Tensor, current: Tensor, norm: _Part, proj: _Part) -> Tensor:
+        return mix(self.site.backend, blocks, current[0], norm.weight * proj.weight[0], self.config.norm_eps)[None]
+
+
+class BuiltinLayers:
+    name = "builtin"
+    description = "Deltafin's built-in layer"
+    identity = "builtin"
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+
+    def build(self, site: Site, layer: int) -> nn.Module:
+        return DecoderLayer(site, self._config, layer)
+
+    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return module(hidden, block_residual=blocks)

@@ -1,0 +1,171 @@
+"""The modules that stand in for a layer's own wherever weights or state are touched.
+
+Both layer classes get the same leaves. A leaf holds no weights: it asks its `Site` for those of the running layer.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.model.state import KdaCall, LayerCall, MlaCall
+from deltafin.storage.meter import Meter
+
+T = TypeVar("T")
+
+
+class LayerWeights(Protocol):
+    """One layer's weights, by their keys in `checkpoint.layout`."""
+
+    def vectors(self) -> dict[str, Tensor]: ...
+
+    def matmul(self, x: Tensor, key: str) -> Tensor: ...
+
+    def whole(self, key: str) -> Iterator[Matrix]:
+        """Yields, once, a matrix that is stored as one block."""
+
+    def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
+        """The router, given x, has chosen experts [tokens, k]: start loading them."""
+
+    def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
+        """The weighted sum of those experts on x [tokens, latent]."""
+
+
+class Site:
+    """What a template's leaves share: the layer that it stands for at the moment."""
+
+    weights: LayerWeights
+    call: LayerCall
+
+    def __init__(self, backend: Backend, meter: Meter) -> None:
+        self.backend = backend
+        self.meter = meter
+
+    @property
+    def kda(self) -> KdaCall:
+        assert isinstance(self.call, KdaCall)
+        return self.call
+
+
+def ours(method: Callable[..., T]) -> Callable[..., T]:
+    """Runs outside the mode that redirects Moonshot's torch calls, which would only slow our own."""
+
+    @functools.wraps(method)
+    def run(*arguments: object, **keywords: object) -> T:
+        with torch._C.DisableTorchFunction():
+            return method(*arguments, **keywords)
+
+    return run
+
+
+class Linear(nn.Module):
+    def __init__(self, site: Site, key: str) -> None:
+        super().__init__()
+        self.site = site
+        self.key = key
+
+    @ours
+    def forward(self, x: Tensor) -> Tensor:
+        return self.site.weights.matmul(x.reshape(-1, x.shape[-1]), self.key).view(*x.shape[:-1], -1)
+
+
+class RouterWeight:
+    """Stands where the router's `weight` tensor would be, for `F.linear` to be redirected to."""
+
+    def __init__(self, site: Site, key: str) -> None:
+        self.multiply = Linear(site, key).forward
+
+    def type(self, dtype: torch.dtype) -> "RouterWeight":
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, arguments: tuple, keywords: object = None) -> Tensor:
+        if function is not nn.functional.linear:
+            return NotImplemented
+        return arguments[1].multiply(arguments[0])
+
+
+class LatentKeysAndValues(Linear):
+    """In place of `kv_b_proj`. It keeps its input, the latent, and attention then applies the matrix to the queries
+    and the results: 576 values a token are cached, not 30,720."""
+
+    def __init__(self, site: Site, key: str, head_width: int) -> None:
+        super().__init__(site, key)
+        self.head_width = head_width
+
+    @ours
+    def forward(self, x: Tensor) -> Tensor:
+        self.latent = x[0]
+        return x.new_zeros(*x.shape[:-1], self.head_width)  # one blank head, for the caller to reshape
+
+    @ours
+    def attend(self, q: Tensor, rope: Tensor, scale: float) -> Tensor:
+        """q [tokens, heads, nope + rope], rope [tokens, rope] -> [tokens, heads, value]"""
+        assert isinstance(self.site.call, MlaCall)
+        with self.site.meter("attention"):
+            (out,) = (
+                self.site.call.attend(q, self.latent, rope, kv_b, scale) for kv_b in self.site.weights.whole(self.key)
+            )
+        del self.latent
+        return out
+
+
+class Convolution(nn.Module):
+    """In place of fla's `ShortConvolution`. The history lives in the layer's state, not in `cache`."""
+
+    weight: Tensor
+
+    def __init__(self, site: Site, which: int) -> None:
+        super().__init__()
+        self.site = site
+        self.which = which
+
+    @ours
+    def forward(self, x: Tensor, **unused: object) -> tuple[Tensor, None]:
+        with self.site.meter("attention"):
+            return self.site.kda.convolve(self.which, x[0], self.weight)[None], None
+
+
+@ours
+def recur(site: Site, inputs: tuple[Tensor, ...], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
+    """The KDA recurrence on the layer's state, for a batch of one."""
+    with site.meter("attention"):
+        return site.kda.recur([x[0] for x in inputs], a_log, dt_bias, lower_bound)[None]
+
+
+class Activation(nn.Module):
+    def __init__(self, site: Site, situ: Situ) -> None:
+        super().__init__()
+        self.site = site
+        self.situ = situ
+
+    @ours
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return self.site.backend.situ(gate, up, self.situ)
+
+
+class Mixture(nn.Module):
+    """In place of a MoE block's `moe_infer` and `shared_experts`, to reorder them: the routed experts start to load
+    when the router returns, and the shared expert runs before they are waited for."""
+
+    def __init__(self, site: Site, shared: nn.Module) -> None:
+        super().__init__()
+        self.site = site
+        self.shared = shared
+
+    @ours
+    def on_routed(self, router: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor]) -> None:
+        self.held = inputs[0]
+        self.site.weights.routed(inputs[0][0], *outputs)
+
+    @ours
+    def moe_infer(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        self.held = self.shared(self.held)
+        return self.site.weights.mix_experts(x, shares)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.__dict__.pop("held")

@@ -1,0 +1,174 @@
+"""Moonshot's own `KimiDecoderLayer`, from its unmodified file: finding it, checking it and calling it.
+
+No class or module of theirs is patched. What we change is set on instances, by `binding.py`, or goes through the
+hooks that torch and transformers offer.
+"""
+
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.console import warn
+from deltafin.errors import DeltafinError
+from deltafin.kernels.backend import Backend
+from deltafin.model.builtin import top
+from deltafin.model.fla_shim import importable_as_fla
+from deltafin.model.leaves import Site
+
+PINNED_SHA256 = {  # in the order of import
+    "configuration_kimi_k3.py": "735eb9ebe593e17d231e08e1df7f7be9b5ee0e079f511aa201f9572077b416ae",
+    "modeling_kimi_linear.py": "9e3564c70ac21854ce5a090cc946c5dc76b70d1050ef50840449181a20fff44a",
+}
+ATTENTION = "deltafin_latent"
+
+
+class Code:
+    """The two files' bytes, read once, so that what is executed is what was hashed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.sources = {name: (folder / name).read_bytes() for name in PINNED_SHA256}
+        hashes = {name: hashlib.sha256(source).hexdigest() for name, source in self.sources.items()}
+        self.altered = [folder / name for name in hashes if hashes[name] != PINNED_SHA256[name]]
+        self.digest = hashlib.sha256("".join(hashes.values()).encode()).hexdigest()[:16]
+
+    def execute(self) -> ModuleType:
+        """The modeling module. Nothing is written beside the files."""
+        package = f"_deltafin_kimi_{self.digest}"
+        if f"{package}.modeling_kimi_linear" not in sys.modules:
+            sys.modules[package] = ModuleType(package)
+            with importable_as_fla():
+                for name, source in self.sources.items():
+                    self._execute(f"{package}.{name.removesuffix('.py')}", self.folder / name, source)
+        return sys.modules[f"{package}.modeling_kimi_linear"]
+
+    @staticmethod
+    def _execute(name: str, path: Path, source: bytes) -> None:
+        module = sys.modules[name] = ModuleType(name)
+        module.__package__, module.__file__ = name.partition(".")[0], str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise DeltafinError(
+                f"{path} does not load ({type(error).__name__}: {str(error).partition(chr(10))[0]}); "
+                'run pip install "transformers==4.56.2" einops, or set K3_MODELING=builtin.'
+            ) from None
+
+
+def find_code(folders: Sequence[Path], trust_remote_code: bool, required: bool) -> Code | None:
+    """The first copy that may be executed."""
+    refused: Path | None = None
+    for folder in folders:
+        try:
+            code = Code(folder)
+        except OSError:
+            continue
+        if trust_remote_code or not code.altered:
+            return code
+        refused = refused or code.altered[0]
+    if refused is not None:
+        problem = (
+            f"{refused} does not have the pinned hash, so it is not run; pass --trust-remote-code if you trust it."
+        )
+        if required:
+            raise DeltafinError(problem)
+        warn(problem)
+    elif required:
+        raise DeltafinError(
+            f"K3_MODELING=moonshot, but {' and '.join(PINNED_SHA256)} were not found; "
+            "set K3_CODE_DIR to the folder that holds them."
+        )
+    return None
+
+
+class MoonshotLayers:
+    name = "moonshot"
+
+    def __init__(self, config: ModelConfig, code: Code) -> None:
+        self._module = code.execute()
+        from transformers import AttentionInterface  # slow, and only this layer class needs it
+
+        AttentionInterface.register(ATTENTION, _latent_attention)
+        # A template needs no experts of its own, and the router learns their number from its weights.
+        self._config = self._module.KimiLinearConfig(**(config.text_config | {"num_experts": 1}))
+        self._config._attn_implementation = ATTENTION
+        self.identity = f"moonshot-{code.digest}"
+        self.description = f"Moonshot's KimiDecoderLayer from {code.folder}" + (" (not pinned)" if code.altered else "")
+
+    def build(self, site: Site, layer: int) -> nn.Module:
+        with torch.device("meta"):
+            return self._module.KimiDecoderLayer(self._config, layer).eval()
+
+    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        with FixedOrder(site.backend):
+            return module(hidden, past_key_values=_Cache(site, self._config.num_hidden_layers), block_residual=blocks)
+
+
+class _Cache:
+    """The parts of `KimiDynamicCache` that a layer touches. The real state is the site's."""
+
+    def __init__(self, site: Site, layers: int) -> None:
+        self.conv_states = [None] * layers
+        self.recurrent_states = [site] * layers
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def _latent_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **unused: object
+) -> tuple[Tensor, None]:
+    """query is [1, heads, tokens, dim]. Of the key only the rope part is real: `kv_b_proj` has kept the latent."""
+    return module.kv_b_proj.attend(query[0].transpose(0, 1), key[0, 0, :, module.qk_nope_head_dim :], scaling)[
+        None
+    ], None
+
+
+class FixedOrder(TorchFunctionMode):
+    """Hands the backend those torch calls whose bits depend on the number of rows.
+
+    They are the reductions, and sigmoid, whose vector and scalar forms differ. Other forms of them than the pinned
+    file uses go to torch.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._redirects: dict[object, Callable[..., Any]] = {
+            Tensor.sigmoid: backend.sigmoid,
+            Tensor.sum: self._sum,
+            Tensor.mean: self._mean,
+            Tensor.softmax: self._softmax,
+            torch.matmul: self._matmul,
+            torch.topk: self._topk,
+        }
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return self._redirects.get(func, func)(*args, **(kwargs or {}))
+
+    def _sum(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        if dim != -1:
+            return x.sum(dim, keepdim)
+        return self._backend.row_sum(x)[..., None] if keepdim else self._backend.row_sum(x)
+
+    def _mean(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return self._sum(x, dim, keepdim) / x.shape[-1] if dim == -1 else x.mean(dim, keepdim)
+
+    def _softmax(self, x: Tensor, dim: int) -> Tensor:
+        return self._backend.softmax(x) if dim == -1 else x.softmax(dim)
+
+    def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        is_mix = a.dim() == b.dim() == 3 and a.shape[1] == 1
+        return self._backend.weighted_sum(a[:, 0], b)[:, None] if is_mix else a @ b
+
+    def _topk(self, x: Tensor, k: int, dim: int = -1, sorted: bool = True) -> Any:
+        return top(x, k) if dim == -1 else x.topk(k, dim)

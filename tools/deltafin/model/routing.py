@@ -1,0 +1,82 @@
+"""From the router's choices to the experts' weighted sum, and a guess at the choices before they are made."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.storage.meter import Meter
+
+ExpertMatrices = tuple[Matrix, Matrix, Matrix]  # gate, up, down
+
+
+class Routes:
+    """The experts that one layer chose in one pass."""
+
+    def __init__(self, chosen: np.ndarray) -> None:
+        self.chosen = chosen  # [tokens, k], each token's best first
+
+    def by_recency(self, kept: int) -> tuple[list[int], list[int]]:
+        """The experts of the first `kept` tokens, the last token's first; and those that only later tokens use."""
+        recent = dict.fromkeys(self.chosen[:kept][::-1].ravel().tolist())
+        return list(recent), [e for e in dict.fromkeys(self.chosen[kept:].ravel().tolist()) if e not in recent]
+
+    def mix(
+        self,
+        backend: Backend,
+        meter: Meter,
+        arrivals: Iterable[tuple[int, ExpertMatrices]],
+        x: Tensor,
+        shares: Tensor,
+        situ: Situ,
+    ) -> Tensor:
+        """Each expert runs once, on all of its tokens, whenever it arrives. Each token's results are then added
+        in the router's order, so the order of arrival changes no bit."""
+        tokens, k = self.chosen.shape
+        order = np.argsort(self.chosen.ravel(), kind="stable")
+        experts, starts, counts = (a.tolist() for a in np.unique(self.chosen.ravel()[order], True, False, True))
+        rows = {
+            expert: slice(start, start + count) for expert, start, count in zip(experts, starts, counts, strict=True)
+        }
+        token_of_row = torch.from_numpy(order // k).to(x.device)
+        results = x.new_empty(tokens * k, x.shape[1])
+        for expert, (gate, up, down) in arrivals:
+            with meter("expert matmuls"):
+                own = rows[expert]
+                backend.expert(x if tokens == 1 else x[token_of_row[own]], gate, up, down, situ, results[own])
+        by_token = results[torch.from_numpy(np.argsort(order)).to(x.device)]
+        return backend.weighted_sum(shares, by_token.view(tokens, k, -1))
+
+
+class Predictor:
+    """Guesses a layer's experts by running its router on the input of the router before it.
+
+    That works at most layers and hardly at all at some, so each layer's guesses are scored, and are acted on only
+    while they are right often enough to be worth their reads.
+    """
+
+    LEAST_HIT_RATE = 0.2
+
+    def __init__(self, backend: Backend, count: int) -> None:
+        self._backend = backend
+        self._count = count
+        self._last_input: Tensor | None = None
+        self._guesses: list[int] = []
+        self._hit_rate: dict[int, float] = {}
+
+    def guess(self, layer: int, router: Matrix, bias: Tensor) -> list[int]:
+        if self._last_input is None:
+            return []
+        scores = self._backend.sigmoid(self._backend.matmul(self._last_input, router))[0] + bias
+        self._guesses = np.argsort(-scores.cpu().numpy())[: self._count].tolist()
+        return self._guesses if self._hit_rate.get(layer, 0.5) >= self.LEAST_HIT_RATE else []
+
+    def observe(self, layer: int, x: Tensor, routes: Routes) -> None:
+        """The router's input and its choices. Guesses are for a pass's first token, the one that is certain."""
+        if self._guesses:
+            best = self._guesses[: -(-self._count // 2)]  # idle time rarely reaches the rest
+            hit_rate = len(set(best).intersection(routes.chosen.ravel().tolist())) / len(best)
+            self._hit_rate[layer] = 0.75 * self._hit_rate.get(layer, 0.5) + 0.25 * hit_rate
+        self._last_input, self._guesses = x[:1].clone(), []

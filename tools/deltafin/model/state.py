@@ -1,0 +1,162 @@
+"""What a layer remembers of a sequence, and one call of the layer on it.
+
+A state never changes: a call makes the next one. So a snapshot is a list of references, and a call that fails or is
+cancelled halfway leaves nothing behind.
+"""
+
+import math
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.kernels.backend import Backend, Matrix
+from deltafin.storage.plan import latent_capacity
+
+
+@dataclass(frozen=True)
+class KdaState:
+    matrix: Tensor  # [heads, value, key]
+    history: Tensor  # [3, conv_width - 1, heads * dim]: the last inputs to the q, k and v filters
+
+
+@dataclass(frozen=True)
+class MlaState:
+    """The first `length` rows are the latents. The rest is room, which the next call writes into."""
+
+    buffer: Tensor  # [capacity, kv_rank + rope_dim]
+    length: int
+
+
+LayerState = KdaState | MlaState
+
+
+def sealed(state: LayerState) -> LayerState:
+    """The same state without room, so that whoever continues from it writes into a copy."""
+    return MlaState(state.buffer[: state.length], state.length) if isinstance(state, MlaState) else state
+
+
+class StateMemory:
+    """Makes the tensors that states consist of.
+
+    On the CPU each is a mapping of its own, so the allocator's gaps cannot add up. KDA matrices, of which every
+    layer needs a new one for every token, are reused once the last state that holds them has gone.
+    """
+
+    SPARE_MATRICES = 3
+
+    def __init__(self, config: ModelConfig, backend: Backend) -> None:
+        self._config = config
+        self._backend = backend
+        self._spare: list[np.ndarray] = []
+
+    def empty_states(self) -> list[LayerState]:
+        c = self._config
+        history = torch.zeros(3, c.conv_width - 1, c.kda_heads * c.kda_dim, device=self._backend.device)
+        kda, mla = KdaState(self.matrix().zero_(), history), MlaState(self.latents(0), 0)
+        return [mla if layer in c.mla_layers else kda for layer in range(c.layers)]
+
+    def matrix(self) -> Tensor:
+        shape = (self._config.kda_heads, self._config.kda_dim, self._config.kda_dim)
+        if self._backend.device.type != "cpu":
+            return torch.empty(shape, device=self._backend.device)
+        memory = self._spare.pop() if self._spare else self._backend.host_buffer(4 * math.prod(shape))
+        values = memory.view(np.float32)
+        weakref.finalize(values, _recycle, self._spare, memory).atexit = False
+        return torch.from_numpy(values).view(shape)
+
+    def latents(self, rows: int) -> Tensor:
+        width = self._config.kv_rank + self._config.rope_dim
+        if rows == 0 or self._backend.device.type != "cpu":
+            return torch.empty(rows, width, device=self._backend.device)
+        return torch.from_numpy(self._backend.host_buffer(4 * rows * width).view(np.float32)).view(rows, width)
+
+
+def _recycle(spare: list[np.ndarray], memory: np.ndarray) -> None:
+    if len(spare) < StateMemory.SPARE_MATRICES:
+        spare.append(memory)
+
+
+class KdaCall:
+    """The stateful half of a KDA layer, for one call.
+
+    `cuts` are the token counts after which the state will be wanted. The call records its inputs, so the state
+    after any later count, which is the accepted part of a draft, is a short replay.
+    """
+
+    def __init__(self, before: KdaState, cuts: Collection[int], backend: Backend, memory: StateMemory) -> None:
+        self._before = before
+        self._cuts = cuts
+        self._backend = backend
+        self._memory = memory
+        self._filter_inputs: dict[int, Tensor] = {}  # [conv_width - 1 + tokens, channels]
+        self._matrices: dict[int, Tensor] = {}
+
+    def convolve(self, which: int, x: Tensor, weight: Tensor) -> Tensor:
+        """Filter 0, 1 or 2 (q, k, v) on x [tokens, channels], with weight [channels, 1, width]."""
+        self._filter_inputs[which] = torch.cat([self._before.history[which], x])
+        return self._backend.conv(self._filter_inputs[which], weight[:, 0])
+
+    def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
+        """`inputs` are q, k, v, g and beta, as `Backend.kda` takes them."""
+        self._inputs, self._gate = inputs, (a_log, dt_bias, lower_bound)
+        matrix, start, outputs = self._before.matrix, 0, []
+        for stop in sorted({*self._cuts, len(inputs[0])}):
+            out, matrix = self._advance(matrix, start, stop)
+            outputs.append(out)
+            if stop in self._cuts:
+                self._matrices[stop] = matrix
+            start = stop
+        self._width = self._before.history.shape[1]
+        del self._before
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def state_after(self, tokens: int) -> KdaState:
+        start = max(cut for cut in self._matrices if cut <= tokens)
+        matrix = self._matrices[start] if start == tokens else self._advance(self._matrices[start], start, tokens)[1]
+        history = [self._filter_inputs[which][tokens : tokens + self._width] for which in range(3)]
+        return KdaState(matrix, torch.stack(history))
+
+    def _advance(self, matrix: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        q, k, v, g, beta = (x[start:stop] for x in self._inputs)
+        after = self._memory.matrix()
+        return self._backend.kda(q, k, v, g, beta, *self._gate, matrix, after), after
+
+
+class MlaCall:
+    """The stateful half of an MLA layer, for one call."""
+
+    def __init__(self, before: MlaState, backend: Backend, memory: StateMemory) -> None:
+        self._buffer, self._start = before.buffer, before.length
+        self._backend = backend
+        self._memory = memory
+
+    def attend(self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float) -> Tensor:
+        """q [tokens, heads, nope + rope], latent [tokens, kv_rank], rope [tokens, rope] -> [tokens, heads, value]"""
+        start, stop = self._start, self._start + len(q)
+        if stop > len(self._buffer):
+            larger = self._memory.latents(latent_capacity(stop))
+            larger[:start] = self._buffer[:start]
+            self._buffer = larger
+        self._buffer[start:stop] = torch.cat([latent, rope], dim=1)
+        return self._backend.latent_attention(q, kv_b, self._buffer[:stop], scale)
+
+    def state_after(self, tokens: int) -> MlaState:
+        return MlaState(self._buffer, self._start + tokens)
+
+
+LayerCall = KdaCall | MlaCall
+
+
+def begin_call(before: LayerState, cuts: Collection[int], backend: Backend, memory: StateMemory) -> LayerCall:
+    if isinstance(before, KdaState):
+        return KdaCall(before, cuts, backend, memory)
+    return MlaCall(before, backend, memory)
+
+
+def tensors_of(state: LayerState) -> tuple[Tensor, ...]:
+    return (state.matrix, state.history) if isinstance(state, KdaState) else (state.buffer[: state.length],)
