@@ -1,17 +1,163 @@
-"""Which device runs the model."""
+"""Which device runs the model, and which of its operations. The choice is made once, before any weight is loaded.
+
+With K3_DEV=auto, whatever the probe finds wrong or slower goes to the CPU. A device that was named keeps what is
+only slower, and is refused if anything on it is wrong.
+"""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.kernels.backend import Backend
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.kernels.cuda import CudaBackend
+from deltafin.kernels.gpu import GpuBackend
+from deltafin.kernels.metal import MetalBackend
+from deltafin.kernels.probe import Probe
+from deltafin.kernels.probe_cases import Shapes
+from deltafin.kernels.probe_record import Record, Trial, first_line
+from deltafin.packages import import_problem
 from deltafin.settings import Settings
 
+CheckLayer = Callable[[Backend], Tensor]
 
-def open_backend(settings: Settings, check_layer: Callable[[Backend], Tensor] | None = None) -> Backend:
-    from deltafin.kernels.cpu import CpuBackend
 
-    if settings.device not in ("auto", "cpu"):
-        raise DeltafinError(f"K3_DEV={settings.device} names a device that is not here; set K3_DEV=auto or K3_DEV=cpu.")
-    return CpuBackend(settings)
+class _Unfit(Exception):
+    """Why a GPU cannot be used, as a clause."""
+
+
+def open_backend(settings: Settings, check_layer: CheckLayer | None = None) -> Backend:
+    """The backend for K3_DEV. `check_layer` runs one whole layer on a backend, for the probe."""
+    name = find_gpu(settings.device)
+    cpu = CpuBackend(settings)
+    try:
+        gpu = None if name is None else _open_gpu(name, cpu, settings)
+        return _on_cpu(cpu, settings) if gpu is None else prove(gpu, settings, check_layer, Shapes())
+    except BaseException:
+        cpu.close()
+        raise
+
+
+def find_gpu(wanted: str) -> str | None:
+    """ "mps" or "cuda:N" for a value of K3_DEV, or None for the CPU."""
+    if wanted == "cpu":
+        return None
+    present = ["mps"] if torch.backends.mps.is_available() else []
+    if torch.version.cuda and torch.cuda.is_available():  # ROCm answers as CUDA too, and is not supported
+        present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if wanted == "auto":
+        return present[0] if present else None
+    kind, _, index = wanted.partition(":")
+    name = f"cuda:{int(index or 0)}" if kind == "cuda" else kind
+    if name not in present:
+        built = torch.backends.mps.is_built() if kind == "mps" else torch.version.cuda
+        why = "is not on this machine" if built else f"torch {torch.__version__} was built without"
+        choices = ", ".join(["auto", "cpu", *present])
+        raise DeltafinError(f"K3_DEV={wanted} names a device that {why}; set K3_DEV to one of {choices}.")
+    return name
+
+
+def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, shapes: Shapes) -> Backend:
+    """`gpu` with its placement fixed, or its CPU backend."""
+    record = Record(settings.user_cache_dir, f"{gpu.identity}; against {gpu.cpu.kernel}")
+    probe, named = Probe(gpu, record, shapes), settings.device != "auto"
+    try:
+        with record.opened():
+            _share_memory(gpu, probe)
+            on_cpu = _place_operations(gpu.name, probe.operations(), named)
+            if check_layer is not None:
+                _judge_layer(gpu.name, probe.layer(check_layer, on_cpu), named)
+            gpu.place(on_cpu, _choose_fp16(gpu.name, probe.fp16(), named) if settings.approx else None)
+        if on_cpu:
+            say(f"To check {gpu.name} again, delete {record.path}.")
+    except _Unfit as why:
+        _give_up(gpu.name, str(why), settings, f"delete {record.path} to check it again")
+        _release(gpu)
+        return _on_cpu(gpu.cpu, settings)
+    _release(gpu)
+    return gpu
+
+
+def _open_gpu(name: str, cpu: Backend, settings: Settings) -> GpuBackend | None:
+    try:
+        return MetalBackend(cpu) if name == "mps" else CudaBackend(cpu, int(name.removeprefix("cuda:")))
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            if settings.device != "auto":
+                raise
+            warn(f"Running on the CPU. {import_problem(error)}")
+        else:
+            _give_up(name, f"it does not start ({first_line(error)})", settings, "check its driver")
+        return None
+
+
+def _give_up(name: str, why: str, settings: Settings, fix: str) -> None:
+    if settings.device != "auto":
+        raise DeltafinError(f"K3_DEV={settings.device} cannot be used: {why}; set K3_DEV=auto, or {fix}.") from None
+    warn(f"Running on the CPU, not on {name}: {why}; {fix}.")
+
+
+def _release(gpu: GpuBackend) -> None:
+    try:
+        gpu.release_cached()
+    except RuntimeError:  # a device that failed the probe may refuse even this
+        return
+
+
+def _on_cpu(cpu: Backend, settings: Settings) -> Backend:
+    if settings.approx:
+        say("K3_APPROX=1 gains nothing on the CPU, so the arithmetic stays exact.")
+    return cpu
+
+
+def _share_memory(gpu: GpuBackend, probe: Probe) -> None:
+    if gpu.can_share_memory:
+        fault = probe.shared_memory().fault
+        gpu.shares_host_memory = fault is None
+        if fault:
+            warn(f"Weights will be copied to {gpu.name}, because sharing memory with it {fault}.")
+
+
+def _slowdown(trial: Trial) -> str:
+    return f"is slower than on the CPU ({trial.seconds * 1e3:.3g} ms against {trial.rival_seconds * 1e3:.3g} ms)"
+
+
+def _place_operations(device: str, trials: dict[str, Trial], named: bool) -> list[str]:
+    """The operations that go to the CPU."""
+    wrong = {name: trial.fault for name, trial in trials.items() if trial.fault}
+    slower = {name: _slowdown(trial) for name, trial in trials.items() if trial.slower}
+    dropped = wrong if named else wrong | slower
+    if dropped and (named or len(dropped) == len(trials)):
+        name, why = next(iter(dropped.items()))
+        others = f", and {len(dropped) - 1} more operations are unfit" if len(dropped) > 1 else ""
+        raise _Unfit(f"its {name} {why}{others}")
+    for name, why in (wrong | slower).items():
+        outcome = f"K3_DEV keeps it on {device}" if named else "it runs on the CPU"
+        (warn if name in wrong else say)(f"On {device}, {name} {why}; {outcome}.")
+    return sorted(dropped)
+
+
+def _judge_layer(device: str, trial: Trial, named: bool) -> None:
+    if trial.fault or (trial.slower and not named):
+        raise _Unfit(f"a whole layer on it {trial.fault or _slowdown(trial)}")
+    if trial.slower:
+        say(f"On {device}, a whole layer {_slowdown(trial)}; K3_DEV=auto would use the CPU.")
+
+
+def _choose_fp16(device: str, trials: dict[int, Trial], named: bool) -> int | None:
+    """The least token count from which fp16 is always faster."""
+    if fault := next((trial.fault for trial in trials.values() if trial.fault), None):
+        if named:
+            raise DeltafinError(f"K3_APPROX=1 cannot be used: on {device}, the fp16 matmul {fault}; unset K3_APPROX.")
+        warn(f"On {device}, the fp16 matmul {fault}; K3_APPROX=1 is ignored, and the arithmetic stays exact.")
+        return None
+    least = min((n for n in trials if all(trial.faster for m, trial in trials.items() if m >= n)), default=None)
+    if least is None:
+        say(f"K3_APPROX=1 gains nothing on {device}, so the arithmetic stays exact.")
+    else:
+        which = "matmuls" if least == 1 else f"matmuls of {least} tokens or more"
+        warn(f"K3_APPROX=1: {which} run in fp16, so near-ties may flip and a repeated request may get another reply.")
+    return least

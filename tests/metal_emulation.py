@@ -1,0 +1,138 @@
+"""`torch.mps` without a Mac: the real shader source, compiled as C++ and run under ASan and UBSan.
+
+Arguments and grids are bound as torch/csrc/mps/Module.cpp binds them. What this cannot show is whether Apple's
+compiler accepts the source, how its GPU rounds, and how fast anything is.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+STAND_IN = Path(__file__).with_name("metal")
+COMPILER = shutil.which("clang++") or shutil.which("g++")
+LANGUAGE = ["-std=c++17", f"-I{STAND_IN}", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-pass-failed"]
+SANITIZED = ["-O1", "-g1", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []  # fma and fp16 in hardware
+
+
+def compile_source(source, *flags, compiler=COMPILER):
+    command = [compiler, *LANGUAGE, *flags, "-x", "c++", "-"]
+    return subprocess.run(command, input=source, capture_output=True, text=True)
+
+
+@functools.cache
+def require_sanitizers():
+    with tempfile.TemporaryDirectory() as folder:
+        program = "#include <sanitizer/asan_interface.h>\nint main() {}"
+        if not COMPILER or compile_source(program, *SANITIZED, "-o", f"{folder}/empty").returncode:
+            pytest.skip("needs a C++ compiler with ASan and UBSan")
+
+
+@functools.cache
+def build(source):
+    """The runner for this source and its kernels' names. One build serves every test process."""
+    inputs = [source, COMPILER, platform.node(), *SANITIZED, *(f.read_text() for f in sorted(STAND_IN.iterdir()))]
+    digest = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:16]
+    folder = Path(tempfile.gettempdir()) / f"deltafin-metal-{os.getuid()}-{digest}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "runner").exists():
+            names = re.findall(r'extern "C" void (\w+)\([^;{]*\[\[', compile_source(source, "-E").stdout)
+            (folder / "shaders.metal").write_text(source)
+            (folder / "kernels.inc").write_text("".join(f"KERNEL({name})\n" for name in names))
+            flags = *SANITIZED, *NATIVE, f"-I{folder}", "-o", folder / "building"
+            built = compile_source((STAND_IN / "runner.cpp").read_text(), *flags)
+            if built.returncode:
+                raise SyntaxError(built.stderr)
+            (folder / "building").rename(folder / "runner")
+    return folder / "runner", re.findall(r"\((\w+)\)", (folder / "kernels.inc").read_text())
+
+
+def reachable_bytes(tensor):
+    """From a tensor's first element to its last. A kernel gets the address and knows nothing of the strides."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (ctypes.c_char * (span * tensor.element_size() if tensor.numel() else 0)).from_address(tensor.data_ptr())
+
+
+def encode(argument):
+    if isinstance(argument, torch.Tensor):
+        data = reachable_bytes(argument)
+        return struct.pack("3q", 0, len(data), argument.data_ptr() % 16) + data.raw
+    if isinstance(argument, float):
+        return struct.pack("3qf", 2, 4, 0, argument)
+    if isinstance(argument, int):
+        return struct.pack("4q", 1, 8, 0, argument)
+    raise RuntimeError("Unsupported argument type")
+
+
+class Library:
+    def __init__(self, source, mps):
+        runner, self.names = build(source)
+        self.mps = mps
+        self.process = subprocess.Popen([runner], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def __getattr__(self, name):
+        if name not in self.names:
+            raise RuntimeError(f"Failed to create function state object for: {name}")
+        return functools.partial(self.launch, name)
+
+    def launch(self, name, *arguments, threads, group_size):
+        assert len(threads) == len(group_size) == 3
+        assert min(threads) > 0
+        header = struct.pack("64s7q", name.encode(), *threads, *group_size, len(arguments))
+        self.process.stdin.write(header + b"".join(map(encode, arguments)))
+        self.process.stdin.flush()
+        reply = self.process.stdout.read(8)
+        if not reply:
+            raise RuntimeError(f"{name} stopped the runner: {self.process.stderr.read().decode()}")
+        for index, argument in enumerate(arguments):
+            if int.from_bytes(reply, "little") >> index & 1:
+                self.process.stdout.readinto(reachable_bytes(argument))
+        self.mps.launched.add(name)
+        self.mps.queued += 1
+
+
+class EmulatedMps:
+    """Its "device" tensors are CPU tensors. Kernels run at once; `queued` counts those not yet waited for."""
+
+    def __init__(self):
+        require_sanitizers()
+        self.libraries = []
+        self.launched = set()
+        self.queued = 0
+
+    def compile_shader(self, source):
+        self.libraries.append(Library(source, self))
+        return self.libraries[-1]
+
+    def synchronize(self):
+        self.queued = 0
+
+    def _host_alias_storage(self, storage):
+        assert self.queued == 0, "the host must wait for the GPU before it touches shared memory"
+        return storage
+
+    def recommended_max_memory(self):
+        return 48 << 30
+
+    def driver_allocated_memory(self):
+        return 0
+
+    def empty_cache(self):
+        pass
+
+    def close(self):
+        for library in self.libraries:
+            library.process.communicate()

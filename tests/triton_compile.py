@@ -1,0 +1,49 @@
+"""Compile every Triton kernel for one NVIDIA architecture, as the real dispatch code would at K3's shapes.
+
+Run as a script with the architecture (80, 90), because Triton cannot compile in a process that interprets.
+It needs no GPU and no driver, and prints a line of JSON for each variant.
+"""
+
+import json
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+import gpus
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.kernels.cuda import CudaBackend
+from deltafin.kernels.gpu import MATMULS
+from deltafin.kernels.probe_cases import CASES, Inputs, Shapes
+from deltafin.settings import Settings
+
+
+class AbsentDriver:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(AbsentDriver(architecture))
+    compiled = {}
+    run = triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel, options
+
+    triton.JITFunction.run = compile_only
+    backend = CudaBackend(CpuBackend(Settings.from_env()), 0, gpus.EmulatedCuda(), "cpu")
+    for name, case in CASES.items():
+        step = case(Inputs(backend), Shapes(block_bytes=1 << 20))
+        for tokens, fp16_from in [(1, None), (7, None)] + [(1, 1)] * (name in MATMULS.values()):
+            backend.place(fp16_from=fp16_from)
+            step(tokens)
+    for kernel, options in compiled.values():
+        facts = {"name": kernel.name, "format": options.get("FORMAT"), "tokens": options.get("DOWN")}
+        print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,136 @@
+"""Each operation on seeded inputs at K3's shapes, built alike on any backend, for the probe and the benchmark."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin.checkpoint.config import MXFP4_GROUP
+from deltafin.checkpoint.layout import BLOCK_BYTES, Format
+from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.gpu import MATMULS
+
+# Runs the first so many tokens. Its first result has a row for each of them.
+Step = Callable[[int], list[Tensor]]
+SITU = Situ(4.0, 25.0)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    tokens: int = 7
+    hidden: int = 7168
+    dense_width: int = 33792
+    block_bytes: int = BLOCK_BYTES
+    expert_latent: int = 3584
+    expert_width: int = 3072
+    experts: int = 896
+    mixed: int = 9  # vectors in an AttnRes mix
+    heads: int = 96
+    head_dim: int = 128
+    rope_dim: int = 64
+    kv_rank: int = 512
+    context: int = 1100
+
+
+class Inputs:
+    """A stream of seeded tensors on a backend's device."""
+
+    def __init__(self, backend: Backend, seed: int = 0) -> None:
+        self.backend = backend
+        self._random = np.random.default_rng(seed)
+
+    def floats(self, *shape: int, spread: float = 1.0) -> Tensor:
+        values = self._random.standard_normal(shape, dtype=np.float32) * np.float32(spread)
+        return torch.from_numpy(values).to(self.backend.device)
+
+    def matrix(self, stored_as: Format, rows: int, columns: int, offset: int = 0) -> Matrix:
+        """Weights of about 0.03, uploaded from `offset` in a host buffer as a streamed block is."""
+        nbytes, groups = rows * stored_as.row_bytes(columns), rows * columns // MXFP4_GROUP
+        stored = self.backend.host_buffer(offset + nbytes + groups)[offset:]
+        data = stored[:nbytes].reshape(rows, -1)
+        data[:] = self._random.integers(0, 256, data.shape, np.uint8)
+        stored[nbytes:] = self._random.integers(118, 123, groups, np.uint8)
+        if stored_as is Format.BF16:
+            data[:, 1::2] = data[:, 1::2] & 0x81 | 0x3C
+        elif stored_as is Format.INT8:
+            data[:, columns : columns + columns % 2] = 0
+            data[:, columns + columns % 2 + 1 :: 2] = 0x39
+        uploaded = self.backend.upload(stored)
+        self.backend.finish_reading()
+        scales = uploaded[nbytes:] if stored_as is Format.MXFP4 else None
+        return Matrix(stored_as, rows, columns, uploaded[:nbytes], scales)
+
+
+def matmul(stored_as: Format, inputs: Inputs, s: Shapes) -> Step:
+    """A block of the commonest width, and some of the longest rows, at the worst alignment that a file can give."""
+    rows = s.block_bytes // stored_as.row_bytes(s.hidden)
+    block, long = inputs.matrix(stored_as, rows, s.hidden), inputs.matrix(stored_as, 37, s.dense_width, offset=2)
+    x, y = inputs.floats(s.tokens, s.hidden), inputs.floats(s.tokens, s.dense_width)
+    return lambda n: [inputs.backend.matmul(x[:n], block), inputs.backend.matmul(y[:n], long)]
+
+
+def expert_matmuls(inputs: Inputs, s: Shapes) -> Step:
+    up = inputs.matrix(Format.MXFP4, s.expert_width, s.expert_latent)
+    down = inputs.matrix(Format.MXFP4, s.expert_latent, s.expert_width, offset=2)
+    x = inputs.floats(s.tokens, s.expert_latent)
+    return lambda n: [inputs.backend.matmul(inputs.backend.matmul(x[:n], up), down)]
+
+
+def situ(inputs: Inputs, s: Shapes) -> Step:
+    gate, up = inputs.floats(s.tokens, s.expert_width, spread=30), inputs.floats(s.tokens, s.expert_width, spread=300)
+    return lambda n: [inputs.backend.situ(gate[:n], up[:n], SITU)]
+
+
+def rowwise(operation: str, inputs: Inputs, s: Shapes) -> Step:
+    x = inputs.floats(s.tokens, s.mixed, s.hidden if operation == "row_sum" else s.experts, spread=30)
+    return lambda n: [getattr(inputs.backend, operation)(x[:n])]
+
+
+def rms_norm(inputs: Inputs, s: Shapes) -> Step:
+    x, weight = inputs.floats(s.tokens, s.hidden), inputs.floats(s.hidden)
+    return lambda n: [inputs.backend.rms_norm(x[:n], weight, 1e-5)]
+
+
+def weighted_sum(inputs: Inputs, s: Shapes) -> Step:
+    weights, vectors = inputs.floats(s.tokens, s.mixed), inputs.floats(s.tokens, s.mixed, s.hidden)
+    return lambda n: [inputs.backend.weighted_sum(weights[:n], vectors[:n])]
+
+
+def conv(inputs: Inputs, s: Shapes) -> Step:
+    x, weight = inputs.floats(3 + s.tokens, s.heads * s.head_dim), inputs.floats(s.heads * s.head_dim, 4)
+    return lambda n: [inputs.backend.conv(x[: 3 + n], weight)]
+
+
+def kda(inputs: Inputs, s: Shapes) -> Step:
+    q, k, v, g = (inputs.floats(s.tokens, s.heads, s.head_dim) for _ in range(4))
+    beta, a_log, dt_bias = inputs.floats(s.tokens, s.heads), inputs.floats(s.heads), inputs.floats(s.heads * s.head_dim)
+    state, after = (inputs.floats(s.heads, s.head_dim, s.head_dim) for _ in range(2))
+    return lambda n: [
+        inputs.backend.kda(q[:n], k[:n], v[:n], g[:n], beta[:n], a_log, dt_bias, -5.0, state, after),
+        after,
+    ]
+
+
+def attention(inputs: Inputs, s: Shapes) -> Step:
+    both = [inputs.matrix(stored_as, s.heads * 2 * s.head_dim, s.kv_rank) for stored_as in (Format.BF16, Format.INT8)]
+    q = inputs.floats(s.tokens, s.heads, s.head_dim + s.rope_dim)
+    latents, scale = inputs.floats(s.context + s.tokens, s.kv_rank + s.rope_dim), q.shape[2] ** -0.5
+    return lambda n: [inputs.backend.latent_attention(q[:n], kv_b, latents[: s.context + n], scale) for kv_b in both]
+
+
+# By the names that `GpuBackend.on_cpu` holds.
+CASES: dict[str, Callable[[Inputs, Shapes], Step]] = {
+    MATMULS[Format.BF16]: partial(matmul, Format.BF16),
+    MATMULS[Format.INT8]: partial(matmul, Format.INT8),
+    MATMULS[Format.MXFP4]: expert_matmuls,
+    "situ": situ,
+    **{operation: partial(rowwise, operation) for operation in ("sigmoid", "row_sum", "softmax")},
+    "rms_norm": rms_norm,
+    "weighted_sum": weighted_sum,
+    "conv": conv,
+    "kda": kda,
+    "attention": attention,
+}

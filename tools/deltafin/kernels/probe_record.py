@@ -1,0 +1,111 @@
+"""The probe's results for one GPU and one set of versions, kept between runs.
+
+A driver can kill the process without an exception. So a trial is first recorded as having done that, and the record
+is put right when the trial ends: the next start then goes on without it, instead of dying in the same place.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from deltafin.console import say, warn
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write, read_json_object
+
+FORMAT_VERSION = 1
+SLOWER = 1.15  # a smaller difference between two timings may be noise
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: str | None = None  # as a clause: "differs from ..."
+    seconds: float = 0.0
+    rival_seconds: float = 0.0  # of the other way to do the same
+
+    @property
+    def slower(self) -> bool:
+        return self.seconds > SLOWER * self.rival_seconds
+
+    @property
+    def faster(self) -> bool:
+        return SLOWER * self.seconds < self.rival_seconds
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+class Record:
+    def __init__(self, cache_dir: Path, identity: str) -> None:
+        self.path = cache_dir / f"gpu-probe-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+        self._identity = identity
+        self._trials: dict[str, Trial] = {}
+        self._writable = True
+        self._announced = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """One process probes at a time: a second would spoil the timings, and take a running trial for a crash."""
+        with contextlib.ExitStack() as held:
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(self.path.with_suffix(".lock"))
+                try:
+                    held.enter_context(lock.acquire(timeout=1))
+                except Timeout:
+                    say("Waiting for another Deltafin process to finish checking the GPU.")
+                    held.enter_context(lock)
+            except (OSError, NotImplementedError):
+                pass  # _save says so, if there is anything to save
+            self._load()
+            yield
+
+    def trial(self, name: str, measure: Callable[[], Trial]) -> Trial:
+        """The recorded result, or a new one. An exception is not recorded: its cause may be gone next time."""
+        if name in self._trials:
+            return self._trials[name]
+        if not self._announced:
+            say("Checking the GPU against the CPU; this is done once for each version of the software.")
+            self._announced = True
+        self._save(self._trials | {name: Trial("ended the process when it was checked")})
+        try:
+            self._trials[name] = measure()
+            return self._trials[name]
+        except Exception as error:
+            return Trial(f"failed ({first_line(error)})")
+        finally:
+            self._save(self._trials)
+
+    def _load(self) -> None:
+        try:
+            document = read_json_object(self.path, "it will be made again")
+        except DeltafinError:
+            return
+        version = document.get("format")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise DeltafinError(f"{self.path} was written by a newer Deltafin; update Deltafin, or delete that file.")
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # damaged: measure again
+            self._trials = {
+                name: Trial(t["fault"] and str(t["fault"]), float(t["seconds"]), float(t["rival_seconds"]))
+                for name, t in document["trials"].items()
+            }
+
+    def _save(self, trials: dict[str, Trial]) -> None:
+        if not self._writable:
+            return
+        document = {
+            "format": FORMAT_VERSION,
+            "for": self._identity,
+            "trials": {n: asdict(t) for n, t in trials.items()},
+        }
+        try:
+            with atomic_write(self.path) as file:
+                file.write(json.dumps(document, indent=1).encode())
+        except OSError as error:
+            self._writable = False
+            warn(f"Cannot write {self.path} ({error.strerror}), so the GPU will be checked again at every start.")
