@@ -9,7 +9,7 @@ from typing import Any
 
 from deltafin import console
 from deltafin.checkpoint.weights import Weights
-from deltafin.commands.display import Display, closing_line
+from deltafin.commands.display import Display
 from deltafin.commands.interrupts import Interrupts
 from deltafin.commands.job import Job
 from deltafin.commands.logits import LogitsFile
@@ -35,14 +35,13 @@ def answer(job: Job, arguments: argparse.Namespace, settings: Settings) -> int:
     display = Display("nothing" if arguments.json else "text" if tokenizer else "ids")
     engine = Engine(weights, settings, arguments.trust_remote_code)
     with Interrupts(impatient=True) as interrupts, engine:  # closing the engine finishes saving its state
-        engine.check(request)
         reply = Reply(engine, tokenizer, request, thinking, cancel=interrupts.cancel, on_progress=display.progress)
         failure = follow(reply, display, logits)
         if failure and not reply.ids:
             raise failure
         if arguments.json:
             print(json.dumps(_result(request, reply, engine.setup, failure)), flush=True)
-        console.say(closing_line(request, reply))
+        console.say(display.closing_line(request, reply))
         if failure:
             raise failure
         if logits:

@@ -15,7 +15,7 @@ from prompt_toolkit.key_binding import KeyBindings
 
 from deltafin import console
 from deltafin.commands.answer import follow
-from deltafin.commands.display import Display, closing_line, harmless
+from deltafin.commands.display import Display, harmless
 from deltafin.commands.interrupts import Interrupts
 from deltafin.commands.job import Job
 from deltafin.engine.engine import Engine
@@ -115,7 +115,7 @@ class Conversation:
             if reply.ids:
                 self.messages = [*messages, reply.message()]
                 self._keep_copy()
-            console.say(closing_line(request, reply))
+            console.say(display.closing_line(request, reply))
         if interrupts.received == signal.SIGTERM:
             self.exit_status = interrupts.exit_status
             raise EOFError

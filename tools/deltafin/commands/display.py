@@ -22,22 +22,26 @@ class Display:
     def __init__(self, form: str = "text") -> None:
         self._form = form
         self._bar: Any = None
-        self._prefilled = False
+        self._untimed = 0  # new tokens that decoding did not produce: replayed ones, and the prefill's own
         self._reused = 0
         self._in_reasoning = False
         self._open_line: TextIO | None = None  # the stream whose last line has no end yet
 
     def progress(self, progress: Progress) -> None:
-        if progress.phase != "prefill" or self._prefilled:
+        self._untimed = self._untimed or progress.new_tokens + (progress.phase == "prefill")
+        # After a replayed reply, a bar would break into the text; that is worth it only if the prompt is fed again.
+        if progress.phase != "prefill" or (self._bar is None and progress.prompt_done == progress.prompt_tokens):
             return
         if self._bar is None:
+            if self._open_line:
+                console.say("")
             self._reused = progress.prompt_done
-            tokens = max(progress.prompt_tokens - self._reused, 1)
+            tokens = progress.prompt_tokens - self._reused
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
             self._bar = console.progress(
                 f"Prefill, {_count(tokens, 'token')}", tokens, "token", bar_format=layout, leave=not sys.stderr.isatty()
             )
-        pass_tokens = min(progress.pass_tokens, progress.prompt_tokens - progress.prompt_done)  # less any draft
+        pass_tokens = min(progress.pass_tokens, progress.prompt_tokens - progress.prompt_done)
         done = progress.prompt_done - self._reused + pass_tokens * progress.layer / progress.layers
         self._bar.set_postfix_str(f"layer {progress.layer}/{progress.layers}", refresh=False)
         self._bar.update(min(done, self._bar.total) - self._bar.n)
@@ -58,6 +62,28 @@ class Display:
     def close(self) -> None:
         self._end_prefill()
         self._end_line()
+
+    def closing_line(self, request: Request, reply: Reply) -> str:
+        stats, tokens = reply.generation.stats, len(reply.ids)
+        decode = _count(tokens, "new token")
+        if tokens > self._untimed > 0 and stats.decode_s > 0:
+            seconds = stats.decode_s / (tokens - self._untimed)
+            decode += f" at {seconds:.2f} s/token" if seconds >= 1 else f" at {1 / seconds:.1f} tokens/s"
+        reused = f" ({stats.reused_tokens} reused)" if stats.reused_tokens else ""
+        parts = [
+            decode,
+            f"{_count(len(request.prompt_ids), 'prompt token')}{reused} in {console.duration(stats.prefill_s)}",
+        ]
+        if stats.drafted:
+            parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
+        parts.append(f"{console.size(stats.bytes_read)} read")
+        if request.sampling.temperature > 0:
+            parts.append(f"seed {reply.generation.seed}")
+        if reply.finish_reason == "length":
+            parts.append("stopped by --max-new" if tokens == request.max_new else "stopped by the end of the context")
+        elif reply.finish_reason is None:
+            parts.append("interrupted")
+        return f"[{'; '.join(parts)}]"
 
     def _reasoning(self, text: str) -> None:
         if not self._in_reasoning:
@@ -84,30 +110,7 @@ class Display:
     def _end_prefill(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._prefilled = None, True
-
-
-def closing_line(request: Request, reply: Reply) -> str:
-    stats, tokens = reply.generation.stats, len(reply.ids)
-    decode = _count(tokens, "new token")
-    if tokens > 1 and stats.decode_s > 0:
-        seconds = stats.decode_s / (tokens - 1)  # the first token comes out of the prefill
-        decode += f" at {seconds:.2f} s/token" if seconds >= 1 else f" at {1 / seconds:.1f} tokens/s"
-    reused = f" ({stats.reused_tokens} reused)" if stats.reused_tokens else ""
-    parts = [
-        decode,
-        f"{_count(len(request.prompt_ids), 'prompt token')}{reused} in {console.duration(stats.prefill_s)}",
-    ]
-    if stats.drafted:
-        parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
-    parts.append(f"{console.size(stats.bytes_read)} read")
-    if request.sampling.temperature > 0:
-        parts.append(f"seed {reply.generation.seed}")
-    if reply.finish_reason == "length":
-        parts.append("stopped by --max-new" if tokens == request.max_new else "stopped by the end of the context")
-    elif reply.finish_reason is None:
-        parts.append("interrupted")
-    return f"[{'; '.join(parts)}]"
+            self._bar = None
 
 
 def _count(number: int, noun: str) -> str:
