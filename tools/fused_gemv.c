@@ -193,10 +193,11 @@ EXPORT int df_latent_attention(context *c, const float *q, int format, const uin
 
 /* The benchmark's ceilings. */
 
-/* Reads `size` bytes, a multiple of READ_PAGE, as `streams` (1, 2, 4 or 8) distant runs on each thread. */
-EXPORT void df_read_memory(context *c, const uint8_t *data, size_t size, int streams, size_t prefetch_bytes) {
+/* Reads the whole pages of `data` as `streams` (1, 2, 4 or 8) distant runs on each thread. Returns the bytes read. */
+EXPORT size_t df_read_memory(context *c, const uint8_t *data, size_t size, int streams, size_t prefetch_bytes) {
     ceiling_job job = {.data = data, .streams = streams, .ahead = prefetch_bytes};
     pool_run(&c->pool, c->kernel->read_memory, &job, size / READ_PAGE, ANY, size);
+    return size / READ_PAGE * READ_PAGE;
 }
 
 /* Runs independent FMAs in registers, and returns how many floating-point operations that was. */

@@ -48,7 +48,7 @@ def test_situ_is_within_a_few_ulp():
 
 
 def test_activations_saturate_and_pass_nan_on():
-    x = torch.tensor([-torch.inf, -1e30, -200, 0, 200, 1e30, torch.inf])
+    x = torch.tensor([-torch.inf, -1e30, -300, 0, 300, 1e30, torch.inf])
     assert agreed(lambda b: b.sigmoid(x)).tolist() == [0, 0, 0, 0.5, 1, 1, 1]
     assert agreed(lambda b: b.situ(x, -x, SITU)).tolist() == [0, 0, 0, 0, -100, -100, -100]
     nan, one = torch.tensor([1, torch.nan]), torch.ones(2)

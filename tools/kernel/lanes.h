@@ -33,6 +33,7 @@ INLINE void clear(vec *v, int count) {
 /* The sum of x, or of its squares: 16 chains, folded like a matmul's after each slab. */
 INLINE float sum_of(const float *x, size_t n, int squares) {
     float sums[4] = {0};
+    reg one = splat(1);
     for (size_t slab = 0; slab < n; slab += SLAB) {
         vec chains[4];
         clear(chains, 4);
@@ -42,7 +43,7 @@ INLINE float sum_of(const float *x, size_t n, int squares) {
             const float *from = j + LANES <= end ? x + j : memcpy(tail, x + j, (end - j) * sizeof(float));
             UNROLL for (int p = 0; p < PARTS; p++) {
                 reg a = load(from + p * WIDTH);
-                chains[0].part[p] = squares ? fused(a, a, chains[0].part[p]) : a + chains[0].part[p];
+                chains[0].part[p] = fused(a, squares ? a : one, chains[0].part[p]);
             }
         }
         add_sums(chains, sums);
