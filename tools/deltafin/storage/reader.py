@@ -63,7 +63,7 @@ class Reader:
     def _fill(self, span: Span, buffer: memoryview, polite: Callable[[], bool] | None) -> int:
         if span.path.parent not in self._buffered:
             try:
-                return _read_window(_open_direct(span.path), span, buffer, polite)
+                return _read_window(open_direct(span.path), span, buffer, polite)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EFAULT):
                     raise
@@ -74,7 +74,7 @@ class Reader:
         return _read_window(os.open(span.path, os.O_RDONLY), span, buffer, polite)
 
 
-def _open_direct(path: Path) -> int:
+def open_direct(path: Path) -> int:
     if sys.platform != "darwin":
         return os.open(path, os.O_RDONLY | os.O_DIRECT)
     descriptor = os.open(path, os.O_RDONLY)
