@@ -124,7 +124,7 @@ def _how_to_get_a_compiler() -> str:
     return "install one with `sudo apt install clang` or `sudo dnf install clang`"
 
 
-def _compilers(settings: Settings) -> list[list[str]]:
+def find_compilers(settings: Settings) -> list[list[str]]:
     if settings.compiler is None:
         found = [[path] for name in ("clang", "cc", "gcc") if (path := shutil.which(name))]
         if not found:
@@ -140,7 +140,7 @@ def _compilers(settings: Settings) -> list[list[str]]:
 
 
 def _compile(settings: Settings, source: Path, target: Path) -> None:
-    compilers = _compilers(settings)
+    compilers = find_compilers(settings)
     say("Building the CPU kernel (once, a few seconds)...")
     # Under Rosetta, Python and the compiler may not agree on what this machine is.
     architecture = ["-arch", platform.machine()] if sys.platform == "darwin" else []
