@@ -72,6 +72,14 @@ class _Routes:
         ids = await _read(request, self._service.require_loaded().reader.tokens)
         return _json({"tokens": list(ids), "count": len(ids)})
 
+    async def detokenize(self, request: Request) -> Response:
+        return _json({"prompt": await _read(request, self._service.require_loaded().reader.text)})
+
+    async def tokenizer_info(self) -> Response:
+        """With this and the two routes above, lm-eval needs no tokenizer of its own."""
+        tokenizer = self._service.require_loaded().tokenizer
+        return _json({"eos_token": tokenizer.decode([tokenizer.eos]), "bos_token": None})
+
     async def models(self) -> Response:
         return _json({"object": "list", "data": [self._model_card()]})
 
@@ -101,6 +109,8 @@ def build_app(service: Service, access: Access) -> FastAPI:
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.completion)
     app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
+    app.get("/tokenizer_info")(routes.tokenizer_info)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)

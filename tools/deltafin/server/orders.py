@@ -77,6 +77,9 @@ class OrderReader:
         prompts = self._prompts(body)
         return prompts[0] if len(prompts) == 1 else body.refuse("prompt", "one prompt")
 
+    def text(self, body: Fields) -> str:
+        return self._tokenizer.decode(self._ids(body, "tokens", body.get("tokens"), "a list of token ids"))
+
     def _render(self, body: Fields, add_generation_prompt: bool) -> ChatPrompt:
         return render_chat(self._tokenizer, with_k3_effort(body.values), add_generation_prompt)
 
@@ -90,11 +93,14 @@ class OrderReader:
     def _prompt_ids(self, body: Fields, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, special=True)
-        if not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
-            body.refuse("prompt", "a string, a list of token ids, or a list of either")
-        for token_id in prompt:
-            self._check_id(token_id, "prompt")
-        return prompt
+        return self._ids(body, "prompt", prompt, "a string, a list of token ids, or a list of either")
+
+    def _ids(self, body: Fields, name: str, ids: Any, wanted: str) -> list[int]:
+        if not isinstance(ids, list) or not all(type(item) is int for item in ids):
+            body.refuse(name, wanted)
+        for token_id in ids:
+            self._check_id(token_id, name)
+        return ids
 
     def _check_id(self, token_id: int, field: str) -> None:
         if not 0 <= token_id < self._vocab_size:

@@ -1,0 +1,25 @@
+import pytest
+
+import support
+from serving import Server
+
+
+@pytest.fixture(scope="session")
+def mini_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("mini"), "--model", support.MINI) as server:
+        yield server.ready()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def mini(mini_server):
+    """The shared server on the random mini model, with its slot free."""
+    mini_server.wait_until_idle()
+    return mini_server
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("demo"), "--demo") as server:
+        yield server.ready()
+        assert "Traceback" not in server.log

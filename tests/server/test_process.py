@@ -1,0 +1,150 @@
+"""Flags, start-up, failures and stopping: each needs a server of its own."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import requests
+
+import support
+from deltafin.text.tokenizer import Tokenizer
+from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, Server, assert_error, user, wait_for
+
+LONG = {"prompt": [[n % 500, n // 500] for n in range(2000)]}  # whatever the ceiling on each reply
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--port", "70000"], ["--port", "65535"]),
+        (["--queue", "-1"], ["--queue"]),
+        (["--api-key", ""], ["--api-key"]),
+        (["--allow-origin", "*"], ["--allow-origin"]),
+        (["--host", "0.0.0.0", "--port", "0"], ["--api-key"]),
+        (["--port", "0", "--model", "no such folder"], ["no such folder"]),
+    ],
+)
+def test_a_bad_start_is_one_sentence(arguments, words):
+    support.assert_refused(support.run_script("serve_openai.py", *arguments), *words)
+
+
+def test_a_port_in_use_is_one_sentence():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        support.assert_refused(support.run_script("serve_openai.py", "--demo", "--port", port), port, "in use")
+
+
+def test_while_loading_health_is_503_with_progress_and_a_signal_stops_it(tmp_path):
+    model = shutil.copytree(support.MINI, tmp_path / "model")
+    (model / "tiktoken.model").unlink()
+    os.mkfifo(model / "tiktoken.model")  # reading it blocks, as a slow drive would
+    with Server(tmp_path, "--model", model) as server:
+        wait_for(lambda: server.health()["progress"] == "reading the tokenizer")
+        assert requests.get(f"{server.url}/health").status_code == 503
+        assert server.client.models.list().data[0].id == MODEL
+        assert_error(server.post(CHAT, {"messages": user("Hi")}), 503, "loading")
+        assert server.stop(signal.SIGINT) == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def flagged(tmp_path_factory):
+    flags = ["--greedy", "--queue", 50, "--api-key", "none", "--allow-host", "Studio.local:8000"]
+    flags += ["--allow-origin", "https://chat.example/", "--model", support.MINI]
+    with Server(tmp_path_factory.mktemp("flagged"), *flags, env={"K3_SERVER_MAX_TOKENS": "5"}) as server:
+        yield server.ready()
+
+
+def test_start_up_prints_its_choices_and_the_url(flagged):
+    for words in ("greedy whatever", "at most 5 tokens", "up to 50 requests", "key required", f"at {flagged.url}/v1"):
+        assert words in flagged.log
+
+
+def test_the_key_is_required_everywhere_but_health(flagged):
+    for authorization in (None, "Bearer other", "Bearer é", "Basic none", "none"):
+        assert_error(flagged.post("/tokenize", {"prompt": "a"}, authorization=authorization), 401, "--api-key")
+    assert requests.get(f"{flagged.url}/v1/models").status_code == 401
+    assert flagged.health()["status"] == "ok"
+
+
+def test_the_allow_flags_admit_what_they_name(flagged):
+    headers = {"host": "studio.local:9", "origin": "https://chat.example", "authorization": "Bearer none"}
+    assert flagged.post("/tokenize", {"prompt": "a"}, **headers).ok
+    assert flagged.post("/tokenize", {"prompt": "a"}, **headers | {"origin": "http://chat.example"}).status_code == 403
+
+
+def test_greedy_ignores_sampling_and_the_ceiling_is_hard(flagged):
+    golden = support.golden_prompts()["len5"]
+    sampling = {"temperature": 9, "top_p": 0.5, "seed": 1, "presence_penalty": -2, "logit_bias": {"97": 100}}
+    reply = flagged.client.completions.create(model=MODEL, prompt=golden["ids"], max_tokens=99, **sampling)
+    assert reply.choices[0].text == Tokenizer.load(support.MINI).decode(golden["greedy"][:5])
+    reply = flagged.client.chat.completions.create(model=MODEL, messages=user("Hi"))
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, "length")
+
+
+def test_fifty_clients_wait_their_turn_for_longer_than_their_timeout(flagged):
+    timeout_s = 2
+    client = flagged.client.with_options(timeout=timeout_s)
+
+    def ask(number):
+        reply = client.completions.create(
+            model=MODEL, prompt=f"{number}", echo=True, max_tokens=0, stream=number % 2 == 0
+        )
+        return "".join(part.choices[0].text for part in ([reply] if number % 2 else reply))
+
+    with (
+        ThreadPoolExecutor(50) as pool,
+        flagged.abandoned(COMPLETIONS, LONG, authorization="Bearer none") as first,
+    ):
+        flagged.wait_until_running()
+        with flagged.abandoned(COMPLETIONS, LONG, authorization="Bearer none"):
+            wait_for(lambda: flagged.health()["waiting"] == 1)
+        wait_for(lambda: flagged.health()["waiting"] == 0)
+        answers = pool.map(ask, range(50))
+        wait_for(lambda: flagged.health()["waiting"] == 50)
+        with pytest.raises(openai.RateLimitError, match="a longer --queue"):
+            ask(51)
+        time.sleep(timeout_s + 0.5)
+        first.close()
+        assert list(answers) == [str(number) for number in range(50)]
+
+
+def test_an_engine_error_reaches_the_client_once_and_the_server_lives_on(tmp_path):
+    model = shutil.copytree(support.MINI, tmp_path / "model")
+    shard = model / "model-00005-of-000012.safetensors"
+    shard.chmod(0o600)
+    intact = shard.read_bytes()
+    env = {"K3_PIN_LAYERS": "0", "K3_STATE_GB": "0"}
+    with Server(tmp_path, "--model", model, env=env) as server, ThreadPoolExecutor(1) as pool:
+        client = server.ready().client.with_options(max_retries=2, timeout=8)
+
+        def ask(stream, **fields):
+            return list(client.completions.create(model=MODEL, stream=stream, **ENDLESS | fields))
+
+        for stream, raised in ((True, openai.APIError), (False, openai.APIConnectionError)):
+            asking = pool.submit(ask, stream, prompt=[5 + stream])
+            server.wait_until_running(lambda running, stream=stream: running["seconds"] > (0.5 if stream else 2.5))
+            shard.write_bytes(b"")
+            assert type(asking.exception()) is raised
+            shard.write_bytes(intact)
+        shard.write_bytes(b"")
+        with pytest.raises(openai.InternalServerError, match=shard.name):
+            ask(False, prompt=[9])
+        shard.write_bytes(intact)
+        assert server.ask(COMPLETIONS, prompt=[9], max_tokens=2, logit_bias=NO_STOP)["usage"]["completion_tokens"] == 2
+        assert server.log.count(": failed after") == 3 and "Traceback" not in server.log
+
+
+def test_sigint_tells_the_running_and_the_waiting_client_and_exits_cleanly(tmp_path):
+    with Server(tmp_path, "--model", support.MINI, "--queue", 1) as server:
+        streams = [server.ready().client.completions.create(model=MODEL, **ENDLESS, stream=True) for _ in range(2)]
+        assert server.stop(signal.SIGINT) == 0
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="stopping"):
+                list(stream)
+        assert server.log.endswith("Stopped.\n") and "Traceback" not in server.log

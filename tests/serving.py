@@ -1,0 +1,106 @@
+"""A real server process, and ways to talk to it."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+
+import openai
+import requests
+
+import support
+
+MODEL = "deltafin-kimi-k3"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+NO_THINKING = {"thinking": {"type": "disabled"}}
+NO_STOP = {"577": -100, "578": -100}  # the mini model's two stop tokens
+ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 10**6, "logit_bias": NO_STOP}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    """Listening once it is made; `ready` waits for the model. `folder` gets its log and its DELTAFIN_ROOT."""
+
+    def __init__(self, folder, *arguments, env=None):
+        self._log_path = folder / "server.log"
+        environment = os.environ | {"DELTAFIN_ROOT": str(folder / "root"), "K3_THREADS": "1", "K3_MODELING": "builtin"}
+        with open(self._log_path, "w") as log:
+            command = support.script_command("serve_openai.py", "--port", 0, *arguments)
+            self.process = subprocess.Popen(command, env=environment | (env or {}), stdout=log, stderr=log)
+        self.port = int(self._wait_for_log(r"Listening on http://[0-9.]+:([0-9]+)/v1")[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def _wait_for_log(self, pattern):
+        wait_for(lambda: self.process.poll() is not None or re.search(pattern, self.log))
+        assert re.search(pattern, self.log), self.log
+        return re.search(pattern, self.log)
+
+    def ready(self):
+        self._wait_for_log("Ready: ")
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(120)
+
+    def health(self):
+        return requests.get(f"{self.url}/health").json()
+
+    def wait_until_running(self, condition=lambda running: True):
+        return wait_for(lambda: (running := self.health()["running"]) and condition(running) and running)
+
+    def wait_until_idle(self):
+        wait_for(lambda: not self.health()["busy"])
+
+    def post(self, path, body, **headers):
+        data = json.dumps(body) if isinstance(body, dict) else body
+        return requests.post(self.url + path, data, headers={"content-type": "application/json", **headers})
+
+    def ask(self, path, **body):
+        response = self.post(path, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    @contextlib.contextmanager
+    def abandoned(self, path, body, **headers):
+        """Sends a request, and hangs up when the block ends."""
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", path, json.dumps(body), {"content-type": "application/json", **headers})
+            yield connection
+
+
+def assert_error(response, status, *words, param=None):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["param"] == param
+    for word in words:
+        assert str(word) in error["message"]
