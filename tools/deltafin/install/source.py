@@ -4,7 +4,10 @@ from pathlib import Path
 
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.weights import Weights
+from deltafin.console import warn
 from deltafin.errors import DeltafinError
+from deltafin.install import filesystem
+from deltafin.install.manifest import Manifest
 from deltafin.settings import PACKAGE_DIR, Settings, command_line, parse_path
 
 DEMO_LABEL = "the demo (a toy model in Kimi K3's format, not Kimi K3)"
@@ -12,15 +15,34 @@ DEMO_LABEL = "the demo (a toy model in Kimi K3's format, not Kimi K3)"
 
 def open_weights(settings: Settings, model_dir: Path | None = None, demo: bool = False) -> Weights:
     if demo:
+        if settings.spine == "int8":
+            warn("K3_SPINE=int8 is ignored, since the demo has only a bf16 spine.")
         return FolderWeights(PACKAGE_DIR / "demo", label=DEMO_LABEL)
     if model_dir is not None:
         folder = parse_path(str(model_dir))
-        if settings.spine == "int8":
-            raise DeltafinError(
-                f"K3_SPINE=int8, but a folder given with --model has no int8 spine; run `{command_line('setup')} "
-                f"--from DIR`, then `{command_line('convert')}`, and leave --model out."
-            )
-        return FolderWeights(folder, cache_dir=settings.meta_dir / "folders")
+        if settings.spine != "int8":
+            return FolderWeights(folder, cache_dir=settings.meta_dir / "folders")
+        _require_adopted(settings, folder)
+    return _open_installed(settings)
+
+
+def _require_adopted(settings: Settings, folder: Path) -> None:
+    manifest = Manifest.load(settings)
+    if not (manifest and manifest.folder and manifest.folder.resolve() == folder.resolve()):
+        raise DeltafinError(
+            f"K3_SPINE=int8, but {folder} has no int8 spine; adopt it with `{command_line('setup')} --from`, "
+            f"then run `{command_line('convert')}`."
+        )
+
+
+def _open_installed(settings: Settings) -> Weights:
+    # Late, since a folder and the demo need no HTTP client.
+    from deltafin.install.store import open_install
+    from deltafin.install.weights import InstalledWeights
+
+    if install := open_install(settings):
+        return InstalledWeights(install)
+    filesystem.refuse_unmounted(settings.root)
     raise DeltafinError(
         f"No model is installed in {settings.root}; run `{command_line('setup')}`, "
         "give a checkpoint's folder with --model DIR, or try the toy model with --demo."

@@ -1,0 +1,28 @@
+"""Finish a streaming install, keeping the experts that are cached. It resumes, and may run beside a generation."""
+
+import argparse
+
+from deltafin.commands.setup import add_download_arguments, show_plan
+from deltafin.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layers", metavar="LAYERS", help="only these, such as 7, 1-40 or 1-4,9 (default: all)")
+    add_download_arguments(parser)
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from deltafin.install.layers import parse_layers
+    from deltafin.install.manifest import FULL
+    from deltafin.install.setup import Order, require_install, set_up
+    from deltafin.install.status import install_status
+
+    layers = None if arguments.layers is None else parse_layers(arguments.layers)
+    if folder := require_install(settings).folder:
+        print(f"Nothing to fetch: every expert is read from {folder}.")
+        return 0
+    order = Order(FULL if layers is None else None, layers, arguments.min_free_gb)
+    if arguments.dry_run:
+        return show_plan(settings, order)
+    print("\n".join(install_status(set_up(settings, order)).lines()))
+    return 0

@@ -1,0 +1,236 @@
+"""A repository's files, whole or by range, from any number of threads.
+
+The Hub limits how often a name may be resolved, and signs a URL for one range alone if the request had one.
+So each name is resolved once, without a range, and its signed URL is used until it expires.
+"""
+
+import math
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO
+
+from deltafin.errors import Cancelled, DeltafinError
+from deltafin.hub.address import Address, origin
+from deltafin.hub.retry import GaveUp, Patience
+from deltafin.hub.transport import Reply, Retry, Transport, body
+
+LINK_LIFE_S = 3300.0  # signed URLs last an hour
+_RESOLVE_EACH_RANGE_S = 300.0  # how long to go without signed URLs, once fresh ones are refused
+
+OnBytes = Callable[[int], object]
+
+
+class Unavailable(DeltafinError):
+    """The source has no such file, or none for this user."""
+
+
+class RangesIgnored(DeltafinError):
+    """The source answers a range with the whole file."""
+
+
+class _WholeFile(Retry):
+    pass
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """What a source says of a file. A plain web server says little."""
+
+    size: int | None
+    sha256: str | None
+    commit: str | None
+    etag: str | None  # changes with the content, but means nothing on another server
+
+
+@dataclass
+class _Link:
+    url: str
+    file: RemoteFile
+    made_at: float  # by the wall clock, which also runs while the machine sleeps
+    has_served: bool = False
+
+
+class Client:
+    def __init__(self, address: Address, authorization: str | None = None, outage_s: float = math.inf) -> None:
+        self.address = address
+        self._transport = Transport(address.host, authorization)
+        self._patience = Patience(address.host, self._transport, outage_s)
+        self._links: dict[str, _Link] = {}
+        self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._refused_links = 0
+        self._unsigned_until = 0.0
+        self._has_served_range = False
+
+    def describe(self, name: str, cancel: threading.Event) -> RemoteFile:
+        return self._patience.persist(lambda: self._link(name).file, cancel)
+
+    def read(self, name: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes = int) -> None:
+        """Fill `into` with one range request. If the connection breaks, ask only for the rest."""
+        done, whole_replies = 0, 0
+
+        def attempt() -> None:
+            nonlocal done, whole_replies
+            first = done = min(done, len(into) - 1)
+            reply = self._get(name, offset + first, offset + len(into))
+            with reply.response:
+                if reply.response.status_code == 200:  # closed unread: it may be 16 GB
+                    whole_replies += 1
+                    if whole_replies > 1 and not self._has_served_range:
+                        raise self._ranges_ignored()
+                    raise _WholeFile("ignores ranges")
+                for chunk in body(reply.response):
+                    if cancel.is_set():
+                        raise Cancelled
+                    if done + len(chunk) > len(into):
+                        done = -1
+                        break
+                    into[done : done + len(chunk)] = chunk
+                    done += len(chunk)
+                    on_bytes(len(chunk))
+            if done != len(into):  # the body ended properly at the wrong length, so none of it can be trusted
+                done = first
+                raise Retry("sends a body of the wrong length")
+
+        try:
+            self._patience.persist(attempt, cancel, lambda: done)
+        except GaveUp as error:
+            raise (self._ranges_ignored() if isinstance(error.last, _WholeFile) else error) from None
+
+    def download(
+        self, name: str, file: IO[bytes], most_bytes: int, cancel: threading.Event, on_bytes: OnBytes = int
+    ) -> None:
+        """Complete `file`, which holds the first `file.tell()` bytes already."""
+        size = self.describe(name, cancel).size
+        too_large = DeltafinError(f"{name} at {self.address} is far larger than it should be; use another source.")
+        if size is not None and size > most_bytes:
+            raise too_large
+
+        def attempt() -> None:
+            resuming = size is not None and 0 < file.tell() < size
+            reply = self._get(name, file.tell(), size) if resuming else self._get(name)
+            with reply.response:
+                if reply.response.status_code == 200:
+                    file.seek(0)
+                    file.truncate()
+                for chunk in body(reply.response):
+                    if cancel.is_set():
+                        raise Cancelled
+                    if file.tell() + len(chunk) > most_bytes:
+                        raise too_large
+                    file.write(chunk)
+                    on_bytes(len(chunk))
+            if size not in (None, file.tell()):
+                file.seek(0)
+                raise Retry("sends a body of the wrong length")
+
+        self._patience.persist(attempt, cancel, file.tell)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _link(self, name: str) -> _Link:
+        with self._resolving[name]:
+            old = self._links.get(name)
+            if old and time.time() - old.made_at < LINK_LIFE_S:
+                return old
+            reply = self._transport.request("HEAD", self.address.url(name))
+            self._transport.excerpt(reply.response)
+            if reply.response.status_code in (405, 501) or self._is_refusal_elsewhere(reply):
+                reply = self._transport.request("GET", self.address.url(name))
+                reply.response.close()
+            if reply.response.status_code >= 400:
+                raise self._refusal(name, reply, "")
+            link = _Link(reply.url, self._file(reply), time.time())
+            if old:
+                self._require_same(name, old.file, link.file)
+            self._links[name] = link
+            return link
+
+    def _get(self, name: str, start: int = 0, stop: int | None = None) -> Reply:
+        """A 200, or a 206 with exactly the range that was asked for."""
+        link, plain_url = self._link(name), self.address.url(name)
+        url = plain_url if time.monotonic() < self._unsigned_until else link.url
+        reply = self._transport.request("GET", url, None if stop is None else f"bytes={start}-{stop - 1}")
+        response, headers = reply.response, reply.response.headers
+        if response.status_code not in (200, 206):
+            raise self._failed_get(name, link, reply, signed=url != plain_url)
+        try:
+            if url == plain_url and link.file.sha256:
+                self._require_same(name, link.file, RemoteFile(link.file.size, self._file(reply).sha256, None, None))
+            if headers.get("Content-Encoding", "identity") != "identity":
+                raise Retry("compresses what it was asked to send as it is")
+            if response.status_code == 206:
+                found = re.fullmatch(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20}|\*)", headers.get("Content-Range", ""))
+                if not found or (int(found[1]), int(found[2]) + 1) != (start, stop):
+                    raise Retry("sends another range than was asked for")
+                if found[3] != "*" and link.file.size not in (None, int(found[3])):
+                    raise self.changed(name)
+                self._has_served_range = True
+        except BaseException:
+            response.close()
+            raise
+        link.has_served, self._refused_links = True, 0
+        return reply
+
+    def _failed_get(self, name: str, link: _Link, reply: Reply, signed: bool) -> Exception:
+        text = self._transport.excerpt(reply.response)
+        if signed and link.made_at:  # the first thread to find that this URL has stopped working
+            self._refused_links += not link.has_served
+            if self._refused_links >= 2:
+                self._unsigned_until = time.monotonic() + _RESOLVE_EACH_RANGE_S
+        if signed:
+            link.made_at = 0.0
+        if reply.url == self.address.url(name) and reply.response.status_code in (401, 404):
+            return self._refusal(name, reply, text)
+        return Retry(f"refuses {name} ({f'{reply.response.status_code} {text}'.strip()})")
+
+    def _file(self, reply: Reply) -> RemoteFile:
+        headers, linked = reply.response.headers, reply.linked
+        size = linked.get("X-Linked-Size") or headers.get("Content-Length", "")
+        etag = linked.get("X-Linked-Etag") or headers.get("ETag") or headers.get("Last-Modified", "")
+        etag = etag.removeprefix("W/").strip('"')[:200]
+        # A CDN's own ETag can look like a sha256 and be another hash.
+        is_hash = "X-Linked-Etag" in linked or origin(reply.url) == self._transport.home
+        commit = linked.get("X-Repo-Commit", "")
+        return RemoteFile(
+            size=int(size) if re.fullmatch(r"[0-9]{1,18}", size) else None,
+            sha256=etag if is_hash and re.fullmatch(r"[0-9a-f]{64}", etag) else None,
+            commit=commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None,
+            etag=etag or None,
+        )
+
+    def _require_same(self, name: str, old: RemoteFile, new: RemoteFile) -> None:
+        before, after = (old.sha256, new.sha256) if old.sha256 else (old.commit, new.commit)
+        if old.size != new.size or (before and after and before != after):
+            raise self.changed(name)
+
+    def changed(self, name: str) -> DeltafinError:
+        return DeltafinError(
+            f"{name} at {self.address} is from another revision than the one being installed, and revisions never "
+            "mix; point K3_HF_HOST and K3_HF_PATH at the first one, or install into another DELTAFIN_ROOT."
+        )
+
+    def _is_refusal_elsewhere(self, reply: Reply) -> bool:
+        return reply.response.status_code == 403 and origin(reply.url) != self._transport.home
+
+    def _ranges_ignored(self) -> RangesIgnored:
+        return RangesIgnored(
+            f"{self.address.host} ignores Range requests, which streaming needs; use a server that honours them, "
+            "or make a full install."
+        )
+
+    def _refusal(self, name: str, reply: Reply, text: str) -> Unavailable:
+        status, code = reply.response.status_code, reply.response.headers.get("X-Error-Code", "")
+        fix = "check K3_HF_HOST and K3_HF_PATH, which is a whole path such as /moonshotai/Kimi-K3/resolve/main/"
+        if code == "GatedRepo":
+            fix = "accept the model's terms on its page, and set HF_TOKEN"
+        elif code == "RevisionNotFound":
+            fix = "name a revision that it has in K3_HF_PATH"
+        elif status in (401, 403):
+            fix = "check K3_HF_PATH and HF_TOKEN (a mirror gets the token only when it is named by HF_ENDPOINT)"
+        detail = " ".join(filter(None, [str(status), code if code.isalpha() else "", text]))
+        return Unavailable(f"{self.address} does not serve {name} ({detail:.200}); {fix}.")

@@ -1,0 +1,73 @@
+"""When to try again, and when to give up."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from deltafin.console import duration, say
+from deltafin.errors import Cancelled, DeltafinError
+from deltafin.hub.transport import Outage, RateLimited, Retry, Transport
+
+T = TypeVar("T")
+
+FIRST_CONTACT_S = 15.0  # a host that has never answered is more likely mistyped than down
+MAX_FAULTS = 8  # wrong answers in a row, which waiting will not mend
+_MAX_RATE_LIMIT_S = 330.0  # the Hub's windows last five minutes
+_MAX_PAUSE_S = 10.0
+_NOTICE_INTERVAL_S = 60.0
+
+
+class GaveUp(DeltafinError):
+    def __init__(self, message: str, last: Retry) -> None:
+        super().__init__(message)
+        self.last = last
+
+
+class Patience:
+    """Waits out an outage for `outage_s` without progress, which may be for ever. One serves all threads."""
+
+    def __init__(self, host: str, transport: Transport, outage_s: float) -> None:
+        self._host = host
+        self._transport = transport
+        self._outage_s = outage_s
+        self._limited_until = 0.0
+        self._noticed_at = -math.inf
+
+    def persist(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = int) -> T:
+        """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
+        failures, faults, reached, since = 0, 0, progress(), time.monotonic()
+        pause_s = 0.0
+        while not cancel.wait(max(pause_s, self._limited_until - time.monotonic())):
+            try:
+                return attempt()
+            except Retry as failure:
+                if progress() > reached:
+                    failures, faults, reached, since = 0, 0, progress(), time.monotonic()
+                failures += 1
+                faults += not isinstance(failure, Outage | RateLimited)
+                pause_s = min(_MAX_PAUSE_S, 0.025 * 2 ** min(failures, 10)) * random.uniform(0.5, 1)
+                left_s = self._limit_s(failure) - (time.monotonic() - since)
+                if faults >= MAX_FAULTS or left_s <= 0:
+                    message = f"{self._host} {failure}; check the network and K3_HF_HOST, then try again."
+                    raise GaveUp(message, failure) from None
+                pause_s = min(pause_s, left_s)
+                self._note(failure, pause_s)
+        raise Cancelled
+
+    def _limit_s(self, failure: Retry) -> float:
+        if isinstance(failure, RateLimited):
+            return self._outage_s + (_MAX_RATE_LIMIT_S if failure.wait_s else 0)
+        return self._outage_s if self._transport.has_answered else min(self._outage_s, FIRST_CONTACT_S)
+
+    def _note(self, failure: Retry, pause_s: float) -> None:
+        now, plan = time.monotonic(), "waiting and trying again"
+        if isinstance(failure, RateLimited) and failure.wait_s:
+            pause_s = min(failure.wait_s, _MAX_RATE_LIMIT_S)
+            self._limited_until = now + pause_s
+            plan = f"waiting {duration(pause_s)} (with HF_TOKEN set, the Hub allows more)"
+        if pause_s >= 1 and now - self._noticed_at > _NOTICE_INTERVAL_S:
+            self._noticed_at = now
+            say(f"{self._host} {failure}; {plan}.")

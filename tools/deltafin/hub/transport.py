@@ -1,0 +1,148 @@
+"""One HTTP exchange: kept-alive connections, proxies and redirects, with failures sorted by whether to try again.
+
+A signed URL is a credential, so no message here holds a URL's query or the text of a library's exception.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from deltafin.errors import DeltafinError
+from deltafin.hub.address import origin
+
+TIMEOUT_S = 15.0  # of silence, after which a connection counts as dead
+CHUNK_BYTES = 1 << 20
+_POOLED_CONNECTIONS = 32
+_MAX_REDIRECTS = 10
+_LINK_HEADERS = ("X-Repo-Commit", "X-Linked-Size", "X-Linked-Etag")
+
+
+class Retry(Exception):
+    """A failure that may pass. The message is a clause such as "answered 503"."""
+
+
+class Outage(Retry):
+    """The network or the server is down, which is worth waiting out."""
+
+
+class RateLimited(Retry):
+    def __init__(self, wait_s: float | None) -> None:
+        super().__init__("is limiting requests")
+        self.wait_s = wait_s
+
+
+@dataclass
+class Reply:
+    response: requests.Response
+    url: str  # where the redirects ended
+    linked: dict[str, str]  # what the Hub said of the file on the way; its CDN does not repeat that
+
+
+class Transport:
+    """`authorization` goes to the origin of `home` and nowhere else."""
+
+    def __init__(self, home: str, authorization: str | None) -> None:
+        self.home = origin(home)
+        self.has_answered = False
+        self._authorization = authorization
+        # A bare adapter, because a Session would follow redirects, keep cookies and send logins from ~/.netrc.
+        self._adapter = HTTPAdapter(pool_maxsize=_POOLED_CONNECTIONS)
+        self._options: dict[object, Mapping[str, Any]] = {}
+
+    def request(self, method: str, url: str, byte_range: str | None = None) -> Reply:
+        """Follow redirects. A HEAD stops at one that describes the file, since its target may be signed for GET."""
+        linked: dict[str, str] = {}
+        for _ in range(_MAX_REDIRECTS):
+            response = self._send(method, url, byte_range)
+            linked = {name: response.headers[name] for name in _LINK_HEADERS if name in response.headers} | linked
+            if not response.is_redirect:
+                self._raise_if_busy(response)
+                self.has_answered = True
+                return Reply(response, url, linked)
+            self.excerpt(response)
+            url = _redirect_target(url, response.headers["Location"])
+            if method == "HEAD" and "X-Linked-Size" in linked:
+                self.has_answered = True
+                return Reply(response, url, linked)
+        raise Retry("redirects in a circle")
+
+    def excerpt(self, response: requests.Response) -> str:
+        """Finish with a reply that holds no file, and return the start of its text, fit to print."""
+        with response, contextlib.suppress(Outage), _network_errors():
+            text = response.raw.read(4096).decode(errors="replace")
+            secrets = [(self._authorization or "").partition(" ")[2], *re.split("[&=]", urlsplit(response.url).query)]
+            for secret in secrets:
+                text = text.replace(secret, "...") if len(secret) > 5 else text
+            return " ".join(re.sub(r"<[^>]*>|\?\S+|[^ -~]", " ", text).split())[:160]
+        return ""
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    def _send(self, method: str, url: str, byte_range: str | None) -> requests.Response:
+        headers = {"User-Agent": "deltafin", "Accept-Encoding": "identity"}  # with gzip, a CDN may ignore Range
+        if byte_range:
+            headers["Range"] = byte_range
+        if self._authorization and origin(url) == self.home:
+            headers["Authorization"] = self._authorization
+        request = requests.PreparedRequest()
+        request.prepare_method(method)
+        request.prepare_headers(headers)
+        request.url = url  # as given: requoting it would break a signature
+        if origin(url) not in self._options:  # proxies and certificates, from the usual variables
+            self._options[origin(url)] = requests.Session().merge_environment_settings(url, {}, True, None, None)
+        with _network_errors():
+            return self._adapter.send(request, timeout=TIMEOUT_S, **self._options[origin(url)])
+
+    def _raise_if_busy(self, response: requests.Response) -> None:
+        status = response.status_code
+        if status == 429:
+            self.has_answered = True
+            self.excerpt(response)
+            reset = re.search(r"\bt=(\d{1,6})", response.headers.get("RateLimit", ""))
+            reset = reset or re.fullmatch(r"(\d{1,6})", response.headers.get("Retry-After", ""))
+            raise RateLimited(float(reset[1]) if reset else None)
+        if status == 408 or (status >= 500 and status != 501):
+            self.excerpt(response)
+            raise Outage(f"answered {status}")
+
+
+def body(response: requests.Response) -> Iterator[bytes]:
+    with _network_errors():
+        while chunk := response.raw.read(CHUNK_BYTES, decode_content=False):
+            yield chunk
+
+
+def _redirect_target(url: str, location: str) -> str:
+    with contextlib.suppress(ValueError):
+        target = urljoin(url, location)
+        scheme, host, _ = origin(target)
+        if scheme in ("http", "https") and host:
+            return target
+    raise Retry("redirects to something that is not a web address")
+
+
+@contextlib.contextmanager
+def _network_errors() -> Iterator[None]:
+    try:
+        yield
+    except (requests.exceptions.InvalidSchema, requests.exceptions.InvalidURL):
+        raise DeltafinError(
+            "The address or the proxy cannot be used; check K3_HF_HOST, HTTPS_PROXY and ALL_PROXY "
+            "(a SOCKS proxy needs `pip install pysocks`)."
+        ) from None
+    except requests.exceptions.ProxyError:
+        raise Outage("cannot be reached through the proxy") from None
+    except requests.exceptions.SSLError:
+        raise Outage("gives no valid HTTPS connection") from None
+    except (requests.Timeout, urllib3.exceptions.TimeoutError):
+        raise Outage("does not answer") from None
+    except (OSError, urllib3.exceptions.HTTPError):
+        raise Outage("cannot be reached") from None

@@ -1,0 +1,157 @@
+"""Adopting a Hugging Face download where it lies. It is read once, to record checksums, and never written to."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.header import REFETCH, ShardMap
+from deltafin.checkpoint.layout import expert_bytes
+from deltafin.checkpoint.weights import Span
+from deltafin.console import progress, warn
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
+from deltafin.install import filesystem, locks, records, shards
+from deltafin.install.drives import Drives
+from deltafin.install.manifest import FOLDER, Manifest, ShardRecord
+from deltafin.install.move import move_into_place
+from deltafin.install.pipeline import DISK_READERS, Slot, in_order
+from deltafin.install.store import LAYOUT_NAME, SMALL_FILES, AdoptedInstall, Install, sums_name
+from deltafin.kernels import native
+from deltafin.settings import Settings, command_line
+from deltafin.storage.reader import Reader
+
+
+def adopt(settings: Settings, folder: Path, same_weights: bool = False) -> Install:
+    """Make `folder` the install. With `same_weights`, refuse a shard that differs from when it was first adopted."""
+    source = FolderWeights(find_snapshot(folder))
+    if settings.meta_dir.resolve().is_relative_to(source.folder.resolve()):
+        raise DeltafinError(f"{source.folder} is never written to; set DELTAFIN_ROOT to a folder outside it.")
+    if settings.expert_dirs:
+        warn("K3_EXPERT_DIRS is ignored, since an adopted folder is read where it lies.")
+    filesystem.prepare(settings.meta_dir)
+    with locks.working_on(settings, locks.DOWNLOAD, locks.CONVERT):
+        old = Manifest.load(settings) or Manifest()
+        if old.mode not in (None, FOLDER):
+            raise DeltafinError(
+                f"{settings.root} holds a downloaded install already; set DELTAFIN_ROOT to another folder for --from."
+            )
+        manifest = Manifest(FOLDER, folder=source.folder, spine_dir=old.spine_dir, former_dirs=old.former_dirs)
+        manifest.revision = source.folder.name if re.fullmatch(r"[0-9a-f]{40}", source.folder.name) else None
+        sums = _record_shards(settings, manifest, source, same_weights)
+        _copy_small_files(settings, manifest, source.folder)
+        manifest.checkpoint = records.digest([manifest.files["config.json"], sums])
+        manifest.save(settings)
+        install = AdoptedInstall(settings, manifest, Drives.wanted(settings, manifest).claim(settings, manifest))
+        if old.mode == FOLDER and old.checkpoint and old.checkpoint != manifest.checkpoint:
+            warn("these weights differ from those adopted before, so any int8 spine made from those is deleted.")
+            install.int8.remove(old.checkpoint[: len(install.tag)])
+        move_into_place(install)
+        return install
+
+
+def find_snapshot(folder: Path) -> Path:
+    """`folder` itself or, given a model's folder in the Hugging Face cache, its current snapshot."""
+    if (folder / "config.json").exists():
+        return folder
+    snapshots = [name for name in filesystem.names_in(folder / "snapshots") if not name.startswith(".")]
+    with contextlib.suppress(OSError, ValueError):
+        main = (folder / "refs" / "main").read_text().strip()
+        snapshots = [main] if main in snapshots else snapshots
+    if len(snapshots) > 1:
+        raise DeltafinError(f"{folder} holds several revisions; give one of the folders in {folder / 'snapshots'}.")
+    return folder / "snapshots" / snapshots[0] if snapshots else folder
+
+
+def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights, same_weights: bool) -> list[str]:
+    """Write each shard's checksums and the layout, and return a digest of each shard's checksums."""
+    (settings.meta_dir / "shards").mkdir(exist_ok=True)
+    filesystem.remove_leftovers(settings.meta_dir / "shards")
+    digests = []
+    with progress("Recording checksums", sum(shard.size for shard in source.shards)) as bar:
+        for shard in source.shards:
+            path, record_path = source.folder / shard.name, settings.meta_dir / sums_name(shard.name)
+            sha256, stamp, record = _published_sha256(path), _stamp(path), {}
+            with contextlib.suppress(DeltafinError):
+                record = records.read_record(record_path, "")
+            if record.get("stamp") == stamp and record["sha256"] == sha256:
+                bar.total -= shard.size
+            else:
+                sums = _read_sums(settings, source.config, shard, path, sha256, bar)
+                if same_weights and record and sums != record["sums"]:
+                    raise DeltafinError(
+                        f"{path} has changed since it was adopted; {REFETCH}, or accept it as it is with "
+                        f"`{command_line('setup')} --from`."
+                    )
+                record = {"stamp": stamp, "sha256": sha256, "sums": sums}
+                records.write_record(record_path, record)
+            digests.append(records.digest(record["sums"]))
+            manifest.shards[shard.name] = ShardRecord(shard.size, sha256, seal=digests[-1] if sha256 else None)
+            manifest.files[sums_name(shard.name)] = records.file_digest(record_path) or ""
+    records.write_record(settings.meta_dir / LAYOUT_NAME, {"shards": [shard.to_json() for shard in source.shards]})
+    manifest.files[LAYOUT_NAME] = records.file_digest(settings.meta_dir / LAYOUT_NAME) or ""
+    return digests
+
+
+def _read_sums(
+    settings: Settings, config: ModelConfig, shard: ShardMap, path: Path, sha256: str | None, bar: tqdm
+) -> dict[str, Any]:
+    """One pass through the shard, in order, for the checksum of every part and the sha256 of the whole."""
+    crc32c, digest, length = native.load(settings).crc32c, hashlib.sha256(), expert_bytes(config)
+    tensors = [tensor for _, tensor in shards.spine_tensors(config, shard, path.parent)]
+    rest = shards.rest_runs(config, shard)
+    runs = rest + [(block.span.offset, block.span.length) for tensor in tensors for block in tensor.blocks]
+    runs += [(offset, length) for offsets in shard.experts.values() for offset in offsets]
+
+    def read(run: tuple[int, int], slot: Slot) -> tuple[int, memoryview, int]:
+        data = slot.read(reader, Span(path, *run))
+        return run[0], data, crc32c(data)
+
+    reader, crcs = Reader(crc32c, REFETCH), {}
+    with in_order(read, sorted(runs), DISK_READERS) as results:
+        for offset, data, crc in results:
+            crcs[offset] = crc
+            if sha256:
+                digest.update(data)
+            bar.update(len(data))
+    if sha256 and digest.hexdigest() != sha256:
+        raise DeltafinError(f"{path} does not match the sha256 it was published with; {REFETCH}.")
+    return {
+        "tensors": {t.spec.name: [t.block_rows, [crcs[block.span.offset] for block in t.blocks]] for t in tensors},
+        "experts": {str(layer): [crcs[offset] for offset in offsets] for layer, offsets in shard.experts.items()},
+        "rest": [crcs[offset] for offset, _ in rest],
+    }
+
+
+def _published_sha256(path: Path) -> str | None:
+    """The cache names a blob by its sha256, and `hf download --local-dir` notes it beside the files."""
+    names = [os.path.basename(os.readlink(path))] if path.is_symlink() else []
+    with contextlib.suppress(OSError, ValueError):
+        names += (path.parent / ".cache/huggingface/download" / f"{path.name}.metadata").read_text().split()[1:2]
+    return next((name for name in names if re.fullmatch(r"[0-9a-f]{64}", name)), None)
+
+
+def _stamp(path: Path) -> list[Any]:
+    """Equal for a shard that has only moved, so that it need not be read again."""
+    stat = path.stat()
+    with open(path, "rb") as file:
+        offset, length = shards.sample_run(stat.st_size)
+        return [stat.st_size, stat.st_mtime_ns, hashlib.sha256(os.pread(file.fileno(), length, offset)).hexdigest()]
+
+
+def _copy_small_files(settings: Settings, manifest: Manifest, folder: Path) -> None:
+    for name in SMALL_FILES:
+        copy = settings.meta_dir / name
+        if not (folder / name).is_file():
+            copy.unlink(missing_ok=True)
+            continue
+        with open(folder / name, "rb") as original, atomic_write(copy) as file:
+            shutil.copyfileobj(original, file)
+        manifest.files[name] = records.file_digest(copy) or ""

@@ -1,0 +1,139 @@
+"""The experts on disk: a file for each, holding its raw span of the shard, in a folder for each layer.
+
+A file's name gives its expert, its CRC32C and whether it may be evicted. So one rename records all there is to know,
+one listing finds a layer's experts, and several processes can share the folders with no lock.
+"""
+
+import contextlib
+import math
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.weights import Span
+from deltafin.files import atomic_write
+from deltafin.install import filesystem
+from deltafin.install.drives import Drives
+
+KEPT, CACHED, DAMAGED = "bin", "cached", "damaged"
+_NAME = re.compile(rf"([0-9]{{1,5}})\.([0-9a-f]{{8}})\.({KEPT}|{CACHED}|{DAMAGED})")
+_LISTING_LIFE_S = 1.0  # a missing expert may have been added by another process since
+
+
+class ExpertFile(NamedTuple):
+    folder: Path
+    expert: int
+    crc32c: int
+    kind: str
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.expert:03d}.{self.crc32c:08x}.{self.kind}"
+
+
+class ExpertStore:
+    """`tag` keeps other checkpoints' files apart. Every method may be called from any thread."""
+
+    def __init__(self, config: ModelConfig, tag: str, drives: Drives) -> None:
+        self.expert_bytes = layout.expert_bytes(config)
+        self._config = config
+        self._tag = tag
+        self._drives = drives
+        self._listings: dict[int, tuple[float, dict[int, ExpertFile]]] = {}
+
+    def folder_name(self, layer: int) -> str:
+        return f"layer-{layer:02d}.{self._tag}.noindex"  # Spotlight skips a folder whose name ends so
+
+    def folders(self, layer: int) -> list[Path]:
+        return [parent / self.folder_name(layer) for parent in self._drives.expert_folders()]
+
+    def home(self, layer: int, expert: int) -> Path:
+        return self._drives.expert_home(expert) / self.folder_name(layer)
+
+    def files(self, layer: int) -> list[ExpertFile]:
+        """All that is on disk now, damaged files and second copies included."""
+        return [
+            ExpertFile(folder, int(name[1]), int(name[2], 16), name[3])
+            for folder in self.folders(layer)
+            for name in map(_NAME.fullmatch, filesystem.names_in(folder))
+            if name and int(name[1]) < self._config.experts
+        ]
+
+    def listing(self, layer: int) -> dict[int, ExpertFile]:
+        """The usable file of each expert that has one now."""
+        files = self.files(layer)
+        usable = {file.expert: file for kind in (CACHED, KEPT) for file in files if file.kind == kind}
+        self._listings[layer] = time.monotonic(), dict(usable)
+        return usable
+
+    def find(self, layer: int, expert: int) -> ExpertFile | None:
+        """Quick, so the file may have gone since."""
+        listed_at, usable = self._listings.get(layer, (-math.inf, {}))
+        if expert not in usable and time.monotonic() - listed_at > _LISTING_LIFE_S:
+            usable = self.listing(layer)
+        return usable.get(expert)
+
+    def span(self, file: ExpertFile) -> Span:
+        return Span(file.path, 0, self.expert_bytes, file.crc32c)
+
+    def write(self, layer: int, expert: int, data: memoryview, crc32c: int, kind: str) -> ExpertFile:
+        file = ExpertFile(self.make_home(layer, expert), expert, crc32c, kind)
+        with atomic_write(file.path) as output:
+            output.write(data)
+        self._remember(layer, file)
+        return file
+
+    def make_home(self, layer: int, expert: int) -> Path:
+        self._drives.check()
+        home = self.home(layer, expert)
+        home.parent.mkdir(exist_ok=True)  # never its parents, which would stand in for an unplugged drive
+        home.mkdir(exist_ok=True)
+        return home
+
+    def relabel(self, layer: int, file: ExpertFile, kind: str) -> None:
+        """If another process has just evicted the file, it is simply missing."""
+        self._forget(layer, file)
+        with contextlib.suppress(FileNotFoundError):
+            file.path.replace(file._replace(kind=kind).path)
+            if kind != DAMAGED:
+                self._remember(layer, file._replace(kind=kind))
+
+    def delete(self, layer: int, file: ExpertFile) -> None:
+        self._forget(layer, file)
+        file.path.unlink(missing_ok=True)
+
+    def tidy(self, layer: int) -> None:
+        """Drop leftovers and second copies, and set aside files of the wrong size."""
+        for folder in self.folders(layer):
+            filesystem.remove_leftovers(folder)
+        for file in self.files(layer):
+            with contextlib.suppress(FileNotFoundError):
+                if file.kind != DAMAGED and file.path.stat().st_size != self.expert_bytes:
+                    self.relabel(layer, file, DAMAGED)
+        self.drop_spares(layer)
+
+    def drop_spares(self, layer: int) -> None:
+        usable = self.listing(layer)
+        for file in self.files(layer):
+            best = usable.get(file.expert, file)
+            if file.kind != best.kind or (file != best and not _is_same_file(file.path, best.path)):
+                self.delete(layer, file)
+
+    def _remember(self, layer: int, file: ExpertFile) -> None:
+        if layer in self._listings:
+            self._listings[layer][1][file.expert] = file
+
+    def _forget(self, layer: int, file: ExpertFile) -> None:
+        if layer in self._listings and self._listings[layer][1].get(file.expert) == file:
+            self._listings[layer][1].pop(file.expert, None)
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    """Two of the install's folders may be one folder, through a link. When in doubt, nothing is a spare."""
+    try:
+        return one.samefile(other)
+    except OSError:
+        return True

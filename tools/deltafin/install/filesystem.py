@@ -1,0 +1,103 @@
+"""What the filesystem under a folder can take, found out before hours are spent on it."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from deltafin.console import size, warn
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
+
+_UNJOURNALED = {"exfat": "exFAT", "vfat": "FAT", "msdos": "FAT", "fuseblk": "exFAT or NTFS through FUSE"}
+_MOUNT_PARENTS = re.compile(r"/(Volumes|mnt|media(/[^/]+)?|run/media(/[^/]+)?)")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def require_room(path: Path, nbytes: int, keep_free: int = 0) -> None:
+    lacking = nbytes + keep_free - free_bytes(path)
+    if lacking > 0:
+        floor = f" or lower --min-free-gb, which keeps {size(keep_free)} free" if keep_free else ""
+        raise DeltafinError(
+            f"The drive of {path} has too little space to go on; free at least {size(lacking)}{floor}, "
+            "then run the same command, which keeps what is done."
+        )
+
+
+def refuse_unmounted(path: Path) -> None:
+    """Making a folder where a volume should be would fill the start-up disk in its place."""
+    found = nearest_existing(path)
+    among_volumes = found != path and _MOUNT_PARENTS.fullmatch(str(found)) and not os.path.ismount(found)
+    if among_volumes or not found.exists():
+        volume = found / path.relative_to(found).parts[0] if among_volumes else found
+        raise DeltafinError(f"The volume {volume} is not there; connect it, or create that folder, and try again.")
+
+
+def prepare(folder: Path) -> None:
+    """Make `folder`, and try in it what an install does: write, sync, rename and read back."""
+    refuse_unmounted(folder)
+    probe, content = folder / f".probe-{os.getpid()}", os.urandom(4096)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(probe) as file:
+            file.write(content)
+        problem = None if probe.read_bytes() == content else "it returns other bytes than were written"
+        probe.unlink()
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise DeltafinError(f"Cannot write to {folder} ({problem}); free some space, or choose another folder.")
+    if kind := _UNJOURNALED.get(filesystem_type(folder.resolve(), _mount_table())):
+        warn(
+            f"{folder} is on {kind}, which works, but may lose files if it is unplugged while writing; "
+            "APFS or ext4 is safer and faster."
+        )
+    if sys.platform == "darwin":
+        (folder / ".metadata_never_index").touch()
+
+
+def filesystem_type(path: Path, mount_table: str) -> str:
+    """From the output of `mount`, in Linux's form or the Mac's."""
+    mounts = re.findall(r"^.+? on (/.*?)(?: type (\S+) \(| \((\w+)[,)])", mount_table, re.MULTILINE)
+    above = {Path(point): linux or mac for point, linux, mac in mounts if path.is_relative_to(point)}
+    return above[max(above, key=lambda point: len(point.parts))] if above else ""
+
+
+def _mount_table() -> str:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        command = "/sbin/mount" if sys.platform == "darwin" else "mount"
+        return os.fsdecode(subprocess.run([command], capture_output=True, timeout=10).stdout)
+    return ""
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what killed writers left half written."""
+    for name in names_in(folder):
+        if name.startswith(".") and name.endswith(".tmp"):
+            (folder / name).unlink(missing_ok=True)
+
+
+def bytes_under(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += 0 if name.startswith(".") else os.lstat(os.path.join(parent, name)).st_size
+    return total

@@ -1,0 +1,76 @@
+"""`k3-meta/manifest.json`: which checkpoint is installed, from where, and on which drives.
+
+It does not list the weights. What is present is whatever lies on disk under its final name.
+"""
+
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from deltafin.install.records import read_record, write_record
+from deltafin.settings import Settings, command_line
+
+MANIFEST_NAME = "manifest.json"
+FULL, STREAM, FOLDER = "full", "stream", "folder"
+
+
+@dataclass
+class ShardRecord:
+    size: int
+    sha256: str | None  # as the source gives it
+    etag: str | None = None
+    sample: str | None = None  # the sha256 of a few bytes, to recognise the shard on a server that gives no hash
+    seal: str | None = None  # the digest of its parts' checksums, when they last added up to `sha256`
+    failed: bool = False  # they did not, and the repair has not finished
+
+
+@dataclass
+class Manifest:
+    mode: str | None = None  # None until weights are asked for
+    checkpoint: str | None = None  # a digest that names these weights; None until the metadata is complete
+    revision: str | None = None
+    host: str | None = None
+    path: str | None = None
+    pinned_path: str | None = None  # `path` with the commit in place of a branch
+    folder: Path | None = None  # an adopted download
+    spine_dir: Path | None = None
+    expert_dirs: list[Path] = field(default_factory=list)
+    former_dirs: list[Path] = field(default_factory=list)  # these may still hold files that are due to move
+    repairs: int = 0  # how often stored weights turned out to differ from the source's
+    files: dict[str, str] = field(default_factory=dict)  # path under k3-meta -> sha256
+    shards: dict[str, ShardRecord] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, settings: Settings) -> "Manifest | None":
+        path = settings.meta_dir / MANIFEST_NAME
+        if not path.exists():
+            return None
+        fix = f"delete it and run `{command_line('setup')}` as you did at first, which keeps the weights"
+        record = read_record(path, fix)
+
+        def place(text: str) -> Path:
+            return _after_move(Path(text), Path(record["root"]), settings.root)
+
+        values = _known(cls, record)
+        values |= {key: record[key] and place(record[key]) for key in ("folder", "spine_dir")}
+        values |= {key: [place(text) for text in record[key]] for key in ("expert_dirs", "former_dirs")}
+        values["shards"] = {name: ShardRecord(**_known(ShardRecord, each)) for name, each in record["shards"].items()}
+        return cls(**values)
+
+    def save(self, settings: Settings) -> None:
+        record = asdict(self) | {"root": str(settings.root)}
+        record |= {key: record[key] and str(record[key]) for key in ("folder", "spine_dir")}
+        record |= {key: [str(path) for path in record[key]] for key in ("expert_dirs", "former_dirs")}
+        write_record(settings.meta_dir / MANIFEST_NAME, record)
+
+
+def _known(kind: type, record: dict[str, Any]) -> dict[str, Any]:
+    """A later release may add keys without raising the version."""
+    return {spec.name: record[spec.name] for spec in fields(kind) if spec.name in record}
+
+
+def _after_move(path: Path, old_root: Path, root: Path) -> Path:
+    """Where a recorded path is now, given that it may have moved or been remounted along with the root."""
+    moved = Path(os.path.normpath(root / os.path.relpath(path, old_root)))
+    return moved if path.is_relative_to(old_root) or (moved.exists() and not path.exists()) else path

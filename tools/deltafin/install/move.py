@@ -1,0 +1,53 @@
+"""Moving files to where K3_SPINE_DIR and K3_EXPERT_DIRS now want them. None is deleted before its copy is synced."""
+
+import contextlib
+import errno
+import shutil
+from pathlib import Path
+
+from deltafin.console import progress
+from deltafin.files import atomic_write
+from deltafin.install import filesystem
+from deltafin.install.store import Install
+
+
+def misplaced(install: Install) -> list[tuple[Path, Path]]:
+    """Each file that is not where it belongs, with the folder that it belongs in."""
+    moves = [
+        (path, store.folders[0])
+        for store in (install.bf16, install.int8)
+        for unit in install.units
+        for path in store.paths(unit)
+        if path.parent != store.folders[0]
+    ]
+    for layer in install.config.moe_layers:
+        homes = [install.experts.home(layer, index) for index in range(len(install.drives.expert_dirs))]
+        files = [(file, homes[file.expert % len(homes)]) for file in install.experts.files(layer)]
+        moves += [(file.path, home) for file, home in files if file.folder != home]
+    return moves
+
+
+def move_into_place(install: Install) -> None:
+    moves = misplaced(install)
+    for path, folder in progress("Moving files", len(moves), "file", iterable=moves, disable=not moves):
+        install.drives.check()
+        folder.parent.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # a generation has just evicted it
+            _move(path, folder / path.name)
+    install.drives.check()
+    if install.manifest.former_dirs and all(map(install.drives.is_there, install.manifest.former_dirs)):
+        install.manifest.former_dirs = []
+        install.manifest.save(install.settings)
+
+
+def _move(path: Path, target: Path) -> None:
+    try:
+        path.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        filesystem.require_room(target.parent, path.stat().st_size)
+        with open(path, "rb") as original, atomic_write(target) as copy:
+            shutil.copyfileobj(original, copy, 8 << 20)
+        path.unlink()

@@ -1,0 +1,180 @@
+"""The steps of a download, in order: metadata, plan, spine, experts. Every step skips what is done."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.console import say, warn
+from deltafin.errors import DeltafinError
+from deltafin.install import filesystem, locks, spine
+from deltafin.install.adopt import adopt
+from deltafin.install.convert import convert_units
+from deltafin.install.download import Download
+from deltafin.install.drives import Drives
+from deltafin.install.layers import choose_layers
+from deltafin.install.manifest import FOLDER, FULL, STREAM, Manifest
+from deltafin.install.metadata import Metadata, peek_config
+from deltafin.install.move import misplaced, move_into_place
+from deltafin.install.plan import Plan, make_plan
+from deltafin.install.remote import Remote
+from deltafin.install.store import Install, not_installed
+from deltafin.settings import GB, Settings, command_line
+
+DEFAULT_KEEP_FREE = 100 * GB
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the user asked for."""
+
+    mode: str | None = None  # None: as recorded, or else by the free space
+    layers: Collection[int] | None = None  # only the experts of these, in an install that stays streaming
+    keep_free: int = DEFAULT_KEEP_FREE
+    meta_only: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    mode: str
+    layers: list[int]
+    plan: Plan
+    notes: list[str]
+
+    def lines(self) -> list[str]:
+        streaming = f"streaming, with the experts of {len(self.layers)} layers" if self.layers else "streaming"
+        return [f"Mode: {'full' if self.mode == FULL else streaming}", *self.plan.lines(), *self.notes]
+
+    def require_fit(self) -> None:
+        if self.mode == FULL:
+            self.plan.require_fit("a full install", "spread it with K3_EXPERT_DIRS, stream the experts, ")
+        else:
+            self.plan.require_fit("those layers" if self.layers else "a streaming install", "choose another drive, ")
+
+
+def preview(settings: Settings, order: Order) -> Choice:
+    """The plan, with nothing written and at most config.json downloaded."""
+    manifest = Manifest.load(settings) or Manifest()
+    _refuse_adopted(manifest)
+    drives = Drives.wanted(settings, manifest)
+    for folder in drives.in_use:
+        filesystem.refuse_unmounted(folder)
+    if manifest.checkpoint:
+        drives.check()
+        install = Install(settings, manifest, drives)
+        return _choose(settings, order, manifest, install.config, drives, install)
+    with contextlib.closing(Remote(settings, Manifest())) as remote:
+        return _choose(settings, order, manifest, peek_config(remote), drives, None)
+
+
+def set_up(settings: Settings, order: Order) -> Install:
+    manifest = Manifest.load(settings)
+    if manifest and manifest.folder and order.mode is None and order.layers is None:
+        return _refresh_adopted(settings, manifest)
+    _refuse_adopted(manifest or Manifest())
+    filesystem.prepare(settings.meta_dir)
+    with locks.working_on(settings, locks.DOWNLOAD):
+        manifest = Manifest.load(settings) or Manifest()
+        _refuse_adopted(manifest)
+        with contextlib.closing(Remote(settings, manifest)) as remote:
+            install = _install_metadata(settings, order, manifest, remote)
+            if not order.meta_only:
+                with install.drives.watching():
+                    _install_weights(install, order, remote)
+            return install
+
+
+def require_install(settings: Settings) -> Manifest:
+    manifest = Manifest.load(settings)
+    if manifest is None:
+        filesystem.refuse_unmounted(settings.root)
+        raise not_installed(settings)
+    return manifest
+
+
+def _install_metadata(settings: Settings, order: Order, manifest: Manifest, remote: Remote) -> Install:
+    drives = Drives.wanted(settings, manifest)
+    if manifest.checkpoint:
+        drives.check()
+        if remote.address.path != manifest.path:
+            warn(f"this install keeps the revision it began with, from {manifest.path}; another needs its own root.")
+    metadata = Metadata(settings, manifest, remote)
+    config = metadata.fetch_config()
+    if not order.meta_only and order.layers is None and (order.mode or manifest.mode) != STREAM:
+        fits = not make_plan(settings, config, drives, None, config.moe_layers, order.keep_free).shortfalls(True)
+        remote.whole_keep_free = order.keep_free if fits or manifest.checkpoint else None
+    metadata.fetch_others(config)
+    return Install(settings, manifest, drives.claim(settings, manifest))
+
+
+def _install_weights(install: Install, order: Order, remote: Remote) -> None:
+    settings, manifest = install.settings, install.manifest
+    install.bf16.tidy()
+    for layer in install.config.moe_layers:
+        install.experts.tidy(layer)
+    if manifest.former_dirs or misplaced(install):
+        with locks.working_on(settings, locks.CONVERT):
+            move_into_place(install)
+    choice = _choose(settings, order, manifest, install.config, install.drives, install)
+    if choice.plan.download_bytes:
+        say("\n".join(choice.lines()))
+    choice.require_fit()
+    manifest.mode = choice.mode
+    manifest.save(settings)
+    Download(install, remote, order.keep_free).run(choice.layers, choice.plan.download_bytes)
+    if remote.was_used and (remote.address.host, remote.address.path) != (manifest.host, manifest.path):
+        manifest.host, manifest.path, manifest.pinned_path = remote.address.host, remote.address.path, None
+        manifest.save(settings)
+    _mend_int8(install)
+
+
+def _choose(
+    settings: Settings, order: Order, manifest: Manifest, config: ModelConfig, drives: Drives, install: Install | None
+) -> Choice:
+    def choice(mode: str, layers: list[int], *notes: str) -> Choice:
+        plan = make_plan(settings, config, drives, install, layers, order.keep_free)
+        if plan.shortfalls(True) and not plan.shortfalls(False):
+            notes += (f"To have room for the int8 spine and a working cache as well, free {plan.to_free(True)}.",)
+        return Choice(mode, layers, plan, list(notes))
+
+    if order.layers is not None:
+        return choice(manifest.mode or STREAM, choose_layers(config, order.layers))
+    mode = order.mode or manifest.mode
+    if mode == STREAM:
+        return choice(STREAM, [])
+    full = choice(FULL, list(config.moe_layers))
+    if mode == FULL or not full.plan.shortfalls(True):
+        return full
+    return choice(STREAM, [], f"A full install does not fit; for that, free {full.plan.to_free(True)}.")
+
+
+def _mend_int8(install: Install) -> None:
+    """Convert again what was found damaged, or was made from bytes that have been repaired since."""
+
+    def spoiled() -> list[int]:
+        begun = [u for u in install.units if install.int8.paths(u) or install.int8.paths(u, spine.DAMAGED)]
+        return [unit for unit in begun if install.int8_file(unit) is None]
+
+    if spoiled():
+        with locks.working_on(install.settings, locks.CONVERT):
+            convert_units(install, spoiled())
+
+
+def _refresh_adopted(settings: Settings, manifest: Manifest) -> Install:
+    assert manifest.folder is not None
+    if not (manifest.folder / "config.json").exists():
+        raise DeltafinError(
+            f"The volume with {manifest.folder} is not there, and nothing is downloaded in its place; reconnect it, "
+            f"or give its new place to `{command_line('setup')} --from`."
+        )
+    install = adopt(settings, manifest.folder, same_weights=True)
+    _mend_int8(install)
+    return install
+
+
+def _refuse_adopted(manifest: Manifest) -> None:
+    if manifest.mode == FOLDER:
+        raise DeltafinError(
+            f"This install reads {manifest.folder} in place and has nothing to download; "
+            "set DELTAFIN_ROOT to another folder to download a copy."
+        )

@@ -1,0 +1,165 @@
+"""The spine on disk: a file for each unit, with its tensors in the order of use and then a table of their blocks.
+
+The table comes last, so a file is written from start to end with no holes, and it describes the file fully, so
+files stay readable when a later release chooses other block sizes.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.weights import StoredTensor
+from deltafin.files import atomic_write
+from deltafin.host import ALIGNMENT
+from deltafin.install import filesystem, records
+
+DAMAGED = ".damaged"
+_TRAILER = struct.Struct("<II8s")  # the table's length, its zlib CRC-32, and _MAGIC
+_MAGIC = b"K3SPINE\n"
+
+Crc = Callable[..., int]
+
+
+@dataclass(frozen=True)
+class SpineFile:
+    path: Path
+    tensors: list[StoredTensor]
+    made_from: str | None  # for int8: `checksum_digest` of the bf16 unit
+
+
+def checksum_digest(tensors: list[StoredTensor]) -> str:
+    return records.digest([tensor.checksums for tensor in tensors])
+
+
+def planned_tensors(config: ModelConfig, unit: int, spine: str) -> list[StoredTensor]:
+    """The unit as the config implies it, placed nowhere."""
+    specs = [(spec, spec.format_in(spine)) for spec in layout.unit_specs(config, unit)]
+    return [StoredTensor(spec, stored_as, Path(), 0, spec.block_rows(stored_as)) for spec, stored_as in specs]
+
+
+def file_bytes(config: ModelConfig, unit: int, spine: str) -> int:
+    """A little more than the unit's file takes."""
+    tensors = planned_tensors(config, unit, spine)
+    table = sum(256 + 12 * tensor.spec.shape[0] // tensor.block_rows for tensor in tensors)
+    return sum(tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors) + table
+
+
+class SpineStore:
+    """`folders` are searched in order, and new files go to the first. `tag` keeps other checkpoints' files apart."""
+
+    def __init__(self, config: ModelConfig, tag: str, folders: list[Path]) -> None:
+        self.folders = folders
+        self._config = config
+        self._tag = tag
+
+    def name(self, unit: int) -> str:
+        special = {layout.head_unit(self._config): "head", layout.embedding_unit(self._config): "embedding"}
+        return f"{special.get(unit, f'layer-{unit:02d}')}.{self._tag}.spine"
+
+    def paths(self, unit: int, suffix: str = "") -> list[Path]:
+        return [path for folder in self.folders if (path := folder / (self.name(unit) + suffix)).exists()]
+
+    def open(self, unit: int, suffix: str = "") -> SpineFile | None:
+        """None if the file is missing, cut short or has a damaged table."""
+        for path in self.paths(unit, suffix):
+            if table := _read_table(path):
+                tensors = []
+                for spec in layout.unit_specs(self._config, unit):
+                    entry = table["tensors"][spec.name]
+                    place = layout.Format(entry["format"]), path, entry["offset"], entry["block_rows"]
+                    tensors.append(StoredTensor(spec, *place, entry["crc32c"]))
+                return SpineFile(path, tensors, table["made_from"])
+        return None
+
+    @contextlib.contextmanager
+    def write(self, unit: int, crc32c: Crc, made_from: str | None = None) -> Iterator["SpineWriter"]:
+        self.folders[0].mkdir(exist_ok=True)
+        with atomic_write(self.folders[0] / self.name(unit)) as file:
+            writer = SpineWriter(file, crc32c)
+            yield writer
+            writer.finish(made_from)
+        for path in self.paths(unit)[1:] + self.paths(unit, DAMAGED):
+            path.unlink()
+
+    def tidy(self) -> None:
+        for folder in self.folders:
+            filesystem.remove_leftovers(folder)
+
+    def remove(self, tag: str | None = None) -> int:
+        """Delete every file of this checkpoint, or of the one with `tag`, and return how many bytes they held."""
+        self.tidy()
+        freed = 0
+        for folder in self.folders:
+            for path in list(folder.glob(f"[!.]*.{tag or self._tag}.spine*")):
+                freed += path.stat().st_size
+                path.unlink()
+        return freed
+
+
+class SpineWriter:
+    def __init__(self, file: IO[bytes], crc32c: Crc) -> None:
+        self._file = file
+        self._crc32c = crc32c
+        self._table: dict[str, Any] = {}
+
+    def add(self, tensor: StoredTensor, pieces: Iterator[Any]) -> None:
+        """Append a tensor in its format and blocks, taking as many `pieces` (buffers of bytes) as it holds."""
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        tensor = replace(tensor, offset=self._file.tell(), checksums=None)
+        checksums, piece = [], memoryview(b"")
+        for block in tensor.blocks:
+            crc, left = 0, block.span.length
+            while left:
+                piece = piece or memoryview(next(pieces)).cast("B")
+                head, piece = piece[:left], piece[left:]
+                crc = self._crc32c(head, crc)
+                left -= self._file.write(head)
+            checksums.append(crc)
+        self._table[tensor.spec.name] = {
+            "format": tensor.format.value,
+            "offset": tensor.offset,
+            "block_rows": tensor.block_rows,
+            "crc32c": checksums,
+        }
+
+    def finish(self, made_from: str | None) -> None:
+        table = json.dumps({"version": records.VERSION, "made_from": made_from, "tensors": self._table}).encode()
+        self._file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
+
+
+def padding_is_clean(spine_file: SpineFile) -> bool:
+    """Whether the bytes between tensors, which no checksum covers, are still zero."""
+    with open(spine_file.path, "rb") as file:
+        for before, after in zip(spine_file.tensors, spine_file.tensors[1:], strict=False):
+            end = before.offset + before.nbytes
+            if os.pread(file.fileno(), after.offset - end, end).strip(b"\0"):
+                return False
+    return True
+
+
+def _read_table(path: Path) -> dict[str, Any] | None:
+    try:
+        with open(path, "rb") as file:
+            file.seek(-_TRAILER.size, os.SEEK_END)
+            length, crc, magic = _TRAILER.unpack(file.read(_TRAILER.size))
+            if magic != _MAGIC or length > 64 << 20:
+                return None
+            file.seek(-_TRAILER.size - length, os.SEEK_END)
+            text = file.read(length)
+    except PermissionError:
+        raise
+    except OSError:
+        return None
+    if zlib.crc32(text) != crc:
+        return None
+    table = json.loads(text)
+    records.refuse_newer(table, path)
+    return table

@@ -1,0 +1,115 @@
+"""What is installed, from listings and tables alone: no weight is read and no expert's file is opened."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.console import size
+from deltafin.install import experts, filesystem, spine
+from deltafin.install.manifest import FOLDER, FULL, STREAM
+from deltafin.install.plan import download_time
+from deltafin.install.store import AdoptedInstall, Install, open_install
+from deltafin.settings import Settings, command_line
+
+_MODES = {FULL: "full", STREAM: "streaming", FOLDER: "adopted folder", None: "metadata only"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """How much of one part is present."""
+
+    count: int
+    total: int
+    bytes: int
+    missing_bytes: int
+
+    @property
+    def complete(self) -> bool:
+        return self.count == self.total
+
+
+@dataclass(frozen=True)
+class Status:
+    config: ModelConfig
+    root: Path
+    mode: str | None  # "full", "stream", "folder", or None after --meta-only
+    source: str  # a URL without credentials, or the adopted folder
+    revision: str | None
+    spine_dir: Path
+    expert_dirs: tuple[Path, ...]
+    spine: Share
+    int8: Share
+    experts: Share
+    cached_bytes: int  # the experts that may be evicted
+    shards_checked: int
+    shards: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.spine.bytes + self.int8.bytes + self.experts.bytes
+
+    @property
+    def complete(self) -> bool:
+        return self.experts.complete and (self.spine.complete or self.int8.complete)
+
+    def lines(self) -> list[str]:
+        meta, state = (filesystem.bytes_under(self.root / name) for name in ("k3-meta", "k3-state"))
+        cached = f", of which {size(self.cached_bytes)} is cache" if self.cached_bytes else ""
+        rows = {
+            "root": str(self.root),
+            "mode": f"{_MODES[self.mode]}, {'complete' if self.complete else 'incomplete'}",
+            "source": self.source,
+            "revision": self.revision or "not given by the source",
+            "metadata": size(meta),
+            "spine": f"{size(self.spine.bytes)}, {self.spine.count} of {self.spine.total} parts",
+            "int8 spine": f"{size(self.int8.bytes)}, {self.int8.count} of {self.int8.total} parts",
+            "experts": f"{size(self.experts.bytes)}, {self.experts.count:,} of {self.experts.total:,}{cached}",
+            "saved state": size(state),
+            "checked": f"{self.shards_checked} of {self.shards} shards against the source's sha256",
+        }
+        if self.spine_dir != self.root:
+            rows["spine in"] = str(self.spine_dir)
+        if self.mode != FOLDER and self.expert_dirs != (self.root,):
+            rows["experts in"] = ", ".join(map(str, self.expert_dirs))
+        if missing := self.spine.missing_bytes + self.experts.missing_bytes:
+            verb = "fetch" if self.spine.complete else "setup"
+            rows["to finish"] = f"{size(missing)}, {download_time(missing)}: {command_line(verb)}"
+        return [f"{name:<12} {value}" for name, value in rows.items()]
+
+
+def read_status(settings: Settings) -> Status | None:
+    """None if nothing is installed. Raises DeltafinError if a volume has gone or the metadata is damaged."""
+    install = open_install(settings)
+    return install and install_status(install)
+
+
+def install_status(install: Install) -> Status:
+    config, manifest, expert_bytes = install.config, install.manifest, install.experts.expert_bytes
+    total = config.experts * len(config.moe_layers)
+    if isinstance(install, AdoptedInstall):
+        install.check_folder()
+        count, cached = total, 0
+    else:
+        kinds = [file.kind for layer in config.moe_layers for file in install.experts.listing(layer).values()]
+        count, cached = len(kinds), kinds.count(experts.CACHED)
+    return Status(
+        config=config,
+        root=install.settings.root,
+        mode=manifest.mode,
+        source=str(manifest.folder or f"{manifest.host}{manifest.path}"),
+        revision=manifest.revision,
+        spine_dir=install.drives.spine_dir,
+        expert_dirs=(manifest.folder,) if manifest.folder else install.drives.expert_dirs,
+        spine=_spine_share(config, "bf16", [unit for unit in install.units if install.bf16_tensors(unit)]),
+        int8=_spine_share(config, "int8", [unit for unit in install.units if install.int8_file(unit)]),
+        experts=Share(count, total, count * expert_bytes, (total - count) * expert_bytes),
+        cached_bytes=cached * expert_bytes,
+        shards_checked=sum(record.seal is not None for record in manifest.shards.values()),
+        shards=len(manifest.shards),
+    )
+
+
+def _spine_share(config: ModelConfig, kind: str, present: list[int]) -> Share:
+    sizes = [sum(t.nbytes for t in spine.planned_tensors(config, unit, kind)) for unit in range(config.layers + 2)]
+    have = sum(sizes[unit] for unit in present)
+    return Share(len(present), len(sizes), have, sum(sizes) - have)

@@ -1,0 +1,187 @@
+"""An install as it lies on disk, whether it was downloaded or adopted."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.header import ShardMap
+from deltafin.checkpoint.weights import Span, StoredTensor
+from deltafin.errors import DeltafinError
+from deltafin.install import records, shards
+from deltafin.install.drives import Drives
+from deltafin.install.experts import ExpertStore
+from deltafin.install.manifest import FOLDER, Manifest
+from deltafin.install.shards import Part
+from deltafin.install.spine import SpineFile, SpineStore, checksum_digest
+from deltafin.kernels import native
+from deltafin.settings import Settings, command_line
+from deltafin.storage.reader import Reader
+
+LAYOUT_NAME = "layout.json"
+TEXT_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model")
+CODE_FILES = ("modeling_kimi_linear.py", "configuration_kimi_k3.py")
+SMALL_FILES = (*TEXT_FILES, *CODE_FILES, "LICENSE")
+
+
+def rerun_setup() -> str:
+    return f"run `{command_line('setup')}`"
+
+
+def rest_name(shard: str) -> str:
+    return f"shards/{shard}.rest"
+
+
+def sums_name(shard: str) -> str:
+    return f"shards/{shard}.sums"
+
+
+def open_install(settings: Settings) -> "Install | None":
+    """None if there is no install, or its metadata is unfinished. Raises if one of its volumes is not there."""
+    manifest = Manifest.load(settings)
+    if manifest is None or manifest.checkpoint is None:
+        return None
+    drives = Drives.for_reading(settings, manifest)
+    drives.check()
+    return make_install(settings, manifest, drives)
+
+
+def make_install(settings: Settings, manifest: Manifest, drives: Drives) -> "Install":
+    return (AdoptedInstall if manifest.mode == FOLDER else Install)(settings, manifest, drives)
+
+
+def not_installed(settings: Settings) -> DeltafinError:
+    return DeltafinError(f"No model is installed in {settings.root}; {rerun_setup()}, or set DELTAFIN_ROOT to one.")
+
+
+class Install:
+    def __init__(self, settings: Settings, manifest: Manifest, drives: Drives) -> None:
+        assert manifest.checkpoint is not None
+        self.settings = settings
+        self.manifest = manifest
+        self.drives = drives
+        self.repair = f"run `{command_line('setup')} --verify`, then the same without --verify"
+        self.require_intact("config.json")
+        self.config = ModelConfig.load(settings.meta_dir)
+        self.tag = manifest.checkpoint[:12]
+        self.bf16 = SpineStore(self.config, self.tag, drives.spine_folders("bf16"))
+        self.int8 = SpineStore(self.config, self.tag, drives.spine_folders("int8"))
+        self.experts = ExpertStore(self.config, self.tag, drives)
+
+    @property
+    def units(self) -> range:
+        return layout.units(self.config)
+
+    @cached_property
+    def crc32c(self) -> Callable[..., int]:
+        return native.load(self.settings).crc32c
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.crc32c, self.repair)
+
+    def require_intact(self, name: str) -> None:
+        path = self.settings.meta_dir / name
+        if name in self.manifest.files and records.file_digest(path) != self.manifest.files[name]:
+            raise DeltafinError(f"{path} is {'damaged' if path.exists() else 'missing'}; {rerun_setup()}.")
+
+    @cached_property
+    def shards(self) -> list[ShardMap]:
+        self.require_intact(LAYOUT_NAME)
+        record = records.read_record(self.settings.meta_dir / LAYOUT_NAME, rerun_setup())
+        return [ShardMap.from_json(shard) for shard in record["shards"]]
+
+    @cached_property
+    def shard_of_layer(self) -> dict[int, ShardMap]:
+        return {layer: shard for shard in self.shards for layer in shard.experts}
+
+    def source_tensors(self, unit: int) -> list[StoredTensor]:
+        """The unit's tensors as they lie in the shards. Each path is a shard's bare name."""
+        return [self._source_tensors[spec.name] for spec in layout.unit_specs(self.config, unit)]
+
+    @cached_property
+    def _source_tensors(self) -> dict[str, StoredTensor]:
+        found = (shards.spine_tensors(self.config, shard, Path()) for shard in self.shards)
+        return {tensor.spec.name: tensor for tensors in found for _, tensor in tensors}
+
+    def bf16_tensors(self, unit: int) -> list[StoredTensor] | None:
+        file = self.bf16.open(unit)
+        return file.tensors if file else None
+
+    def int8_file(self, unit: int) -> SpineFile | None:
+        """None also if the unit was converted from bytes that have been repaired since."""
+        file = self.int8.open(unit)
+        source = file and self.bf16_tensors(unit)
+        return None if file and source and file.made_from != checksum_digest(source) else file
+
+    def locate_expert(self, layer: int, expert: int) -> Span | None:
+        file = self.experts.find(layer, expert)
+        return self.experts.span(file) if file else None
+
+    def count_experts(self, layer: int) -> int:
+        return len(self.experts.listing(layer))
+
+    def parts(self, shard: ShardMap) -> list[Part]:
+        for layer in shard.experts:
+            self.count_experts(layer)  # lists it afresh
+        units = {unit for unit, _ in shards.spine_tensors(self.config, shard, Path())}
+        stored = {tensor.spec.name: tensor for unit in units for tensor in self.bf16_tensors(unit) or []}
+        rest = self._rest_spans(shard, shards.rest_runs(self.config, shard))
+        return shards.shard_parts(self.config, shard, stored, self.locate_expert, rest)
+
+    def _rest_spans(self, shard: ShardMap, runs: list[tuple[int, int]]) -> list[Span]:
+        starts = accumulate((length for _, length in runs), initial=0)
+        path = self.settings.meta_dir / rest_name(shard.name)
+        return [Span(path, start, length) for start, (_, length) in zip(starts, runs, strict=False)]
+
+
+class AdoptedInstall(Install):
+    """The weights stay in the user's folder; their checksums, and any int8 spine, are under the root."""
+
+    def __init__(self, settings: Settings, manifest: Manifest, drives: Drives) -> None:
+        super().__init__(settings, manifest, drives)
+        assert manifest.folder is not None
+        self.folder = manifest.folder
+        self.repair = f"check the drive, or download that file into {self.folder} again"
+        self._sums: dict[str, dict[str, Any]] = {}
+
+    def check_folder(self) -> None:
+        absent = [name for name in self.manifest.shards if not (self.folder / name).exists()]
+        if len(absent) == len(self.manifest.shards):
+            raise DeltafinError(
+                f"The volume with {self.folder} is not there; reconnect it, or, if the folder has moved, "
+                f"run `{command_line('setup')} --from` with its new place."
+            )
+        for name, record in self.manifest.shards.items():
+            if name in absent or (self.folder / name).stat().st_size != record.size:
+                problem = "is missing" if name in absent else "has changed its size"
+                raise DeltafinError(f"{self.folder / name} {problem}; download it into that folder again.")
+
+    def sums(self, shard: str) -> dict[str, Any]:
+        if shard not in self._sums:
+            self.require_intact(sums_name(shard))
+            self._sums[shard] = records.read_record(self.settings.meta_dir / sums_name(shard), rerun_setup())["sums"]
+        return self._sums[shard]
+
+    def bf16_tensors(self, unit: int) -> list[StoredTensor]:
+        tensors = []
+        for source in self.source_tensors(unit):
+            block_rows, checksums = self.sums(source.path.name)["tensors"][source.spec.name]
+            tensors.append(replace(source, path=self.folder / source.path, block_rows=block_rows, checksums=checksums))
+        return tensors
+
+    def locate_expert(self, layer: int, expert: int) -> Span:
+        shard = self.shard_of_layer[layer]
+        checksum = self.sums(shard.name)["experts"][str(layer)][expert]
+        return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.expert_bytes, checksum)
+
+    def count_experts(self, layer: int) -> int:
+        return self.config.experts
+
+    def _rest_spans(self, shard: ShardMap, runs: list[tuple[int, int]]) -> list[Span]:
+        checksums = self.sums(shard.name)["rest"]
+        return [Span(self.folder / shard.name, *run, crc) for run, crc in zip(runs, checksums, strict=True)]

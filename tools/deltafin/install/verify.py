@@ -1,0 +1,160 @@
+"""Reading everything again. A damaged file is set aside under another name, which makes the next setup fetch it."""
+
+import contextlib
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tqdm import tqdm
+
+from deltafin.checkpoint.header import ShardMap
+from deltafin.checkpoint.weights import Span
+from deltafin.console import progress
+from deltafin.errors import DeltafinError
+from deltafin.install import experts, locks, records, spine
+from deltafin.install.manifest import FULL, Manifest
+from deltafin.install.pipeline import DISK_READERS, Slot, in_order
+from deltafin.install.shards import Part
+from deltafin.install.status import install_status
+from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, not_installed, open_install
+from deltafin.settings import Settings
+
+
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    bytes_read: int = 0
+    shards_matched: int = 0  # against the source's sha256
+    adopted: bool = False
+
+
+def seal(parts: list[Part]) -> str:
+    return records.digest([part.span and part.span.crc32c for part in parts])
+
+
+def set_aside(install: Install, path: Path) -> None:
+    """Metadata needs no mark, since setup always hashes it, and an adopted folder is never written to."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.parent in install.bf16.folders + install.int8.folders:
+            path.replace(path.with_name(path.name + spine.DAMAGED))
+        elif path.parent.parent in install.drives.expert_folders():
+            path.replace(path.with_suffix(f".{experts.DAMAGED}"))
+
+
+def verify(settings: Settings) -> Findings:
+    if Manifest.load(settings) is None:
+        raise not_installed(settings)
+    with locks.working_on(settings, locks.DOWNLOAD, locks.CONVERT):
+        install = open_install(settings)
+        if install is None:
+            raise not_installed(settings)
+        with install.drives.watching():
+            return _Verification(install).run()
+
+
+class _Verification:
+    def __init__(self, install: Install) -> None:
+        self._install = install
+        self._findings = Findings(adopted=isinstance(install, AdoptedInstall))
+        self._damaged: set[Path] = set()
+        self._bar = tqdm(disable=True)
+
+    def run(self) -> Findings:
+        install, folder = self._install, self._install.settings.meta_dir
+        if isinstance(install, AdoptedInstall):
+            install.check_folder()
+        broken = [name for name, sha in install.manifest.files.items() if records.file_digest(folder / name) != sha]
+        for name in broken:
+            self._report(folder / name, "is damaged" if (folder / name).exists() else "is missing")
+        if LAYOUT_NAME in broken or (broken and self._findings.adopted):
+            self._findings.problems.append("The weights cannot be checked until that is mended.")
+            return self._findings
+        self._report_absent()
+        with progress("Verifying", install_status(install).weight_bytes) as self._bar:
+            for shard in install.shards:
+                self._check_shard(shard)
+            for unit in install.units:
+                self._check_spine_files(unit)
+        install.drives.check()  # a drive that has gone is not a drive full of damage
+        for path in self._damaged:
+            set_aside(install, path)
+        return self._findings
+
+    def _report_absent(self) -> None:
+        install = self._install
+        for unit in install.units:
+            for path in install.bf16.paths(unit, spine.DAMAGED) + install.int8.paths(unit, spine.DAMAGED):
+                self._report(path, "was found damaged before")
+            absent = not install.bf16.paths(unit) and not install.bf16.paths(unit, spine.DAMAGED)
+            if absent and install.manifest.mode and not self._findings.adopted:
+                self._report(install.bf16.folders[0] / install.bf16.name(unit), "is missing")
+        for layer in install.config.moe_layers:
+            files, usable = install.experts.files(layer), install.experts.listing(layer)
+            for file in files:
+                if file.expert not in usable:
+                    self._report(file.path, f"(expert {file.expert} of layer {layer}) was found damaged before")
+            lacking = sorted(set(range(install.config.experts)) - {file.expert for file in files})
+            if lacking and install.manifest.mode == FULL:
+                named = ", ".join(map(str, lacking[:8])) + (f" and {len(lacking) - 8} more" if lacking[8:] else "")
+                self._report(install.experts.home(layer, lacking[0]), f"lacks experts of layer {layer}: {named}")
+
+    def _check_shard(self, shard: ShardMap) -> None:
+        install, record = self._install, self._install.manifest.shards[shard.name]
+        parts = install.parts(shard)
+        for part in parts:
+            if part.expert and part.span and not self._findings.adopted:
+                with contextlib.suppress(FileNotFoundError):
+                    if part.span.path.stat().st_size != part.length:
+                        self._report_damage(part.span.path, "has the wrong size")
+        spans = [part.span for part in parts if part.span]
+        sha256 = self._read(spans, hashing=record.sha256 is not None and len(spans) == len(parts))
+        rest_is_suspect = any(str(spans[0].path) in problem for problem in self._findings.problems)
+        if sha256 is not None and not rest_is_suspect:
+            record.failed = sha256 != record.sha256
+            record.seal = None if record.failed else seal(parts)
+            self._findings.shards_matched += not record.failed
+            with contextlib.suppress(OSError):  # a read-only drive can still be verified
+                install.manifest.save(install.settings)
+        if record.failed:
+            self._findings.problems.append(f"{shard.name} does not match the source's sha256.")
+
+    def _check_spine_files(self, unit: int) -> None:
+        for store in (self._install.bf16, self._install.int8):
+            file = store.open(unit)
+            if file is None:
+                for path in store.paths(unit):
+                    self._report_damage(path, "is cut short, or its table is damaged")
+                continue
+            if store is self._install.int8:  # bf16 blocks were read with their shards
+                self._read([block.span for tensor in file.tensors for block in tensor.blocks], hashing=False)
+            if not spine.padding_is_clean(file):
+                self._report_damage(file.path, "is damaged between two tensors")
+
+    def _read(self, spans: list[Span], hashing: bool) -> str | None:
+        """The sha256 of the spans, if it is wanted and all are good."""
+
+        def read(span: Span, slot: Slot) -> memoryview | None:
+            try:
+                return slot.read(self._install.reader, span)
+            except DeltafinError:
+                return None
+
+        digest = hashlib.sha256()
+        with in_order(read, spans, DISK_READERS) as results:
+            for span, data in zip(spans, results, strict=True):
+                hashing = hashing and data is not None
+                if data is None and span.path.exists():  # otherwise a generation has just evicted it
+                    self._report_damage(span.path, f"is damaged in the {span.length:,} bytes from {span.offset:,}")
+                elif data is not None and hashing:
+                    digest.update(data)
+                self._findings.bytes_read += span.length
+                self._bar.update(span.length)
+        return digest.hexdigest() if hashing else None
+
+    def _report_damage(self, path: Path, problem: str) -> None:
+        if path not in self._damaged:
+            self._damaged.add(path)
+            self._report(path, problem)
+
+    def _report(self, path: Path, problem: str) -> None:
+        self._findings.problems.append(f"{path} {problem}.")

@@ -1,0 +1,192 @@
+"""An install as the engine sees it. Experts that are not on disk are fetched from the install's source."""
+
+import concurrent.futures
+import contextlib
+import threading
+from functools import cached_property
+
+from tqdm import tqdm
+
+from deltafin.checkpoint.weights import Span, StoredTensor, Weights
+from deltafin.console import progress, size
+from deltafin.errors import Cancelled, DeltafinError
+from deltafin.install import experts, records
+from deltafin.install.cache import ExpertCache
+from deltafin.install.pipeline import in_background
+from deltafin.install.plan import download_time
+from deltafin.install.remote import Remote
+from deltafin.install.spine import checksum_digest
+from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, rerun_setup
+from deltafin.settings import command_line
+
+OUTAGE_S = 30.0  # how long a generation waits for the network
+
+
+class InstalledWeights(Weights):
+    def __init__(self, install: Install) -> None:
+        self._install = install
+        self._notices: list[str] = []
+        _require_usable(install)
+        self.config = install.config
+        self.folder = install.settings.meta_dir
+        self.repair = install.repair
+        self.label = str(install.manifest.folder or f"the install in {install.settings.root}")
+        self.spine, self._units = self._choose_spine()
+        spine_digests = [checksum_digest(tensors) for tensors in self._units]
+        manifest = install.manifest
+        self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine, spine_digests])
+        self._cache = ExpertCache(install)
+        self._cache.trim()
+        self._meter = _Meter()
+        self._remote_lock = threading.Lock()
+        self._remote: Remote | None = None
+
+    def tensors(self, unit: int) -> list[StoredTensor]:
+        return self._units[unit]
+
+    def locate_expert(self, layer: int, expert: int) -> Span | None:
+        if isinstance(self._install, AdoptedInstall):
+            return self._install.locate_expert(layer, expert)
+        file = self._install.experts.find(layer, expert)
+        if file and file.kind == experts.CACHED:
+            self._cache.touch(layer, file)
+        return file and self._install.experts.span(file)
+
+    def fetch_expert(self, layer: int, expert: int, into: memoryview, cancel: threading.Event) -> None:
+        if isinstance(self._install, AdoptedInstall):
+            self._install.check_folder()
+            return super().fetch_expert(layer, expert, into, cancel)
+        # On a thread and in a buffer of its own, so that a cancelled caller need not wait for a silent socket.
+        future = in_background(lambda: self._obtain(layer, expert, cancel))
+        while not concurrent.futures.wait([future], timeout=0.05).done:
+            if cancel.is_set():
+                raise Cancelled
+        into.cast("B")[:] = future.result()
+
+    def notices(self) -> list[str]:
+        missing, total = sum(self._missing_at_start), self.config.experts * len(self.config.moe_layers)
+        if not missing:
+            return self._notices
+        cost = missing * self._install.experts.expert_bytes
+        return [
+            *self._notices,
+            f"Streaming: {total - missing:,} of {total:,} experts ({100 * (total - missing) // total}%) are local, and "
+            f"the others are downloaded when needed. Finishing the install takes {size(cost)}, {download_time(cost)}: "
+            f"run `{command_line('fetch')}`.",
+        ]
+
+    def download_notice(self, tokens: int) -> str | None:
+        """Routing is taken as uniform. Real tokens share more experts than that, so this errs high."""
+        if not any(self._missing_at_start):
+            return None
+        touched = 1 - (1 - self.config.experts_per_token / self.config.experts) ** tokens
+        nbytes = touched * sum(self._missing()) * self._install.experts.expert_bytes
+        if not nbytes:
+            return None
+        prompt = f"{tokens:,} token{'s' * (tokens != 1)}"
+        return f"Reading {prompt} of prompt will download up to {size(nbytes)} of experts, {download_time(nbytes)}."
+
+    def close(self) -> None:
+        self._meter.close()
+        if self._remote is not None:
+            self._remote.close()
+            self._cache.trim()
+
+    @cached_property
+    def _missing_at_start(self) -> list[int]:
+        return self._missing()
+
+    def _missing(self) -> list[int]:
+        return [self.config.experts - self._install.count_experts(layer) for layer in self.config.moe_layers]
+
+    def _choose_spine(self) -> tuple[str, list[list[StoredTensor]]]:
+        install, wanted, convert = self._install, self._install.settings.spine, command_line("convert")
+        int8 = [] if wanted == "bf16" else [file.tensors for file in map(install.int8_file, install.units) if file]
+        if len(int8) == len(install.units):
+            if wanted == "auto":
+                self._notices.append("Using the int8 spine, since it is complete; K3_SPINE=bf16 runs the released one.")
+            return "int8", int8
+        if wanted == "int8":
+            state = "unfinished" if int8 else "not there"
+            raise DeltafinError(f"K3_SPINE=int8, but the int8 spine is {state}; run `{convert}`.")
+        if int8:
+            self._notices.append(f"Using the bf16 spine, since the int8 one is unfinished; `{convert}` finishes it.")
+        bf16 = [install.bf16_tensors(unit) or [] for unit in install.units]
+        if not all(bf16):
+            path = install.bf16.folders[0] / install.bf16.name(bf16.index([]))
+            raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
+        return "bf16", bf16
+
+    def _obtain(self, layer: int, expert: int, cancel: threading.Event) -> memoryview:
+        install = self._install
+        if (data := self._read_if_arrived(layer, expert)) is not None:
+            return data
+        install.drives.check()
+        shard = install.shard_of_layer[layer]
+        data = memoryview(bytearray(install.experts.expert_bytes))
+        with self._remote_lock:
+            remote = self._remote = self._remote or Remote(install.settings, install.manifest, OUTAGE_S)
+        self._meter.start(layer, len(data))
+        try:
+            remote.read(shard.name, shard.experts[layer][expert], data, cancel, self._meter.advance)
+        except DeltafinError as error:
+            raise DeltafinError(
+                f"Expert {expert} of layer {layer} is not on disk and cannot be fetched: {error}"
+            ) from None
+        finally:
+            self._meter.stop()
+        self._cache.add(layer, expert, data)
+        return data
+
+    def _read_if_arrived(self, layer: int, expert: int) -> memoryview | None:
+        """Another process may have fetched, renamed or moved it since the layer was listed."""
+        store = self._install.experts
+        if file := store.listing(layer).get(expert):
+            with contextlib.suppress(OSError):
+                data = file.path.read_bytes()
+                if len(data) == store.expert_bytes and self._install.crc32c(data) == file.crc32c:
+                    return memoryview(data)
+        return None
+
+
+def _require_usable(install: Install) -> None:
+    if isinstance(install, AdoptedInstall):
+        install.check_folder()
+    for name in TEXT_FILES:
+        install.require_intact(name)
+    for name, record in install.manifest.shards.items():
+        if record.failed:
+            raise DeltafinError(f"The stored {name} does not match the source's sha256; {rerun_setup()} to repair it.")
+
+
+class _Meter:
+    """One bar for all the fetches that overlap. It leaves the screen when the last has ended."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bar: tqdm | None = None
+        self._running = 0
+
+    def start(self, layer: int, nbytes: int) -> None:
+        with self._lock:
+            if self._bar is None:
+                self._bar = progress("", 0, leave=False, delay=0.5)
+            self._bar.total += nbytes
+            self._bar.set_description(f"Fetching experts of layer {layer}", refresh=False)
+            self._running += 1
+
+    def advance(self, nbytes: int) -> None:
+        with self._lock:
+            if self._bar is not None:
+                self._bar.update(nbytes)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._running -= 1
+        self.close(only_if_idle=True)
+
+    def close(self, only_if_idle: bool = False) -> None:
+        with self._lock:
+            if self._bar is not None and not (only_if_idle and self._running):
+                self._bar.close()
+                self._bar = None
