@@ -98,9 +98,19 @@ def shard_entries(config: ModelConfig) -> Iterator[tuple[str, list[Entry]]]:
         yield name, sorted(entries, key=lambda entry: (dtypes.index(entry.dtype), entry.name))
 
 
+def expert_entries(config: ModelConfig, layer: int, expert: int) -> list[Entry]:
+    """The six tensors of one expert's span, in order."""
+    return [
+        Entry(f"{layout.expert_prefix(layer, expert)}{m.key}.weight_{part}", "U8", (m.rows, m.columns // per_byte))
+        for m in layout.expert_matrices(config)
+        for part, per_byte in (("packed", 2), ("scale", MXFP4_GROUP))
+    ]
+
+
 def _shard_contents(config: ModelConfig) -> Iterator[list[Entry]]:
     for layer in range(config.layers):
-        yield _spine(config, layer) + (_experts(config, layer) if layer in config.moe_layers else [])
+        experts = range(config.experts if layer in config.moe_layers else 0)
+        yield _spine(config, layer) + [entry for n in experts for entry in expert_entries(config, layer, n)]
     yield _spine(config, layout.head_unit(config)) + _spine(config, layout.embedding_unit(config))
     yield [Entry("mm_projector.post_norm.weight", "BF16", (config.hidden_size,))]
     yield [Entry("vision_tower.encoder.final_layernorm.weight", "BF16", (16,))]
@@ -111,16 +121,6 @@ def _spine(config: ModelConfig, unit: int) -> list[Entry]:
     return [
         Entry(spec.name, spec.format.value, spec.shape, padding if spec.key.endswith("A_log") else 0)
         for spec in layout.unit_specs(config, unit)
-    ]
-
-
-def _experts(config: ModelConfig, layer: int) -> list[Entry]:
-    matrices = layout.expert_matrices(config)
-    return [
-        Entry(f"{layout.expert_prefix(layer, expert)}{m.key}.weight_{part}", "U8", (m.rows, m.columns // per_byte))
-        for expert in range(config.experts)
-        for m in matrices
-        for part, per_byte in (("packed", 2), ("scale", MXFP4_GROUP))
     ]
 
 

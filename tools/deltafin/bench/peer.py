@@ -1,0 +1,89 @@
+"""Deltafin against llama.cpp: the same weights, the same CPU threads, a process each, in turns.
+
+The slice is written as GGUF with a Q8_0 spine, and the two engines' logits are compared to show that they compute
+the same model. In memory, llama.cpp may repack its weights. Then each engine is held to half the file's size by a
+cgroup that counts the page cache too: llama.cpp maps the file, without repacking, and Deltafin plans for the limit
+that it finds.
+"""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from deltafin import host
+from deltafin.bench import cgroup, disk, gguf_export
+from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.llama import Llama
+from deltafin.bench.runner import UNTIMED_TOKENS, Runner
+from deltafin.bench.workbench import Workbench, model_bytes, require_memory
+from deltafin.bench.worker import Worker
+from deltafin.install.source import open_weights
+from deltafin.settings import GIB, Settings
+
+LEAST_LIMIT_BYTES = GIB  # Python and torch need this, however small the model
+LEAST_CORRELATION = 0.9  # llama.cpp rounds activations to 8 bits, which sometimes changes an expert
+NO_CGROUP = "No memory cgroup could be made (that needs Linux, and root or systemd), so the limited decode is missing."
+
+
+def measure(bench: Workbench) -> Findings:
+    require_memory(2 * model_bytes(bench.config, "int8"))
+    settings = bench.installed(spine="int8", device="cpu", threads=bench.settings.threads or host.default_threads())
+    path = bench.folder / "slice" / "peer.gguf"
+    with contextlib.closing(open_weights(settings)) as weights:
+        gguf_export.export(weights, path)
+    disk.evict(path.parent)
+    findings = Findings()
+    _in_memory(bench, settings, path, findings)
+    disk.evict(path.parent)  # pages that are cached already would not be charged to the limit
+    _limited(bench, settings, path, findings)
+    path.unlink()
+    return findings
+
+
+def _in_memory(bench: Workbench, settings: Settings, path: Path, findings: Findings) -> None:
+    sizes = bench.sizes
+    with Worker(Llama, path, settings.threads, True) as theirs, Worker(Runner, settings) as ours:
+        prompts = [bench.prompt(sizes.prefill_tokens) for _ in range(2)]  # these also load both engines
+        pairs = [(ours.call("logits", prompt), theirs.call("logits", prompt)) for prompt in prompts]
+        correlation = float(np.min([np.corrcoef(pair)[0, 1] for pair in pairs]))
+        if not correlation >= LEAST_CORRELATION:
+            findings.notes.append("The two engines' logits disagree, so they may not be doing the same work.")
+        findings.figures |= {"llama_cpp": theirs.call("describe"), "logit_correlation": correlation}
+        prefill_s, token_ms = _race(bench, ours, theirs, sizes.prefill_tokens, sizes.resident_tokens)
+    findings.figures |= {"prefill_s": prefill_s, "token_ms": token_ms}
+    findings.ratios |= {"decode_of_llama": _speedup(token_ms), "prefill_of_llama": _speedup(prefill_s)}
+
+
+def _limited(bench: Workbench, settings: Settings, path: Path, findings: Findings) -> None:
+    limit = max(LEAST_LIMIT_BYTES, path.stat().st_size // 2)
+    with cgroup.memory_limit(limit) as our_prefix, cgroup.memory_limit(limit) as their_prefix:
+        if our_prefix is None or their_prefix is None:
+            findings.notes.append(NO_CGROUP)
+            return
+        with (
+            Worker(Llama, path, settings.threads, False, prefix=their_prefix) as theirs,
+            Worker(Runner, settings, prefix=our_prefix) as ours,
+        ):
+            _, token_ms = _race(bench, ours, theirs, 1, bench.sizes.streamed_tokens)
+    findings.figures |= {"limit_gib": limit / GIB, "limited_token_ms": token_ms}
+    findings.ratios["limited_decode_of_llama"] = _speedup(token_ms)
+
+
+def _race(
+    bench: Workbench, ours: Worker, theirs: Worker, prompt_tokens: int, timed_tokens: int
+) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    """Each engine's seconds for the prompt, and its milliseconds a token, by round."""
+    prefill_s: dict[str, list[float]] = {"deltafin": [], "llama_cpp": []}
+    token_ms: dict[str, list[float]] = {"deltafin": [], "llama_cpp": []}
+    for _ in bench.sizes.rounds("Against llama.cpp", 50):
+        prompt = bench.prompt(prompt_tokens)
+        run = ours.call("decode", prompt, timed_tokens)
+        for name, seconds in (("deltafin", run.seconds), ("llama_cpp", theirs.call("replay", prompt, run.ids))):
+            prefill_s[name].append(seconds[0])
+            token_ms[name].append(1e3 * float(np.mean(seconds[UNTIMED_TOKENS:])))
+    return prefill_s, token_ms
+
+
+def _speedup(times: dict[str, list[float]]) -> float:
+    return median_ratio(times["llama_cpp"], times["deltafin"])

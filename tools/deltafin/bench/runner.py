@@ -1,0 +1,111 @@
+"""The real engine under a stopwatch.
+
+Tokens are sampled at temperature 1 from a fixed seed. Greedy text from random weights falls into loops, which
+would flatter both the expert cache and the drafter.
+"""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltafin import host
+from deltafin.checkpoint.weights import Weights
+from deltafin.console import progress
+from deltafin.engine.engine import Engine
+from deltafin.engine.request import Progress, Request, Sampling, Setup, Stats
+from deltafin.install.source import open_weights
+from deltafin.settings import Settings
+from deltafin.storage.plan import MemoryPlan
+
+SAMPLING = Sampling(temperature=1.0, seed=0)
+UNTIMED_TOKENS = 2  # the prompt gives one, and the next finds blocks that were read ahead while the drive was free
+_IDLE_S = 0.1
+
+
+@dataclass(frozen=True)
+class Run:
+    ids: list[int]
+    seconds: list[float]  # that each token took to come; the first includes the prompt
+    bytes_read: list[int]  # in the same intervals
+    expert_reads: list[int]
+    stats: Stats
+    profile: dict[str, float]  # of the last pass
+
+    @property
+    def token_s(self) -> float:
+        return statistics.fmean(self.seconds[UNTIMED_TOKENS:])
+
+    @property
+    def token_bytes_read(self) -> float:
+        return statistics.fmean(self.bytes_read[UNTIMED_TOKENS:])
+
+
+class Runner:
+    """Runs `weights`, or else the install. Arguments and results can be pickled, so it may live in a Worker."""
+
+    def __init__(self, settings: Settings, weights: Weights | None = None, cache_experts: bool = True) -> None:
+        self.engine = Engine(weights or open_weights(settings), settings, cache_experts=cache_experts)
+
+    def decode(self, prompt: Sequence[int], timed_tokens: int) -> Run:
+        return self.run(prompt, UNTIMED_TOKENS + timed_tokens)
+
+    def run(self, prompt: Sequence[int], tokens: int, branch_points: Sequence[int] = ()) -> Run:
+        runtime, ids = self.engine.runtime, []
+
+        def reading() -> tuple[float, int, int]:
+            return time.perf_counter(), runtime.drive.reader.bytes_read, runtime.model.experts.reads
+
+        def show(at: Progress) -> None:
+            if at.phase == "prefill":
+                bar.update(at.prompt_done + at.pass_tokens * at.layer // at.layers - bar.n)
+
+        request, readings = Request(prompt, tokens, SAMPLING, branch_points=branch_points), [reading()]
+        with (
+            progress("Prompt", len(prompt), "token", delay=5.0, leave=False) as bar,
+            self.engine.generate(request, on_progress=show) as generation,
+        ):
+            for token in generation:
+                readings.append(reading())
+                ids.append(token.id)
+        self._settle()
+        seconds, bytes_read, expert_reads = (np.diff(column).tolist() for column in zip(*readings, strict=True))
+        return Run(ids, seconds, bytes_read, expert_reads, generation.stats, dict(self.engine.profile))
+
+    def logits(self, prompt: Sequence[int]) -> np.ndarray:
+        """Of the token after `prompt`."""
+        return list(self.engine.forced_logits(prompt, len(prompt) - 1))[-1][-1]
+
+    def decoding_bytes(self, prompt: Sequence[int]) -> int:
+        """The process's size while it decodes after `prompt`, without the saved states that it keeps in memory."""
+        with self.engine.generate(Request(prompt, UNTIMED_TOKENS + 2, SAMPLING)) as generation:
+            for _ in range(UNTIMED_TOKENS + 1):
+                next(generation)
+            self.engine.runtime.saved.trim(0)
+            self.engine.runtime.release_memory()
+            generation.finish()
+            return host.resident_bytes()
+
+    def choices(self) -> tuple[Setup, MemoryPlan]:
+        return self.engine.setup, self.engine.plan
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _settle(self) -> None:
+        """Wait until the engine has stopped reading ahead, so that it slows nothing that is timed next."""
+        reader, seen = self.engine.runtime.drive.reader, -1
+        while self.engine.plan.streamed_bytes and seen != reader.bytes_read:
+            seen = reader.bytes_read
+            time.sleep(_IDLE_S)
+
+
+def decode_figures(runs: Sequence[Run]) -> dict[str, object]:
+    phases = {phase: 1e3 * statistics.median(run.profile[phase] for run in runs) for phase in runs[0].profile}
+    return {
+        "token_ms": [1e3 * run.token_s for run in runs],
+        "read_gb_per_token": [run.token_bytes_read / 1e9 for run in runs],
+        "phases_ms": phases,
+    }

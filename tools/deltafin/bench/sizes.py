@@ -1,0 +1,62 @@
+"""How large each measurement is."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from deltafin.checkpoint.synthetic import TINY_SIZES
+from deltafin.console import progress
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The two models are given as their differences from Kimi K3."""
+
+    slice: Mapping[str, Any] = field(
+        default_factory=lambda: {"num_hidden_layers": 4, "num_experts": 64, "vocab_size": 4096}
+    )
+    full: Mapping[str, Any] = field(default_factory=dict)
+    distinct_layers: int = 8  # of the full model's spine; the rest reuse these
+    distinct_experts: int = 512
+    small_budget_gb: float = 8.0
+
+    kernel_s: float = 20.0
+    kernel_bytes: int = 512 << 20  # of each format
+    most_rounds: int = 7
+    prefill_tokens: int = 64
+    resident_tokens: int = 8  # timed in each round
+    streamed_tokens: int = 4
+    drafted_tokens: int = 16
+    full_tokens: int = 2
+    contexts: tuple[int, int, int] = (400, 2000, 4000)  # short, the system prompt, long
+    message_tokens: int = 24
+    probe_bytes: int = 400 << 20  # of one try in the search for the best way to read
+
+    def rounds(self, description: str, allowed_s: float) -> Iterator[int]:
+        """Two rounds, then more for as long as another fits, so that a slow machine finishes too."""
+        started = time.monotonic()
+        with progress(description, self.most_rounds, "round", leave=False) as bar:
+            for done in range(self.most_rounds):
+                if done >= 2 and (time.monotonic() - started) * (done + 1) / done > allowed_s:
+                    return
+                yield done
+                bar.update()
+
+
+TINY = Sizes(
+    slice=TINY_SIZES,
+    full=TINY_SIZES | {"num_hidden_layers": 9, "num_experts": 32},
+    distinct_layers=4,
+    distinct_experts=5,
+    kernel_s=0.0,
+    kernel_bytes=1,
+    most_rounds=2,
+    prefill_tokens=32,
+    resident_tokens=3,
+    streamed_tokens=3,
+    drafted_tokens=8,
+    contexts=(40, 80, 160),
+    message_tokens=6,
+    probe_bytes=1 << 20,
+)

@@ -1,0 +1,136 @@
+"""Runs the sections, and gathers their findings into one report."""
+
+import gc
+import platform
+import time
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import deltafin
+from deltafin import host
+from deltafin.bench import context, full_size, kernels, resident, speculation, streamed, targets
+from deltafin.bench.findings import Findings, Unmeasurable
+from deltafin.bench.scratch import scratch_folder
+from deltafin.bench.sizes import TINY, Sizes
+from deltafin.bench.workbench import Workbench, model_bytes, slice_config, spine_of
+from deltafin.console import say, warn
+from deltafin.kernels import native
+from deltafin.settings import GB, GIB, Settings
+
+REPORT_VERSION = 1
+_TUNING = {"modeling", "spine", "device", "approx", "kernel", "threads", "ram_gb", "pin_layers", "pass_tokens"}
+_TUNING |= {"preload", "templates", "prefetch", "spec", "state_gb", "trace", "profile"}
+
+
+def _kernels(bench: Workbench) -> Findings:
+    figures = kernels.measure(bench.settings, bench.sizes.kernel_s, bench.sizes.kernel_bytes)
+    return Findings(ratios=figures.pop("ratios"), figures=figures)
+
+
+def _gpu(bench: Workbench) -> Findings:
+    if not (figures := bench.gpu_figures):
+        return Findings({"skipped": "no GPU is in use"})
+    ratios = {f"gpu_{stored}_t1_of_read": rates["share_of_read"] for stored, rates in figures["one_token"].items()}
+    return Findings(figures, ratios)
+
+
+def _download(bench: Workbench) -> Findings:
+    from deltafin.bench import download
+
+    return Findings(download.measure(bench.settings))
+
+
+def _convert(bench: Workbench) -> Findings:
+    """Once, from the drive to the drive, synced. The rate counts the bf16 bytes."""
+    done = bench.conversion
+    return Findings({"bf16_gb": done.bytes_read / GB, "convert_gb_s": done.bytes_read / done.seconds / GB})
+
+
+def _peer(bench: Workbench) -> Findings:
+    from deltafin.bench import peer
+
+    return peer.measure(bench)
+
+
+SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
+    "kernels": _kernels,
+    "gpu": _gpu,
+    "download": _download,
+    "convert": _convert,
+    "resident": resident.measure,
+    "streamed": streamed.measure,
+    "prefetch": streamed.measure_prefetch,
+    "speculation": speculation.measure,
+    "context": context.measure,
+    "peer": _peer,
+    "full-size": full_size.measure,
+}
+
+
+def run(settings: Settings, names: Collection[str], sizes: Sizes, parent: Path, report: dict[str, Any]) -> None:
+    """Fills `report` section by section, so that what is finished outlives an error or Ctrl-C."""
+    kernel = native.load(settings).choose(settings.kernel)
+    report |= {"version": REPORT_VERSION, "machine": _machine(settings, kernel), "sections": {}, "ratios": {}}
+    report |= {
+        "targets": {},
+        "notes": ["The shapes were tiny, so these figures mean nothing."] if sizes is TINY else [],
+    }
+    with host.keep_awake(), scratch_folder(parent, disk_bytes(names, sizes, spine_of(settings))) as folder:
+        bench = Workbench(settings, sizes, folder)
+        least = targets.least_values(kernel, on_gpu=bool(bench.gpu_figures))
+        for number, name in enumerate([name for name in SECTIONS if name in names], start=1):
+            say(f"== {name} ({number} of {len(names)})")
+            findings = _measure(name, bench)
+            report["sections"][name] = findings.figures
+            report["ratios"] |= findings.ratios
+            report["targets"] |= {ratio: least[ratio] for ratio in findings.ratios if ratio in least}
+            report["notes"] += findings.notes
+
+
+def disk_bytes(names: Collection[str], sizes: Sizes, spine: str) -> int:
+    """The most that the scratch folder holds at once. A quarter more allows for embeddings and saved states."""
+    config = slice_config(sizes)
+    slice_bytes = model_bytes(config, "bf16") + model_bytes(config, "int8", experts_per_layer=0)
+    needs = {
+        "kernels": 0,
+        "gpu": 0,
+        "peer": slice_bytes + model_bytes(config, "int8"),
+        "full-size": full_size.disk_bytes(sizes, spine),
+    }
+    return max(needs.get(name, slice_bytes) for name in names) * 5 // 4
+
+
+def _measure(name: str, bench: Workbench) -> Findings:
+    started = time.monotonic()
+    try:
+        findings = SECTIONS[name](bench)
+    except Unmeasurable as cause:
+        warn(f"skipping {name}: {cause}.")
+        return Findings({"skipped": str(cause)})
+    finally:
+        gc.collect()  # the next section's engine plans for the memory that it finds
+        host.release_free_memory()
+    findings.figures["section_s"] = time.monotonic() - started
+    return findings
+
+
+def _machine(settings: Settings, kernel: str) -> dict[str, Any]:
+    changed = {
+        spec.metadata["variable"]: getattr(settings, spec.name)
+        for spec in fields(settings)
+        if spec.name in _TUNING and getattr(settings, spec.name) != spec.default
+    }
+    return {
+        "deltafin": deltafin.__version__,
+        "system": platform.platform(),
+        "torch": torch.__version__,
+        "kernel": kernel,
+        "threads": settings.threads or host.default_threads(),
+        "memory_gib": host.total_memory_bytes() / GIB,
+        "spine": spine_of(settings),
+        **({"settings": changed} if changed else {}),
+    }

@@ -1,0 +1,41 @@
+"""A report as text. A figure that has several rounds is shown as their median and range."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from deltafin.bench.targets import TARGETS
+
+NAME_WIDTH = 32
+
+
+def lines(report: Mapping[str, Any]) -> Iterator[str]:
+    for title, figures in {"machine": report["machine"], **report["sections"]}.items():
+        yield title
+        yield from _figures(figures, "  ")
+        yield ""
+    if report["ratios"]:
+        yield f"{'ratio':<{NAME_WIDTH}}{'value':>6}{'target':>8}"
+    for name, value in report["ratios"].items():
+        least = report["targets"].get(name)
+        verdict = "" if least is None else f"{least:>8.2f}  {'met' if value >= least else 'MISSED'}"
+        yield f"{name:<{NAME_WIDTH}}{value:>6.3f}{verdict:<18}{TARGETS[name].meaning}"
+    yield from report["notes"]
+
+
+def _figures(figures: Mapping[str, Any], indent: str) -> Iterator[str]:
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            yield indent + name
+            yield from _figures(value, indent + "  ")
+        elif value is not None:
+            yield f"{indent + name:<{NAME_WIDTH - 1}} {_value(value)}"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        spread = f"  ({_value(min(value))} to {_value(max(value))})" if min(value) != max(value) else ""
+        return _value(statistics.median(value)) + spread
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 3):.3g}"
+    return str(value)

@@ -1,0 +1,75 @@
+"""Measure Deltafin beside this machine's ceilings, on generated weights. It needs no install and no network.
+
+It takes under ten minutes and 16 GB of disk, which it frees again. Close other programs first.
+
+sections:
+  kernels      the CPU kernels, against the memory read rate and the FMA peak
+  gpu          the GPU's kernels, when one is in use
+  download     the download rate from a stand-in server on this machine
+  convert      the rate of the int8 conversion
+  resident     decode with everything in RAM, against its matmuls alone
+  streamed     decode with nothing in RAM, against the drive
+  prefetch     K3_PREFETCH on against off
+  speculation  drafts that are always right, and always wrong
+  context      from 400 to 4,000 tokens of context, and a second turn
+  peer         against llama.cpp; only when asked for
+  full-size    all of K3's layers and experts; only when asked for
+"""
+
+import argparse
+import importlib.util
+import json
+from typing import Any
+
+from deltafin.settings import Settings, parse_path
+
+DEFAULT_SECTIONS = (
+    "kernels",
+    "gpu",
+    "download",
+    "convert",
+    "resident",
+    "streamed",
+    "prefetch",
+    "speculation",
+    "context",
+)
+SECTIONS = (*DEFAULT_SECTIONS, "peer", "full-size")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print one JSON object with every round's figures")
+    add("--only", type=_sections, action="extend", metavar="SECTION[,...]", help="run just these sections")
+    add("--peer", action="store_true", help="also compare with llama.cpp (needs llama-cpp-python and gguf)")
+    add("--full-size", action="store_true", help="also run K3's real size, mapped onto under 30 GB of files")
+    add("--dir", type=parse_path, help="where to generate weights: the drive to measure (default: DELTAFIN_ROOT)")
+    add("--tiny", action="store_true", help="use tiny shapes, only to see that every section works")
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    names = set(arguments.only or DEFAULT_SECTIONS)
+    names |= {name for name, asked in (("peer", arguments.peer), ("full-size", arguments.full_size)) if asked}
+    for module in ("llama_cpp", "gguf") if "peer" in names else ():
+        if importlib.util.find_spec(module) is None:  # now, not after the other sections
+            raise ModuleNotFoundError(name=module)
+
+    from deltafin.bench import sizes, suite, table
+
+    report: dict[str, Any] = {}
+    try:
+        suite.run(
+            settings, names, sizes.TINY if arguments.tiny else sizes.Sizes(), arguments.dir or settings.root, report
+        )
+    finally:
+        if report.get("sections"):
+            print(json.dumps(report, indent=1) if arguments.json else "\n".join(table.lines(report)))
+    return 0
+
+
+def _sections(text: str) -> list[str]:
+    names = [name.strip().lower().replace("_", "-") for name in text.split(",")]
+    for name in names:
+        if name not in SECTIONS:
+            raise argparse.ArgumentTypeError(f"{name!r:.40} is no section; choose from {', '.join(SECTIONS)}")
+    return names
