@@ -60,7 +60,7 @@ class PassCosts:
         """As a share of a one-position pass. Medians throughout, since one stall says nothing about the width."""
         widths = sorted({width for width, _ in self._recent})
         seconds = {w: statistics.median(s for width, s in self._recent if width == w) for w in widths}
-        shares = [self.ASSUMED]
+        shares = [self.ASSUMED] if len(widths) < 2 or len(self._recent) < 6 else []
         for narrow, wide in itertools.combinations(widths, 2):
             extra = max(0.0, (seconds[wide] - seconds[narrow]) / (wide - narrow))
             shares.append(extra / max(seconds[narrow] - extra * (narrow - 1), extra, 1e-9))

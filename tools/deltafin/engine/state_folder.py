@@ -25,12 +25,16 @@ class StateFolder:
         self._cap_bytes = cap_bytes
         self._writer = ThreadPoolExecutor(1, "deltafin-save")
         self._warned: set[str] = set()
+        self._deletions: dict[str, Future[None]] = {}
 
     def names(self) -> list[str]:
+        """Without those that are waiting to be deleted."""
+        self._deletions = {name: deletion for name, deletion in self._deletions.items() if not deletion.done()}
         try:
-            return [name for name in os.listdir(self.path) if not name.startswith(".")] if self.enabled else []
+            listed = os.listdir(self.path) if self.enabled else []
         except OSError:
             return []
+        return [name for name in listed if not name.startswith(".") and name not in self._deletions]
 
     def write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: str = "") -> Future[None]:
         """`replaces` names a file that is deleted once this one is whole."""
@@ -50,7 +54,7 @@ class StateFolder:
         self._later(lambda: os.utime(self.path / name) if (self.path / name).exists() else None)
 
     def delete(self, name: str) -> None:
-        self._later(lambda: (self.path / name).unlink(missing_ok=True))
+        self._deletions[name] = self._later(lambda: (self.path / name).unlink(missing_ok=True))
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

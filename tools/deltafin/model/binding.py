@@ -51,26 +51,27 @@ class Template:
     ) -> None:
         self._class = layer_class
         self._site = site = Site(backend, meter)
-        self.module: Any = layer_class.build(site, layer)
+        self.module = module = layer_class.build(site, layer)
         self._vector_owners: dict[str, tuple[nn.Module, str]] = {}
         for spec in layout.unit_specs(config, layer):
             path, _, attribute = spec.key.rpartition(".")
             if leaf := self._leaf(config, spec, path):
-                self.module.set_submodule(path, leaf)
-            owner = self.module.get_submodule(path)
+                module.set_submodule(path, leaf)
+            owner = module.get_submodule(path)
             owner._parameters.pop(attribute, None)
             if spec.role is Role.ROUTER:
-                owner.weight = leaves.RouterWeight(site, spec.key)
+                vars(owner)[attribute] = leaves.RouterWeight(site, spec.key)
             elif spec.role is Role.VECTOR:
                 self._vector_owners[spec.key] = (owner, attribute)
-        is_moe = layer in config.moe_layers
-        mlp = self.module.block_sparse_moe.shared_experts if is_moe else self.module.mlp
-        mlp.act_fn = leaves.Activation(site, Situ(config.situ_beta, config.situ_linear_beta))
-        if is_moe:
-            block = self.module.block_sparse_moe
-            block.shared_experts = mixture = leaves.Mixture(site, mlp)
-            block.moe_infer = mixture.moe_infer
-            block.gate.register_forward_hook(mixture.on_routed)
+        activation = leaves.Activation(site, Situ(config.situ_beta, config.situ_linear_beta))
+        if layer not in config.moe_layers:
+            module.set_submodule("mlp.act_fn", activation)
+            return
+        block: Any = module.get_submodule("block_sparse_moe")
+        block.shared_experts.act_fn = activation
+        block.shared_experts = mixture = leaves.Mixture(site, block.shared_experts)
+        block.moe_infer = mixture.moe_infer
+        block.gate.register_forward_hook(mixture.on_routed)
 
     def run(
         self, layer: int, weights: LayerWeights, call: LayerCall, hidden: Tensor, blocks: Tensor

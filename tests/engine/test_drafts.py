@@ -1,0 +1,137 @@
+"""Speculation is lossless, and pays its way."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin.engine.draft import NgramDrafter, Pacer, PassCosts
+from deltafin.engine.passes import Pass
+from deltafin.engine.request import Request, Sampling
+from deltafin.model.state import sealed, tensors_of
+from engines import ScriptedDrafter, assert_equals_cold_run, cold_run, generate, open_engine, prompt
+from support import LAYER_CLASSES
+
+
+def run_pass(model, layers, tokens, start, draft=()):
+    current = Pass(model, layers, tuple(tokens), start, draft)
+    for _ in layers:
+        current.step(lambda *routes: None)
+    return current, current.finish(start)[0]
+
+
+def state_bytes(layers):
+    return b"".join(tensor.numpy().tobytes() for state in layers for tensor in tensors_of(state))
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_rejected_draft_leaves_no_trace_at_any_width_or_position(modeling):
+    text, start = prompt("len17"), 5
+    with open_engine(modeling=modeling) as engine:
+        model = engine.runtime.model
+        plain = model.memory.empty_states()
+        run_pass(model, plain, text[:start], 0)
+        before, states, logits = list(map(sealed, plain)), [], []
+        for end in range(start + 1, start + 9):
+            logits.append(run_pass(model, plain, text[:end], end - 1)[1][0])
+            states.append(state_bytes(plain))
+        for width in range(2, 9):
+            for right in range(width):
+                draft = [token ^ (n >= right) for n, token in enumerate(text[start + 1 : start + width])]
+                layers = list(before)
+                checked, found = run_pass(model, layers, text[: start + 1], start, draft)
+                assert checked.accept(right) == tuple(text[: start + 1 + right])
+                assert found[: right + 1].tobytes() == np.stack(logits[: right + 1]).tobytes()
+                assert state_bytes(layers) == states[right]
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_a_reply_is_the_same_with_drafts_that_are_sometimes_wrong(modeling):
+    with open_engine(modeling=modeling) as engine:
+        engine.drafter = ScriptedDrafter(prompt() + cold_run(modeling, tuple(prompt()), 30)[0], wrong={29, 30, 38})
+        result = generate(engine, prompt(), 30)
+    assert_equals_cold_run(result, prompt(), modeling)
+    stats = result[2].stats
+    assert 0 < stats.accepted < stats.drafted and stats.passes + stats.accepted == 30
+
+
+class EvenIds:
+    key = "even"
+
+    def __init__(self):
+        self.seen = []
+
+    def allowed(self):
+        return np.arange(832) % 2 == len(self.seen) % 2
+
+    def advance(self, token_id):
+        self.seen.append(token_id)
+
+
+def test_sampling_penalties_scores_and_constraints_hold_inside_a_draft():
+    def reply(engine):
+        sampling = Sampling(0.9, 0.95, seed=7, frequency_penalty=0.5)
+        generation = engine.generate(Request(prompt(), 20, sampling, constraint=EvenIds(), top_logprobs=3))
+        return list(generation), generation.stats
+
+    with open_engine(spec=False) as engine:
+        plain, stats = reply(engine)
+        assert stats.drafted == 0 and [token.id % 2 for token in plain] == [0, 1] * 10
+        engine.drafter = ScriptedDrafter(prompt() + [token.id for token in plain], wrong={30})
+        drafted, stats = reply(engine)
+    assert drafted == plain and stats.accepted > 5
+
+
+@pytest.mark.parametrize("ending", ["stop token", "caller", "length"])
+def test_a_reply_can_end_inside_a_draft_and_be_continued(ending):
+    reply = cold_run("builtin", tuple(prompt()), 30)[0]
+    count = next(n for n in (5, 6, 9, 10) if reply[n - 1] not in reply[: n - 1])
+    with open_engine() as engine:
+        engine.drafter = ScriptedDrafter(prompt() + reply)
+        stop_ids = frozenset([reply[count - 1]] if ending == "stop token" else [])
+        with engine.generate(Request(prompt(), count if ending == "length" else None, stop_ids=stop_ids)) as generation:
+            ids = [next(generation).id for _ in range(count)]
+            generation.finish()
+            assert ending == "caller" or not list(generation)
+        assert ids == reply[:count] and generation.stats.accepted > 0
+        follow_up = prompt() + ids + [1, 2, 3]
+        result = generate(engine, follow_up, 2)
+    assert result[2].stats.reused_tokens == len(prompt()) + count - 1
+    assert_equals_cold_run(result, follow_up)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 7))
+def test_the_draft_follows_the_latest_longest_suffix_match(tokens, limit):
+    matches = [
+        (n, end) for end in range(1, len(tokens)) for n in range(1, end + 1) if tokens[end - n : end] == tokens[-n:]
+    ]
+    expected = (tokens[max(matches)[1] :] * limit)[:limit] if matches else []
+    assert list(NgramDrafter().propose(tokens, limit).tokens) == expected
+
+
+def widths_chosen(wrong, extra_cost, length=60):
+    """The pacer on a simulated machine."""
+    text, costs, widths = list(range(0, 2 * length + 20, 2)), PassCosts(), []
+    pacer, done = Pacer(ScriptedDrafter(text, wrong), costs), 1
+    while done < length:
+        draft = list(pacer.draft(text[:done], 100))
+        right = next((n for n, token in enumerate(draft) if token != text[done + n]), len(draft))
+        costs.record(1 + len(draft), 1 + extra_cost * len(draft))
+        pacer.observe(text[done : done + right + 1])
+        widths.append(1 + len(draft))
+        done += right + 1
+    return widths
+
+
+def test_passes_widen_from_two_to_eight_while_drafts_are_right():
+    assert widths_chosen(wrong=(), extra_cost=0.15)[:5] == [2, 4, 8, 8, 8]
+
+
+def test_drafting_stops_while_it_is_wrong_and_starts_again_when_it_is_right():
+    widths = widths_chosen(wrong=range(30), extra_cost=0.15)
+    assert widths[:29] == [2] + [1] * 28 and max(widths[29:]) == 8
+
+
+def test_drafting_backs_off_when_wider_passes_cost_too_much():
+    assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=1.0, length=200)) < 1.3
+    assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=0.05, length=200)) > 4

@@ -1,0 +1,149 @@
+"""One answer, however it is scheduled; and each switch really switches its mechanism."""
+
+import json
+import platform
+import random
+import shutil
+import threading
+import time
+
+import pytest
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.engine.request import Request
+from deltafin.errors import DeltafinError
+from deltafin.storage.drive import Drive
+from deltafin.storage.jobs import Priority
+from deltafin.storage.meter import PHASES
+from engines import assert_equals_cold_run, generate, open_engine, prompt
+from support import LAYER_CLASSES, MINI
+
+VECTOR_KERNEL = "neon" if platform.machine() in ("arm64", "aarch64") else "avx2"
+SCHEDULES = [
+    {"kernel": "scalar", "threads": 1, "pass_tokens": 7},
+    {"kernel": VECTOR_KERNEL, "threads": 3, "pass_tokens": 2, "prefetch": False},
+    {"pass_tokens": 1, "templates": False},
+    {"pin_layers": 0, "cache_experts": False},
+    {"pin_layers": 4, "preload": False, "cache_experts": False},
+]
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """The span and priority of every read that goes through the queue."""
+    reads, submit = [], Drive.submit
+
+    def record(drive, span, buffer, priority):
+        reads.append((span, priority))
+        return submit(drive, span, buffer, priority)
+
+    monkeypatch.setattr(Drive, "submit", record)
+    return reads
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: "-".join(schedule))
+def test_no_setting_changes_a_bit(modeling, schedule):
+    with open_engine(modeling=modeling, **schedule) as engine:
+        assert_equals_cold_run(generate(engine, prompt(), 6), prompt(), modeling)
+
+
+def test_blocks_and_the_order_in_which_reads_finish_change_no_bit(monkeypatch):
+    read, delays = Drive.read, random.Random(0)
+    monkeypatch.setattr(Drive, "read", lambda *arguments: time.sleep(delays.random() / 2000) or read(*arguments))
+    assert_equals_cold_run(generate(open_engine(state_gb=0), prompt(), 3), prompt())
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 5000)
+    with open_engine(pin_layers=3, cache_experts=False) as engine:
+        assert len(engine.runtime.model.spine.matrices[1]["self_attn.q_proj.weight"].blocks) > 2
+        assert_equals_cold_run(generate(engine, prompt(), 3), prompt())
+
+
+def test_a_pass_reads_the_spine_once_and_each_expert_once(root):
+    with open_engine(pin_layers=0, cache_experts=False, preload=False) as engine:
+        stats = generate(engine, prompt("len70"), 1)[2].stats
+        spine_bytes, expert_bytes = engine.plan.streamed_bytes, layout.expert_bytes(engine.config)
+    lines = map(json.loads, (root / "k3-meta" / "router_trace.jsonl").read_text().splitlines())
+    assert (stats.passes, stats.expert_reads) == (1, sum(len(set(line["ids"])) for line in lines))
+    embedding_bytes = 832 * 64 * 2  # one block
+    assert stats.bytes_read == spine_bytes + stats.expert_reads * expert_bytes + embedding_bytes
+
+
+def test_pinned_layers_and_cached_experts_are_not_read_again():
+    with open_engine(state_gb=0, spec=False) as engine:
+        generate(engine, prompt("len150"), 2)
+        list(engine.forced_logits(prompt("len70")))
+        stats = generate(engine, prompt("len70")[:20], 1)[2].stats
+    assert (stats.expert_reads, stats.bytes_read) == (0, 832 * 64 * 2)
+
+
+def test_passes_hold_at_most_the_tokens_asked_for():
+    widths = set()
+    with open_engine(pass_tokens=7) as engine:
+        list(engine.generate(Request(prompt("len70") * 2, 12), on_progress=lambda p: widths.add(p.pass_tokens)))
+    assert max(widths) == 7
+
+
+@pytest.mark.parametrize("preload", [True, False])
+def test_preload_reads_the_next_layer_and_the_next_tokens_first(preload, submitted):
+    shards_asked = {}
+
+    def note(progress):
+        shards_asked[progress.layer] = [span.path.name[6:11] for span, _ in submitted]
+
+    with open_engine(pin_layers=0, preload=preload) as engine:
+        list(engine.generate(Request(prompt(), 1), on_progress=note))
+    assert ("00002" in shards_asked[1]) == preload
+    assert (submitted[-1][0].path.name[6:11] != "00010") == preload
+
+
+@pytest.mark.parametrize("templates, count", [(True, 3), (False, 9)])
+def test_layers_of_one_shape_share_a_template(templates, count):
+    with open_engine(templates=templates) as engine:
+        assert len({id(template) for template in engine.runtime.model.templates}) == count
+
+
+@pytest.mark.parametrize("prefetch", [True, False])
+def test_prefetch_guesses_experts_for_pinned_layers(prefetch, submitted):
+    with open_engine(prefetch=prefetch, cache_experts=False) as engine:
+        assert_equals_cold_run(generate(engine, prompt(), 6), prompt())
+        submitted.clear()
+        generate(engine, prompt("len5"), 6)
+    assert any(priority is Priority.GUESS for _, priority in submitted) == prefetch
+
+
+def test_profile_prints_each_pass_by_phase(capsys):
+    with open_engine(profile=True, spec=False, pin_layers=0, cache_experts=False) as engine:
+        generate(engine, prompt(), 2)
+        assert all(seconds > 0 for seconds in engine.profile.values())
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("pass ")]
+    assert len(lines) == 2 and all(phase in lines[1] for phase in PHASES)
+
+
+def test_a_read_error_is_an_error_and_the_engine_goes_on_once_it_is_mended(tmp_path):
+    model = shutil.copytree(MINI, tmp_path / "model")
+    shard = model / "model-00005-of-000012.safetensors"
+    with open_engine(model, pin_layers=0, cache_experts=False) as engine:
+        shard.rename(tmp_path / "away")
+        with pytest.raises(DeltafinError, match=shard.name):
+            generate(engine, prompt(), 3)
+        (tmp_path / "away").rename(shard)
+        assert_equals_cold_run(generate(engine, prompt(), 3), prompt())
+
+
+def test_non_finite_logits_are_an_error_and_are_never_saved(tmp_path, root):
+    model = shutil.copytree(MINI, tmp_path / "model")
+    tensor = next(t for t in FolderWeights(model).tensors(4) if t.spec.key == "self_attn.o_proj.weight")
+    with open(tensor.path, "r+b") as file:
+        file.seek(tensor.offset)
+        file.write(b"\xc0\x7f")
+    with open_engine(model) as engine, pytest.raises(DeltafinError, match="non-finite"):
+        next(engine.generate(Request(prompt())))
+    assert not list(root.glob("k3-state/*"))
+
+
+def test_closing_the_engine_ends_its_threads():
+    before = set(threading.enumerate())
+    with open_engine(pin_layers=0) as engine:
+        next(engine.generate(Request(prompt())))
+    assert set(threading.enumerate()) <= before

@@ -1,0 +1,70 @@
+"""Engines on small checkpoints, in the test's own process."""
+
+import dataclasses
+import functools
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.engine.draft import Draft
+from deltafin.engine.engine import Engine
+from deltafin.engine.request import Request
+from deltafin.errors import Cancelled
+from deltafin.settings import Settings
+from support import MINI, golden_prompts
+
+
+def open_engine(folder=MINI, cache_experts=True, **changes):
+    settings = dataclasses.replace(Settings.from_env(), **({"modeling": "builtin"} | changes))
+    return Engine(FolderWeights(Path(folder)), settings, cache_experts=cache_experts)
+
+
+def prompt(name="len17"):
+    return golden_prompts()[name]["ids"]
+
+
+def generate(engine, ids, max_new, **fields):
+    """The new ids, their logits and the finished generation."""
+    with engine.generate(Request(ids, max_new, **({"keep_logits": True} | fields))) as generation:
+        tokens = list(generation)
+    logits = np.stack([token.logits for token in tokens]) if tokens and tokens[0].logits is not None else None
+    return [token.id for token in tokens], logits, generation
+
+
+def all_logits(engine, ids):
+    return np.concatenate(list(engine.forced_logits(ids)))
+
+
+@functools.cache
+def cold_run(modeling, ids, max_new):
+    """A plain run with no drafts and no saved state, which every other schedule must equal bit for bit."""
+    with open_engine(modeling=modeling, spec=False, state_gb=0, trace=False) as engine:
+        return generate(engine, ids, max_new)[:2]
+
+
+def assert_equals_cold_run(result, ids, modeling="builtin"):
+    cold_ids, cold_logits = cold_run(modeling, tuple(ids), len(result[0]))
+    assert result[0] == cold_ids
+    assert result[1].tobytes() == cold_logits.tobytes()
+
+
+def interrupt(engine, request, when):
+    """Run until `when(progress)` holds, cancel, and return the tokens so far."""
+    cancel, tokens = threading.Event(), []
+    with pytest.raises(Cancelled), engine.generate(request, cancel, lambda p: when(p) and cancel.set()) as generation:
+        for token in generation:
+            tokens.append(token)
+    return tokens
+
+
+class ScriptedDrafter:
+    """Proposes a recorded text, wrongly at the positions in `wrong`."""
+
+    def __init__(self, text, wrong=()):
+        self.text = [token ^ (position in wrong) for position, token in enumerate(text)]
+
+    def propose(self, tokens, limit):
+        return Draft(self.text[len(tokens) : len(tokens) + limit])

@@ -1,0 +1,103 @@
+"""Both layer classes against what Moonshot's code computed with fla's kernels, and against a plain fp64 model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from deltafin.checkpoint.synthetic import TINY_SIZES, k3_config, write_checkpoint
+from deltafin.engine.passes import Pass
+from deltafin.model.state import KdaState
+from deltafin.model.trial import Trial
+from engines import all_logits, generate, open_engine, prompt
+from plain_model import PlainModel
+from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, OP_TOLERANCE, golden_prompts, golden_tensors
+
+ODD_SIZES = TINY_SIZES | {
+    "vocab_size": 531,
+    "hidden_size": 75,
+    "num_hidden_layers": 6,
+    "attn_res_block_size": 2,
+    "first_k_dense_replace": 2,
+    "intermediate_size": 51,
+    "num_attention_heads": 3,
+    "q_lora_rank": 21,
+    "kv_lora_rank": 19,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 13,
+    "linear_attn_config": {"num_heads": 5, "head_dim": 12, "short_conv_kernel_size": 3, "full_attn_layers": [1, 5]},
+    "num_experts": 11,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 3,
+    "routed_expert_hidden_size": 64,
+    "routed_scaling_factor": 2.5,
+    "rms_norm_eps": 1e-4,
+}
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_logits_tokens_and_routes_match_the_goldens(modeling, root):
+    golden = golden_tensors()
+    with open_engine(modeling=modeling) as engine:
+        assert engine.setup.modeling == modeling
+        for name, case in golden_prompts().items():
+            (root / "k3-meta" / "router_trace.jsonl").unlink(missing_ok=True)
+            logits = all_logits(engine, case["ids"] + case["greedy"][:-1])
+            assert np.abs(logits - golden[f"{name}.logits"]).max() < LOGIT_TOLERANCE
+
+            lines = [json.loads(line) for line in (root / "k3-meta" / "router_trace.jsonl").read_text().splitlines()]
+            assert [line["layer"] for line in lines] == list(range(1, 9))
+            routes, shares = (np.stack([np.reshape(line[key], (-1, 4)) for line in lines], 1) for key in ("ids", "w"))
+            order = routes.argsort(-1)
+            assert np.array_equal(np.take_along_axis(routes, order, -1), golden[f"{name}.routes"])
+            assert np.abs(np.take_along_axis(shares, order, -1) - golden[f"{name}.route_weights"]).max() < OP_TOLERANCE
+
+            ids, stepped, _ = generate(engine, case["ids"], 24)
+            assert ids == case["greedy"]
+            assert stepped.tobytes() == logits[-24:].tobytes()
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_every_sublayer_and_the_kda_state_match_the_goldens(modeling):
+    seen = {"attn_out": [], "ffn_out": [], "layer_out": []}
+    with open_engine(modeling=modeling, templates=False) as engine:
+        model = engine.runtime.model
+        for template in model.templates:
+            layer = template.module
+            ffn = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
+            for key, module in (("attn_out", layer.self_attn), ("ffn_out", ffn), ("layer_out", layer)):
+                module.register_forward_hook(lambda _, __, out, key=key: seen[key].append(out[0].reshape(17, 64)))
+        states = model.memory.empty_states()
+        whole = Pass(model, states, tuple(prompt("len17")), 0)
+        for _ in model.templates:
+            whole.step(lambda *routes: None)
+    found = {key: torch.stack(outputs, 1) for key, outputs in seen.items()}
+    found["kda_state"] = torch.stack([state.matrix for state in states if isinstance(state, KdaState)])
+    for key, value in found.items():
+        assert np.abs(value.numpy() - golden_tensors()[f"len17.{key}"]).max() < OP_TOLERANCE, key
+
+
+def test_the_plain_model_is_a_fair_oracle():
+    logits = PlainModel(MINI).logits(prompt("len70"))
+    assert np.abs(logits - golden_tensors()["len70.logits"][:70]).max() < 1e-4
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_every_size_comes_from_the_config(modeling, tmp_path):
+    write_checkpoint(tmp_path / "odd", k3_config(**ODD_SIZES), seed=3)
+    ids = np.random.default_rng(0).integers(0, 531, 23).tolist()
+    with open_engine(tmp_path / "odd", modeling=modeling) as engine:
+        whole = all_logits(engine, ids)
+    assert np.abs(whole - PlainModel(tmp_path / "odd").logits(ids)).max() < 1e-4
+    with open_engine(tmp_path / "odd", modeling=modeling, pass_tokens=1, kernel="scalar", pin_layers=0) as engine:
+        assert all_logits(engine, ids).tobytes() == whole.tobytes()
+
+
+def test_the_trial_layer_repeats_itself():
+    with open_engine() as engine:
+        trial, backend = Trial(engine.config), engine.runtime.backend
+        first, again, fresh = trial(backend), trial(backend), Trial(engine.config)(backend)
+    assert first.shape == (1, 64) and first.isfinite().all() and first.std() > 0.1
+    assert torch.equal(first, again) and torch.equal(first, fresh)

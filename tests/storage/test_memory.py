@@ -1,0 +1,170 @@
+"""The memory plan at K3's real sizes, and the budget of a running engine."""
+
+import dataclasses
+import json
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin import host
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.synthetic import k3_config, write_checkpoint
+from deltafin.engine.request import Request
+from deltafin.errors import DeltafinError, InputError
+from deltafin.settings import GIB, Settings
+from deltafin.storage import budget
+from deltafin.storage.plan import Planner, Sizes
+from engines import assert_equals_cold_run, generate, open_engine, prompt
+from support import LAYER_CLASSES, MINI, assert_refused, run_script
+
+K3 = ModelConfig.parse(k3_config())
+
+
+def planner(gib, spine="int8", device_bytes=None, **changes):
+    settings = dataclasses.replace(Settings.from_env(), ram_gb=gib, **changes)
+    return Planner(K3, spine, settings, int(gib * GIB), device_bytes=device_bytes)
+
+
+def test_sizes_are_those_of_the_released_model():
+    sizes = Sizes(K3, "bf16")
+    assert sizes.units[-1] == 2_348_810_240
+    assert sum(sizes.units[:-1]) == pytest.approx(108_811_877_376, rel=1e-3)  # less the vectors
+    assert sizes.recurrent_state - 4 * K3.vocab_size == 434_110_464 + 30_523_392
+    assert sizes.latent_row * len(K3.mla_layers) == 55_296
+
+
+@pytest.mark.parametrize("spine", ["bf16", "int8"])
+def test_k3_runs_in_8_gb_with_passes_of_1024_tokens(spine):
+    eight = planner(8, spine)
+    eight.check()
+    assert eight.pass_tokens(4096) >= 1024 and eight.max_context > 32_000
+
+
+@given(st.floats(4, 400), st.sampled_from(["bf16", "int8"]), st.floats(0, 1), st.floats(0, 1))
+def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
+    plans = planner(gib, spine)
+    context = max(1, int(context_share * plans.max_context))
+    plan = plans.plan(context, max(1, int(pass_share * plans.pass_tokens(context))))
+    assert plan.total_bytes <= plan.budget_bytes
+
+
+def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
+    small, half, large = (planner(gib).plan() for gib in (8, 32, 128))
+    assert set(small.pinned_units) < set(half.pinned_units) < set(large.pinned_units)
+    assert np.diff(sorted(half.pinned_units)).max() <= 3
+    assert half.cache_bytes < max(Sizes(K3, "int8").units)
+    assert large.streamed_bytes == 0 and large.cache_bytes > 55 * GIB
+
+
+def test_a_long_context_takes_from_the_expert_cache_before_the_pinned_layers():
+    short, longer, longest = (planner(80).plan(context) for context in (256, 100_000, 900_000))
+    assert longer.cache_bytes < short.cache_bytes and longer.pinned_bytes == short.pinned_bytes
+    assert longest.pinned_bytes < short.pinned_bytes
+
+
+def test_a_gpus_memory_holds_layers_then_experts_and_ram_holds_the_other_layers():
+    small, large = (planner(64, device_bytes=vram * GIB).plan() for vram in (24, 80))
+    assert 0 < len(small.pinned_units) < 40 and len(small.pinned_units + small.host_units) == 94
+    assert len(large.pinned_units) == 94 and not large.host_units and large.cache_bytes > 10 * GIB
+
+
+def test_pin_layers_overrides_and_is_refused_when_it_cannot_fit():
+    assert len(planner(64, pin_layers=5).plan().pinned_units) == 5
+    with pytest.raises(DeltafinError, match=r"K3_PIN_LAYERS=50 .* set it to \d+ or less"):
+        planner(8, pin_layers=50).check()
+
+
+def test_an_impossible_budget_names_the_least_that_then_holds():
+    arguments = ("kimi_run.py", "--model", MINI, "--prompt-ids", ",".join(map(str, prompt())), "--json")
+    refused = run_script(*arguments, env={"K3_RAM_GB": 0.1})
+    assert_refused(refused, "K3_RAM_GB")
+    least = float(re.search(r"K3_RAM_GB=([0-9.]+) or more", refused.stderr)[1])
+    result = run_script(*arguments, "--max-new", 2, env={"K3_RAM_GB": least})
+    assert json.loads(result.stdout)["stats"]["peak_rss_bytes"] <= least * GIB
+    assert "longest context" in result.stderr
+
+
+def test_a_reply_ends_at_the_longest_context_and_a_longer_prompt_is_refused(tmp_path):
+    document = json.loads((MINI / "config.json").read_text())
+    document["text_config"]["max_position_embeddings"] = 20
+    write_checkpoint(tmp_path / "short", document)
+    with open_engine(tmp_path / "short") as engine:
+        ids, _, generation = generate(engine, prompt(), 10**9)
+        assert (len(ids), generation.finish_reason) == (4, "length")
+        with pytest.raises(InputError, match="21 tokens.* 20"):
+            engine.check(Request([1] * 21))
+
+
+def test_under_pressure_the_cache_goes_first_then_pinned_layers_and_no_bit_changes(monkeypatch, capsys):
+    plans = []
+    with open_engine(state_gb=0) as engine:
+        generate(engine, prompt("len70"), 1)
+        monkeypatch.setattr(budget, "PRESSURE_CHECK_S", 0)
+        monkeypatch.setattr(budget, "paging_margin_bytes", lambda: 1 << 20)
+        monkeypatch.setattr(host, "available_memory_bytes", lambda: 0)
+        tokens = list(
+            engine.generate(Request(prompt(), 4, keep_logits=True), None, lambda _: plans.append(engine.plan))
+        )
+        monkeypatch.setattr(budget, "CALM_S", 0)
+        monkeypatch.setattr(host, "available_memory_bytes", lambda: 1 << 40)
+        generate(engine, prompt("len5"), 1)
+        assert engine.plan.pinned_bytes == plans[0].pinned_bytes
+    assert_equals_cold_run(([t.id for t in tokens], np.stack([t.logits for t in tokens])), prompt())
+    first_unpinned = next(plan for plan in plans if plan.pinned_bytes < plans[0].pinned_bytes)
+    assert first_unpinned.cache_bytes < plans[0].cache_bytes / 10 and plans[-1].pinned_bytes == 0
+    assert "short of memory" in capsys.readouterr().err
+
+
+def test_a_second_engine_budgets_around_the_first_and_forgets_a_dead_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 16 * GIB)
+    first = budget.Claim(tmp_path / "engines")
+    first.update(5 * GIB)
+    (tmp_path / "engines" / "killed.claim").write_text(str(7 * GIB))
+    with open_engine(user_cache_dir=tmp_path) as engine:
+        beside = engine.plan.budget_bytes
+    assert "another Deltafin engine" in capsys.readouterr().err
+    first.close()
+    with open_engine(user_cache_dir=tmp_path) as engine:
+        assert engine.plan.budget_bytes - beside == pytest.approx(5 * GIB, rel=0.05)
+    assert not list((tmp_path / "engines").iterdir())
+
+
+@pytest.mark.parametrize(
+    "membership, files",
+    [
+        ("0::/a/b", {"a/memory.max": "1000", "a/memory.current": "700", "a/b/memory.max": "max"}),
+        ("0::/a", {"a/memory.max": "5000", "a/memory.high": "1000", "a/memory.current": "700"}),
+        ("4:memory:/a/b\n0::/", {"memory/a/memory.limit_in_bytes": "1000", "memory/a/memory.usage_in_bytes": "700"}),
+    ],
+)
+def test_cgroup_limits_of_any_ancestor_count_and_file_cache_does_not(tmp_path, membership, files):
+    stat = {name.rpartition("/")[0] + "/memory.stat": "inactive_file 300\nactive_file 100" for name in files}
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in (files | stat).items()} | {"proc/self/cgroup": membership}
+    for name, text in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(host._cgroup_memory(tmp_path)) == [(1000, 300)]
+
+
+@pytest.fixture(scope="module")
+def full_width_slice(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slice")
+    write_checkpoint(folder, k3_config(num_hidden_layers=4, num_experts=64, vocab_size=4096))
+    yield folder
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_the_full_width_slice_keeps_to_its_budget_with_the_same_bits(full_width_slice, modeling, tmp_path):
+    ids = ",".join(map(str, np.random.default_rng(0).integers(0, 3000, 400)))
+    for gib in (1.25, 2, 8):
+        arguments = ("--model", full_width_slice, "--prompt-ids", ids, "--max-new", 6, "--json")
+        env = {"K3_RAM_GB": gib, "K3_MODELING": modeling, "DELTAFIN_ROOT": tmp_path / f"root-{gib}"}
+        result = run_script("kimi_run.py", *arguments, "--save-logits", tmp_path / f"{gib}.npy", env=env, timeout=900)
+        assert json.loads(result.stdout)["stats"]["peak_rss_bytes"] <= gib * GIB, result.stderr
+        assert (tmp_path / f"{gib}.npy").read_bytes() == (tmp_path / "1.25.npy").read_bytes()

@@ -1,0 +1,106 @@
+"""Direct reads and their queue."""
+
+import errno
+import os
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin import host
+from deltafin.checkpoint.weights import Span
+from deltafin.errors import Cancelled, DeltafinError
+from deltafin.kernels import native
+from deltafin.settings import Settings
+from deltafin.storage import reader
+from deltafin.storage.jobs import JobQueue, Priority
+from deltafin.storage.reader import FileGone, Reader, window_bytes
+
+CONTENT = np.random.default_rng(0).bytes(100_001)
+NOTHING = np.empty(0)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "weights").write_bytes(CONTENT)
+    return tmp_path / "weights"
+
+
+@pytest.fixture
+def crc32c():
+    return native.load(Settings.from_env()).crc32c
+
+
+def read(span, crc32c):
+    return Reader(crc32c, "mend it").read(span, host.aligned_buffer(window_bytes(span.length)))
+
+
+@given(st.integers(0, len(CONTENT) - 1), st.integers(1, len(CONTENT)))
+def test_any_span_is_read_whole_up_to_the_end_of_the_file(path, crc32c, offset, length):
+    expected = CONTENT[offset : offset + length]
+    assert read(Span(path, offset, len(expected), crc32c(expected)), crc32c).tobytes() == expected
+
+
+def test_a_wrong_checksum_a_short_file_and_a_missing_one_are_named(path, crc32c):
+    with pytest.raises(DeltafinError, match="weights is damaged.*mend it"):
+        read(Span(path, 5, 100, crc32c(CONTENT[5:105]) ^ 1), crc32c)
+    with pytest.raises(DeltafinError, match="weights is cut short"):
+        read(Span(path, 100_000, 2), crc32c)
+    with pytest.raises(FileGone):
+        read(Span(path.with_name("other"), 0, 2), crc32c)
+
+
+def test_a_filesystem_that_refuses_direct_reads_is_read_plainly_and_says_so_once(path, crc32c, monkeypatch, capsys):
+    def refuse(path):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(reader, "open_direct", refuse)
+    plain, buffer = Reader(crc32c, ""), host.aligned_buffer(window_bytes(9))
+    assert [plain.read(Span(path, n, 9), buffer).tobytes() for n in (3, 20000)] == [CONTENT[3:12], CONTENT[20000:20009]]
+    assert capsys.readouterr().err.count("refuses direct reads") == 1
+
+
+@pytest.mark.parametrize("length", [1000, pytest.param((2 << 30) + 12345, marks=pytest.mark.slow)])
+def test_offsets_above_4_gib_and_reads_above_2_gib(tmp_path, crc32c, length):
+    offset = (4 << 30) + 8
+    with open(tmp_path / "large", "wb") as file:
+        os.pwrite(file.fileno(), b"first", offset)
+        os.pwrite(file.fileno(), b"last", offset + length - 4)
+    data = read(Span(tmp_path / "large", offset, length), crc32c)
+    assert (len(data), data[:5].tobytes(), data[-4:].tobytes()) == (length, b"first", b"last")
+
+
+def test_experts_go_before_the_spine_and_guesses_last():
+    queue, gate, order = JobQueue(1, "test"), threading.Event(), []
+    queue.submit(lambda job: gate.wait() and NOTHING, Priority.EXPERT)
+    jobs = [queue.submit(lambda job: order.append(job.priority) or NOTHING, p) for p in reversed(Priority)]
+    gate.set()
+    queue.wait_any(jobs[:1])
+    queue.close()
+    assert order == [Priority.EXPERT, Priority.SPINE, Priority.GUESS]
+
+
+@pytest.mark.parametrize("fate", ["needed read ends", "promoted", "dropped"])
+def test_a_guess_steps_aside_while_a_needed_read_runs(fate):
+    queue, guess_began, needed_began, gate = JobQueue(4, "test"), *(threading.Event() for _ in range(3))
+
+    def two_pieces(job):
+        guess_began.set()
+        needed_began.wait()
+        queue.give_way(job)
+        return NOTHING
+
+    guess = queue.submit(two_pieces, Priority.GUESS)
+    guess_began.wait()
+    queue.submit(lambda job: needed_began.set() or (gate.wait() and NOTHING), Priority.SPINE)
+    patience = threading.Event()
+    threading.Timer(0.05, patience.set).start()
+    with pytest.raises(Cancelled):
+        queue.wait_any([guess], patience)
+    {"needed read ends": lambda job: gate.set(), "promoted": queue.promote, "dropped": queue.drop}[fate](guess)
+    queue.wait_any([guess])
+    assert (guess.data is None) == (fate == "dropped")
+    gate.set()
+    queue.close()
