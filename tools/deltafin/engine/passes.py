@@ -35,7 +35,7 @@ class Pass:
         self.width = len(tokens) - start + len(draft)
         self._model = model
         self._layers = layers
-        self._draft = tuple(draft)
+        self.draft = tuple(draft)
         self._marks: dict[int, list[LayerState]] = {mark: [] for mark in sorted(marks) if start < mark < len(tokens)}
         self._draft_calls: list[LayerCall] = []
         self._stream: tuple[torch.Tensor, torch.Tensor] | None = None  # hidden and blocks
@@ -58,14 +58,14 @@ class Pass:
         """Run the next layer. If this raises, the pass is as it was."""
         model, layer, kept = self._model, self.done, len(self.tokens) - self.start
         if self._stream is None:
-            self._stream = model.embed(self.tokens[self.start :] + self._draft)
+            self._stream = model.embed(self.tokens[self.start :] + self.draft)
         cuts = [*(mark - self.start for mark in self._marks), kept]
         call = begin_call(self._layers[layer], cuts, model.backend, model.memory)
         stream = model.run_layer(layer, call, *self._stream, kept, observe)
         *at_marks, at_end = (call.state_after(cut) for cut in cuts)
         for states, state in zip(self._marks.values(), at_marks, strict=True):
             states[layer:] = [sealed(state)]
-        if self._draft:
+        if self.draft:
             self._draft_calls[layer:] = [call]
         self._layers[layer], self._stream, self.done = at_end, stream, layer + 1
 
@@ -78,7 +78,7 @@ class Pass:
         rows = [*(mark - 1 - self.start for mark in self._marks), *range(first, self.width)]
         hidden, blocks = (x if rows == list(range(self.width)) else x[rows] for x in self._stream)
         logits = self._model.logits(hidden, blocks)
-        check_finite(logits[: len(logits) - len(self._draft)])
+        check_finite(logits[: len(logits) - len(self.draft)])
         snapshots = [
             Snapshot(self.tokens[:mark], Place(mark, mark), tuple(states), logits[row].copy())
             for row, (mark, states) in enumerate(self._marks.items())
@@ -92,7 +92,7 @@ class Pass:
         if count:
             for layer, call in enumerate(self._draft_calls):
                 self._layers[layer] = call.state_after(len(self.tokens) - self.start + count)
-        return self.tokens + self._draft[:count]
+        return self.tokens + self.draft[:count]
 
     def snapshot(self) -> Snapshot:
         """The pass as it stands, without its draft. At least one layer must be done."""

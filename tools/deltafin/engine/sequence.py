@@ -130,8 +130,7 @@ class Sequence:
         except NonFinite:
             self.forget()
             raise
-        self._running, self._tokens = None, current.tokens
-        self._logits = logits[len(logits) - 1 - (current.start + current.width - len(current.tokens))].copy()
+        self._running, self._tokens, self._logits = None, current.tokens, logits[-1 - len(current.draft)].copy()
         for snapshot in snapshots:
             runtime.saved.save(snapshot)
         self._count(current)
