@@ -1,0 +1,189 @@
+"""The hub client: addresses as people write them, credentials, proxies and patience."""
+
+import contextlib
+import hashlib
+import io
+import os
+import socket
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import installing
+import support
+from deltafin.errors import DeltafinError
+from deltafin.hub import client as client_module
+from deltafin.hub import retry
+from deltafin.hub.address import Address, authorization
+from deltafin.hub.client import Client
+from deltafin.install.manifest import Manifest
+from deltafin.install.remote import DEFAULT_PATH, source_address
+from installing import answer, hub, settings  # noqa: F401
+
+# ruff: noqa: F811
+
+SHARD = "model-00002-of-000012.safetensors"
+CONTENT = (support.MINI / SHARD).read_bytes()
+NEVER = threading.Event()
+TOKEN = "hf_notarealtoken0123"
+
+
+def read(url, offset=100, length=5000, name=SHARD, **options):
+    data = bytearray(length)
+    with contextlib.closing(Client(Address.parse(url, "/"), **options)) as client:
+        client.read(name, offset, memoryview(data), NEVER)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("variables", "url"),
+    [
+        ({}, f"https://huggingface.co{DEFAULT_PATH}"),
+        ({"HF_ENDPOINT": "https://hub.example/api/"}, f"https://hub.example/api{DEFAULT_PATH}"),
+        ({"K3_HF_HOST": "m.example:8443/", "HF_ENDPOINT": "https://x"}, f"https://m.example:8443{DEFAULT_PATH}"),
+        ({"K3_HF_HOST": "HTTP://127.0.0.1:8080", "K3_HF_PATH": "/"}, "http://127.0.0.1:8080/"),
+        ({"K3_HF_HOST": "http://m.example/a/b/resolve/main/"}, "http://m.example/a/b/resolve/main/"),
+        ({"K3_HF_HOST": "me:secret@m.example", "K3_HF_PATH": "my models/k3"}, "https://m.example/my%20models/k3/"),
+    ],
+)
+def test_sources_as_people_write_them(variables, url):
+    assert str(source_address(settings(**variables), Manifest())) == url
+
+
+@given(st.lists(st.sampled_from(["", "/", "//"]), min_size=3, max_size=3))
+def test_slashes_make_no_difference(slashes):
+    after_host, before, after = slashes
+    address = Address.parse(f"http://m.example{after_host}", f"{before}org/k3/resolve/main{after}")
+    assert address.url("config.json") == "http://m.example/org/k3/resolve/main/config.json"
+
+
+@pytest.mark.parametrize(
+    ("host", "path"),
+    [("ftp://m", "/"), ("me:secret@m:port", "/"), ("http://", "/"), ("m x", "/"), ("m", "/a/../b"), ("m", "/a?b")],
+)
+def test_a_bad_address_is_refused_without_quoting_it(host, path):
+    with pytest.raises(DeltafinError, match="K3_HF_(HOST|PATH) is not valid") as error:
+        Address.parse(host, path)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_to_the_endpoint_alone_and_is_never_written(source, hub, root, tmp_path):
+    (tmp_path / "hf-home").mkdir()
+    (tmp_path / "hf-home" / "token").write_text(f"{TOKEN}\n" if source == "file" else "")
+    (tmp_path / "netrc").write_text("default login me password netrc-secret")
+    variables = {"K3_HF_HOST": "", "HF_ENDPOINT": hub.url, "NETRC": tmp_path / "netrc"}
+    result = installing.setup_script("--meta-only", HF_TOKEN=TOKEN * (source == "variable"), **variables)
+    sent = {(seen.server, seen.headers.get("Authorization")) for seen in hub.seen}
+    assert sent == {("hub", f"Bearer {TOKEN}"), ("cdn", None)}
+    written = b"".join(path.read_bytes() for path in root.rglob("*") if path.is_file()).decode(errors="replace")
+    assert not any(secret in written + result.stdout + result.stderr for secret in (TOKEN, "Signature="))
+
+
+def test_a_mirror_gets_its_own_login_and_never_the_token(hub, root):
+    assert authorization(Address.parse(hub.url, "/"), settings(HF_TOKEN=TOKEN)) is None
+    installing.install("stream", K3_HF_HOST=hub.url.replace("//", "//me:secret@"), HF_TOKEN=TOKEN)
+    sent = {(seen.server, seen.headers.get("Authorization")) for seen in hub.seen}
+    assert sent == {("hub", "Basic bWU6c2VjcmV0"), ("cdn", None)}
+    assert "secret" not in (root / "k3-meta" / "manifest.json").read_text()
+
+
+def test_proxies_are_honoured(hub, monkeypatch):
+    hub.style = "mirror"
+    with socket.create_server(("127.0.0.1", 0)) as unserved:
+        url = f"http://127.0.0.1:{unserved.getsockname()[1]}"
+        monkeypatch.setenv("http_proxy", hub.url)
+        assert read(url) == CONTENT[100:5100] and hub.seen[0].path == f"{url}/{SHARD}"
+        monkeypatch.setenv("http_proxy", url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert read(hub.url) == CONTENT[100:5100]
+
+
+def test_a_refusal_shows_its_text_but_no_signature(hub, monkeypatch):
+    monkeypatch.setattr(retry, "MAX_FAULTS", 4)
+    hub.fault = lambda r: r.at_cdn and answer(403, {}, f"<b>Quota used</b>\x1b[2J {r.path}".encode())(r)
+    with pytest.raises(DeltafinError, match="403 Quota used") as error:
+        read(hub.url)
+    assert not any(word in str(error.value) for word in ("Signature", "\x1b"))
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "fix"), [(404, "", "K3_HF_PATH"), (401, "", "HF_TOKEN"), (403, "GatedRepo", "terms")]
+)
+def test_a_missing_or_gated_file_fails_at_once_with_its_fix(status, code, fix, hub):
+    hub.fault = answer(status, {"X-Error-Code": code})
+    with pytest.raises(DeltafinError, match=fix):
+        read(hub.url)
+    assert len(hub.seen) == 1
+
+
+def test_a_server_that_never_answered_is_given_up_but_an_outage_is_waited_out(hub, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_CONTACT_S", 0.1)
+    hub.fault = installing.hang_up
+    with pytest.raises(DeltafinError, match="cannot be reached"):
+        read(hub.url)
+    monkeypatch.setattr(retry, "_MAX_PAUSE_S", 0.02)
+    hub.fault = installing.every(1, installing.hang_up, most=5 * retry.MAX_FAULTS)
+    assert read(hub.url) == CONTENT[100:5100]
+
+
+@pytest.mark.parametrize("header", [{"RateLimit": '"resolvers";r=0;t=1'}, {"Retry-After": "1"}])
+def test_a_rate_limit_is_waited_for_as_long_as_it_says(header, hub):
+    hub.fault = installing.every(1, answer(429, header), most=1)
+    started = time.monotonic()
+    assert read(hub.url, outage_s=0) == CONTENT[100:5100] and time.monotonic() - started >= 1
+
+
+def test_a_signed_url_is_renewed_before_it_expires(hub, monkeypatch):
+    client, data = Client(Address.parse(hub.url, "/")), memoryview(bytearray(10))
+    for life_s in (3600, 3600, 0):
+        monkeypatch.setattr(client_module, "LINK_LIFE_S", life_s)
+        client.read(SHARD, 0, data, NEVER)
+    assert [seen.method for seen in hub.seen] == ["HEAD", "GET", "GET", "HEAD", "GET"]
+
+
+def test_a_server_without_head_or_with_a_relative_redirect_works(hub):
+    hub.fault = lambda request: request.command == "HEAD" and answer(405)(request)
+    assert read(hub.url) == CONTENT[100:5100]
+    hub.fault = lambda r: r.path == f"/{SHARD}" and answer(307, {"Location": f"/cache/{SHARD}"})(r)
+    assert read(hub.url) == CONTENT[100:5100]
+
+
+def test_a_cut_file_is_resumed_and_an_oversized_one_refused(hub):
+    hub.fault = installing.every(1, installing.edit_body(lambda data: data[:100_000]))
+    client, file = Client(Address.parse(hub.url, "/")), io.BytesIO()
+    client.download(SHARD, file, len(CONTENT), NEVER)
+    assert file.getvalue() == CONTENT and sum(hub.sent) == len(CONTENT)
+    with pytest.raises(DeltafinError, match="far larger"):
+        client.download(SHARD, io.BytesIO(), 1000, NEVER)
+
+
+def test_a_range_beyond_4_gib(hub, tmp_path):
+    with open(tmp_path / "huge", "wb") as file:
+        os.pwrite(file.fileno(), b"far away", 5 << 30)
+    hub.serve(tmp_path)
+    assert read(hub.url, (5 << 30) + 4, 4, "huge") == b"away"
+    (tmp_path / "huge").unlink()
+
+
+@pytest.mark.slow
+def test_a_range_a_resumed_file_and_a_hash_from_the_real_hub(tmp_path):
+    address = Address.parse("huggingface.co", "HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main")
+    client, name = Client(address, outage_s=10), "model.safetensors"
+    try:
+        remote = client.describe(name, NEVER)
+    except DeltafinError as error:
+        pytest.skip(f"needs huggingface.co: {error}")
+    start = bytearray(3_000_001)
+    client.read(name, 0, memoryview(start), NEVER)
+    received = []
+    with open(tmp_path / name, "w+b") as file:
+        file.write(start)
+        client.download(name, file, remote.size, NEVER, received.append)
+        file.seek(0)
+        assert hashlib.file_digest(file, "sha256").hexdigest() == remote.sha256
+    assert sum(received) == remote.size - len(start)
+    (tmp_path / name).unlink()

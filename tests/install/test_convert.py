@@ -1,0 +1,89 @@
+"""The int8 spine, and the choice between the spines."""
+
+import numpy as np
+import pytest
+
+import installing
+import support
+from deltafin.checkpoint import layout
+from deltafin.errors import DeltafinError
+from deltafin.install import filesystem, remove
+from deltafin.install.adopt import adopt
+from deltafin.install.convert import convert
+from deltafin.install.verify import verify
+from deltafin.kernels import native
+from installing import install, read_span, settings, weights
+
+
+def tensor_bytes(tensor):
+    return b"".join(read_span(block.span) for block in tensor.blocks)
+
+
+def test_int8_meets_the_lossy_bound():
+    adopt(settings(), support.MINI)
+    assert "GB/s" in support.run_script("convert_spine_int8.py").stdout
+    logits, golden = map(np.concatenate, zip(*map(installing.forced_logits, ("len17", "len70")), strict=True))
+    error = np.median(np.linalg.norm(logits - golden, axis=1) / np.linalg.norm(golden, axis=1))
+    assert 1e-3 < error < 0.04
+    assert np.mean(logits.argmax(axis=1) == golden.argmax(axis=1)) >= 0.9
+
+
+def test_only_matrices_change_however_they_are_cut_into_blocks(monkeypatch):
+    with monkeypatch.context() as other_release:
+        other_release.setattr(layout, "BLOCK_BYTES", 3000)
+        stored = install("stream")
+        convert(settings())
+    assert verify(settings()).problems == []
+    for unit in stored.units:
+        for source, made in zip(stored.bf16_tensors(unit), stored.int8_file(unit).tensors, strict=True):
+            expected = tensor_bytes(source)
+            kept = ("norm", "res_proj", "embed_tokens", "moe.gate.", "conv1d", "A_log", "dt_bias")
+            if not any(word in source.spec.key for word in kept):
+                rows = np.frombuffer(expected, np.uint16).reshape(source.spec.shape)
+                expected = native.load(settings()).quantize_int8(rows).tobytes()
+            assert tensor_bytes(made) == expected, source.spec.name
+    installing.assert_golden(K3_SPINE="bf16")
+
+
+def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
+    install()
+    with pytest.raises(DeltafinError, match="convert_spine_int8.py"):
+        weights(K3_SPINE="int8")
+    with pytest.raises(DeltafinError, match="convert_spine_int8.py"):
+        installing.open_weights(settings(K3_SPINE="int8"), support.MINI)
+    whole = convert(settings()).bytes_read
+    with weights() as auto, weights(K3_SPINE="bf16") as released:
+        assert (auto.spine, released.spine) == ("int8", "bf16") and auto.identity != released.identity
+        assert "Using the int8 spine" in auto.notices()[0]
+    next(root.glob("k3-resident-int8/layer-04*")).unlink()
+    with weights() as auto:
+        assert auto.spine == "bf16" and "unfinished" in auto.notices()[0]
+    assert 0 < convert(settings()).bytes_read < whole / 5
+    assert convert(settings()).bytes_read == 0
+
+
+def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
+    stored = install()
+    convert(settings())
+    stored.bf16.remove()
+    with weights() as opened:
+        assert opened.spine == "int8"
+    with pytest.raises(DeltafinError, match="only complete one"):
+        remove.remove_int8(settings())
+
+
+def test_space_is_checked_first(root, monkeypatch):
+    install("stream")
+    monkeypatch.setattr(filesystem, "free_bytes", lambda path: 1_000_000)
+    with pytest.raises(DeltafinError, match="free .* bytes"):
+        convert(settings())
+    assert not (root / "k3-resident-int8").exists()
+
+
+def test_a_damaged_source_is_never_converted():
+    stored = install("stream")
+    matrix = stored.bf16_tensors(0)[3]
+    installing.flip_bit(matrix.path, matrix.offset)
+    with pytest.raises(DeltafinError, match="is damaged"):
+        convert(settings())
+    assert stored.int8_file(0) is None

@@ -1,0 +1,97 @@
+"""A flipped bit gives an error and never other text; --verify names it, and setup fetches only that again."""
+
+import pytest
+
+import installing
+from deltafin.errors import DeltafinError
+from deltafin.install.convert import convert
+from deltafin.install.verify import verify
+from installing import NO_FLOOR, expert_files, flip_bit, install, settings, setup_script
+
+
+def test_a_damaged_expert_is_named_until_setup_fetches_it_alone(hub, root):
+    install()
+    assert setup_script("--verify").returncode == 0
+    victim = expert_files(root)[30]
+    flip_bit(victim)
+    result = setup_script("--verify")
+    assert result.returncode == 1 and len(result.stdout.splitlines()) == 1 and str(victim) in result.stdout
+    assert victim.stem in verify(settings()).problems[0]
+    hub.forget()
+    assert setup_script(*NO_FLOOR).returncode == 0
+    assert hub.sent == [victim.stat().st_size]
+    assert verify(settings()).problems == [] and len(expert_files(root)) == 192
+
+
+@pytest.mark.parametrize("place", ["block", "padding", "table"])
+def test_a_damaged_spine_file_is_named_and_only_its_bad_blocks_are_fetched(place, hub):
+    tensors = install("stream").bf16_tensors(3)
+    victim = tensors[3]
+    table = victim.path.stat().st_size - 40
+    flip_bit(victim.path, {"block": victim.offset, "padding": tensors[0].nbytes, "table": table}[place])
+    (problem,) = verify(settings()).problems
+    assert str(victim.path) in problem
+    hub.forget()
+    install(None)
+    assert sum(hub.sent) == {"block": victim.nbytes, "padding": 0, "table": sum(t.nbytes for t in tensors)}[place]
+    assert verify(settings()).problems == []
+
+
+@pytest.mark.parametrize("name", ["tiktoken.model", "layout.json", "shards/model-00002-of-000012.safetensors.rest"])
+def test_damaged_metadata_is_named_and_mended(name, hub, root):
+    install()
+    flip_bit(root / "k3-meta" / name)
+    assert name in verify(settings()).problems[0]
+    hub.forget()
+    install(None)
+    assert sum(hub.sent) < 30_000 and verify(settings()).problems == []
+
+
+def test_a_damaged_manifest_or_config_is_named(root):
+    install("stream")
+    for name in ("config.json", "manifest.json"):
+        flip_bit(root / "k3-meta" / name)
+        with pytest.raises(DeltafinError, match=f"{name} is damaged"):
+            verify(settings())
+
+
+def test_a_damaged_int8_file_is_converted_again_with_no_download(hub):
+    stored = install("stream")
+    convert(settings())
+    victim = stored.int8_file(2).tensors[3]
+    good = victim.path.read_bytes()
+    flip_bit(victim.path, victim.offset)
+    assert str(victim.path) in verify(settings()).problems[0]
+    hub.forget()
+    install(None)
+    assert victim.path.read_bytes() == good and hub.seen == []
+
+
+def test_missing_experts_fail_a_full_install_only(root):
+    install("stream")
+    assert verify(settings()).problems == []
+    install()
+    expert_files(root)[3].unlink()
+    assert "layer 1: 3" in verify(settings()).problems[0]
+
+
+@pytest.mark.parametrize("part", ["spine", "experts"])
+def test_a_flipped_bit_stops_a_generation(part, root):
+    matrix = install().bf16_tensors(4)[3]
+    if part == "spine":
+        flip_bit(matrix.path, matrix.offset)
+    for path in expert_files(root)[:24] if part == "experts" else []:
+        flip_bit(path)
+    with pytest.raises(DeltafinError, match="is damaged .*--verify"):
+        installing.forced_logits()
+
+
+def test_damage_met_while_finishing_a_shard_is_mended_on_the_way(root):
+    matrix = install("stream").bf16_tensors(2)[3]
+    with installing.weights() as opened:
+        installing.fetch_expert(opened, 2, 7)
+    flip_bit(expert_files(root)[0])
+    flip_bit(matrix.path, matrix.offset)
+    install()
+    installing.assert_holds_checkpoint()
+    assert len(expert_files(root)) == 192

@@ -1,0 +1,215 @@
+"""A stand-in Hub that misbehaves on demand, and the checks that tests of the install share."""
+
+import collections
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import support
+from deltafin.bench.stand_in import Handler, StandIn
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.install.setup import Order, set_up
+from deltafin.install.source import open_weights
+from deltafin.settings import Settings
+
+Seen = collections.namedtuple("Seen", "server method name range headers path")
+NO_FLOOR = ("--min-free-gb", "0")
+
+
+class FaultyHandler(Handler):
+    """Asks the hub's `fault` first, which may answer in its place by returning True."""
+
+    def do_GET(self):
+        hub = self.hub = self.server.stand_in
+        self.name = self.path.partition("?")[0].rpartition("/")[2]
+        self.at_cdn = self.server is hub.cdn
+        self.wants_weights = self.command == "GET" and self.name.endswith(".safetensors")
+        self.edit = None  # bytes -> the bytes to send in their place
+        where = "cdn" if self.at_cdn else "hub"
+        hub.seen.append(Seen(where, self.command, self.name, self.headers["Range"], dict(self.headers), self.path))
+        hub.connections.add(self.client_address)
+        if not (hub.fault and hub.fault(self)):
+            super().do_GET()
+
+    def resolve(self, path):
+        if self.hub.style == "hub":
+            return super().resolve(path)
+        told = {"X-Repo-Commit": self.hub.commit, "ETag": f'"{self.hub.sha256.get(path.name, "small")}"'}
+        self.send_file(path, told if self.hub.style == "mirror" else {})
+
+    def send_body(self, path, offset, length):
+        with open(path, "rb") as file:
+            data = os.pread(file.fileno(), length, offset)
+        data = self.edit(data) if self.edit else data
+        self.hub.sent.append(len(data))
+        self.wfile.write(data)
+        self.close_connection = len(data) != length
+
+    def covers(self, offset):
+        first, last = (self.headers["Range"] or "bytes=1-0").removeprefix("bytes=").split("-")
+        return int(first) <= offset <= int(last)
+
+
+class Hub(StandIn):
+    """`style` is "hub" (redirects), "mirror" (answers directly, with hashes) or "plain" (a bare web server)."""
+
+    def __init__(self, folder=support.MINI, style="hub"):
+        self.style, self.fault = style, None
+        self.forget()
+        super().__init__(folder, FaultyHandler)
+
+    def forget(self):
+        self.seen, self.sent, self.connections = [], [], set()
+
+    def ranges(self):
+        return [(seen.name, seen.range) for seen in self.seen if seen.method == "GET" and seen.range]
+
+
+def every(period, act, most=None):
+    """A fault that strikes every so many requests for weights."""
+    counter = itertools.count(1)
+
+    def fault(request):
+        if request.wants_weights and (count := next(counter)) % period == 0 and count <= period * (most or count):
+            return act(request)
+
+    return fault
+
+
+def answer(status, headers=None, text=b""):
+    return lambda request: request.reply(status, headers or {}, text) or True
+
+
+def edit_body(edit):
+    return lambda request: setattr(request, "edit", edit)
+
+
+def hang_up(request):
+    request.close_connection = True
+    return True
+
+
+def ignore_range(request):
+    del request.headers["Range"]
+
+
+def stall(seconds):
+    return lambda request: time.sleep(seconds) or hang_up(request)
+
+
+def flip_in_transit(name, offset, times=1):
+    left = itertools.count(times, -1)
+
+    def fault(request):
+        if request.wants_weights and request.name == name and request.covers(offset) and next(left) > 0:
+            at = offset - int(request.headers["Range"].removeprefix("bytes=").split("-")[0])
+            request.edit = lambda data: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+    return fault
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in that every source setting points at."""
+    with contextlib.closing(Hub()) as stand_in:
+        monkeypatch.setenv("K3_HF_HOST", stand_in.url)
+        yield stand_in
+
+
+@pytest.fixture
+def small_drive(tmp_path):
+    """Mounts a tmpfs of the given size, or changes its size."""
+    point = tmp_path / "drive"
+    point.mkdir()
+
+    def mount(size):
+        options = f"{'remount,' * os.path.ismount(point)}size={size}"
+        command = ["mount", "-t", "tmpfs", "-o", options, "tmpfs", point]
+        if sys.platform != "linux" or subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("needs to mount a tmpfs")
+        return point
+
+    yield mount
+    if os.path.ismount(point):
+        subprocess.run(["umount", "--lazy", point], check=True)
+
+
+def settings(**variables):
+    return Settings.from_env(os.environ | {name: str(value) for name, value in variables.items()})
+
+
+def install(mode="full", layers=None, **variables):
+    return set_up(settings(**variables), Order(mode, layers, keep_free=0))
+
+
+def weights(**variables):
+    return contextlib.closing(open_weights(settings(**variables)))
+
+
+def setup_script(*arguments, **variables):
+    return support.run_script("setup_k3.py", *arguments, env=variables)
+
+
+def model_bytes(folder=support.MINI):
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+
+
+def expert_files(root):
+    return sorted(path for path in Path(root).glob("k3-experts/*/[!.]*"))
+
+
+def flip_bit(path, offset=None):
+    with open(path, "r+b") as file:
+        offset = file.seek(0, os.SEEK_END) // 2 if offset is None else offset
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 4]), offset)
+
+
+def read_span(span):
+    with open(span.path, "rb") as file:
+        return os.pread(file.fileno(), span.length, span.offset)
+
+
+def fetch_expert(opened, layer, expert, cancel=None):
+    data = bytearray(layout.expert_bytes(opened.config))
+    opened.fetch_expert(layer, expert, memoryview(data), cancel or threading.Event())
+    return bytes(data)
+
+
+def assert_holds_checkpoint(folder=support.MINI, **variables):
+    """Every byte that the engine can read is on disk, equal to the source's, and has a checksum."""
+    source = FolderWeights(folder)
+    with weights(K3_SPINE="bf16", **variables) as installed:
+        pairs = [
+            (ours.span, theirs.span)
+            for unit in layout.units(source.config)
+            for tensor, original in zip(installed.tensors(unit), source.tensors(unit), strict=True)
+            for ours, theirs in zip(tensor.blocks, original.blocks, strict=True)
+        ]
+        for layer, expert in itertools.product(source.config.moe_layers, range(source.config.experts)):
+            pairs.append((installed.locate_expert(layer, expert), source.locate_expert(layer, expert)))
+    assert all(ours.crc32c is not None and read_span(ours) == read_span(theirs) for ours, theirs in pairs)
+
+
+def forced_logits(prompt="len5", **variables):
+    """The engine's logits along a golden sequence, and the golden ones."""
+    from deltafin.engine.engine import Engine
+
+    golden = support.golden_prompts()[prompt]
+    own = settings(K3_MODELING="builtin", K3_THREADS=1, **variables)
+    with Engine(open_weights(own), own) as engine:
+        logits = np.concatenate([rows.copy() for rows in engine.forced_logits(golden["ids"] + golden["greedy"][:-1])])
+    return logits, support.golden_tensors()[f"{prompt}.logits"]
+
+
+def assert_golden(**variables):
+    logits, golden = forced_logits(**variables)
+    assert np.abs(logits - golden).max() < support.LOGIT_TOLERANCE
