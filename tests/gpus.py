@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -32,11 +31,12 @@ def mps_computes():
 
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-# Triton chooses between its interpreter and its compiler once, when it is imported.
 without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="the same test runs on the real GPU")
+needs_mps = pytest.mark.skipif(not mps_computes(), reason="needs an Apple GPU")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 HARDWARE = [
-    pytest.param("mps", marks=pytest.mark.skipif(not mps_computes(), reason="needs an Apple GPU")),
-    pytest.param("cuda", marks=[needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]),
+    pytest.param("mps", marks=needs_mps, id="real-mps"),
+    pytest.param("cuda", marks=[needs_cuda, needs_triton], id="real-cuda"),
 ]
 INTERPRETED = pytest.param("interpreted-triton", marks=[needs_triton, without_cuda, pytest.mark.slow])
 GPUS = ["emulated-metal", INTERPRETED, *HARDWARE]
@@ -81,10 +81,9 @@ class EmulatedCuda:
         yield
 
 
-def import_triton_interpreted():
-    if "triton" not in sys.modules:
-        os.environ["TRITON_INTERPRET"] = "1"
-    assert os.environ.get("TRITON_INTERPRET") == "1", "Triton was imported for a real GPU"
+def require_interpreter():
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton was imported before its interpreter could be chosen; run tests/gpu alone")
 
 
 @contextlib.contextmanager
@@ -96,7 +95,7 @@ def opened(kind, mps=None):
             mps = stack.enter_context(contextlib.closing(mps or EmulatedMps()))
             yield MetalBackend(cpu, mps, "cpu")
         elif kind == "interpreted-triton":
-            import_triton_interpreted()
+            require_interpreter()
             yield CudaBackend(cpu, 0, EmulatedCuda(), "cpu")
         else:
             yield MetalBackend(cpu) if kind == "mps" else CudaBackend(cpu, 0)

@@ -91,6 +91,7 @@ class Library:
     def launch(self, name, *arguments, threads, group_size):
         assert len(threads) == len(group_size) == 3
         assert min(threads) > 0
+        arguments = [getattr(argument, "payload", argument) for argument in arguments]  # see foreign_device.py
         header = struct.pack("64s7q", name.encode(), *threads, *group_size, len(arguments))
         self.process.stdin.write(header + b"".join(map(encode, arguments)))
         self.process.stdin.flush()

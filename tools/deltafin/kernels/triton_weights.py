@@ -49,7 +49,7 @@ def from_fp4(code):
 
 @triton.jit
 def decode(data, scales, columns, row_bytes, row, live, start, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
-    """WIDTH columns from `start` of each `row`, as fp32 [1, rows, groups, GROUP]; 0 if not `live` or past the end."""
+    """WIDTH columns from `start` of each `row`: fp32 [1, rows, groups, GROUP], 0 if not `live` or past the end."""
     row, live = row[None, :, None, None], live[None, :, None, None]
     group = (tl.arange(0, WIDTH // GROUP) + start // GROUP)[None, None, :, None]
     column = group * GROUP + tl.arange(0, GROUP)[None, None, None, :]
@@ -72,11 +72,9 @@ def decode(data, scales, columns, row_bytes, row, live, start, WIDTH: tl.constex
     return weights
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["tokens", "outputs", "out_stride"])
 def matmul(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_step, row_step, data, scales, columns,
-           row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, FORMAT: tl.constexpr):
-    # fmt: on
+           row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, FORMAT: tl.constexpr):  # fmt: skip
     """out[t, r] = sum over c of x[t, c] * W[r, c], for each product of a batch. Tokens share each decoded weight."""
     token, row, batch = tile_indices(tokens, outputs, DOWN, ACROSS)  # neighbouring programs share rows in the cache
     # Both loads have the sums' rank, and one token's has their very shape. The compiler then keeps the weights in the
@@ -95,11 +93,9 @@ def matmul(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_st
     tl.store(out + row[None, :], totals, (token[:, None] < tokens) & (row[None, :] < outputs))
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["tokens", "inputs", "x_stride"])
 def combine(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_step, row_step, data, scales, columns,
-            row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, FORMAT: tl.constexpr):
-    # fmt: on
+            row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, FORMAT: tl.constexpr):  # fmt: skip
     """out[t, c] = sum over r of x[t, r] * W[r, c], for each product of a batch. Zeros at x's end change no bit."""
     column, token, batch = tile_indices(outputs, tokens, ACROSS, DOWN)
     first_column = tl.program_id(0) % ((outputs + ACROSS - 1) // ACROSS) * ACROSS
@@ -110,7 +106,8 @@ def combine(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_s
         stored_row = batch * row_step + row
         weights = decode(data, scales, columns, row_bytes, stored_row, row < inputs, first_column, ACROSS, FORMAT)
         values = tl.load(x + row[None, :], (token[:, None] < tokens) & (row[None, :] < inputs), 0.0)
-        sums = tl.fma(*tl.broadcast(values[:, None, :], tl.trans(tl.reshape(weights, [ROW_CHAINS, ACROSS]))[None, :, :]), sums)
+        by_column = tl.trans(tl.reshape(weights, [ROW_CHAINS, ACROSS]))
+        sums = tl.fma(*tl.broadcast(values[:, None, :], by_column[None, :, :]), sums)
     totals = tl.reshape(tree_sum(tl.reshape(sums, [DOWN * ACROSS, ROW_CHAINS])), [DOWN, ACROSS])
     out += batch * out_step + token[:, None] * out_stride
     tl.store(out + column[None, :], totals, (token[:, None] < tokens) & (column[None, :] < outputs))

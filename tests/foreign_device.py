@@ -1,0 +1,60 @@
+"""A device that is not the CPU, without a GPU: tensors that say they are on "meta" and keep their values inside.
+
+Emulated backends otherwise work on CPU tensors, where a forgotten `.to(device)` or `.cpu()` goes unnoticed. This
+refuses what MPS refuses: tensors of two devices in one operation, float64, NumPy views and a second thread.
+"""
+
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = torch.device("meta")
+aten = torch.ops.aten
+
+
+class Foreign(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, payload):
+        if payload.dtype is torch.float64:
+            raise TypeError("MPS has no float64")
+        layout = {"strides": payload.stride(), "storage_offset": payload.storage_offset(), "dtype": payload.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, payload.shape, device=DEVICE, **layout)
+        tensor.payload = payload
+        return tensor
+
+    def __getitem__(self, index):
+        return super().__getitem__(torch.tensor(index) if isinstance(index, list) else index)  # "meta" would lose it
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, arguments=(), keywords=None):
+        raise RuntimeError(f"{operation} ran on a thread that does not own the device ({threading.current_thread()})")
+
+
+class ForeignDevice(TorchDispatchMode):
+    """Within it, on this thread, DEVICE computes."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        tensors = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, torch.Tensor)]
+        if operation._can_decompose():  # inference mode hands over `to`, `reshape` and their like whole
+            with self:
+                return operation.decompose(*arguments, **keywords)
+        foreign, target = any(isinstance(x, Foreign) for x in tensors), keywords.get("device")
+        if not foreign and target != DEVICE:
+            return operation(*arguments, **keywords)
+        may_mix = operation in (aten.copy_.default, aten.index.Tensor) or not foreign
+        if not may_mix and any(x.dim() and not isinstance(x, Foreign) for x in tensors):
+            raise RuntimeError(f"{operation} was given tensors of two devices")
+        arguments_inside, keywords_inside = tree_map_only(Foreign, lambda x: x.payload, (arguments, keywords))
+        if operation._schema.is_mutable:
+            operation(*arguments_inside, **keywords_inside)
+            return keywords.get("out", arguments[0])
+        with torch.inference_mode(False), torch.no_grad():
+            result = operation(*arguments_inside, **keywords_inside | ({"device": "cpu"} if target else {}))
+            return result if target not in (None, DEVICE) else tree_map_only(torch.Tensor, Foreign, result)

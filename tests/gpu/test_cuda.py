@@ -1,0 +1,83 @@
+"""What is particular to CUDA: compiling for real cards, pinned buffers and the order of copies and kernels."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gpus
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.kernels.cuda import TILES, UPLOADS_AHEAD, CudaBackend
+from deltafin.settings import Settings
+from support import REPO, TOOLS
+
+pytestmark = [gpus.needs_triton, pytest.mark.slow]
+
+
+@pytest.fixture
+def cuda():
+    return gpus.EmulatedCuda(pinnable_bytes=100_000)
+
+
+@pytest.fixture
+def backend(cuda):
+    gpus.require_interpreter()
+    backend = CudaBackend(CpuBackend(Settings.from_env()), 0, cuda, "cpu")
+    yield backend
+    backend.close()
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_in_fp32_and_reads_weights_with_vector_loads(architecture, tmp_path):
+    changes = {"PYTHONPATH": os.pathsep.join([str(TOOLS), *sys.path]), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, REPO / "tests" / "triton_compile.py", str(architecture)]
+    environment = os.environ | changes | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == set(TILES) - {"matvec"}
+    for kernel in kernels:
+        assert kernel["cubin_bytes"] > 0
+        assert f".target sm_{architecture}" in kernel["ptx"]
+        assert not re.findall(r"\.tf32|\.f64|\batom\.", kernel["ptx"]), kernel["name"]
+    for stored_as in ("BF16", "INT8", "MXFP4"):
+        variants = [k["ptx"] for k in kernels if (k["name"], k["format"], k["tokens"]) == ("matmul", stored_as, 1)]
+        loads = [re.findall(r"ld\.global(\S*)", ptx) for ptx in variants]
+        assert min(sum(".v" not in load for load in variant) for variant in loads) <= 1  # the scale
+
+
+@gpus.without_cuda
+def test_a_slot_is_free_when_its_copy_ends_and_the_host_stays_near_the_kernels(backend, cuda):
+    slot = backend.host_buffer(64)
+    slot[:] = np.arange(64)
+    uploaded = backend.upload(slot[2:5])
+    backend.finish_reading()
+    slot[:] = 0
+    assert uploaded.tolist() == [2, 3, 4]
+    assert cuda.log == ["queued on copies", "kernels waits for copies", "host waits for copies"]
+    for _ in range(UPLOADS_AHEAD + 1):
+        backend.upload(slot)
+    assert cuda.log.count("host waits for event of kernels") == 2
+
+
+@gpus.without_cuda
+def test_buffers_stay_pinned_until_their_last_slice_goes(backend, cuda):
+    buffer = backend.host_buffer(50_000)
+    assert cuda.pinned == {buffer.ctypes.data: 50_000}
+    piece = buffer[10:20]
+    del buffer
+    assert cuda.pinned
+    del piece
+    assert not cuda.pinned
+
+
+@gpus.without_cuda
+def test_refusal_to_pin_is_reported_once_and_uploads_still_work(backend, capsys):
+    buffers = [backend.host_buffer(200_000) for _ in range(2)]
+    assert capsys.readouterr().err.count("refused to pin") == 1
+    buffers[1][:] = 9
+    assert backend.upload(buffers[1][:2]).tolist() == [9, 9]

@@ -1,0 +1,150 @@
+"""The whole engine on a GPU backend, against Moonshot's logits on the mini checkpoint."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+
+import foreign_device
+import gpus
+from deltafin.engine.draft import Draft, PassCosts
+from deltafin.engine.engine import Engine
+from deltafin.engine.request import Request
+from deltafin.install.source import open_weights
+from deltafin.kernels.metal import MetalBackend
+from deltafin.kernels.probe_cases import CASES
+from deltafin.settings import Settings
+from metal_emulation import EmulatedMps
+from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_prompts, golden_tensors, run_script
+
+# Triton's interpreter takes seconds for each pass, so it has one test of its own.
+QUICK_GPUS = pytest.mark.parametrize("any_gpu", ["emulated-metal", *gpus.HARDWARE], indirect=True)
+LONG_PROMPTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("len70", "len150", "repeat")]
+
+
+def engine_on(backend, **changes):
+    settings = dataclasses.replace(Settings.from_env(), **{"state_gb": 0, "spec": False, "ram_gb": 2} | changes)
+    return Engine(open_weights(settings, MINI), settings, backend=backend)
+
+
+def forced(engine, name, steps=23):
+    """The engine's logits for the golden tokens, and the goldens."""
+    prompt = golden_prompts()[name]
+    logits = np.concatenate(list(engine.forced_logits(prompt["ids"] + prompt["greedy"][:steps])))
+    return logits, golden_tensors()[f"{name}.logits"][: len(logits)]
+
+
+def generated(engine, name, count):
+    """The logits of each new token, once the tokens have proved to be the golden ones; and the statistics."""
+    prompt = golden_prompts()[name]
+    with engine.generate(Request(prompt["ids"], count, keep_logits=True)) as generation:
+        tokens = list(generation)
+    assert [token.id for token in tokens] == prompt["greedy"][:count]
+    logits = np.stack([token.logits for token in tokens])
+    assert np.abs(logits - golden_tensors()[f"{name}.logits"][len(prompt["ids"]) - 1 :][:count]).max() < LOGIT_TOLERANCE
+    return logits, generation.stats
+
+
+class HalfRightDrafter:
+    def __init__(self, name):
+        self.text = golden_prompts()[name]["ids"] + golden_prompts()[name]["greedy"]
+
+    def propose(self, tokens, limit):
+        return Draft([self.text[len(tokens)], 0][:limit], 0.99)
+
+
+@QUICK_GPUS
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+@pytest.mark.parametrize("name", ["len1", "len5", "len17", *LONG_PROMPTS])
+def test_logits_match_the_goldens(gpu, modeling, name):
+    with engine_on(gpu, modeling=modeling) as engine:
+        logits, golden = forced(engine, name)
+        assert (engine.setup.device, engine.setup.kernel) == (gpu.name, gpu.kernel)
+    assert np.abs(logits - golden).max() < LOGIT_TOLERANCE
+
+
+@QUICK_GPUS
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, monkeypatch):
+    monkeypatch.setattr(PassCosts, "per_extra_position", lambda _: 0.0)  # so that no timing shortens a draft
+    with engine_on(gpu, modeling=modeling) as engine:
+        plain, _ = generated(engine, "len5", 6)
+    with engine_on(gpu, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:
+        assert np.array_equal(forced(engine, "len5", steps=5)[0][4:], plain)
+    with engine_on(gpu, modeling=modeling, spec=True) as engine:
+        engine.drafter = HalfRightDrafter("len5")
+        drafted, stats = generated(engine, "len5", 6)
+    assert 0 < stats.accepted < stats.drafted
+    assert np.array_equal(drafted, plain)
+
+
+def continued(backend, **changes):
+    """The first logits after `len5` and four of its tokens, in a new engine; and how many tokens it did not compute."""
+    prompt = golden_prompts()["len5"]
+    request = Request(prompt["ids"] + prompt["greedy"][:4], 1, keep_logits=True)
+    with engine_on(backend, **changes) as engine, engine.generate(request) as generation:
+        (token,) = generation
+    return token.logits, generation.stats.reused_tokens
+
+
+@QUICK_GPUS
+def test_saved_state_changes_no_bit_and_is_not_used_under_another_placement(gpu):
+    fresh, _ = continued(gpu)
+    with engine_on(gpu, state_gb=1) as engine:
+        generated(engine, "len5", 3)
+    restored, reused = continued(gpu, state_gb=1)
+    assert reused > 0
+    assert np.array_equal(restored, fresh)
+    gpu.place(["kda"])
+    assert continued(gpu, state_gb=1)[1] == 0
+
+
+def test_weights_that_are_read_straight_into_metal_buffers_give_the_same_bits(metal):
+    with engine_on(metal, pin_layers=3) as engine:
+        copied, _ = generated(engine, "len5", 2)
+    metal.shares_host_memory = True
+    with engine_on(metal, pin_layers=3) as engine:
+        assert np.array_equal(generated(engine, "len5", 2)[0], copied)
+
+
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+@pytest.mark.parametrize("on_cpu", [[], pytest.param(list(CASES), marks=pytest.mark.slow)], ids=["GPU", "handed back"])
+def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(metal, modeling, on_cpu):
+    with contextlib.closing(EmulatedMps()) as mps, foreign_device.ForeignDevice():
+        backend = MetalBackend(metal.cpu, mps, "meta")
+        backend.place(on_cpu)
+        with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
+            engine.drafter = HalfRightDrafter("len5")
+            generated(engine, "len5", 4)
+        assert continued(backend, modeling=modeling, state_gb=1)[1] > 0
+
+
+@QUICK_GPUS
+def test_fp16_meets_the_lossy_bound(gpu):
+    gpu.place(fp16_from=1)
+    with engine_on(gpu, approx=True) as engine:
+        logits, golden = (np.concatenate(x) for x in zip(forced(engine, "len17"), forced(engine, "len70"), strict=True))
+    assert 1e-5 < np.median(np.linalg.norm(logits - golden, axis=1) / np.linalg.norm(golden, axis=1)) < 0.04
+    assert np.mean(logits.argmax(1) == golden.argmax(1)) >= 0.9
+
+
+@pytest.mark.parametrize("any_gpu", [gpus.INTERPRETED], indirect=True)
+@pytest.mark.parametrize("modeling", LAYER_CLASSES)
+def test_interpreted_triton_matches_the_goldens_with_any_tiles_and_passes(gpu, modeling):
+    """The interpreter's time goes by programs, so these tiles are far larger than a GPU's."""
+    rowwise = dict.fromkeys(("row_sum", "rms_norm", "softmax", "kda_inputs", "kda"), (32, 1))
+    gpu.tiles |= rowwise | {"matvec": (256, 1), "matmul": (128, 8), "combine": (32, 32)}
+    with engine_on(gpu, modeling=modeling) as engine:
+        logits, golden = forced(engine, "len5", steps=1)
+    assert np.abs(logits - golden).max() < LOGIT_TOLERANCE
+    with engine_on(gpu, modeling=modeling) as engine:
+        assert np.array_equal(generated(engine, "len5", 2)[0], logits[4:])
+
+
+@pytest.mark.parametrize("device", gpus.HARDWARE)
+def test_named_gpu_passes_its_probe_and_answers(device, tmp_path):
+    environment = {"K3_DEV": device, "XDG_CACHE_HOME": tmp_path}
+    result = run_script("kimi_run.py", "--demo", "--prompt", "Saturn", "--max-new", 4, env=environment, timeout=900)
+    assert result.returncode == 0, result.stderr
+    assert f"Device:  {device}" in result.stderr

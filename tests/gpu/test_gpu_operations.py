@@ -1,0 +1,165 @@
+"""Every kernel, launched by the real dispatch code, against the C kernels."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import gpus
+from deltafin.checkpoint.layout import Format
+from deltafin.kernels import gpu as dispatch
+from deltafin.kernels.probe_cases import CASES, SITU, Inputs
+from kernel_cases import FORMATS, mxfp4_matrix, normal, random_matrix, relative_error, same_bits
+from support import OP_TOLERANCE, golden_tensors
+
+
+def moved(gpu, matrix):
+    """The matrix on the device, at the same misalignment."""
+
+    def move(data):
+        offset = data.storage_offset()
+        return gpu.device_buffer(offset + len(data))[offset:].copy_(data)
+
+    scales = None if matrix.scales is None else move(matrix.scales)
+    return dataclasses.replace(matrix, data=move(matrix.data), scales=scales)
+
+
+def on_both(gpu, operation, *arguments):
+    """The GPU's result, once it has matched the CPU's."""
+    expected = getattr(gpu.cpu, operation)(*arguments)
+    result = getattr(gpu, operation)(*(a.to(gpu.device) if isinstance(a, torch.Tensor) else a for a in arguments)).cpu()
+    torch.testing.assert_close(result, expected, rtol=OP_TOLERANCE, atol=OP_TOLERANCE, equal_nan=True)
+    return result
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operation_matches_the_cpu_and_a_token_has_the_same_bits_in_any_pass(gpu, name):
+    tokens = gpus.SMALL.tokens
+    step = CASES[name](Inputs(gpu), gpus.SMALL)
+    results = [result.cpu().clone() for result in step(tokens)]
+    for result, expected in zip(results, CASES[name](Inputs(gpu.cpu), gpus.SMALL)(tokens), strict=True):
+        assert relative_error(result, expected) < 2e-6
+    for fewer in (1, 2):
+        assert same_bits(step(fewer)[0].cpu(), results[0][:fewer])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operation_placed_on_the_cpu_has_the_bits_of_the_cpu(gpu, name):
+    everywhere = gpu.arithmetic
+    gpu.place([name])
+    results, expected = (CASES[name](Inputs(backend), gpus.SMALL)(3) for backend in (gpu, gpu.cpu))
+    assert all(same_bits(a.cpu(), b) for a, b in zip(results, expected, strict=True))
+    assert gpu.arithmetic != everywhere
+    assert f"except {name} on the CPU" in gpu.description
+
+
+@pytest.mark.parametrize("stored_as", FORMATS)
+@settings(max_examples=15)
+@given(rows=st.integers(1, 21), columns=st.integers(1, 1100), tokens=st.integers(1, 9), offset=st.integers(0, 7))
+@example(rows=1, columns=1, tokens=1, offset=1)
+@example(rows=17, columns=1024, tokens=5, offset=0)
+def test_matmul_is_right_at_any_size_and_ignores_address_and_neighbours(gpu, stored_as, rows, columns, tokens, offset):
+    columns = -(-columns // 32) * 32 if stored_as is Format.MXFP4 else columns
+    matrix, values = random_matrix(stored_as, rows, columns, offset=2 * offset)
+    x = normal(tokens, 2 * columns + 1)[:, 1::2]
+    wide = torch.full((tokens, rows + 5), 7.0, device=gpu.device)
+    gpu.matmul(x.to(gpu.device), moved(gpu, matrix), wide[:, 3:-2])
+    result = wide[:, 3:-2].cpu()
+    assert ((result - x.double() @ values.T).abs() <= 1e-6 * (x.double().abs() @ values.abs().T)).all()
+    assert (wide[:, :3] == 7).all() and (wide[:, -2:] == 7).all()
+    aligned = moved(gpu, random_matrix(stored_as, rows, columns)[0])
+    assert same_bits(gpu.matmul(x[-1:].to(gpu.device), aligned).cpu(), result[-1:])
+
+
+def test_mxfp4_decodes_every_code_exactly_at_every_scale_and_damage_gives_nan(gpu):
+    scales = np.array([[2], [111], [123], [127], [240], [255]], np.uint8)
+    packed = np.tile(np.arange(16, dtype=np.uint8) * 16 + np.arange(16, dtype=np.uint8)[::-1], (len(scales), 1))
+    matrix, values = mxfp4_matrix(packed, scales)
+    decoded = gpu.matmul(torch.eye(32, device=gpu.device), moved(gpu, matrix)).cpu().T
+    assert torch.equal(decoded[:-1].double(), values[:-1])
+    assert decoded[-1].isnan().all()
+
+
+def test_activations_survive_extremes(gpu):
+    x = torch.tensor([[0.0, -0.0, 1e-30, 1e-3, 0.99, 6.2, 88.0, -88.0, 200.0, -200.0, 1e30, -1e30, torch.nan]])
+    on_both(gpu, "sigmoid", x)
+    on_both(gpu, "situ", x, torch.ones_like(x), SITU)
+    on_both(gpu, "situ", torch.ones_like(x), x, SITU)
+    on_both(gpu, "softmax", x[:, :10] * 100)
+    on_both(gpu, "rms_norm", torch.zeros(2, 5), torch.ones(5), 1e-5)
+
+
+def test_views_and_empty_tensors_are_taken_as_they_are(gpu):
+    x = normal(3, 70, 4).transpose(1, 2)[..., 3:]
+    for operation in ("sigmoid", "row_sum", "softmax"):
+        on_both(gpu, operation, x)
+        on_both(gpu, operation, x[:0])
+    on_both(gpu, "rms_norm", x, normal(134)[::2], 1e-5)
+    on_both(gpu, "situ", x[0], x[1], SITU)
+    on_both(gpu, "weighted_sum", normal(4, 3).T, x)
+
+
+def kda_in_pieces(gpu, inputs, gate, state, cuts):
+    outputs = []
+    for start, stop in zip([0, *cuts], cuts, strict=False):
+        before, state = state, torch.empty_like(state)
+        outputs.append(gpu.kda(*(x[start:stop] for x in inputs), *gate, -5.0, before, state))
+    return torch.cat(outputs).cpu(), state.cpu()
+
+
+def test_kda_matches_flas_kernels_and_may_stop_at_any_token(gpu):
+    golden = {k[7:]: torch.from_numpy(v).to(gpu.device) for k, v in golden_tensors().items() if k.startswith("op.kda.")}
+    inputs = [golden[name][0] for name in ("q", "k", "v", "g", "beta")]
+    arguments = inputs, (golden["A_log"], golden["dt_bias"]), golden["initial_state"][0]
+    out, state = kda_in_pieces(gpu, *arguments, [70])
+    assert (out - golden["recurrent.out"][0].cpu()).abs().max() < OP_TOLERANCE
+    assert (state - golden["recurrent.state"][0].cpu()).abs().max() < OP_TOLERANCE
+    assert all(map(same_bits, kda_in_pieces(gpu, *arguments, [1, 8, 70]), (out, state)))
+
+
+def test_kda_heads_too_wide_for_registers_run_on_the_cpu(gpu):
+    shapes = dataclasses.replace(gpus.SMALL, heads=1, head_dim=dispatch.MAX_KDA_DIM + 1)
+    results, expected = (CASES["kda"](Inputs(backend), shapes)(2) for backend in (gpu, gpu.cpu))
+    assert all(same_bits(a.cpu(), b) for a, b in zip(results, expected, strict=True))
+
+
+def test_attention_keeps_its_bits_when_scratch_memory_forces_batches(gpu, monkeypatch):
+    step = CASES["attention"](Inputs(gpu), dataclasses.replace(gpus.SMALL, context=126))
+    whole = step(5)[0].cpu()
+    monkeypatch.setattr(dispatch, "ATTENTION_TOKENS", 3)
+    monkeypatch.setattr(dispatch, "ATTENTION_SCORE_BYTES", 4 * 131 * 4)  # four rows, which splits a token's heads
+    assert same_bits(step(5)[0].cpu(), whole)
+
+
+@pytest.mark.parametrize("stored_as", FORMATS)
+def test_fp16_matmul_takes_activations_beyond_fp16s_range_in_pieces(gpu, stored_as, monkeypatch):
+    monkeypatch.setattr(dispatch, "FP16_WEIGHTS", 4 * 160)
+    monkeypatch.setattr(dispatch, "FP16_COLUMNS", 64)
+    matrix, values = random_matrix(stored_as, 11, 160, offset=2)
+    x = normal(3, 160) * torch.tensor([[1e-9], [0], [1e9]])
+    exact = gpu.matmul(x.to(gpu.device), moved(gpu, matrix)).cpu()
+    gpu.place(fp16_from=3)
+    result = gpu.matmul(x.to(gpu.device), moved(gpu, matrix)).cpu()
+    assert all(1e-6 < relative_error(result[row], x[row].double() @ values.T) < 2e-3 for row in (0, 2))
+    assert not result[1].any()
+    assert same_bits(gpu.matmul(x[:2].to(gpu.device), moved(gpu, matrix)).cpu(), exact[:2])
+
+
+def test_arguments_that_a_kernel_would_misread_are_refused(gpu):
+    matrix, x = moved(gpu, random_matrix(Format.BF16, 4, 32)[0]), normal(2, 32).to(gpu.device)
+    for misuse in (
+        lambda: gpu.matmul(x[:, :31], matrix),
+        lambda: gpu.matmul(x, dataclasses.replace(matrix, rows=5)),
+        lambda: gpu.matmul(x, dataclasses.replace(matrix, data=gpu.device_buffer(257)[1:])),
+        lambda: gpu.matmul(x, dataclasses.replace(matrix, format=Format.MXFP4, rows=16)),
+        lambda: gpu.matmul(x, matrix, x.new_empty(4, 2).T),
+    ):
+        with pytest.raises(ValueError):
+            misuse()
+    with pytest.raises(TypeError, match="fp32"):
+        gpu.sigmoid(x.half())
+    with pytest.raises(RuntimeError, match="shape"):
+        gpu.rms_norm(x, x[0, :31], 1e-5)

@@ -1,0 +1,107 @@
+"""What is particular to Metal: the shader source, the emulation's own checks, shared memory and the one thread."""
+
+import gc
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import gpus
+from deltafin.checkpoint.layout import Format
+from deltafin.kernels.gpu import MATMULS
+from deltafin.kernels.metal import shader_source
+from deltafin.kernels.probe_cases import CASES, Inputs
+from metal_emulation import EmulatedMps, compile_source
+
+STRICT = "-DCHECK_ADDRESS_SPACES", "-fsyntax-only", "-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion", "-Werror"
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+def test_shaders_keep_pointers_in_their_address_spaces():
+    def check(source):
+        return compile_source(source, *STRICT, compiler="clang++")
+
+    assert check(shader_source()).stderr == ""
+    unqualified = shader_source().replace("device float* results", "float* results")
+    assert "cannot initialize a variable of type 'float *'" in check(unqualified).stderr
+
+
+def test_shaders_use_nothing_that_cpp_allows_and_metal_does_not():
+    code = re.sub(r"//.*", "", shader_source())
+    assert not re.findall(r"\b(?:double|long long|new|virtual|goto|auto|std)\b|\b\d+\.\d+(?:e-?\d+)?\b(?!f)", code)
+    types = "float|half|uchar|ushort|uint|long|packed_\\w+"
+    pointers = re.findall(rf"(?:\w+ )?(?:const )?\b(?:{types})[*&]", code)
+    assert len(pointers) > 50
+    assert [p for p in pointers if not p.startswith(("device ", "thread ", "constant "))] == []
+
+
+def test_the_probes_cases_launch_every_kernel_in_the_source():
+    mps = EmulatedMps()
+    with gpus.opened("emulated-metal", mps) as metal:
+        for name, case in CASES.items():
+            step = case(Inputs(metal), gpus.SMALL)
+            for tokens, fp16_from in [(1, None), (2, None)] + [(1, 1)] * (name in MATMULS.values()):
+                metal.place(fp16_from=fp16_from)
+                step(tokens)
+    assert set(mps.libraries[0].names) - mps.launched == {"matvec_f32"}  # needs a model with one head
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ((torch.zeros(8), torch.zeros(7), 8), "heap-buffer-overflow"),
+        ((torch.zeros(8), torch.zeros(34, dtype=torch.uint8)[2:], 8), "misaligned address"),
+        ((torch.zeros(8), torch.zeros(8), 8.0), "wrong scalar type"),
+        ((torch.zeros(8), torch.zeros(8), 8, 8), "too many arguments"),
+    ],
+)
+def test_emulation_catches_what_a_gpu_would_get_silently_wrong(metal, arguments, complaint):
+    with pytest.raises(RuntimeError, match=complaint):
+        metal.launch("sigmoid", (8, 1, 1), *arguments)
+
+
+def test_a_second_thread_gets_an_exception_before_it_reaches_mps(metal):
+    with ThreadPoolExecutor(1) as other:
+        for use in (lambda: metal.sigmoid(torch.ones(2)), lambda: metal.upload(np.ones(2, np.uint8))):
+            with pytest.raises(RuntimeError, match="second thread"):
+                other.submit(use).result()
+
+
+def test_a_tensor_of_another_device_is_refused(metal):
+    with pytest.raises(ValueError, match="not on"):
+        metal.sigmoid(torch.ones(2, device="meta"))
+
+
+def test_without_shared_memory_an_upload_is_a_finished_copy(metal):
+    buffer = metal.host_buffer(100)
+    buffer[:] = 5
+    uploaded = metal.upload(buffer[6:40])
+    buffer[:] = 0
+    assert uploaded.tolist() == [5] * 34
+    assert metal.device_memory_bytes() is None
+
+
+def test_shared_buffers_are_not_copied_are_waited_for_and_go_with_their_last_slice():
+    mps = EmulatedMps()
+    mps.driver_allocated_memory = lambda: 1 << 20
+    with gpus.opened("emulated-metal", mps) as metal:
+        metal.shares_host_memory = True
+        metal.sigmoid(torch.ones(2))  # queued work may still use the memory that the allocator hands out next
+        buffer = metal.host_buffer(100_000)
+        assert (buffer.ctypes.data % 16384, len(buffer)) == (0, 100_000)
+        piece = buffer[6:40]
+        assert metal.upload(piece).data_ptr() == piece.ctypes.data
+
+        metal.matmul(torch.ones(1, 8), Inputs(metal).matrix(Format.BF16, 2, 8))
+        assert mps.queued
+        metal.finish_reading()
+        assert not mps.queued
+
+        del buffer
+        gc.collect()
+        assert metal.hidden_bytes() <= (1 << 20) - 100_000
+        del piece
+        assert metal.hidden_bytes() == 1 << 20

@@ -1,0 +1,271 @@
+"""Choosing a device. The GPU is emulated, and the clock is one that the test winds."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import gpus
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.errors import DeltafinError
+from deltafin.kernels import probe, select
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.kernels.metal import MetalBackend
+from deltafin.kernels.probe_cases import CASES
+from deltafin.model.trial import Trial
+from deltafin.settings import Settings
+from metal_emulation import EmulatedMps
+from support import MINI, TOOLS, assert_refused, run_script
+
+SHAPES = dataclasses.replace(gpus.SMALL, hidden=70, dense_width=80, block_bytes=1000, context=9, head_dim=8, kv_rank=8)
+
+
+class Machine:
+    """A Mac on which each operation handed to the CPU takes a second, and each launch what `seconds` says."""
+
+    def __init__(self, cache_dir, capsys, stack):
+        self.cache_dir, self.capsys, self.stack = cache_dir, capsys, stack
+        self.now = 0.0
+        self.seconds = {"layer on the CPU": 100.0}
+        self.after = {}  # a kernel's name -> what to do to its result
+        self.mps = stack.enter_context(contextlib.closing(EmulatedMps()))
+        self.cpu = stack.enter_context(contextlib.closing(CpuBackend(Settings.from_env())))
+        self.trial = Trial(ModelConfig.load(MINI))
+
+    def start(self, device="auto", approx=False, model="M1"):
+        """The backend that start-up chooses; `said` is what it printed, and `launches` how much it ran."""
+        self.gpu, self.launches = TimedMetal(self), 0
+        self.gpu.identity += model
+        settings = dataclasses.replace(Settings.from_env(), device=device, approx=approx, user_cache_dir=self.cache_dir)
+        try:
+            return select.prove(self.gpu, settings, self.check_layer, SHAPES)
+        finally:
+            self.said = self.capsys.readouterr().err
+
+    def check_layer(self, backend):
+        self.now += self.seconds["layer on the CPU"] * (backend is self.cpu)
+        return self.trial(backend) * (1 if backend is self.cpu else self.after.get("layer", 1))
+
+    @property
+    def record(self):
+        (path,) = self.cache_dir.glob("*.json")
+        return path
+
+
+class TimedMetal(MetalBackend):
+    def __init__(self, machine):
+        super().__init__(machine.cpu, machine.mps, "cpu")
+        self.machine = machine
+
+    def launch(self, kernel, extent, *arguments, stored_as=None):
+        super().launch(kernel, extent, *arguments, stored_as=stored_as)
+        self.machine.launches += 1
+        self.machine.now += self.machine.seconds.get(kernel, 0.001) * (extent[1] if kernel == "matmul" else 1)
+        self.machine.after.get(kernel, lambda out: None)(arguments[0])
+
+    def _borrow(self, operation, *arguments):
+        self.machine.now += 1
+        return super()._borrow(operation, *arguments)
+
+
+@pytest.fixture
+def mac(tmp_path, capsys, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        machine = Machine(tmp_path / "cache", capsys, stack)
+        monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+        monkeypatch.setattr(probe.best_seconds, "__defaults__", (1, 1))  # this clock has no noise
+        yield machine
+
+
+def spoil(out):
+    out.mul_(1.001)
+
+
+def throw(error):
+    def raiser(*_):
+        raise error
+
+    return raiser
+
+
+def test_a_good_gpu_is_checked_once_for_each_version(mac):
+    backend = mac.start()
+    assert (backend, backend.on_cpu, backend.shares_host_memory) == (mac.gpu, frozenset(), True)
+    assert "Checking the GPU" in mac.said
+    assert set(json.loads(mac.record.read_text())["trials"]) > set(CASES)
+
+    again = mac.start()
+    assert (mac.launches, mac.said) == (0, "")
+    assert (again.arithmetic, again.shares_host_memory) == (backend.arithmetic, True)
+    mac.start(model="M2")
+    assert mac.launches > 0
+
+
+@pytest.mark.parametrize("damage", [spoil, lambda out: out.fill_(torch.nan), throw(RuntimeError("no\npipeline"))])
+def test_a_wrong_kernel_goes_to_the_cpu_under_auto_and_stops_a_named_device(mac, damage):
+    mac.after["conv"] = damage
+    assert mac.start().on_cpu == {"conv"}
+    assert "warning: On mps, conv " in mac.said
+    with pytest.raises(DeltafinError, match=r"K3_DEV=mps cannot be used: its conv .*; set K3_DEV=auto") as refusal:
+        mac.start("mps")
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_kernel_whose_last_bit_follows_the_pass_length_is_wrong(mac):
+    mac.after["rms_norm"] = lambda out: out.mul_(1 + 2e-7) if len(out) == 1 else None
+    assert mac.start().on_cpu == {"rms_norm"}
+    assert "other bits alone" in mac.said
+
+
+def test_a_slower_kernel_goes_to_the_cpu_unless_the_device_was_named(mac):
+    mac.seconds["kda"] = 2.0
+    assert mac.start().on_cpu == {"kda"}
+    assert "kda is slower than on the CPU" in mac.said
+    assert mac.start("mps").on_cpu == set()
+    assert "K3_DEV keeps it on mps" in mac.said
+
+
+def test_a_slower_layer_gives_auto_the_cpu(mac):
+    mac.seconds["layer on the CPU"] = 0.001
+    assert mac.start() is mac.cpu
+    assert "Running on the CPU, not on mps: a whole layer on it is slower" in mac.said
+    assert mac.start("mps") is mac.gpu
+    assert "K3_DEV=auto would use the CPU" in mac.said
+
+
+def test_a_wrong_layer_is_never_used(mac):
+    mac.after["layer"] = 1.01
+    assert mac.start() is mac.cpu
+    with pytest.raises(DeltafinError, match="a whole layer on it differs from the CPU by 1.0e-02"):
+        mac.start("mps")
+
+
+def test_shaders_that_do_not_compile_cost_one_line_and_are_tried_again(mac, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(mac.mps, "compile_shader", throw(SyntaxError("program_source:3: error\nmore")))
+        assert mac.start() is mac.cpu
+    assert mac.said.count("warning") == 1
+    assert "program_source:3: error" in mac.said
+    assert mac.start() is mac.gpu
+
+
+@pytest.mark.parametrize("alias", [throw(AttributeError("not in this torch")), lambda storage: storage.clone()])
+def test_weights_are_copied_where_memory_cannot_be_shared(mac, alias):
+    mac.mps._host_alias_storage = alias
+    backend = mac.start("mps")
+    assert (backend, backend.shares_host_memory, backend.device_memory_bytes()) == (mac.gpu, False, None)
+    assert "Weights will be copied to mps" in mac.said
+
+
+def test_approx_uses_fp16_only_where_it_is_faster_and_says_what_that_costs(mac):
+    exact = mac.start()
+    assert "fp16 for" not in mac.record.read_text()
+    mac.seconds["expand"] = 0.02  # as long as an exact matmul of 20 tokens
+    backend = mac.start(approx=True)
+    assert backend.fp16_from == 64
+    assert backend.arithmetic != exact.arithmetic
+    assert "matmuls of 64 tokens or more run in fp16, so near-ties may flip" in mac.said
+    assert mac.start().fp16_from is None
+
+
+def test_approx_says_so_where_it_gains_nothing(mac, capsys):
+    mac.seconds["expand"] = 1.0
+    assert mac.start(approx=True).fp16_from is None
+    assert "K3_APPROX=1 gains nothing on mps" in mac.said
+    with contextlib.closing(select.open_backend(dataclasses.replace(Settings.from_env(), approx=True))) as backend:
+        assert backend.arithmetic == mac.cpu.arithmetic
+    assert "K3_APPROX=1 gains nothing on the CPU" in capsys.readouterr().err
+
+
+def test_wrong_fp16_is_not_used(mac):
+    mac.after["expand"] = lambda out: out.mul_(1.1)
+    assert mac.start(approx=True).fp16_from is None
+    assert "K3_APPROX=1 is ignored" in mac.said
+    with pytest.raises(DeltafinError, match="unset K3_APPROX"):
+        mac.start("mps", approx=True)
+
+
+def test_an_interrupted_probe_resumes_and_blames_nothing(mac):
+    mac.after["kda"] = throw(KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        mac.start()
+    mac.after = {"conv": spoil}  # checked already, so only the layer can notice
+    mac.start()
+    trials = json.loads(mac.record.read_text())["trials"]
+    assert (trials["conv"]["fault"], trials["kda"]["fault"]) == (None, None)
+
+
+def test_a_trial_that_kills_the_process_is_not_run_again(tmp_path):
+    program = """if True:
+        import os, pathlib, signal, sys
+        from deltafin.kernels.probe_record import Record
+        record = Record(pathlib.Path(sys.argv[1]), "a GPU")
+        with record.opened():
+            print(record.trial("kda", lambda: os.kill(os.getpid(), signal.SIGKILL)).fault)
+    """
+    command, environment = [sys.executable, "-c", program, tmp_path], os.environ | {"PYTHONPATH": str(TOOLS)}
+    first, second = (subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2))
+    assert (first.returncode, second.returncode) == (-9, 0)
+    assert second.stdout == "ended the process when it was checked\n"
+
+
+def test_a_damaged_record_is_made_again_and_a_newer_one_is_refused(mac):
+    mac.start()
+    for damaged in ("{", '{"format": 1, "trials": {"kda": {"fault": null, "seconds": "soon"}}}'):
+        mac.record.write_text(damaged)
+        assert mac.start() is mac.gpu
+        assert mac.launches > 0
+    mac.record.write_text('{"format": 2}')
+    with pytest.raises(DeltafinError, match="newer Deltafin"):
+        mac.start()
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(mac):
+    mac.cache_dir.write_text("a file, not a folder")
+    assert mac.start() is mac.gpu
+    assert mac.said.count("checked again at every start") == 1
+
+
+def test_an_absent_device_is_an_error_that_names_it():
+    device = "cuda" if sys.platform == "darwin" else "mps"
+    assert_refused(run_script("kimi_run.py", "--model", MINI, "--prompt", "a", env={"K3_DEV": device}), device, "auto")
+
+
+@pytest.fixture
+def two_cards(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+
+
+def test_cards_are_found_by_number(two_cards):
+    found = [select.find_gpu(wanted) for wanted in ("auto", "cpu", "cuda", "cuda:01")]
+    assert found == ["cuda:0", None, "cuda:0", "cuda:1"]
+    with pytest.raises(DeltafinError, match="K3_DEV=cuda:2 .* not on this machine; .* auto, cpu, cuda:0, cuda:1"):
+        select.find_gpu("cuda:2")
+
+
+def test_a_card_without_triton_says_how_to_get_it(two_cards, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with contextlib.closing(select.open_backend(dataclasses.replace(Settings.from_env(), device="auto"))) as backend:
+        assert backend.name == "cpu"
+    assert "pip install triton" in capsys.readouterr().err
+    with pytest.raises(ModuleNotFoundError):  # which the command turns into the same sentence
+        select.open_backend(dataclasses.replace(Settings.from_env(), device="cuda"))
+
+
+@pytest.mark.slow
+def test_emulated_metal_passes_the_probe_at_k3s_real_shapes(metal, tmp_path):
+    settings = dataclasses.replace(Settings.from_env(), device="mps", user_cache_dir=tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(probe, "best_seconds", lambda *_, **__: 1.0)  # an emulator's times mean nothing
+        assert select.prove(metal, settings, Trial(), select.Shapes()) is metal
+    (record,) = tmp_path.glob("*.json")
+    assert len(json.loads(record.read_text())["trials"]) == len(CASES) + 2

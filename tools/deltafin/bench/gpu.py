@@ -1,0 +1,79 @@
+"""The GPU's one-token kernels beside its own memory read rate, and the rate at which weights reach it."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from deltafin.checkpoint.layout import Format
+from deltafin.kernels.gpu import GpuBackend
+from deltafin.kernels.gpu_weights import row_slice
+from deltafin.kernels.probe import best_seconds
+from deltafin.kernels.probe_cases import Inputs, Shapes
+from deltafin.kernels.select import open_backend
+from deltafin.settings import GB, Settings
+
+WEIGHT_BYTES = 512 << 20  # several times any GPU's cache
+
+
+def measure(settings: Settings) -> dict[str, Any]:
+    with contextlib.closing(open_backend(settings)) as backend:
+        if not isinstance(backend, GpuBackend):
+            return {"skipped": "no GPU is in use"}
+        return measure_backend(backend, Shapes(), WEIGHT_BYTES)
+
+
+def measure_backend(gpu: GpuBackend, shapes: Shapes, weight_bytes: int) -> dict[str, Any]:
+    """The exact kernels, all on the GPU, wherever the probe placed them."""
+    gpu.place()
+    read_gb_s = _read_rate(gpu, weight_bytes)
+    kernels = {}
+    for stored_as in (Format.BF16, Format.INT8, Format.MXFP4):
+        alone, by_matrix = _kernel_rates(gpu, stored_as, shapes, weight_bytes)
+        kernels[stored_as.name.lower()] = {
+            "gb_s": alone,
+            "share_of_read": alone / read_gb_s,
+            "by_matrix_gb_s": by_matrix,
+            "by_matrix_share_of_read": by_matrix / read_gb_s,
+        }
+    return {
+        "device": gpu.name,
+        "model": gpu.model,
+        "read_gb_s": read_gb_s,
+        "one_token": kernels,
+        "upload_gb_s": None if gpu.shares_host_memory else _upload_rate(gpu, shapes.block_bytes),  # None: no copy
+    }
+
+
+def _read_rate(gpu: GpuBackend, nbytes: int) -> float:
+    """The better of torch's two ways to add up a buffer, so that a slow one does not flatter our kernels."""
+    values = torch.ones(nbytes // 4096, 1024, device=gpu.device)
+    seconds = min(best_seconds(gpu, values.sum), best_seconds(gpu, lambda: values.sum(1)))
+    return values.nbytes / seconds / GB
+
+
+def _kernel_rates(gpu: GpuBackend, stored_as: Format, s: Shapes, nbytes: int) -> tuple[float, float]:
+    """All the weights in one launch; and in launches of one K3 matrix each, which pay Python's overhead."""
+    is_expert = stored_as is Format.MXFP4
+    step, columns = (s.expert_width, s.expert_latent) if is_expert else (s.heads * s.head_dim, s.hidden)
+    inputs, rows = Inputs(gpu), nbytes // stored_as.row_bytes(columns)
+    weights, x = inputs.matrix(stored_as, rows, columns), inputs.floats(1, columns)
+    matrices = [row_slice(weights, start, min(start + step, rows)) for start in range(0, rows, step)]
+    stored_gb = (len(weights.data) + (0 if weights.scales is None else len(weights.scales))) / GB
+    gpu.matmul(x, weights)
+    alone = best_seconds(gpu, lambda: gpu.matmul(x, weights))
+    return stored_gb / alone, stored_gb / best_seconds(gpu, lambda: [gpu.matmul(x, m) for m in matrices])
+
+
+def _upload_rate(gpu: GpuBackend, block_bytes: int) -> float:
+    """Blocks as the ring sends them: each is waited for before its slot would be read into again."""
+    slots = [gpu.host_buffer(block_bytes) for _ in range(4)]
+    for slot in slots:
+        slot[:] = 1
+
+    def send() -> None:
+        for slot in slots:
+            gpu.upload(slot)
+            gpu.finish_reading()
+
+    return len(slots) * block_bytes / best_seconds(gpu, send) / GB
