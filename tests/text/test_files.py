@@ -55,12 +55,16 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('[\n{"role": "user",}]', "line 2"),
+        ('[\n{"role": "user",}]', "comma.* line 2"),
+        ("\n", "empty"),
+        ("```json\n[]\n```", "Markdown fence"),
+        ("// mine\n[]", "comment"),
+        ('[{"role": "user", "text": "Hi"}]', 'no "content"'),
         ('{"messages": []}', "not a list"),
         ('[{"content": "x"}]', "with roles"),
         ("[" * 100_000, "not a list"),
     ],
-    ids=["comma", "object", "no role", "deep"],
+    ids=lambda text: text[:12],
 )
 def test_a_wrong_messages_file_is_refused_with_an_example(tmp_path, text, cause):
     (tmp_path / "f").write_text(text)

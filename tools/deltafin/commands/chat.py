@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -48,6 +49,8 @@ def converse(job: Job, arguments: argparse.Namespace, settings: Settings) -> int
         session: PromptSession[str] = PromptSession(
             "> ", history=_history(folder), key_bindings=_keys(), multiline=True, prompt_continuation="  "
         )
+        # Unwinding takes the terminal out of raw mode and lets the engine finish saving its state.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         console.say(HELP)
         with contextlib.suppress(EOFError):
             line = "/retry" if conversation.asked else ""
@@ -57,7 +60,7 @@ def converse(job: Job, arguments: argparse.Namespace, settings: Settings) -> int
                 line = _read(session)
         if conversation.kept:
             console.say(f"To go on later, use --messages {shlex.quote(str(conversation.copy))}")
-    return conversation.exit_status
+    return 0
 
 
 class Conversation:
@@ -66,7 +69,6 @@ class Conversation:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, job: Job, copy: Path | None) -> None:
         self.copy = copy  # rewritten after each reply, so that leaving without /save loses nothing
         self.kept = False
-        self.exit_status = 0
         self._engine, self._tokenizer, self._job = engine, tokenizer, job
         self._start(job.messages or [])
 
@@ -117,8 +119,7 @@ class Conversation:
                 self._keep_copy()
             console.say(display.closing_line(request, reply))
         if interrupts.received == signal.SIGTERM:
-            self.exit_status = interrupts.exit_status
-            raise EOFError
+            sys.exit(interrupts.exit_status)
         if failure:
             raise failure
         if reply.finish_reason is None:

@@ -50,7 +50,7 @@ _FORMAT = (
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object"}
+_TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True)

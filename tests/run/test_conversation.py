@@ -1,0 +1,91 @@
+"""Chat with the demo model: from the command line, and as a conversation on a terminal."""
+
+import json
+import re
+
+import support
+from runkit import SATURN, Terminal, json_here, run_here
+
+CLOSING_LINE = r"\[\d+ new token.*\]"
+
+
+def test_the_answer_goes_to_stdout_and_the_reasoning_does_not():
+    result = json_here("--demo", "--chat", "--prompt", SATURN)
+    assert re.search("Titan.*Rhea.*Iapetus", result["text"]) and result["finish_reason"] == "stop"
+    run = support.run_script("kimi_run.py", "--demo", "--chat", "--prompt-file", "-", stdin=f"\ufeff{SATURN}\r\n\r\n")
+    assert (run.returncode, run.stdout) == (0, result["text"] + "\n")
+    assert result["reasoning"] and f"Thinking: {result['reasoning']}" in run.stderr
+    assert "toy" in run.stderr
+
+
+def test_the_default_prompt_is_continued_with_paris():
+    assert run_here("--demo", "--max-new", 16).stdout.startswith(" Paris")
+
+
+def test_a_follow_up_prefills_only_what_is_new_with_or_without_the_reasoning(tmp_path):
+    first = json_here("--demo", "--chat", "--prompt", "Hello!")
+    reused = []
+    for reasoning in (None, first["reasoning"]):
+        reply = {"role": "assistant", "content": first["text"], "reasoning_content": reasoning}
+        (tmp_path / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hello!"}, reply]))
+        second = json_here("--demo", "--messages", tmp_path / "chat.json", "--prompt", SATURN, "--max-new", 1)
+        reused.append(second["stats"]["reused_tokens"])
+    assert reused[0] >= len(first["prompt_ids"]) - 20  # all but the generation prompt
+    assert reused[1] >= len(first["prompt_ids"]) + len(first["ids"]) - 1
+
+
+def test_a_conversation_keeps_its_state_and_can_be_saved_reset_and_loaded(tmp_path, root):
+    saved, notes = tmp_path / "my chat.json", tmp_path / "notes.txt"
+    notes.write_text("mine")
+
+    def contents():
+        terminal.type(f"/save {saved}\r")
+        terminal.expect("Saved")
+        return [message["content"] for message in json.loads(saved.read_text())]
+
+    with Terminal("--demo", "--chat", "--max-new", 60) as terminal:
+        terminal.type("Hello!\r")
+        first = terminal.expect(CLOSING_LINE)
+        terminal.type("\x1b[200~two\r\nlines\x1b[201~\x1b\rtyped\r")
+        reused = int(re.search(r"\((\d+) reused", terminal.expect(CLOSING_LINE))[1])
+        assert reused > int(re.search(r"(\d+) prompt tokens", first)[1])
+        turns = contents()
+        assert turns[::2] == ["Hello!", "two\nlines\ntyped"] and turns[1] in first
+
+        for keys, answer in [
+            ("half a thought\x03", "Ctrl-D"),
+            (f"/save {notes}\r", "not a saved conversation"),
+            (f"/load {notes}\r", "is not JSON"),
+            ("/sve\r", "not a command"),
+            ("\x1b[A\r", "/sve is not a command"),
+        ]:
+            terminal.type(keys)
+            terminal.expect(answer)
+        assert (contents(), notes.read_text()) == (turns, "mine")
+
+        terminal.type("/reset\r")
+        terminal.expect("new conversation")
+        assert contents() == []
+        terminal.type(f"/load '{root}/k3-meta/chat/last.json'\r")
+        terminal.expect("Loaded 4")
+        assert contents() == turns
+        terminal.type("\x04")
+        assert terminal.wait() == 0
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_session(tmp_path):
+    messages = [{"role": "user", "content": "A long question. " * 1000}]
+    (tmp_path / "chat.json").write_text(json.dumps(messages))
+    with Terminal("--model", support.MINI, "--messages", tmp_path / "chat.json", "--max-new", 2) as terminal:
+        terminal.expect("Prefill")
+        terminal.interrupt()
+        terminal.expect(r"\[0 new tokens.*interrupted\]")
+        terminal.type("/reset\r")
+        terminal.expect("new conversation")
+        terminal.type("Hi\r")
+        terminal.expect(r"\[2 new tokens")
+        terminal.type("@")
+        terminal.expect("@")
+        terminal.process.terminate()
+        terminal.expect(r"\x1b\[\?2004l")  # the terminal is put back as it was
+        assert terminal.wait() == 143
