@@ -108,7 +108,7 @@ def test_the_installed_command_runs_the_demo_and_writes_only_to_the_users_folder
     assert "Paris" in json.loads(result.stdout)["text"]
     mac = sys.platform == "darwin"
     cache, data = ("Library/Caches", "Library/Application Support") if mac else (".cache", ".local/share")
-    assert list((home / cache / "deltafin").rglob("libmxfp4gemv*"))
+    assert list((home / cache / "deltafin").rglob("fused_gemv-*.so"))
     assert (home / data / "deltafin" / "k3-meta" / "router_trace.jsonl").stat().st_size > 0
     assert files_under(package) == before and not list(elsewhere.iterdir())
     refusal = subprocess.run([command, "run"], cwd=elsewhere, env=environment, capture_output=True, text=True)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import serving
 from deltafin.errors import DeltafinError
 from deltafin.quality.recording import align
 from deltafin.text.chat import render_chat
@@ -139,3 +140,22 @@ def test_recording_never_replaces_another_file(endpoint, tmp_path):
     assert_refused(record(endpoint.url, output), "notes.txt", "--output")
     assert_refused(record("not a url", tmp_path / "new.jsonl"), "base URL")
     assert (output.read_text(), endpoint.seen) == ("mine", [])
+
+
+def test_answers_recorded_from_our_own_server_score_as_it_scored_them(tmp_path):
+    prompts, answers = tmp_path / "prompts.jsonl", tmp_path / "answers.jsonl"
+    sampled = {"temperature": 1, "seed": 1}
+    requests = [{"prompt": "Saturn has"}, {"prompt": [5, 6, 7]} | sampled, QUESTION | serving.NO_THINKING | sampled]
+    prompts.write_text("".join(json.dumps(request) + "\n" for request in requests))
+    with serving.Server(tmp_path, "--model", MINI) as server:
+        arguments = ("--record", f"{server.ready().url}/v1", "--output", answers, "--max-new", 12)
+        recorded = run_script("perplexity.py", prompts, *arguments)
+    assert recorded.returncode == 0, recorded.stderr
+
+    result = run_script("perplexity.py", answers, "--model", MINI, "--json", env={"K3_MODELING": "builtin"})
+
+    assert result.returncode == 0 and "warning" not in result.stderr, result.stderr
+    report = json.loads(result.stdout)
+    usage = [json.loads(line)["response"]["usage"] for line in answers.read_text().splitlines()]
+    assert report["tokens"] == sum(counts["completion_tokens"] for counts in usage) > 12
+    assert report["setups"][0]["mean_nll"] == pytest.approx(report["recorded"]["mean_nll"], abs=1e-5)

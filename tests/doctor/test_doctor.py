@@ -1,0 +1,196 @@
+import json
+import os
+import shutil
+import socket
+
+import numpy as np
+import pytest
+
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.doctor import checks, known_answer, rates, report
+from deltafin.doctor.examination import examine
+from deltafin.doctor.known_answer import KnownAnswer
+from deltafin.errors import DeltafinError
+from deltafin.install.adopt import adopt
+from deltafin.kernels import native
+from deltafin.settings import Settings
+from interpreters import other_release, run_without
+from support import MINI, REAL, assert_refused, golden_prompts, golden_tensors, needs_real, run_script
+
+GOLDEN_LOGITS = golden_tensors()["len5.logits"][4]
+TOP_IDS = np.argsort(-GOLDEN_LOGITS)[:20].tolist()
+ANSWER = {
+    "prompt_ids": golden_prompts()["len5"]["ids"],
+    "top_ids": TOP_IDS,
+    "top_logits": GOLDEN_LOGITS[TOP_IDS].tolist(),
+}
+
+
+def by_name(document):
+    return {check["name"]: check for check in document["checks"]}
+
+
+@pytest.fixture
+def examined(monkeypatch):
+    """The doctor in this process, with short measurements, no second process, and no way to reach a network."""
+    for name, value in {"MOST_SPANS": 1, "READING_S": 0.01, "ROWS": 64, "WEIGHT_BYTES": 4 << 20, "TIMING_S": 0}.items():
+        monkeypatch.setattr(rates, name, value)
+    monkeypatch.setattr(checks, "device", lambda: checks.Check("gpu", checks.OK, ""))
+    monkeypatch.delattr(socket, "socket")
+    native.load(Settings.from_env())  # before a test moves the home folder, and the kernel's cache with it
+
+    def run(answer=None, **variables):
+        settings = Settings.from_env(os.environ | {name: str(value) for name, value in variables.items()})
+        return report.as_json(examine(settings, answer), settings)
+
+    return run
+
+
+def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp_path):
+    result = run_script("doctor.py", "--json", env={"K3_RAM_GB": 4})
+    assert result.returncode == 0, result.stdout + result.stderr
+    document = json.loads(result.stdout)
+    assert " ".join(by_name(document)) == "python packages compiler kernel gpu memory drive space install"
+    assert "of 93 int8 layers" in by_name(document)["memory"]["detail"]
+    seconds = {(row["mode"], row["spine"]): row["token_s"] for row in document["forecasts"]}
+    assert seconds["full", "int8"] >= 78e9 / document["drives"][0]["bytes_per_s"]
+    assert seconds["full", "int8"] < seconds["full", "bf16"] and seconds["full", "int8"] <= seconds["streaming", "int8"]
+    assert {budget: row["budget_bytes"] for budget, row in document["bench_full_size"].items()} == {
+        "8gb": 8 << 30,
+        "default": 4 << 30,
+    }
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_torch_or_a_compiler_it_names_both_and_still_forecasts(tmp_path):
+    environment = {"CC": "no-such-compiler", "XDG_CACHE_HOME": tmp_path / "cache", "K3_RAM_GB": 4}
+    result = run_without(["torch"], "doctor.py", env=environment | other_release(tmp_path, "transformers", "5.1.0"))
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "torch is not installed" in result.stdout and "transformers 5.1.0 is too new" in result.stdout
+    assert "no-such-compiler" in result.stdout
+    assert "full, int8 spine" in result.stdout
+    assert "What would help most: Put right the problem with the packages" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [("import os; os.abort()", "status -6"), ("raise OSError('libtorch')", "libtorch")]
+)
+def test_a_torch_that_dies_on_import_is_reported(code, words, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n{code}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    check = checks.device()
+    assert check.status == checks.PROBLEM and words in check.detail
+
+
+def test_an_absent_device_is_named(monkeypatch):
+    monkeypatch.setenv("K3_DEV", "cuda:99")
+    check = checks.device()
+    assert check.status == checks.PROBLEM and "K3_DEV=cuda:99" in check.detail
+
+
+def test_the_json_holds_no_secret_and_no_home(examined, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    secrets = {"HF_TOKEN": "hunter2", "K3_HF_HOST": "http://me:hunter2@127.0.0.1:9", "K3_HF_PATH": "/hunter2/"}
+    document = examined(**secrets, HF_ENDPOINT="http://hunter2@127.0.0.1:9", K3_SPEC="off")
+    assert "hunter2" not in json.dumps(document) and str(tmp_path) not in json.dumps(document)
+    assert {"HF_TOKEN": "(set)", "K3_SPEC": False, "DELTAFIN_ROOT": "~/root"}.items() <= document["settings"].items()
+
+
+def test_too_little_memory_is_a_problem_with_the_least_that_would_do(examined):
+    document = examined(K3_RAM_GB=1)
+    assert by_name(document)["memory"]["status"] == "problem"
+    assert "set K3_RAM_GB=" in by_name(document)["memory"]["detail"]
+    assert document["forecasts"] == []
+
+
+@pytest.mark.parametrize(
+    ("free", "words", "mode"),
+    [
+        (50e9, "even a streaming one", "streaming"),
+        (500e9, "a streaming one fits", "streaming"),
+        (2e12, "full install fits", "full"),
+    ],
+)
+def test_free_space_decides_the_mode(free, words, mode, examined, monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=int(free))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    document = examined(K3_RAM_GB=4)
+    assert words in by_name(document)["space"]["detail"]
+    assert [row["mode"] for row in document["forecasts"] if row["current"]] == [mode]
+
+
+def test_a_drive_that_cannot_be_measured_is_named(examined, tmp_path):
+    (tmp_path / "file").touch()
+    drive = by_name(examined(DELTAFIN_ROOT=tmp_path / "file", K3_RAM_GB=4))["drive"]
+    assert drive["status"] == "warning" and str(tmp_path / "file") in drive["detail"]
+
+
+def test_an_adopted_folder_is_measured_without_writing_to_it(examined, tmp_path):
+    folder = shutil.copytree(MINI, tmp_path / "download")
+    adopt(Settings.from_env(), folder)
+    modified = folder.stat().st_mtime_ns
+    document = examined()
+    assert "192 of 192 experts" in by_name(document)["install"]["detail"]
+    assert document["drives"][0]["folder"].endswith("download") and folder.stat().st_mtime_ns == modified
+    assert [(row["mode"], row["spine"]) for row in document["forecasts"] if row["current"]] == [("full", "bf16")]
+    assert "convert" in by_name(examined(K3_SPINE="int8"))["install"]["detail"]
+
+
+@pytest.mark.parametrize(
+    "name", ["k3-meta/manifest.json", "k3-meta/config.json", "../download/model-00003-of-000012.safetensors"]
+)
+def test_a_broken_install_is_named_and_the_rest_still_runs(name, examined, root, tmp_path):
+    adopt(Settings.from_env(), shutil.copytree(MINI, tmp_path / "download"))
+    (root / name).write_bytes(b"{")
+    document = examined(K3_RAM_GB=4)
+    assert by_name(document)["install"]["status"] == "problem"
+    assert os.path.basename(name) in by_name(document)["install"]["detail"]
+    assert document["forecasts"] and "install" in document["advice"]
+
+
+def test_the_read_rate_checks_what_it_reads_and_cleans_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(rates, "MOST_SPANS", 1)
+    library = native.load(Settings.from_env())
+    (leftover := tmp_path / f"{rates.SCRATCH_PREFIX}old").touch()
+    os.utime(leftover, (0, 0))
+    with pytest.raises(DeltafinError, match="wrong checksum"), rates.scratch_spans(tmp_path, library) as spans:
+        with open(spans[0].path, "r+b") as file:
+            file.write(bytes(64))
+        rates.read_rate(tmp_path, spans, library)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_golden_logits_are_a_known_answer_for_the_installed_model(examined, tmp_path):
+    (path := tmp_path / "answer.json").write_text(json.dumps(ANSWER, indent=1), encoding="utf-16", newline="\r\n")
+    answer = KnownAnswer.load(str(path))
+    assert "No model is installed" in by_name(examined(answer, K3_RAM_GB=4))["known answer"]["detail"]
+    adopt(Settings.from_env(), MINI)
+    assert by_name(examined(answer))["known answer"]["status"] == "ok"
+    other_prompt = KnownAnswer(**ANSWER | {"prompt_ids": [3, 4, 5, 6, 7]})
+    assert by_name(examined(other_prompt))["known answer"]["status"] == "problem"
+
+
+@pytest.mark.parametrize(
+    ("error", "lossy", "status"),
+    [(1e-4, False, "ok"), (0.1, False, "warning"), (0.1, True, "ok"), (2.0, True, "problem")],
+)
+def test_the_verdict_depends_on_the_error_and_the_spine(error, lossy, status):
+    assert known_answer.judge(KnownAnswer(**ANSWER), GOLDEN_LOGITS + error, lossy).status == status
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", "{", json.dumps(ANSWER | {"top_ids": [1]}), json.dumps(ANSWER | {"prompt_ids": "1"})]
+)
+def test_a_bad_known_answer_is_refused_before_any_measuring(text):
+    result = run_script("doctor.py", "--known-answer", "-", stdin=text)
+    assert_refused(result, "prompt_ids")
+    assert "Checking" not in result.stderr
+
+
+@needs_real
+def test_k3s_known_answer_is_read_and_is_not_taken_for_another_models(monkeypatch):
+    answer = KnownAnswer.load(str(REAL / "known-answer.json"))
+    assert (answer.prompt_ids, len(answer.top_logits)) == ([3, 4, 5, 6, 7], 20)
+    monkeypatch.setattr(known_answer, "open_weights", lambda settings: FolderWeights(MINI))
+    with pytest.raises(DeltafinError, match="another model's"):
+        known_answer.check(answer, Settings.from_env())

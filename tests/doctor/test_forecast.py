@@ -1,0 +1,105 @@
+"""The forecast and the advice, on machines whose rates are given."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin import host
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.synthetic import k3_config
+from deltafin.doctor.advice import best_change
+from deltafin.doctor.forecast import Case, Machine, experts_touched, forecast, token_seconds
+from deltafin.doctor.rates import ComputeRate, DriveRate
+from deltafin.doctor.site import find_site
+from deltafin.engine.engine import Engine
+from deltafin.engine.request import Request
+from deltafin.settings import GIB, Settings
+from support import MINI
+
+K3 = ModelConfig.parse(k3_config())
+TOKEN_EXPERT_BYTES = 92 * 16 * 17_547_264
+
+
+def machine(drive_gb_s=5.0, compute_gb_s=None):
+    drive = DriveRate(Path("/drive"), drive_gb_s * 1e9, 0.0)
+    one = dict.fromkeys(("BF16", "INT8", "MXFP4"), 1e-9 / (compute_gb_s or 1))
+    compute = ComputeRate(2, one, {name: 16 * seconds for name, seconds in one.items()}) if compute_gb_s else None
+    return Machine({"int8": drive, "bf16": drive}, (drive,), compute)
+
+
+@functools.cache
+def case(ram_gb=8, spine="int8", local_share=1.0):
+    return Case(K3, Settings.from_env({"K3_RAM_GB": str(ram_gb)}), spine, local_share)
+
+
+def test_a_token_reads_the_bytes_that_the_engine_reads():
+    settings = replace(Settings.from_env(), pin_layers=3, prefetch=False, preload=False, spec=False)
+    weights = FolderWeights(MINI)
+    with Engine(weights, settings, cache_experts=False) as engine, engine.generate(Request([1, 2], 4)) as generation:
+        read = [engine.runtime.drive.reader.bytes_read for _ in generation]
+        mini = Case(weights.config, settings, "bf16")
+        vars(mini)["plan"] = engine.plan  # without an expert cache, whose hits are K3's and not this model's
+    predicted = token_seconds(mini, machine(1e-9))  # at a byte a second
+    embedding_bytes = weights.config.vocab_size * weights.config.hidden_size * 2
+    assert 0 <= read[3] - read[2] - round(predicted) <= embedding_bytes
+
+
+def test_a_fast_processor_leaves_the_drives_time():
+    expected = forecast(case(), machine(5, compute_gb_s=40))
+    assert expected.token_s == pytest.approx((expected.plan.streamed_bytes + TOKEN_EXPERT_BYTES) / 5e9, rel=0.01)
+
+
+def test_a_slow_processor_leaves_its_own_time():
+    assert forecast(case(), machine(50, compute_gb_s=2)).token_s == pytest.approx(
+        (case().spine_bytes + TOKEN_EXPERT_BYTES) / 2e9
+    )
+
+
+def test_experts_cannot_be_read_while_attention_runs():
+    expected = forecast(case(ram_gb=64), machine(5, compute_gb_s=20))
+    assert expected.plan.streamed_bytes == 0
+    assert forecast(case(ram_gb=64), machine(5)).token_s + case().spine_bytes / 20e9 == pytest.approx(expected.token_s)
+
+
+def test_a_streaming_token_waits_for_its_download():
+    assert forecast(case(local_share=0.75), machine()).token_s == pytest.approx(
+        TOKEN_EXPERT_BYTES / 4 / 100e6, rel=0.01
+    )
+
+
+def test_passes_touch_as_many_experts_as_k3s_are_reported_to():
+    assert [experts_touched(K3, tokens) for tokens in (1, 8, 32, 1500)] == pytest.approx([16, 75, 190, 770])
+
+
+@given(st.floats(0.1, 20), st.floats(1, 200), st.sampled_from([4, 16, 64, 256]))
+def test_better_hardware_is_never_forecast_slower(drive, compute, ram_gb):
+    before = token_seconds(case(ram_gb), machine(drive, compute))
+    assert token_seconds(case(2 * ram_gb), machine(2 * drive, 2 * compute)) <= before / 2 * 1.000001
+
+
+def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
+    small, large = (forecast(case(ram_gb), machine()) for ram_gb in (4, 64))
+    assert small.first_token_s[64] == large.first_token_s[64] > small.token_s
+    assert small.first_token_s[2000] > 2 * large.first_token_s[2000]
+
+
+@pytest.mark.parametrize(
+    ("now", "hardware", "words"),
+    [
+        ({"ram_gb": 56, "local_share": 0.0}, (5, 40), "to have every expert on disk"),
+        ({"ram_gb": 56, "spine": "bf16"}, (5, 40), "For the int8 spine"),
+        ({"ram_gb": 8}, (5, 40), "Unset K3_RAM_GB"),
+        ({"ram_gb": 56}, (0.5, 40), "Move the install to a drive"),
+        ({"ram_gb": 56}, (6, 2), "processor twice as fast"),
+        ({"ram_gb": 56}, (6, 200), "Double the memory to 128.00 GiB"),
+    ],
+)
+def test_the_advice_names_what_holds_this_machine_back(now, hardware, words, monkeypatch):
+    monkeypatch.setattr(host, "total_memory_bytes", lambda: 64 * GIB)
+    site, _ = find_site(Settings.from_env())
+    assert words in best_change(site, case(**now), machine(*hardware))

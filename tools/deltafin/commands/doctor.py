@@ -1,0 +1,30 @@
+"""Will Kimi K3 run here, and how fast? Checks this machine and any install, and forecasts the speed.
+
+It uses no network. To measure a drive it writes up to 0.6 GB there, and removes it again.
+The exit status is 1 if it finds a problem that would stop a model from running.
+"""
+
+import argparse
+import json
+
+from deltafin.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, fit for a bug report")
+    parser.add_argument(
+        "--known-answer",
+        metavar="FILE",
+        help="also run the installed model, and compare it with this JSON file's prompt_ids, top_ids and top_logits",
+    )
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from deltafin.doctor import report
+    from deltafin.doctor.examination import examine
+    from deltafin.doctor.known_answer import KnownAnswer
+
+    answer = None if arguments.known_answer is None else KnownAnswer.load(arguments.known_answer)
+    findings = examine(settings, answer)
+    print(json.dumps(report.as_json(findings, settings), indent=1) if arguments.json else report.as_text(findings))
+    return 1 if findings.problems else 0

@@ -1,0 +1,102 @@
+"""Runs every check and measurement, and makes the forecasts."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+
+from deltafin import host
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.synthetic import k3_config
+from deltafin.console import memory_size, say
+from deltafin.doctor import advice, checks, known_answer, rates
+from deltafin.doctor.checks import PROBLEM, WARNING, Check
+from deltafin.doctor.forecast import Case, Forecast, Machine, forecast
+from deltafin.doctor.known_answer import KnownAnswer
+from deltafin.doctor.site import Site, check_space, find_site, measure_drives
+from deltafin.errors import DeltafinError
+from deltafin.settings import GIB, Settings
+from deltafin.storage.plan import make_plan
+
+BENCH_RAM_GB = 8.0
+
+
+@dataclass
+class Findings:
+    checks: list[Check]
+    machine: Machine | None = None
+    modes: dict[tuple[str, str], Forecast] = field(default_factory=dict)  # by install mode and spine
+    current_mode: tuple[str, str] | None = None  # how the model runs now, or would after a plain install
+    bench: dict[str, Forecast] = field(default_factory=dict)  # the cases of `bench --full-size`, by budget
+    advice: str | None = None
+
+    @property
+    def problems(self) -> list[Check]:
+        return [check for check in self.checks if check.status == PROBLEM]
+
+
+def examine(settings: Settings, answer: KnownAnswer | None) -> Findings:
+    say("Checking this machine and measuring its speed; other busy programs would lower the figures.")
+    kernel_check, library = checks.kernel(settings)
+    software = [checks.python(), checks.installed_packages(), checks.compiler(settings), kernel_check]
+    findings = Findings(software)
+    findings.checks.append(
+        Check("gpu", WARNING, "Not checked, because of a problem above.") if findings.problems else checks.device()
+    )
+
+    site, install_check = find_site(settings)
+    planned, memory_check = _check_memory(site)
+    compute = rates.compute_rate(library, settings) if library else None
+    findings.machine, drive_checks = measure_drives(site, library, compute)
+    findings.checks += [memory_check, *drive_checks, check_space(site), install_check]
+    if findings.machine and planned:
+        _add_forecasts(findings, site, planned, findings.machine)
+    if answer:
+        findings.checks.append(_check_answer(answer, settings, findings))
+    if findings.problems:
+        findings.advice = f"Put right the problem with the {findings.problems[0].name}, above."
+    return findings
+
+
+def _check_memory(site: Site) -> tuple[Settings | None, Check]:
+    """The settings that an engine would plan with, if it could."""
+    settings = site.settings
+    if settings.ram_gb and settings.ram_gb * GIB > host.total_memory_bytes():
+        settings = replace(settings, ram_gb=None)
+    try:
+        plan = make_plan(site.config, site.spine, settings)
+    except DeltafinError as refusal:
+        return None, checks.memory(str(refusal), fits=False)
+    pinned = sum(unit < site.config.layers for unit in plan.pinned_units)
+    detail = (
+        f"A budget of {memory_size(plan.budget_bytes)} pins {pinned} of {site.config.layers} {site.spine} layers "
+        f"and allows a context of {plan.max_context:,} tokens."
+    )
+    ignored = " K3_RAM_GB is more than there is, and is ignored." * (settings is not site.settings)
+    return settings, checks.memory(detail + ignored, fits=True)
+
+
+def _add_forecasts(findings: Findings, site: Site, settings: Settings, machine: Machine) -> None:
+    complete = site.status is not None and site.status.experts.complete
+    shares = {"full": 1.0} if complete else {"full": 1.0, "streaming": site.local_share}
+    cases = {
+        (mode, spine): Case(site.config, settings, spine, shares[mode]) for mode in shares for spine in ("int8", "bf16")
+    }
+    for key, case in cases.items():
+        with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spine
+            findings.modes[key] = forecast(case, machine)
+    will_be_full = complete or not (site.has_weights or site.download_plan(full=True).shortfalls(with_allowance=True))
+    findings.current_mode = ("full" if will_be_full else "streaming", site.spine)
+    findings.advice = advice.best_change(site, cases[findings.current_mode], machine)
+
+    k3 = ModelConfig.parse(k3_config())
+    for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):
+        with contextlib.suppress(DeltafinError):
+            findings.bench[name] = forecast(Case(k3, replace(settings, ram_gb=ram_gb), "int8"), machine)
+
+
+def _check_answer(answer: KnownAnswer, settings: Settings, findings: Findings) -> Check:
+    if findings.problems:
+        return Check("known answer", PROBLEM, "Not checked, because of a problem above.")
+    try:
+        return known_answer.check(answer, settings)
+    except DeltafinError as error:
+        return Check("known answer", PROBLEM, str(error))

@@ -1,0 +1,110 @@
+"""Seconds for a token and for a prompt, from the engine's memory plan and the measured rates.
+
+Reads overlap arithmetic, so a pass takes as long as the slowest of three things: the busiest drive; the processor,
+which also checks every byte read; and the chain in which a layer's experts cannot be read until its attention has run.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from deltafin import host
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Format
+from deltafin.doctor.rates import ComputeRate, DriveRate
+from deltafin.install.plan import LINK_BYTES_PER_S
+from deltafin.settings import Settings
+from deltafin.storage.plan import MemoryPlan, make_plan
+
+PROMPT_TOKENS = (64, 2000)
+
+# What other projects have measured on the real model, which chooses 16 of 896 experts and has 1,446 GB of them.
+_EXPERTS_BY_PASS_LENGTH = {1: 16, 2: 26.5, 4: 44, 8: 75, 32: 190, 1500: 770}  # in one layer
+_HIT_RATE_BY_CACHED_SHARE = {0: 0, 20 / 1446: 0.21, 48 / 1446: 0.35, 77 / 1446: 0.54, 1: 1}
+
+
+@dataclass(frozen=True)
+class Machine:
+    spine_drives: dict[str, DriveRate]  # by spine
+    expert_drives: tuple[DriveRate, ...]  # a layer's experts are spread evenly over them
+    compute: ComputeRate | None  # None without a kernel: the forecast then counts the drives alone
+
+
+@dataclass(frozen=True)
+class Case:
+    config: ModelConfig
+    settings: Settings
+    spine: str
+    local_share: float = 1.0  # of the experts; the others are downloaded
+
+    @cached_property
+    def plan(self) -> MemoryPlan:
+        """While decoding."""
+        return make_plan(self.config, self.spine, self.settings)
+
+    @property
+    def spine_bytes(self) -> int:
+        return self.plan.streamed_bytes + self.plan.pinned_bytes
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: MemoryPlan
+    token_s: float
+    first_token_s: dict[int, float]  # by the prompt's length, in a new process
+
+
+def forecast(case: Case, machine: Machine) -> Forecast:
+    """Raises DeltafinError if the memory budget is too small."""
+    first_token_s = {tokens: _prompt_seconds(case, machine, tokens) for tokens in PROMPT_TOKENS}
+    return Forecast(case.plan, token_seconds(case, machine), first_token_s)
+
+
+def token_seconds(case: Case, machine: Machine) -> float:
+    cached_share = case.plan.cache_slots / max(1, case.config.experts * len(case.config.moe_layers))
+    hit_rate = np.interp(cached_share, list(_HIT_RATE_BY_CACHED_SHARE), list(_HIT_RATE_BY_CACHED_SHARE.values()))
+    return _pass_seconds(case, machine, 1, case.plan.streamed_bytes, float(hit_rate))
+
+
+def _pass_seconds(case: Case, machine: Machine, tokens: int, spine_read: int, hit_rate: float) -> float:
+    config, touched = case.config, experts_touched(case.config, tokens)
+    expert_bytes = touched * len(config.moe_layers) * layout.expert_bytes(config)
+    missed = expert_bytes * (1 - hit_rate)
+
+    read_by_drive: defaultdict[DriveRate, float] = defaultdict(float)
+    for drive in machine.expert_drives:
+        read_by_drive[drive] += missed * case.local_share / len(machine.expert_drives)
+    download_s = missed * (1 - case.local_share) / LINK_BYTES_PER_S
+    experts_arrive_s = max(download_s, *(nbytes / drive.bytes_per_s for drive, nbytes in read_by_drive.items()))
+    read_by_drive[machine.spine_drives[case.spine]] += spine_read
+    drives_s = max(nbytes / drive.bytes_per_s for drive, nbytes in read_by_drive.items())
+    if (compute := machine.compute) is None:
+        return max(drives_s, experts_arrive_s)
+
+    spine_format = Format.INT8 if case.spine == "int8" else Format.BF16
+    spine_s = compute.seconds(spine_format, case.spine_bytes, tokens)
+    experts_s = compute.seconds(Format.MXFP4, expert_bytes, tokens * config.experts_per_token / touched)
+    cores = max(compute.threads, host.default_threads())
+    reading_s = sum(nbytes * drive.cpu_s_per_byte for drive, nbytes in read_by_drive.items()) / cores
+    return max(drives_s, spine_s + experts_s + reading_s, spine_s + experts_arrive_s)
+
+
+def experts_touched(config: ModelConfig, tokens: int) -> float:
+    """In one layer, by one pass. Tokens share experts, so they count as fewer tokens that choose at random."""
+    at_random = [math.log(1 - n / 896) / math.log(1 - 16 / 896) for n in _EXPERTS_BY_PASS_LENGTH.values()]
+    independent = math.exp(np.interp(math.log(tokens), np.log(list(_EXPERTS_BY_PASS_LENGTH)), np.log(at_random)))
+    return config.experts * (1 - (1 - config.experts_per_token / config.experts) ** independent)
+
+
+def _prompt_seconds(case: Case, machine: Machine, tokens: int) -> float:
+    passes = -(-tokens // case.plan.pass_tokens)
+    length = -(-tokens // passes)
+    seconds = _pass_seconds(case, machine, length, case.spine_bytes, 0.0)  # no layer has been loaded yet
+    if passes > 1:
+        plan = make_plan(case.config, case.spine, case.settings, tokens, length)
+        seconds += (passes - 1) * _pass_seconds(case, machine, length, plan.streamed_bytes, 0.0)
+    return seconds

@@ -1,0 +1,72 @@
+"""Compares the installed model's next-token logits with an answer that another program recorded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltafin.console import progress
+from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
+from deltafin.engine.request import Progress
+from deltafin.errors import DeltafinError
+from deltafin.files import parse_json_object
+from deltafin.install.source import open_weights
+from deltafin.settings import Settings, command_line
+from deltafin.text.files import display_name, read_text
+
+SAME = 0.01  # the largest difference of a logit that is only rounding
+LOSSY = 0.04  # the relative error that the int8 spine and K3_APPROX are held to
+
+
+@dataclass(frozen=True)
+class KnownAnswer:
+    prompt_ids: list[int]
+    top_ids: list[int]
+    top_logits: list[float]
+
+    @classmethod
+    def load(cls, path: str) -> "KnownAnswer":
+        wanted = "give an object with the lists prompt_ids, top_ids and top_logits, the last two of one length"
+        document = parse_json_object(read_text(path).encode(), display_name(path), wanted)
+        prompt_ids, top_ids, top_logits = (document.get(key) for key in ("prompt_ids", "top_ids", "top_logits"))
+        ids, top, logits = _numbers(prompt_ids, (int,)), _numbers(top_ids, (int,)), _numbers(top_logits, (int, float))
+        if not (ids and top and len(top) == len(logits)):
+            raise DeltafinError(f"{display_name(path)} is not a known answer; {wanted}.")
+        return cls(ids, top, logits)
+
+
+def check(answer: KnownAnswer, settings: Settings) -> Check:
+    from deltafin.engine.engine import Engine
+
+    with Engine(open_weights(settings), settings) as engine:
+        if not all(0 <= n < engine.config.vocab_size for n in answer.top_ids + answer.prompt_ids):
+            raise DeltafinError(
+                "The known answer has ids beyond the installed model's vocabulary; it is another model's."
+            )
+        with progress("Known answer", engine.config.layers, "layer", leave=False) as bar:
+
+            def show(now: Progress) -> None:
+                bar.update(now.layer - bar.n)
+
+            (rows,) = engine.forced_logits(answer.prompt_ids, len(answer.prompt_ids) - 1, on_progress=show)
+        return judge(answer, rows[0], lossy=engine.setup.spine == "int8" or settings.approx)
+
+
+def judge(answer: KnownAnswer, logits: np.ndarray, lossy: bool) -> Check:
+    expected = np.array(answer.top_logits, np.float64)
+    errors = logits[answer.top_ids] - expected
+    largest, same_top = np.abs(errors).max(), logits.argmax() == answer.top_ids[expected.argmax()]
+    top = "the same" if same_top else "another"
+    detail = f"{len(expected)} logits differ by at most {largest:.2g}; the top token is {top}."
+    if same_top and largest <= SAME:
+        return Check("known answer", OK, detail)
+    if same_top and np.linalg.norm(errors) <= LOSSY * np.linalg.norm(expected):
+        if lossy:
+            return Check("known answer", OK, f"{detail} That is usual for the int8 spine or K3_APPROX.")
+        return Check("known answer", WARNING, f"{detail} That is more than rounding, unless it changed an expert.")
+    exact = ", and try K3_SPINE=bf16 K3_APPROX=0" if lossy else ""
+    return Check("known answer", PROBLEM, f"{detail} Run `{command_line('setup')} --verify`{exact}.")
+
+
+def _numbers(value: object, kinds: tuple[type, ...]) -> list:
+    """`value` if it is a list of ordinary numbers, or else an empty one."""
+    return value if isinstance(value, list) and all(type(n) in kinds and abs(n) < 1e30 for n in value) else []

@@ -1,0 +1,138 @@
+"""How fast this machine reads and multiplies, measured with the engine's own reader and kernel."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from deltafin import host
+from deltafin.checkpoint.config import MXFP4_GROUP
+from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.weights import Span
+from deltafin.errors import DeltafinError
+from deltafin.files import sync
+from deltafin.install import filesystem
+from deltafin.kernels import native
+from deltafin.settings import Settings
+from deltafin.storage.drive import READER_THREADS
+from deltafin.storage.reader import F_NOCACHE, Reader, window_bytes
+
+SPAN_BYTES = 1071 * host.ALIGNMENT  # one of K3's experts
+MOST_SPANS = 32
+MOST_WRITING_S = 5.0
+READING_S = 1.5
+SCRATCH_PREFIX = ".deltafin-doctor-"
+
+MANY_TOKENS = 64
+ROWS, COLUMNS = 3072, 7168  # about one block of the spine
+WEIGHT_BYTES = 256 << 20  # more than a CPU's caches hold
+TIMING_S = 0.15
+
+
+@dataclass(frozen=True)
+class DriveRate:
+    folder: Path
+    bytes_per_s: float
+    cpu_s_per_byte: float  # for the system calls and the checksum
+
+
+@dataclass(frozen=True)
+class ComputeRate:
+    threads: int
+    one_token_s: dict[str, float]  # for each byte of weights, by format
+    many_tokens_s: dict[str, float]  # the same for MANY_TOKENS at once
+
+    def seconds(self, stored_as: Format, nbytes: float, tokens: float) -> float:
+        one, many = self.one_token_s[stored_as.value], self.many_tokens_s[stored_as.value]
+        return nbytes * (one + max(0.0, many - one) * (tokens - 1) / (MANY_TOKENS - 1))
+
+
+def read_rate(folder: Path, spans: Sequence[Span], library: native.Library | None) -> DriveRate:
+    """Direct reads of `spans`, over and over, on as many threads as the engine has. No library means no checksums."""
+    reader = Reader(library.crc32c if library else lambda data: 0, "check the drive")
+    turns = itertools.cycle(spans)
+    buffers = [host.aligned_buffer(window_bytes(max(span.length for span in spans))) for _ in range(READER_THREADS)]
+    for buffer in buffers:
+        buffer.fill(0)  # the engine's buffers are reused, so their first touch is no part of a read
+
+    def read_until_the_end(buffer: np.ndarray) -> None:
+        reader.read(next(turns), buffer)
+        while time.perf_counter() - start < READING_S:
+            reader.read(next(turns), buffer)
+
+    start, cpu_start = time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(READER_THREADS) as pool:
+        list(pool.map(read_until_the_end, buffers))
+    seconds, cpu_s = time.perf_counter() - start, time.process_time() - cpu_start
+    return DriveRate(folder, reader.bytes_read / seconds, cpu_s / reader.bytes_read)
+
+
+@contextlib.contextmanager
+def scratch_spans(folder: Path, library: native.Library | None) -> Iterator[list[Span]]:
+    """A temporary file of random bytes in `folder`, on the drive and not in the page cache."""
+    for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):  # of a doctor that was killed
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > 3600:
+                leftover.unlink()
+    count = min(MOST_SPANS, filesystem.free_bytes(folder) // 4 // SPAN_BYTES)
+    if count == 0:
+        raise DeltafinError("it is full")
+    data = host.aligned_buffer(SPAN_BYTES)
+    data[:] = np.random.default_rng().integers(0, 1 << 64, SPAN_BYTES // 8, np.uint64).view(np.uint8)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=SCRATCH_PREFIX) as file:
+        if sys.platform == "darwin":  # there, even a direct read is served from the cache if the pages are in it
+            fcntl.fcntl(file, F_NOCACHE, 1)
+        spans: list[Span] = []
+        start = time.perf_counter()
+        while len(spans) < count and (not spans or time.perf_counter() - start < MOST_WRITING_S):
+            data += 1  # no two spans are alike, for a filesystem that shares equal blocks
+            span = Span(Path(file.name), len(spans) * SPAN_BYTES, SPAN_BYTES)
+            spans.append(replace(span, crc32c=library.crc32c(data)) if library else span)
+            file.write(data.data)
+            file.flush()
+            os.fsync(file)  # so that a slow drive's time is counted as it goes
+        sync(file.fileno())
+        yield spans
+
+
+def compute_rate(library: native.Library, settings: Settings) -> ComputeRate:
+    weights = host.aligned_buffer(WEIGHT_BYTES)
+    weights.fill(0x3C)  # an ordinary number in every format
+    scales = np.full(ROWS * COLUMNS // MXFP4_GROUP, 0x7C, np.uint8)
+    x, out = np.ones((MANY_TOKENS, COLUMNS), np.float32), np.zeros((MANY_TOKENS, ROWS), np.float32)
+
+    def seconds_per_byte(stored_as: Format, tokens: int) -> float:
+        block_bytes = ROWS * stored_as.row_bytes(COLUMNS)
+        addresses = itertools.cycle(weights.ctypes.data + n * block_bytes for n in range(WEIGHT_BYTES // block_bytes))
+
+        def multiply() -> None:
+            matrix = native.FORMAT_CODES[stored_as], next(addresses), scales.ctypes.data, ROWS, COLUMNS
+            if library.functions.df_matmul(
+                context.handle, *matrix, x.ctypes.data, COLUMNS, tokens, out.ctypes.data, ROWS
+            ):
+                raise MemoryError
+
+        return _median_seconds(multiply) / (block_bytes + scales.size * (stored_as is Format.MXFP4))
+
+    threads = settings.threads or host.default_threads()
+    with contextlib.closing(native.Context(library, settings.kernel, threads)) as context:
+        one, many = ({f.value: seconds_per_byte(f, tokens) for f in native.FORMAT_CODES} for tokens in (1, MANY_TOKENS))
+        return ComputeRate(context.threads, one, many)
+
+
+def _median_seconds(work: Callable[[], None]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < TIMING_S:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))

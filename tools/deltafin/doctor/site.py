@@ -1,0 +1,136 @@
+"""Where the weights are, or would go: the install, the free space, and each drive's read rate."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.synthetic import k3_config
+from deltafin.console import size
+from deltafin.doctor import rates
+from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
+from deltafin.doctor.forecast import Machine
+from deltafin.errors import DeltafinError
+from deltafin.install import filesystem, plan
+from deltafin.install.drives import Drives
+from deltafin.install.manifest import Manifest
+from deltafin.install.setup import DEFAULT_KEEP_FREE
+from deltafin.install.status import Status, install_status
+from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, open_install
+from deltafin.kernels.native import Library
+from deltafin.settings import Settings, command_line
+
+
+@dataclass(frozen=True)
+class Site:
+    settings: Settings
+    config: ModelConfig  # K3's, if nothing usable is installed
+    drives: Drives
+    install: Install | None = None
+    status: Status | None = None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.status is not None and (self.status.spine.complete or self.status.int8.complete)
+
+    @property
+    def spine(self) -> str:
+        """The one that an engine would take, now or after a new install and its conversion."""
+        if self.settings.spine != "auto":
+            return self.settings.spine
+        return "bf16" if self.has_weights and self.status and not self.status.int8.complete else "int8"
+
+    @property
+    def local_share(self) -> float:
+        return self.status.experts.count / self.status.experts.total if self.status and self.status.experts.total else 0
+
+    def download_plan(self, full: bool) -> plan.Plan:
+        layers = self.config.moe_layers if full else ()
+        return plan.make_plan(self.settings, self.config, self.drives, self.install, layers, DEFAULT_KEEP_FREE)
+
+
+def find_site(settings: Settings) -> tuple[Site, Check]:
+    empty = Site(settings, ModelConfig.parse(k3_config()), Drives.wanted(settings, Manifest()))
+    try:
+        install = open_install(settings)
+        if install is None:
+            filesystem.refuse_unmounted(settings.root)
+            return empty, Check("install", OK, f"None yet in {settings.root}.")
+        for name in TEXT_FILES:
+            install.require_intact(name)
+        status = install_status(install)
+    except (DeltafinError, OSError) as error:
+        return empty, Check("install", PROBLEM, str(error))
+    site = Site(settings, install.config, install.drives, install, status)
+    return site, _judge_install(site, install, status)
+
+
+def _judge_install(site: Site, install: Install, status: Status) -> Check:
+    detail = (
+        f"{size(status.weight_bytes)} in {status.root}: {status.spine.count} of {status.spine.total} spine parts, "
+        f"{status.int8.count} in int8, and {status.experts.count:,} of {status.experts.total:,} experts."
+    )
+    if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
+        return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
+    if not site.has_weights:
+        return Check("install", WARNING, f"{detail} It cannot run yet; run `{command_line('setup')}`.")
+    if not (status.int8 if site.spine == "int8" else status.spine).complete:
+        fix = command_line("convert" if site.spine == "int8" else "setup")
+        return Check("install", PROBLEM, f"{detail} K3_SPINE={site.spine} needs that whole spine; run `{fix}`.")
+    return Check("install", OK, detail)
+
+
+def check_space(site: Site) -> Check:
+    free = f"{size(filesystem.free_bytes(site.drives.root))} is free at {site.drives.root}."
+    if site.status and site.status.complete:
+        return Check("space", OK, free)
+    full, streaming = site.download_plan(full=True), site.download_plan(full=False)
+    if not full.shortfalls(with_allowance=True):
+        return Check("space", OK, f"{free} A full install fits: {size(full.download_bytes)} to download.")
+    lacks = f"A full install lacks {shortfall(full)}"
+    if streaming.shortfalls(with_allowance=False):
+        return Check("space", WARNING, f"{free} {lacks}, and even a streaming one {shortfall(streaming)}.")
+    return Check("space", WARNING, f"{free} {lacks}; a streaming one fits.")
+
+
+def shortfall(download: plan.Plan) -> str:
+    lacking = download.shortfalls(with_allowance=True)
+    return " and ".join(size(nbytes) + f" in {folder}" * (len(download.needs) > 1) for folder, nbytes in lacking)
+
+
+def measure_drives(
+    site: Site, library: Library | None, compute: rates.ComputeRate | None
+) -> tuple[Machine | None, list[Check]]:
+    """Each drive once, however many of the folders are on it. No machine if one cannot be measured."""
+    adopted = site.install.folder if isinstance(site.install, AdoptedInstall) else None
+    expert_dirs = (adopted,) if adopted else site.drives.expert_dirs
+    spine_dirs = {"int8": site.drives.spine_dir, "bf16": adopted or site.drives.spine_dir}
+    by_device: dict[int, rates.DriveRate] = {}
+    by_folder: dict[Path, rates.DriveRate] = {}
+    checks = []
+    for folder in dict.fromkeys([*expert_dirs, *spine_dirs.values()]):
+        try:
+            filesystem.refuse_unmounted(folder)
+            existing = filesystem.nearest_existing(folder)
+            if (device := existing.stat().st_dev) not in by_device:
+                by_device[device] = rate = _read_rate(site, existing, library, in_place=folder == adopted)
+                free = size(filesystem.free_bytes(existing))
+                checks.append(Check("drive", OK, f"{existing} reads {size(rate.bytes_per_s)}/s and has {free} free."))
+            by_folder[folder] = by_device[device]
+        except (DeltafinError, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+            return None, [*checks, Check("drive", WARNING, f"Cannot measure the drive of {folder} ({cause}).")]
+    spine_drives = {spine: by_folder[folder] for spine, folder in spine_dirs.items()}
+    return Machine(spine_drives, tuple(by_folder[folder] for folder in expert_dirs), compute), checks
+
+
+def _read_rate(site: Site, folder: Path, library: Library | None, in_place: bool) -> rates.DriveRate:
+    if in_place and site.install:  # an adopted download is never written to, so its own experts are read
+        found = (
+            site.install.locate_expert(layer, n)
+            for layer in site.config.moe_layers[:4]
+            for n in range(site.config.experts)
+        )
+        spans = [span if library else replace(span, crc32c=None) for span in found if span]
+        return rates.read_rate(folder, spans, library)
+    with rates.scratch_spans(folder, library) as spans:
+        return rates.read_rate(folder, spans, library)
