@@ -29,7 +29,7 @@ def endless_run(tmp_path, *words):
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_prints_the_result_so_far(tmp_path, number):
     saved = tmp_path / "logits.npy"
     with endless_run(tmp_path, "--json", "--save-logits", saved) as process:
