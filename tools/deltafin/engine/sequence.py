@@ -100,7 +100,8 @@ class Sequence:
         self.restored = snapshot.place.start
         if snapshot.unfinished is not None:
             self._running, self._stage = Pass.resume(runtime.model, self._layers, snapshot), name
-            say(f"Resuming an interrupted pass after layer {snapshot.place.done} of {runtime.model.config.layers}.")
+            if self._running.width > 1:  # not in the middle of a reply's text
+                say(f"Resuming an interrupted pass after layer {snapshot.place.done} of {len(self._layers)}.")
 
     def _next_pass(self, tokens: tuple[int, ...], marks: Collection[int]) -> Pass:
         """Passes of equal length, as few as memory allows, since each reads the whole spine."""
