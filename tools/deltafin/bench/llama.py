@@ -1,5 +1,6 @@
 """llama.cpp on the CPU, through the C functions that llama-cpp-python exposes, with nothing around them."""
 
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ class Llama:
         import llama_cpp._logger  # only in its own process: on a Mac, its OpenMP beside torch's can abort
 
         self._api = llama_cpp
-        llama_cpp._logger.set_verbose(False)
+        llama_cpp._logger.logger.setLevel(logging.CRITICAL)
         self._api.llama_backend_init()
         loading = self._api.llama_model_default_params()
         loading.n_gpu_layers, loading.use_extra_bufts = 0, repack

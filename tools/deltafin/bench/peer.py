@@ -7,6 +7,7 @@ that it finds.
 """
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def measure(bench: Workbench) -> Findings:
     findings = Findings()
     _in_memory(bench, settings, path, findings)
     disk.evict(path.parent)  # pages that are cached already would not be charged to the limit
-    _limited(bench, settings, path, findings)
+    _limited(bench, replace(settings, ram_gb=None), path, findings)
     path.unlink()
     return findings
 
@@ -44,6 +45,7 @@ def measure(bench: Workbench) -> Findings:
 def _in_memory(bench: Workbench, settings: Settings, path: Path, findings: Findings) -> None:
     sizes = bench.sizes
     with Worker(Llama, path, settings.threads, True) as theirs, Worker(Runner, settings) as ours:
+        bench.require_whole(ours.call("choices")[1])
         prompts = [bench.prompt(sizes.prefill_tokens) for _ in range(2)]  # these also load both engines
         pairs = [(ours.call("logits", prompt), theirs.call("logits", prompt)) for prompt in prompts]
         correlation = float(np.min([np.corrcoef(pair)[0, 1] for pair in pairs]))

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import torch
 
-from deltafin.bench.findings import Findings, Unmeasurable, median_ratio
+from deltafin.bench.findings import Findings, median_ratio
 from deltafin.bench.runner import Runner, decode_figures
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory, token_bytes
 from deltafin.checkpoint import layout
@@ -28,7 +28,8 @@ def measure(bench: Workbench) -> Findings:
     ratios, floor = [], None
     for modeling in bench.layer_classes:
         with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
-            load_whole(runner, bench)
+            bench.require_whole(runner.engine.plan)
+            runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)  # pins the spine, and reaches every expert
             backend = runner.engine.runtime.backend
             floor = floor or Floor(runner.engine.weights, backend)
             floors, runs = [], []
@@ -38,14 +39,6 @@ def measure(bench: Workbench) -> Findings:
         ratios.append(median_ratio(floors, [run.token_s for run in runs]))
         figures[modeling] = {"floor_ms": [1e3 * s for s in floors], **decode_figures(runs), "of_floor": ratios[-1]}
     return Findings(figures, {"resident_decode_of_floor": min(ratios)})
-
-
-def load_whole(runner: Runner, bench: Workbench) -> None:
-    """A prompt of this length pins the spine, and reaches nearly every expert of the slice."""
-    plan, config = runner.engine.plan, bench.config
-    if plan.streamed_bytes or plan.host_units or plan.cache_slots < config.experts * len(config.moe_layers):
-        raise Unmeasurable("the engine's memory plan does not hold the whole slice")
-    runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)
 
 
 class Floor:

@@ -4,7 +4,7 @@ import gc
 import platform
 import time
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 
 import deltafin
 from deltafin import host
-from deltafin.bench import context, full_size, kernels, resident, speculation, streamed, targets
+from deltafin.bench import context, download, full_size, kernels, resident, speculation, streamed, targets
 from deltafin.bench.findings import Findings, Unmeasurable
 from deltafin.bench.scratch import scratch_folder
 from deltafin.bench.sizes import TINY, Sizes
 from deltafin.bench.workbench import Workbench, model_bytes, slice_config, spine_of
+from deltafin.checkpoint import layout
 from deltafin.console import say, warn
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, Settings
@@ -39,9 +40,8 @@ def _gpu(bench: Workbench) -> Findings:
 
 
 def _download(bench: Workbench) -> Findings:
-    from deltafin.bench import download
-
-    return Findings(download.measure(bench.settings))
+    figures = download.measure(replace(bench.settings, hf_token=None), bench.folder, bench.sizes.download_experts)
+    return Findings(figures, {"download_of_400_mb_s": figures["download_mb_s"] / 400})
 
 
 def _convert(bench: Workbench) -> Findings:
@@ -98,6 +98,7 @@ def disk_bytes(names: Collection[str], sizes: Sizes, spine: str) -> int:
     needs = {
         "kernels": 0,
         "gpu": 0,
+        "download": 2 * sizes.download_experts * layout.expert_bytes(slice_config(Sizes())),
         "peer": slice_bytes + model_bytes(config, "int8"),
         "full-size": full_size.disk_bytes(sizes, spine),
     }

@@ -77,6 +77,12 @@ class Workbench:
         if vars(self).pop("conversion", None):
             shutil.rmtree(self.folder / "slice")
 
+    def require_whole(self, chosen: plan.MemoryPlan) -> None:
+        """A figure for "in RAM" must not come from an engine that reads from the drive."""
+        experts = self.config.experts * len(self.config.moe_layers)
+        if chosen.streamed_bytes or chosen.host_units or chosen.cache_slots < experts:
+            raise Unmeasurable(f"the engine's budget of {memory_size(chosen.budget_bytes)} does not hold the slice")
+
     def prompt(self, tokens: int) -> list[int]:
         """Random ids, new each time, so that no saved state can serve them."""
         return self._random.integers(self.config.vocab_size, size=tokens).tolist()

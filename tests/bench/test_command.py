@@ -1,0 +1,107 @@
+"""The benchmark through its script, at tiny shapes. No test here looks at how fast anything is."""
+
+import importlib.util
+import json
+import math
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+import support
+from deltafin.bench import suite
+from deltafin.bench.targets import TARGETS
+from deltafin.commands import bench
+
+HAS_PEER = all(importlib.util.find_spec(module) for module in ("llama_cpp", "gguf"))
+
+
+def run_tiny(*arguments, env=None):
+    result = support.run_script("bench.py", "--tiny", *arguments, env=env, timeout=900)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def measured(report, section):
+    if "skipped" in report["sections"][section]:
+        pytest.skip(f"{section}: {report['sections'][section]['skipped']}")
+    return report["sections"][section]
+
+
+def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, root):
+    elsewhere = {"K3_SPINE_DIR": tmp_path / "spine", "K3_EXPERT_DIRS": tmp_path / "experts", "K3_THREADS": 1}
+    report = json.loads(run_tiny("--json", "--dir", tmp_path / "my scratch", env=elsewhere).stdout)
+    assert [path.name for path in tmp_path.rglob("*")] == ["my scratch"]
+    assert list(report["sections"]) == list(bench.DEFAULT_SECTIONS)
+    assert report["machine"]["settings"] == {"K3_DEV": "cpu", "K3_THREADS": 1}
+
+    classes = ["builtin", "moonshot"] if os.environ.get("K3_CODE_DIR") else ["builtin"]
+    resident, streamed, context = (measured(report, name) for name in ("resident", "streamed", "context"))
+    assert report["ratios"]["resident_decode_of_floor"] == min(resident[name]["of_floor"] for name in classes)
+    assert report["ratios"]["streamed_decode_of_disk"] == min(streamed[name]["of_disk"] for name in classes)
+    assert min(streamed["builtin"]["read_gb_per_token"]) > streamed["weights_gb_per_token"] / 2
+    assert context["second_turn_reused_tokens"] == 80 + 6
+
+    plain, wrong, replayed = (report["sections"]["speculation"][n] for n in ("plain", "always_wrong", "replayed"))
+    assert plain["drafted"] == wrong["accepted"] == [0, 0] and min(wrong["drafted"]) > 0
+    assert replayed["accepted"] == replayed["drafted"] and min(replayed["accepted"]) > 0
+    assert any("upper bound" in note for note in report["notes"])
+
+    assert set(report["ratios"]) == {name for name in TARGETS if "gpu" not in name and "llama" not in name}
+    assert all(0 < ratio < math.inf for ratio in report["ratios"].values())
+
+
+@pytest.mark.parametrize("spine", ["int8", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(root, spine):
+    result = run_tiny("--only", "full-size", "--json", env={"K3_SPINE": spine, "K3_MODELING": "builtin"})
+    report = json.loads(result.stdout)
+    figures = measured(report, "full-size")
+    assert figures["8gb"]["peak_rss_gib"] < figures["8gb"]["budget_gib"] != figures["default"]["budget_gib"]
+    assert "mapped onto" in result.stderr and "mapped onto" in report["notes"][-1]
+    assert f"9 layers, {spine} spine" in result.stderr
+    assert list(root.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_PEER, reason="needs llama-cpp-python and gguf")
+def test_llama_cpp_is_given_the_same_model():
+    report = json.loads(run_tiny("--only", "peer", "--json").stdout)
+    assert measured(report, "peer")["logit_correlation"] > 0.95
+    assert {"decode_of_llama", "prefill_of_llama"} <= set(report["ratios"])
+    assert ("limited_decode_of_llama" in report["ratios"]) != any("cgroup" in note for note in report["notes"])
+
+
+@pytest.mark.skipif(HAS_PEER, reason="needs llama-cpp-python or gguf to be absent")
+def test_the_peer_names_its_packages_before_anything_is_measured():
+    support.assert_refused(support.run_script("bench.py", "--peer"), "pip install llama-cpp-python gguf")
+
+
+def test_an_unknown_section_is_refused_with_the_choices():
+    support.assert_refused(support.run_script("bench.py", "--only", "kernels,disk"), "'disk'", "streamed")
+
+
+def test_the_help_lists_every_section():
+    assert list(suite.SECTIONS) == list(bench.SECTIONS)
+    assert all(f"\n  {name} " in bench.__doc__ for name in suite.SECTIONS)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_an_interrupted_run_prints_what_is_finished_and_leaves_no_file(root, ending):
+    command = support.script_command("bench.py", "--tiny", "--only", "convert,context")
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert any("== context" in line for line in process.stderr)
+        assert list(root.rglob("*.safetensors"))
+        time.sleep(0.2)
+        process.send_signal(ending)
+        stdout, stderr = process.communicate(timeout=120)
+    assert process.returncode == 130 and "Traceback" not in stderr, stderr
+    assert "convert_gb_s" in stdout and "second_turn" not in stdout
+    assert list(root.iterdir()) == []
