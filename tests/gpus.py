@@ -10,8 +10,9 @@ import torch
 
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
+from deltafin.kernels.gpu import MATMULS
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe_cases import Shapes
+from deltafin.kernels.probe_cases import CASES, Inputs, Shapes
 from deltafin.settings import Settings
 from metal_emulation import EmulatedMps
 
@@ -20,6 +21,15 @@ SMALL = Shapes(
     tokens=5, hidden=547, dense_width=1100, block_bytes=12000, expert_latent=96, expert_width=64, experts=37,
     mixed=3, heads=3, head_dim=40, rope_dim=6, kv_rank=72, context=70,
 )  # fmt: skip
+
+
+def launch_everything(backend, shapes):
+    """Each operation for one token and for several, and each matmul in fp16."""
+    for name, case in CASES.items():
+        step = case(Inputs(backend), shapes)
+        for tokens, fp16_from in [(1, None), (shapes.tokens, None)] + [(1, 1)] * (name in MATMULS.values()):
+            backend.place(fp16_from=fp16_from)
+            step(tokens)
 
 
 def mps_computes():

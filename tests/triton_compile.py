@@ -1,4 +1,4 @@
-"""Compile every Triton kernel for one NVIDIA architecture, as the real dispatch code would at K3's shapes.
+"""Compile every Triton kernel for one NVIDIA architecture, as the real dispatch code would at K3's and at odd shapes.
 
 Run as a script with the architecture (80, 90), because Triton cannot compile in a process that interprets.
 It needs no GPU and no driver, and prints a line of JSON for each variant.
@@ -13,8 +13,7 @@ from triton.backends.compiler import GPUTarget
 import gpus
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
-from deltafin.kernels.gpu import MATMULS
-from deltafin.kernels.probe_cases import CASES, Inputs, Shapes
+from deltafin.kernels.probe_cases import Shapes
 from deltafin.settings import Settings
 
 
@@ -35,11 +34,8 @@ def main(architecture):
 
     triton.JITFunction.run = compile_only
     backend = CudaBackend(CpuBackend(Settings.from_env()), 0, gpus.EmulatedCuda(), "cpu")
-    for name, case in CASES.items():
-        step = case(Inputs(backend), Shapes(block_bytes=1 << 20))
-        for tokens, fp16_from in [(1, None), (7, None)] + [(1, 1)] * (name in MATMULS.values()):
-            backend.place(fp16_from=fp16_from)
-            step(tokens)
+    for shapes in (Shapes(block_bytes=1 << 20), gpus.SMALL):
+        gpus.launch_everything(backend, shapes)
     for kernel, options in compiled.values():
         facts = {"name": kernel.name, "format": options.get("FORMAT"), "tokens": options.get("DOWN")}
         print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}))

@@ -8,6 +8,7 @@ import pytest
 
 import foreign_device
 import gpus
+from deltafin import host
 from deltafin.engine.draft import Draft, PassCosts
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
@@ -106,6 +107,15 @@ def test_weights_that_are_read_straight_into_metal_buffers_give_the_same_bits(me
     metal.shares_host_memory = True
     with engine_on(metal, pin_layers=3) as engine:
         assert np.array_equal(generated(engine, "len5", 2)[0], copied)
+
+
+def test_a_macs_budget_stays_within_metals_working_set():
+    mps = EmulatedMps()
+    mps.recommended_max_memory = lambda: 200 << 20
+    with gpus.opened("emulated-metal", mps) as metal:
+        metal.shares_host_memory = True
+        with engine_on(metal, ram_gb=None) as engine:
+            assert engine.plan.budget_bytes <= host.peak_resident_bytes() + (200 << 20)
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)

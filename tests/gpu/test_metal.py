@@ -11,9 +11,8 @@ import torch
 
 import gpus
 from deltafin.checkpoint.layout import Format
-from deltafin.kernels.gpu import MATMULS
 from deltafin.kernels.metal import shader_source
-from deltafin.kernels.probe_cases import CASES, Inputs
+from deltafin.kernels.probe_cases import Inputs
 from metal_emulation import EmulatedMps, compile_source
 
 STRICT = "-DCHECK_ADDRESS_SPACES", "-fsyntax-only", "-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion", "-Werror"
@@ -41,11 +40,7 @@ def test_shaders_use_nothing_that_cpp_allows_and_metal_does_not():
 def test_the_probes_cases_launch_every_kernel_in_the_source():
     mps = EmulatedMps()
     with gpus.opened("emulated-metal", mps) as metal:
-        for name, case in CASES.items():
-            step = case(Inputs(metal), gpus.SMALL)
-            for tokens, fp16_from in [(1, None), (2, None)] + [(1, 1)] * (name in MATMULS.values()):
-                metal.place(fp16_from=fp16_from)
-                step(tokens)
+        gpus.launch_everything(metal, gpus.SMALL)
     assert set(mps.libraries[0].names) - mps.launched == {"matvec_f32"}  # needs a model with one head
 
 

@@ -93,8 +93,11 @@ class Runtime:
         config, spine, settings = self.weights.config, self.weights.spine, self.settings
         process_bytes = host.resident_bytes() + self.backend.hidden_bytes()
         device_bytes = None if self.backend.shares_host_memory else self.backend.device_memory_bytes()
+        working_set = self.backend.device_memory_bytes() if device_bytes is None else None
 
         def plan_for(budget_bytes: int) -> Planner:
+            if working_set and not settings.ram_gb:  # beyond it a Mac pages long before an allocation fails
+                budget_bytes = min(budget_bytes, process_bytes + working_set)
             return Planner(config, spine, settings, budget_bytes, process_bytes, device_bytes, cache_experts)
 
         planner = choose_planner(settings, claim, process_bytes, plan_for)

@@ -39,7 +39,7 @@ def shader_source() -> str:
     sizes = {"LANES": LANES, "ROWS": ROWS, "TOKENS": TOKENS, "KEY_SLOTS": MAX_KDA_DIM // LANES}
     files = [Path(__file__).with_name("shaders") / name for name in ("weights.metal", "activations.metal")]
     defines = "".join(f"#define {name} {value}u\n" for name, value in sizes.items())
-    return defines + "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return "#include <metal_stdlib>\n" + defines + "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
 class MetalBackend(GpuBackend):
@@ -99,7 +99,7 @@ class MetalBackend(GpuBackend):
             return data.cpu()
         self.synchronize()  # even for new memory: kernels that are still queued may use it under its last name
         storage = self._mps._host_alias_storage(data.untyped_storage())
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, data.storage_offset(), data.shape)
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, data.storage_offset(), data.shape, (1,))
 
     def upload(self, host: np.ndarray) -> Tensor:
         self._check_thread()

@@ -12,8 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from tqdm import tqdm
 
-from deltafin.console import say, warn
+from deltafin.console import progress, say, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, read_json_object
 
@@ -46,7 +47,7 @@ class Record:
         self._identity = identity
         self._trials: dict[str, Trial] = {}
         self._writable = True
-        self._announced = False
+        self._bar: tqdm | None = None  # from the first trial that is not on record
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -63,15 +64,20 @@ class Record:
             except (OSError, NotImplementedError):
                 pass  # _save says so, if there is anything to save
             self._load()
-            yield
+            try:
+                yield
+            finally:
+                if self._bar is not None:
+                    self._bar.close()
 
     def trial(self, name: str, measure: Callable[[], Trial]) -> Trial:
         """The recorded result, or a new one. An exception is not recorded: its cause may be gone next time."""
         if name in self._trials:
             return self._trials[name]
-        if not self._announced:
+        if self._bar is None:
             say("Checking the GPU against the CPU; this is done once for each version of the software.")
-            self._announced = True
+            self._bar = progress("GPU check", None, " trials", leave=False)
+        self._bar.set_postfix_str(name)
         self._save(self._trials | {name: Trial("ended the process when it was checked")})
         try:
             self._trials[name] = measure()
@@ -80,6 +86,7 @@ class Record:
             return Trial(f"failed ({first_line(error)})")
         finally:
             self._save(self._trials)
+            self._bar.update()
 
     def _load(self) -> None:
         try:

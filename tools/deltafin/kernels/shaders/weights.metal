@@ -1,9 +1,9 @@
-// Products with weights as they are stored. metal.py defines LANES, ROWS, TOKENS and KEY_SLOTS ahead of this file.
+// Products with weights as they are stored. Ahead of this file, metal.py includes metal_stdlib and defines LANES,
+// ROWS, TOKENS and KEY_SLOTS.
 //
 // Every multiply-add is an explicit fma, and a sum's order depends on neither the tile nor the grid, so a token's
 // result has the same bits alone and among others. A grid's x counts lanes: LANES threads make one simdgroup.
 
-#include <metal_stdlib>
 #if __METAL_VERSION__ >= 320
 #pragma METAL fp math_mode(safe)
 #endif
