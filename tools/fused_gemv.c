@@ -14,8 +14,8 @@
  * the number of tokens:
  *
  *  1. The row is padded with zeros to a multiple of 64 columns, and cut into slabs of 1,024.
- *  2. A slab has 16 chains, each `sum = fma(w, x, sum)` from zero over its columns in rising order. Column j
- *     belongs to chain j mod 16 in INT8, and to chain (j div 2) mod 16 in BF16 and MXFP4.
+ *  2. A slab has 16 chains, each `sum = fma(w, x, sum)` from zero over its columns in rising order. Of every 32
+ *     columns a chain takes two; `column_in` in kernel/base.h says which.
  *  3. Chain i is added to chain i + 8, then i to i + 4; the four that are left give (0 + 1) + (2 + 3).
  *  4. The slabs' sums are added to zero, from the first to the last.
  */

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from deltafin.checkpoint.layout import Format
-from deltafin.kernels.backend import Backend, Situ
+from deltafin.kernels.backend import Backend, Matrix, Situ
 from kernel_cases import (
     FORMATS,
     agreed,
@@ -19,9 +19,11 @@ from kernel_cases import (
     every_backend,
     mxfp4_matrix,
     normal,
+    placed,
     random_matrix,
     relative_error,
     same_bits,
+    to_bf16,
 )
 from support import MINI, REAL, golden_tensors, needs_real
 
@@ -153,3 +155,10 @@ def test_wrong_tensors_never_reach_c():
     ]:
         with pytest.raises((TypeError, ValueError)):
             backend().matmul(*arguments)
+
+
+def test_a_multiply_add_rounds_once_even_without_an_fma_instruction():
+    # 151 * 7110873 is 2^30 - 1, so the product is just under half an ulp. Summed in fp64 it would round up twice.
+    weights = Matrix(Format.BF16, 1, 2, placed(to_bf16([[1, 151]])))
+    x = torch.tensor([[1 + 2.0**-23, 7110873 * 2.0**-54]])
+    assert agreed(lambda b: b.matmul(x, weights)).item() == 1 + 2.0**-23

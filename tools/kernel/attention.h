@@ -112,9 +112,10 @@ FUNCTION void gather_queries(const attention_job *job, size_t token, size_t firs
     if (heads < LANE_HEADS) memset(queries, 0, (job->rank + job->rope) * LANE_HEADS * sizeof(float));
     size_t head_stride = job->tokens * job->padded_rank;
     const float *absorbed = job->absorbed + first * head_stride + token * job->padded_rank;
-    for (size_t j = 0; j < job->rank; j++) {
-        const float *from = absorbed + decoded_place(job->kv_b.format, j);
-        ROLLED for (size_t h = 0; h < heads; h++) queries[j * LANE_HEADS + h] = from[h * head_stride];
+    for (size_t at = 0; at < job->padded_rank; at++) {
+        size_t j = at / 32 * 32 + column_in(job->kv_b.format, at / LANES % 2, at % LANES);
+        if (j >= job->rank) continue;
+        ROLLED for (size_t h = 0; h < heads; h++) queries[j * LANE_HEADS + h] = absorbed[h * head_stride + at];
     }
     for (size_t h = 0; h < heads; h++) {
         const float *from = query_at(job, token, first + h) + job->nope;

@@ -1,14 +1,10 @@
 /* AVX2 with FMA: 16 registers of 8 floats. scalar.h says what each definition means. */
 
 #define ISA(name) name##_avx2
-#ifdef EMULATE_AVX512
-#define TARGET
-#else
 #define TARGET __attribute__((target("avx2,fma")))
-#endif
 #define WIDTH 8
 #define DIRECT_TOKENS 4
-#define DIRECT_ROWS(tokens) ((tokens) == 1 ? 3 : (tokens) == 2 ? 2 : 1)
+#define DIRECT_ROWS(tokens) ((tokens) <= 2 ? 2 : 1)
 #define PANEL_ROWS 3
 #define OUTER_ROWS 4
 
@@ -37,53 +33,33 @@ INLINE void add_sums(const vec *v, float *to) {
     _mm_storeu_ps(to, _mm_loadu_ps(to) + sums);
 }
 
-INLINE void split_floats(const float *x, vec *pair) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        reg a = load(x + 16 * p), b = load(x + 16 * p + 8);
-        reg low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);
-        pair[0].part[p] = _mm256_shuffle_ps(low, high, 0x88);
-        pair[1].part[p] = _mm256_shuffle_ps(low, high, 0xdd);
-    }
+/* Each lane's lower or upper bf16. */
+INLINE reg widen_bf16(__m256i both, int upper) {
+    return _mm256_castsi256_ps(upper ? _mm256_and_si256(both, _mm256_set1_epi32(-65536)) : _mm256_slli_epi32(both, 16));
 }
 
-INLINE reg upper_halves(__m256i both) { return _mm256_castsi256_ps(_mm256_and_si256(both, _mm256_set1_epi32(-65536))); }
-INLINE reg lower_halves(__m256i both) { return _mm256_castsi256_ps(_mm256_slli_epi32(both, 16)); }
 INLINE __m256i in_both_halves(const uint8_t *p) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p)); }
 
-INLINE void decode_bf16(const uint8_t *codes, vec *pair) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        __m256i both = _mm256_loadu_si256((const void *)(codes + 32 * p));
-        pair[0].part[p] = lower_halves(both);
-        pair[1].part[p] = upper_halves(both);
-    }
+INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
+    return widen_bf16(_mm256_loadu_si256((const void *)(codes + 32 * part)), step);
 }
 
-/* Byte shuffles look up all 32 weights as bf16; a permute across the register's halves is slow on many CPUs. */
-INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vec *pair) {
-    __m256i spread = _mm256_setr_epi8(0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11, -1, /* the unpacks' order */
-                                      4, -1, 5, -1, 6, -1, 7, -1, 12, -1, 13, -1, 14, -1, 15, -1);
-    __m256i words = _mm256_shuffle_epi8(in_both_halves(codes), spread);
-    __m256i nibbles = _mm256_and_si256(_mm256_or_si256(words, _mm256_slli_epi16(words, 4)), _mm256_set1_epi8(15));
+INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
+    __m128i bytes = _mm_set_epi64x(0, (int64_t)read_word(codes + 16 * step + 8 * part));
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes)) * widen_bf16(_mm256_set1_epi32(read_int32(scale - 2)), 1);
+}
+
+/* Byte shuffles look up all 32 weights as bf16, because a permute across the register's halves is slow on many of the
+ * CPUs that stop at AVX2. Each half takes the 8 bytes that its lanes need, once for each nibble. */
+INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+    __m256i by_lane = _mm256_setr_epi8(0, 8, 4, 12, 1, 9, 5, 13, 0, 8, 4, 12, 1, 9, 5, 13,
+                                       2, 10, 6, 14, 3, 11, 7, 15, 2, 10, 6, 14, 3, 11, 7, 15);
+    __m256i bytes = _mm256_shuffle_epi8(in_both_halves(codes), by_lane);
+    __m256i shifted = _mm256_srlv_epi32(bytes, _mm256_setr_epi32(0, 0, 4, 4, 0, 0, 4, 4));
+    __m256i nibbles = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
     __m256i low = _mm256_shuffle_epi8(in_both_halves(mxfp4_bytes[scale][0]), nibbles);
     __m256i high = _mm256_shuffle_epi8(in_both_halves(mxfp4_bytes[scale][1]), nibbles);
-    __m256i both[PARTS] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        pair[0].part[p] = lower_halves(both[p]);
-        pair[1].part[p] = upper_halves(both[p]);
-    }
-}
-
-INLINE reg int8_scale(const uint8_t *scale) {
-    int32_t bits;
-    memcpy(&bits, scale - 2, 4);
-    return upper_halves(_mm256_set1_epi32(bits));
-}
-
-INLINE void decode_int8(const uint8_t *codes, reg scale, vec *w) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        __m128i bytes = _mm_set_epi64x(0, (int64_t)read_word(codes + 8 * p));
-        w->part[p] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes)) * scale;
-    }
+    return widen_bf16(part ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high), step);
 }
 
 #include "operations.h"

@@ -1,14 +1,14 @@
 /* AVX-512: 32 registers of 16 floats. scalar.h says what each definition means. */
 
 #define ISA(name) name##_avx512
-#ifdef EMULATE_AVX512
+#ifdef EMULATE_AVX512 /* tests, on a CPU that lacks it, supply the intrinsics */
 #define TARGET
 #else
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx2,fma")))
 #endif
 #define WIDTH 16
 #define DIRECT_TOKENS 8
-#define DIRECT_ROWS(tokens) ((tokens) <= 5 ? 4 : 3)
+#define DIRECT_ROWS(tokens) ((tokens) == 1 ? 6 : (tokens) <= 6 ? 4 : 3)
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 
@@ -37,43 +37,26 @@ INLINE void add_sums(const vec *v, float *to) {
     _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm512_castps512_ps128(twos) + _mm512_extractf32x4_ps(twos, 1)));
 }
 
-INLINE void split_floats(const float *x, vec *pair) {
-    __m512i even = _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
-    pair[0].part[0] = _mm512_permutex2var_ps(load(x), even, load(x + 16));
-    pair[1].part[0] = _mm512_permutex2var_ps(load(x), _mm512_add_epi32(even, _mm512_set1_epi32(1)), load(x + 16));
-}
-
-INLINE void decode_bf16(const uint8_t *codes, vec *pair) {
+INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
+    (void)part;
     __m512i both = _mm512_loadu_si512(codes);
-    pair[0].part[0] = _mm512_castsi512_ps(_mm512_slli_epi32(both, 16));
-    pair[1].part[0] = _mm512_castsi512_ps(_mm512_and_si512(both, _mm512_set1_epi32(-65536)));
+    return _mm512_castsi512_ps(step ? _mm512_and_si512(both, _mm512_set1_epi32(-65536)) : _mm512_slli_epi32(both, 16));
 }
 
-INLINE __m512i widen_signed(const uint8_t *codes) {
-    __m128i bytes = _mm_loadu_si128((const void *)codes);
-#ifdef EMULATE_AVX512 /* SIMDe 0.7 has no _mm512_cvtepi8_epi32 */
-    __m512i low = _mm512_castsi256_si512(_mm256_cvtepi8_epi32(bytes));
-    return _mm512_inserti64x4(low, _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)), 1);
-#else
-    return _mm512_cvtepi8_epi32(bytes);
-#endif
+INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
+    (void)part;
+    __m128i bytes = _mm_loadu_si128((const void *)(codes + 16 * step));
+    __m512i factor = _mm512_and_si512(_mm512_set1_epi32(read_int32(scale - 2)), _mm512_set1_epi32(-65536));
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes)) * _mm512_castsi512_ps(factor);
 }
 
-INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vec *pair) {
-    __m512i both = widen_signed(codes); /* a permute looks at the low four bits alone */
-    reg values = load(mxfp4_values[scale]);
-    pair[0].part[0] = _mm512_permutexvar_ps(both, values);
-    pair[1].part[0] = _mm512_permutexvar_ps(_mm512_srli_epi32(both, 4), values);
-}
-
-INLINE reg int8_scale(const uint8_t *scale) {
-    int32_t bits;
-    memcpy(&bits, scale - 2, 4);
-    return _mm512_castsi512_ps(_mm512_and_si512(_mm512_set1_epi32(bits), _mm512_set1_epi32(-65536)));
-}
-
-INLINE void decode_int8(const uint8_t *codes, reg scale, vec *w) {
-    w->part[0] = __builtin_convertvector((int32_t __attribute__((vector_size(64))))widen_signed(codes), reg) * scale;
+/* Each pair of lanes gets all 8 bytes and shifts them by its own amount; the permute looks only at a lane's low four
+ * bits. Widening the bytes instead would compete with the permutes for the shuffle units. */
+INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+    (void)part;
+    __m512i words = _mm512_set1_epi64((int64_t)read_word(codes + 8 * step));
+    __m512i shifts = _mm512_set_epi32(28, 28, 20, 20, 12, 12, 4, 4, 24, 24, 16, 16, 8, 8, 0, 0);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), load(mxfp4_values[scale]));
 }
 
 #include "operations.h"

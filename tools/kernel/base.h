@@ -17,23 +17,32 @@
 #elif defined(__x86_64__)
 #define WITH_X86
 #include <cpuid.h>
-#ifdef EMULATE_AVX512 /* for tests, on a CPU that lacks it */
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#else
 #include <immintrin.h>
-#endif
 #endif
 
 #define EXPORT __attribute__((visibility("default")))
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 
-/* Loops over registers must vanish, or the registers become an array in memory. */
-#ifdef __clang__
+#if defined(__SANITIZE_ADDRESS__) || !defined(__OPTIMIZE__)
+#define PLAIN_LOOPS
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(undefined_behavior_sanitizer) || __has_feature(thread_sanitizer)
+#define PLAIN_LOOPS
+#endif
+#endif
+
+/* Loops over registers must vanish, or the registers become an array in memory. With a sanitizer's checks in every
+ * copy, though, that would take minutes to compile. */
+#if defined(PLAIN_LOOPS)
+#define ALWAYS_INLINE static __attribute__((noinline, unused))
+#define UNROLL
+#define ROLLED
+#elif defined(__clang__)
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #else
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
@@ -72,6 +81,18 @@ ALWAYS_INLINE uint32_t to_bits(float value) {
     return bits;
 }
 
+ALWAYS_INLINE int32_t read_int32(const uint8_t *p) {
+    int32_t value;
+    memcpy(&value, p, 4);
+    return value;
+}
+
+ALWAYS_INLINE uint64_t read_word(const uint8_t *p) {
+    uint64_t word;
+    memcpy(&word, p, 8);
+    return word;
+}
+
 ALWAYS_INLINE float read_bf16(const uint8_t *p) {
     uint16_t bits;
     memcpy(&bits, p, 2);
@@ -89,9 +110,9 @@ ALWAYS_INLINE float square_root(float x) {
 #endif
 }
 
-/* These may point past the end of the weights, which is harmless to a prefetch but not to pointer arithmetic. */
-ALWAYS_INLINE void prefetch_near(const void *p, size_t ahead) { __builtin_prefetch((void *)((uintptr_t)p + ahead), 0, 3); }
-ALWAYS_INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((void *)((uintptr_t)p + ahead), 0, 2); }
+/* Into the L1 and the L2 cache. An address past the end of the weights does no harm. */
+ALWAYS_INLINE void prefetch_near(const void *p, size_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 3); }
+ALWAYS_INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 2); }
 
 ALWAYS_INLINE size_t code_bytes(int format, size_t columns) {
     return format == BF16 ? columns * 2 : format == INT8 ? columns : columns / 2;
@@ -114,9 +135,11 @@ ALWAYS_INLINE stored_row row_at(int format, const matrix *m, size_t index, size_
     return (stored_row){codes + code_bytes(format, column), scales + scale_bytes(format, column)};
 }
 
-/* Where column j lies once a row is decoded: BF16 and MXFP4 give the even columns of each 32, then the odd. */
-ALWAYS_INLINE size_t decoded_place(int format, size_t j) {
-    return format == INT8 ? j : j / 32 * 32 + j % 2 * LANES + j % 32 / 2;
+/* Which of 32 columns a chain takes in their first step (0) or their second (1). Each format's order is the one
+ * that is cheapest to decode; the activations are rearranged to match. */
+ALWAYS_INLINE int column_in(int format, int step, int chain) {
+    if (format == BF16) return 2 * chain + step;
+    return 16 * step + (format == INT8 ? chain : chain % 2 * 8 + chain % 8 / 2 * 2 + chain / 8);
 }
 
 /* The 16 weights that each scale byte allows. Only their upper two bytes are ever set, so byte shuffles can look

@@ -35,12 +35,6 @@ static int has_crc(void) { return getauxval(AT_HWCAP) >> 7 & 1; } /* HWCAP_CRC32
 static int has_crc(void) { return 0; }
 #endif
 
-ALWAYS_INLINE uint64_t read_word(const uint8_t *p) {
-    uint64_t word;
-    memcpy(&word, p, 8);
-    return word;
-}
-
 ALWAYS_INLINE uint32_t crc_times_x(uint32_t a) { return a >> 1 ^ (CRC_POLYNOMIAL & (0u - (a & 1))); }
 
 /* The product of two polynomials, modulo the CRC's. Bit 31 is the constant term. */

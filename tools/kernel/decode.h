@@ -12,26 +12,21 @@ INLINE void place_pair(placement to, size_t step, const vec *pair) {
             store(to.base + (step + i) * to.step_stride + p * to.part_stride, pair[i].part[p]);
 }
 
-/* Two steps of weights: the first or the second `half` of a group. */
-INLINE void decode_pair(int format, stored_row row, size_t group, int half, vec *pair) {
-    const uint8_t *codes = row.codes + group * code_bytes(format, GROUP) + half * code_bytes(format, 32);
-    if (format == BF16) {
-        decode_bf16(codes, pair);
-    } else if (format == MXFP4) {
-        decode_mxfp4(codes, row.scales[2 * group + half], pair);
-    } else {
-        reg scale = int8_scale(row.scales + 2 * group);
-        decode_int8(codes, scale, pair);
-        decode_int8(codes + LANES, scale, pair + 1);
-    }
+/* One reg of a row's group: `step` is 0 to 3. */
+INLINE reg decode_reg(int format, stored_row row, size_t group, int step, int part) {
+    const uint8_t *codes = row.codes + group * code_bytes(format, GROUP) + step / 2 * code_bytes(format, 32);
+    if (format == BF16) return decode_bf16(codes, step % 2, part);
+    if (format == INT8) return decode_int8(codes, row.scales + 2 * group, step % 2, part);
+    return decode_mxfp4(codes, row.scales[2 * group + step / 2], step % 2, part);
 }
 
 INLINE void decode_groups(int format, stored_row row, size_t groups, placement to) {
     ROLLED for (size_t group = 0; group < groups; group++)
-        UNROLL for (int half = 0; half < 2; half++) {
+        UNROLL for (int step = 0; step < 4; step += 2) {
             vec pair[2];
-            decode_pair(format, row, group, half, pair);
-            place_pair(to, 4 * group + 2 * half, pair);
+            UNROLL for (int i = 0; i < 2; i++)
+                UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = decode_reg(format, row, group, step + i, p);
+            place_pair(to, 4 * group + step, pair);
         }
 }
 
@@ -64,6 +59,17 @@ FUNCTION void prefetch_row(const matrix *m, size_t row, size_t first, size_t col
     prefetch_far(from.scales, scale_bytes(m->format, columns) - 1);
 }
 
+/* 32 activations. The compiler makes shuffles of this. */
+INLINE void pack_pair(int format, const float *x, placement to, size_t step) {
+    vec pair[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        float ordered[LANES];
+        UNROLL for (int chain = 0; chain < LANES; chain++) ordered[chain] = x[column_in(format, i, chain)];
+        UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = load(ordered + p * WIDTH);
+    }
+    place_pair(to, step, pair);
+}
+
 /* `columns` activations in the order of `format`'s weights, and zeros up to a whole group. */
 FUNCTION void pack_row(int format, const float *x, size_t columns, placement to) {
     for (size_t j = 0; j < round_up(columns, GROUP); j += 32) {
@@ -75,12 +81,8 @@ FUNCTION void pack_row(int format, const float *x, size_t columns, placement to)
             memset(tail, 0, sizeof tail);
             if (j < columns) memcpy(tail, x + j, (columns - j) * sizeof(float));
         }
-        vec pair[2];
-        if (format == INT8) {
-            UNROLL for (int i = 0; i < 2 * PARTS; i++) pair[i / PARTS].part[i % PARTS] = load(from + i * WIDTH);
-        } else {
-            split_floats(from, pair);
-        }
-        place_pair(to, j / LANES, pair);
+        if (format == BF16) pack_pair(BF16, from, to, j / LANES);
+        else if (format == INT8) pack_pair(INT8, from, to, j / LANES);
+        else pack_pair(MXFP4, from, to, j / LANES);
     }
 }

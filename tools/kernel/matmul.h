@@ -10,8 +10,9 @@
 
 #define TILE_TOKENS 4
 #define CHUNK_PANELS (96 / PANEL_ROWS) /* rows that share one fetch of a slab's activations into the L2 cache */
-#define MOST_SUMS 28                   /* in a direct tile */
-#define PREFETCH_BYTES 1024
+#define MOST_ROWS 8                    /* in a direct tile */
+#define MOST_SUMS 28
+#define PREFETCH_BYTES 2048
 
 INLINE int goes_direct(const matmul_job *job) { return job->tokens <= DIRECT_TOKENS && job->weights->columns % GROUP == 0; }
 
@@ -39,19 +40,20 @@ FUNCTION void pack_task(const void *argument, size_t begin, size_t end, int work
 /* One group of every row, into chains[row * tokens + token]. */
 INLINE void direct_group(int format, int rows, int tokens, const stored_row *row, size_t group, const float *x,
                          vec *chains) {
-    UNROLL for (int half = 0; half < 2; half++)
-        UNROLL for (int r = 0; r < rows; r++) {
-            if (!half || format == BF16)
-                prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + half * LINE);
-            vec pair[2];
-            decode_pair(format, row[r], group, half, pair);
-            UNROLL for (int i = 0; i < 2; i++)
-                UNROLL for (int t = 0; t < tokens; t++)
-                    UNROLL for (int p = 0; p < PARTS; p++) {
-                        reg a = load(x + ((2 * half + i) * tokens + t) * LANES + p * WIDTH);
-                        chains[r * tokens + t].part[p] = fused(pair[i].part[p], a, chains[r * tokens + t].part[p]);
-                    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (size_t at = 0; at < code_bytes(format, GROUP); at += LINE)
+            prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + at);
+    UNROLL for (int i = 0; i < 4 * PARTS; i++) { /* in the order that keeps the fewest registers alive */
+        int step = format == INT8 ? i / PARTS : i / (2 * PARTS) * 2 + i % 2;
+        int p = format == INT8 ? i % PARTS : i / 2 % PARTS;
+        reg w[MOST_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) w[r] = decode_reg(format, row[r], group, step, p);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            reg a = load(x + (step * tokens + t) * LANES + p * WIDTH);
+            UNROLL for (int r = 0; r < rows; r++)
+                chains[r * tokens + t].part[p] = fused(w[r], a, chains[r * tokens + t].part[p]);
         }
+    }
 }
 
 /* A unit is DIRECT_ROWS rows. The rows of a tile lie far apart, so that each continues a stream through memory. */
@@ -60,8 +62,8 @@ INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t b
     const matrix *m = job->weights;
     size_t groups = m->columns / GROUP;
     for (size_t tile = 0; tile < end - begin; tile++) {
-        size_t index[4];
-        stored_row row[4];
+        size_t index[MOST_ROWS];
+        stored_row row[MOST_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
             index[r] = begin * rows + r * (end - begin) + tile;
             row[r] = row_at(format, m, least(index[r], m->rows - 1), 0);

@@ -15,11 +15,9 @@
 #define bits_to_exponent ISA(bits_to_exponent)
 #define fused ISA(fused)
 #define add_sums ISA(add_sums)
-#define split_floats ISA(split_floats)
 #define decode_bf16 ISA(decode_bf16)
-#define decode_mxfp4 ISA(decode_mxfp4)
-#define int8_scale ISA(int8_scale)
 #define decode_int8 ISA(decode_int8)
+#define decode_mxfp4 ISA(decode_mxfp4)
 
 /* lanes.h */
 #define load_some ISA(load_some)
@@ -40,11 +38,12 @@
 /* decode.h */
 #define placement ISA(placement)
 #define place_pair ISA(place_pair)
-#define decode_pair ISA(decode_pair)
+#define decode_reg ISA(decode_reg)
 #define decode_groups ISA(decode_groups)
 #define decode_whole_groups ISA(decode_whole_groups)
 #define decode_row ISA(decode_row)
 #define prefetch_row ISA(prefetch_row)
+#define pack_pair ISA(pack_pair)
 #define pack_row ISA(pack_row)
 
 /* matmul.h */

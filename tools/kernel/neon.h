@@ -28,51 +28,33 @@ INLINE void add_sums(const vec *v, float *to) {
     store(to, load(to) + vpaddq_f32(vpaddq_f32(fours[0], fours[1]), vpaddq_f32(fours[2], fours[3])));
 }
 
-INLINE void split_floats(const float *x, vec *pair) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        reg a = load(x + 8 * p), b = load(x + 8 * p + 4);
-        pair[0].part[p] = vuzp1q_f32(a, b);
-        pair[1].part[p] = vuzp2q_f32(a, b);
-    }
+INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
+    uint32x4_t both = vreinterpretq_u32_u8(vld1q_u8(codes + 16 * part));
+    return vreinterpretq_f32_u32(step ? vandq_u32(both, vdupq_n_u32(0xffff0000)) : vshlq_n_u32(both, 16));
 }
 
-INLINE void decode_bf16(const uint8_t *codes, vec *pair) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-        uint32x4_t both = vreinterpretq_u32_u8(vld1q_u8(codes + 16 * p));
-        pair[0].part[p] = vreinterpretq_f32_u32(vshlq_n_u32(both, 16));
-        pair[1].part[p] = vreinterpretq_f32_u32(vandq_u32(both, vdupq_n_u32(0xffff0000)));
-    }
-}
-
-/* Lookup indices that put byte j at the top of lane j's float, and byte 16 + j beneath it. An index beyond the
- * table gives zero, so a table of one register leaves the second out. */
-INLINE uint8x16_t to_top_of_lanes(int part) {
-    static const uint32_t first[4] = {0x00108080, 0x01118080, 0x02128080, 0x03138080};
-    return vreinterpretq_u8_u32(vaddq_u32(vld1q_u32(first), vdupq_n_u32(0x04040000u * part)));
-}
-
-/* 14 operations for 32 weights: two for the nibbles, four lookups of the weights' two bytes, eight to place them. */
-INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vec *pair) {
-    uint8x16_t both = vld1q_u8(codes), low = vld1q_u8(mxfp4_bytes[scale][0]), high = vld1q_u8(mxfp4_bytes[scale][1]);
-    uint8x16_t nibbles[2] = {vandq_u8(both, vdupq_n_u8(15)), vshrq_n_u8(both, 4)};
-    UNROLL for (int odd = 0; odd < 2; odd++) {
-        uint8x16x2_t bytes = {{vqtbl1q_u8(high, nibbles[odd]), vqtbl1q_u8(low, nibbles[odd])}};
-        UNROLL for (int p = 0; p < PARTS; p++)
-            pair[odd].part[p] = vreinterpretq_f32_u8(vqtbl2q_u8(bytes, to_top_of_lanes(p)));
-    }
-}
-
-INLINE reg int8_scale(const uint8_t *scale) {
-    uint16_t bits;
-    memcpy(&bits, scale, 2);
-    return vreinterpretq_f32_u32(vshll_n_u16(vdup_n_u16(bits), 16));
+/* Lookup indices that put byte j at the top of a lane, and byte 16 + j beneath it, for j = a, b, c and d. An index
+ * beyond the table gives zero, so a table of one register leaves the second out. */
+INLINE uint8x16_t to_top_of_lanes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+    return vreinterpretq_u8_u32((uint32x4_t){a, b, c, d} * 0x01010000 + 0x00108080);
 }
 
 /* A code at the top of a lane is a fixed-point number with 24 fraction bits, which saves widening it twice. */
-INLINE void decode_int8(const uint8_t *codes, reg scale, vec *w) {
-    uint8x16_t bytes = vld1q_u8(codes);
-    UNROLL for (int p = 0; p < PARTS; p++)
-        w->part[p] = vcvtq_n_f32_s32(vreinterpretq_s32_u8(vqtbl1q_u8(bytes, to_top_of_lanes(p))), 24) * scale;
+INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
+    uint16_t bits;
+    memcpy(&bits, scale, 2);
+    uint8x16_t indices = to_top_of_lanes(4 * part, 4 * part + 1, 4 * part + 2, 4 * part + 3);
+    int32x4_t at_top = vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(codes + 16 * step), indices));
+    return vcvtq_n_f32_s32(at_top, 24) * vreinterpretq_f32_u32(vshll_n_u16(vdup_n_u16(bits), 16));
+}
+
+/* 14 operations for 32 weights: two for the nibbles, four lookups of the weights' two bytes, eight to place them. */
+INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+    uint8x16_t both = vld1q_u8(codes), nibbles = part / 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15));
+    uint8x16_t low = vld1q_u8(mxfp4_bytes[scale][0]), high = vld1q_u8(mxfp4_bytes[scale][1]);
+    uint8x16x2_t bytes = {{vqtbl1q_u8(high, nibbles), vqtbl1q_u8(low, nibbles)}};
+    uint32_t first = 8 * step + part % 2 * 2;
+    return vreinterpretq_f32_u8(vqtbl2q_u8(bytes, to_top_of_lanes(first, first + 4, first + 1, first + 5)));
 }
 
 #include "operations.h"

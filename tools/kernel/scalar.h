@@ -58,29 +58,21 @@ INLINE void add_sums(const vec *v, float *to) {
     }
 }
 
-/* 32 floats, or 32 stored weights, as their even and their odd columns. */
+/* One reg of weights, out of the 32 at `codes`: `step` is 0 or 1, and column_in gives the order. Both are constants
+ * wherever these are called, and the compiler shares whatever two regs have in common. */
 
-INLINE void split_floats(const float *x, vec *pair) {
-    for (int j = 0; j < 32; j++) pair[j % 2].part[j / 2] = x[j];
+INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
+    return read_bf16(codes + 2 * column_in(BF16, step, part));
 }
 
-INLINE void decode_bf16(const uint8_t *codes, vec *pair) {
-    for (int j = 0; j < 32; j++) pair[j % 2].part[j / 2] = read_bf16(codes + 2 * j);
+/* The two bytes before `scale` are always readable, for those who would rather load four. */
+INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
+    return (int8_t)codes[column_in(INT8, step, part)] * read_bf16(scale);
 }
 
-INLINE void decode_mxfp4(const uint8_t *codes, uint8_t scale, vec *pair) {
-    for (int j = 0; j < LANES; j++) {
-        pair[0].part[j] = mxfp4_values[scale][codes[j] & 15];
-        pair[1].part[j] = mxfp4_values[scale][codes[j] >> 4];
-    }
-}
-
-/* The two bytes before a scale are always readable, for those who would rather load four. */
-INLINE reg int8_scale(const uint8_t *scale) { return read_bf16(scale); }
-
-/* 16 weights, in order. */
-INLINE void decode_int8(const uint8_t *codes, reg scale, vec *w) {
-    for (int j = 0; j < LANES; j++) w->part[j] = (int8_t)codes[j] * scale;
+INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+    int column = column_in(MXFP4, step, part);
+    return mxfp4_values[scale][codes[column / 2] >> column % 2 * 4 & 15];
 }
 
 #include "operations.h"

@@ -1,0 +1,117 @@
+"""fused_gemv.c through other compilers, sanitizers and CPUs. Each build of its self-test must print one digest."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from deltafin.kernels import build, native
+from deltafin.kernels.cpu import CpuBackend
+from deltafin.settings import Settings
+from kernel_cases import FORMATS, backend, library, normal, random_matrix, same_bits
+from support import TOOLS
+
+SOURCE = TOOLS / "fused_gemv.c"
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+COMPILER = shutil.which("clang") or "cc"
+# What the scalar kernel computes. Saved states rely on these bits: if they change, so must build.VERSION.
+DIGESTS = {1: "335836ed"}
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def skip_unless_it_builds(tmp_path, command, what):
+    program = "int main(void) { return 0; }"
+    probe = subprocess.run(
+        [*command, "-xc", "-", "-o", tmp_path / "probe"], input=program.encode(), capture_output=True
+    )
+    if probe.returncode:
+        pytest.skip(f"needs {what}")
+
+
+def self_test(tmp_path, command, emulator=()):
+    """The kernels that ran and gave the recorded bits."""
+    run(*command, SOURCE, "-o", tmp_path / "self-test")
+    lines = [line.split() for line in run(*emulator, tmp_path / "self-test").splitlines()]
+    assert {(digest, verdict) for _, digest, verdict in lines} == {(DIGESTS[build.VERSION], "ok")}
+    return {name for name, _, _ in lines}
+
+
+@needs("clang")
+def test_the_documented_clang_line_gives_the_same_bits(tmp_path, monkeypatch):
+    (tmp_path / "tools").mkdir()
+    for name in ("fused_gemv.c", "kernel"):
+        (tmp_path / "tools" / name).symlink_to(TOOLS / name)
+    line = "clang -O3 -mcpu=native -shared -DNO_MAIN -o tools/libmxfp4gemv.dylib tools/fused_gemv.c"
+    run(*line.split(), cwd=tmp_path)
+    usual, by_hand = backend(), native.Library(ctypes.CDLL(str(tmp_path / "tools" / "libmxfp4gemv.dylib")))
+    assert by_hand.kernels == library().kernels
+    monkeypatch.setattr(native, "load", lambda settings: by_hand)
+    x, weight = normal(11, 1088), normal(1088)
+    for kernel in by_hand.kernels:
+        other = CpuBackend(Settings.from_env({"K3_KERNEL": kernel}))
+        for weights in (random_matrix(stored_as, 9, 1088)[0] for stored_as in FORMATS):
+            assert same_bits(other.matmul(x, weights), usual.matmul(x, weights))
+            assert same_bits(other.matmul(x[:1], weights), usual.matmul(x[:1], weights))
+        assert same_bits(other.rms_norm(x, weight, 1e-5), usual.rms_norm(x, weight, 1e-5))
+        assert same_bits(other.softmax(x), usual.softmax(x))
+        other.close()
+
+
+def test_the_self_test_is_clean_under_asan_and_ubsan(tmp_path):
+    command = [COMPILER, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    if shutil.which("gcc") and platform.system() == "Linux":  # there clang's sanitizers are a package apart
+        command[0] = "gcc"
+    skip_unless_it_builds(tmp_path, command, "ASan and UBSan")
+    assert self_test(tmp_path, command) == set(library().kernels)
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_neon_gives_the_same_bits_under_qemu(tmp_path):
+    command = ["aarch64-linux-gnu-gcc", "-O3", "-static", *WARNINGS]
+    assert self_test(tmp_path, command, ["qemu-aarch64"]) == {"scalar", "neon"}
+
+
+@needs("clang", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_neon_as_clang_builds_it_for_an_m1_gives_the_same_bits(tmp_path):
+    command = ["clang", "--target=aarch64-linux-gnu", "-mcpu=apple-m1", "-O3", "-static", *WARNINGS]
+    assert self_test(tmp_path, command, ["qemu-aarch64"]) == {"scalar", "neon"}
+
+
+def test_avx512_gives_the_same_bits_through_simde(tmp_path):
+    if "avx2" not in library().kernels:
+        pytest.skip("needs AVX2 and FMA, which SIMDe builds on")
+    skip_unless_it_builds(tmp_path, [COMPILER, "-include", "simde/x86/sse.h"], "SIMDe")
+    command = [COMPILER, "-O0", "-mavx2", "-mfma", "-include", Path(__file__).with_name("simde_avx512.h")]
+    assert self_test(tmp_path, command) == {"scalar", "avx2", "avx512"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [pytest.param(name, marks=needs(name)) for name in ("clang", "gcc")])
+def test_no_compiler_fuses_what_the_source_does_not(tmp_path, compiler):
+    tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    assert self_test(tmp_path, [compiler, "-O3", tuned, *WARNINGS]) == set(library().kernels)
+
+
+@pytest.mark.slow
+def test_the_pool_is_clean_under_tsan(tmp_path):
+    command = [COMPILER, "-O1", "-fsanitize=thread"]
+    skip_unless_it_builds(tmp_path, command, "ThreadSanitizer")
+    assert self_test(tmp_path, command) == set(library().kernels)
+
+
+def test_fast_math_is_refused():
+    result = subprocess.run([COMPILER, "-ffast-math", "-E", SOURCE], capture_output=True, text=True)
+    assert result.returncode != 0 and "reorders sums" in result.stderr
