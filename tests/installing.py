@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -19,6 +22,7 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.setup import Order, set_up
 from deltafin.install.source import open_weights
+from deltafin.install.store import open_install
 from deltafin.settings import Settings
 
 Seen = collections.namedtuple("Seen", "server method name range headers path")
@@ -149,6 +153,20 @@ def settings(**variables):
 
 def install(mode="full", layers=None, **variables):
     return set_up(settings(**variables), Order(mode, layers, keep_free=0))
+
+
+@functools.cache
+def _template(mode):
+    folder = tempfile.TemporaryDirectory()
+    with contextlib.closing(Hub()) as source:
+        install(mode, DELTAFIN_ROOT=folder.name, K3_HF_HOST=source.url)
+    return folder
+
+
+def given_install(mode="full"):
+    """A finished install under the root, copied from one that is made once."""
+    shutil.copytree(_template(mode).name, settings().root)
+    return open_install(settings())
 
 
 def weights(**variables):

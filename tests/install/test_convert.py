@@ -12,7 +12,7 @@ from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
 from deltafin.kernels import native
-from installing import install, read_span, settings, weights
+from installing import given_install, install, read_span, settings, weights
 
 
 def tensor_bytes(tensor):
@@ -46,7 +46,7 @@ def test_only_matrices_change_however_they_are_cut_into_blocks(monkeypatch):
 
 
 def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
-    install()
+    given_install()
     with pytest.raises(DeltafinError, match="convert_spine_int8.py"):
         weights(K3_SPINE="int8")
     with pytest.raises(DeltafinError, match="convert_spine_int8.py"):
@@ -63,7 +63,7 @@ def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
 
 
 def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
-    stored = install()
+    stored = given_install()
     convert(settings())
     stored.bf16.remove()
     with weights() as opened:
@@ -73,7 +73,7 @@ def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
 
 
 def test_space_is_checked_first(root, monkeypatch):
-    install("stream")
+    given_install("stream")
     monkeypatch.setattr(filesystem, "free_bytes", lambda path: 1_000_000)
     with pytest.raises(DeltafinError, match="free .* bytes"):
         convert(settings())
@@ -81,7 +81,7 @@ def test_space_is_checked_first(root, monkeypatch):
 
 
 def test_a_damaged_source_is_never_converted():
-    stored = install("stream")
+    stored = given_install("stream")
     matrix = stored.bf16_tensors(0)[3]
     installing.flip_bit(matrix.path, matrix.offset)
     with pytest.raises(DeltafinError, match="is damaged"):

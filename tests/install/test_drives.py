@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +11,10 @@ import installing
 import support
 from deltafin.errors import DeltafinError
 from deltafin.install.convert import convert
+from deltafin.install.setup import Order, set_up
+from deltafin.install.source import open_weights
 from deltafin.install.verify import verify
-from installing import expert_files, install, settings
+from installing import expert_files, given_install, install, settings
 
 
 @pytest.fixture
@@ -33,7 +37,7 @@ def test_every_layer_is_on_every_drive_and_the_install_remembers_them(root, driv
 
 
 def test_new_drives_take_their_share_with_no_download(hub, root, drives, small_drive):
-    install()
+    given_install()
     hub.forget()
     other = small_drive("8m")
     install(None, K3_EXPERT_DIRS=spread(root, other), K3_SPINE_DIR=other)
@@ -43,7 +47,7 @@ def test_new_drives_take_their_share_with_no_download(hub, root, drives, small_d
 
 
 def test_a_drive_that_setup_has_not_taken_in_is_reported_and_not_used(drives, capsys):
-    install()
+    given_install()
     installing.assert_holds_checkpoint(K3_EXPERT_DIRS=drives[0])
     assert "holds none of this install" in capsys.readouterr().err and not drives[0].exists()
 
@@ -80,6 +84,17 @@ def test_a_root_that_vanishes_during_a_download_is_not_made_again(hub, root, dri
     assert not root.exists()
     install(None, DELTAFIN_ROOT=drives[0])
     installing.assert_holds_checkpoint(DELTAFIN_ROOT=drives[0])
+
+
+def test_an_empty_mount_point_is_not_taken_for_a_new_root(hub, small_drive, tmp_path):
+    drive = small_drive("8m")
+    own = replace(settings(DELTAFIN_ROOT=drive / "k3"), user_cache_dir=tmp_path / "cache")
+    set_up(own, Order(meta_only=True))
+    subprocess.run(["umount", drive], check=True)
+    for attempt in (open_weights, lambda own: set_up(own, Order(keep_free=0))):
+        with pytest.raises(DeltafinError, match=f"volume {drive} is not there"):
+            attempt(own)
+    assert list(drive.iterdir()) == []
 
 
 def test_a_link_to_an_unplugged_drive_is_named(root, drives):

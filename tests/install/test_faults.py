@@ -10,7 +10,7 @@ from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import DeltafinError
 from deltafin.hub import transport
 from deltafin.install.verify import verify
-from installing import answer, edit_body, every, flip_in_transit, install
+from installing import answer, edit_body, every, flip_in_transit, given_install, install
 
 SHARD = "model-00003-of-000012.safetensors"
 
@@ -128,7 +128,7 @@ def test_a_source_that_keeps_sending_wrong_bytes_never_gives_text(hub):
 
 
 def test_a_wrong_cached_expert_is_caught_when_its_shard_is_completed(hub):
-    install("stream")
+    given_install("stream")
     hub.fault = flip_in_transit(SHARD, wrong_byte("expert"))
     with installing.weights() as opened:
         installing.fetch_expert(opened, 2, 10)
@@ -166,7 +166,7 @@ def test_a_branch_is_pinned_and_the_source_remembered(hub, monkeypatch):
 
 
 def test_another_mirror_of_the_same_revision_can_finish_an_install(hub):
-    install("stream")
+    given_install("stream")
     other = installing.Hub(style="plain")
     manifest = install(K3_HF_HOST=other.url).manifest
     other.close()

@@ -14,7 +14,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
-from installing import NO_FLOOR, expert_files, install, settings, setup_script
+from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
 
 # Runs a script, and kills it as it is about to make its nth rename: every lasting step of an install is one.
 KILLER = """
@@ -63,7 +63,7 @@ def assert_finished(root):
 )
 def test_a_killed_download_loses_only_the_files_in_flight(script, step, hub, root):
     if script != "setup_k3.py":
-        install("stream")
+        given_install("stream")
     stored, kills = set(), 0
     for _ in killed_runs(itertools.count(2, step), script, *NO_FLOOR):
         assert not stored & set(hub.ranges())
@@ -75,7 +75,7 @@ def test_a_killed_download_loses_only_the_files_in_flight(script, step, hub, roo
 
 
 def test_a_killed_conversion_keeps_its_finished_files(root):
-    install()
+    given_install()
     done = {}
     for _ in killed_runs(itertools.count(1), "convert_spine_int8.py"):
         with installing.weights() as opened:
@@ -114,7 +114,7 @@ def test_a_failed_write_is_one_sentence_and_the_rerun_finishes(command, root):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    install().crc32c(b"")
+    given_install().crc32c(b"")
     next(root.glob("k3-resident/layer-01*")).unlink() if "--full" in command else None
     result = subprocess.run(support.script_command(*command), capture_output=True, text=True, preexec_fn=limit)
     support.assert_refused(result, "too large")

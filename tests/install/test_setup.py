@@ -22,7 +22,7 @@ from deltafin.install.layers import parse_layers
 from deltafin.install.plan import Sizes
 from deltafin.install.setup import Order, preview, set_up
 from deltafin.install.status import read_status
-from installing import NO_FLOOR, expert_files, install, settings, setup_script
+from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
 
 
 def test_full_install_ends_with_the_profile_line_and_then_needs_no_network(hub, tmp_path):
@@ -93,7 +93,7 @@ def test_what_cannot_fit_is_never_started(root):
 
 
 def test_a_rerun_keeps_the_mode_and_a_plan_counts_only_what_is_missing(hub, root):
-    install("stream")
+    given_install("stream")
     hub.forget()
     assert set_up(settings(), Order(keep_free=10**18)).manifest.mode == "stream"
     assert hub.seen == []
@@ -117,7 +117,7 @@ def test_the_spine_comes_first_so_an_interrupted_full_install_streams(hub, root)
 
 
 def test_fetch_keeps_what_is_cached_and_takes_layers(hub, root):
-    install("stream")
+    given_install("stream")
     with installing.weights() as opened:
         installing.fetch_expert(opened, 2, 5)
     hub.forget()
@@ -166,7 +166,7 @@ def test_offline_with_something_to_download_says_so(hub):
 
 
 def test_remove_leaves_a_working_install(hub, root):
-    install()
+    given_install()
     convert(settings())
     (root / "k3-state").mkdir()
     (root / "k3-state" / "saved").write_bytes(b"x" * 5000)
@@ -183,7 +183,7 @@ def test_remove_leaves_a_working_install(hub, root):
 
 
 def test_files_deleted_or_cut_by_hand_count_as_missing(hub, root):
-    install()
+    given_install()
     files = expert_files(root)
     files[0].unlink()
     files[1].write_bytes(b"short")
@@ -201,7 +201,7 @@ def test_files_deleted_or_cut_by_hand_count_as_missing(hub, root):
 
 
 def test_weights_survive_the_loss_of_the_metadata(hub, root):
-    install()
+    given_install()
     shutil.rmtree(root / "k3-meta")
     hub.forget()
     install(None)
@@ -210,7 +210,7 @@ def test_weights_survive_the_loss_of_the_metadata(hub, root):
 
 
 def test_a_moved_install_with_finder_litter_works_and_keeps_its_identity(hub, root, tmp_path):
-    install()
+    given_install()
     with installing.weights() as opened:
         identity = opened.identity
     moved = shutil.copytree(root, tmp_path / "new place")

@@ -11,7 +11,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.install import cache, filesystem
-from installing import expert_files, fetch_expert, install, weights
+from installing import expert_files, fetch_expert, given_install, install, weights
 
 EXPERT_BYTES = 9792
 
@@ -25,7 +25,7 @@ def cached(root):
 
 
 def test_a_missing_expert_costs_one_range_request_once(hub, root):
-    install("stream")
+    given_install("stream")
     with weights() as opened:
         identity = opened.identity
     hub.forget()
@@ -39,7 +39,7 @@ def test_a_missing_expert_costs_one_range_request_once(hub, root):
 
 
 def test_a_layers_experts_are_fetched_in_parallel(hub):
-    install("stream")
+    given_install("stream")
     together = threading.Barrier(4, timeout=60)
     first_four = threading.Semaphore(4)
     hub.fault = lambda request: request.wants_weights and first_four.acquire(False) and together.wait() < 0
@@ -60,7 +60,7 @@ def test_start_up_says_what_is_local_and_what_a_prefill_will_download():
 
 @pytest.mark.parametrize("edit", [lambda data: data[:-1], lambda data: data + b"!"])
 def test_a_body_of_the_wrong_length_is_never_cached(edit, hub, root):
-    install("stream")
+    given_install("stream")
 
     def wrong_length(request):
         if request.wants_weights:
@@ -90,13 +90,13 @@ def test_the_least_recently_used_is_evicted_and_never_what_was_fetched_on_purpos
 
 @pytest.mark.parametrize("experts", [0, 5])
 def test_generation_works_with_little_or_no_room_to_cache(experts, root):
-    install("stream")
+    given_install("stream")
     installing.assert_golden(**cap(experts))
     assert len(expert_files(root)) == experts
 
 
 def test_a_nearly_full_disk_evicts_like_a_cap(root, monkeypatch):
-    install("stream")
+    given_install("stream")
     room = cache.LOW_DISK_BYTES + 2 * EXPERT_BYTES
     monkeypatch.setattr(filesystem, "free_bytes", lambda path: room - len(expert_files(root)) * EXPERT_BYTES)
     with weights() as opened:
@@ -115,7 +115,7 @@ def test_generation_works_on_a_full_disk(small_drive, capsys):
 
 
 def test_an_outage_stops_a_generation_in_bounded_time(hub, monkeypatch):
-    install("stream")
+    given_install("stream")
     monkeypatch.setattr("deltafin.install.weights.OUTAGE_S", 0.3)
     hub.fault = installing.hang_up
     with pytest.raises(DeltafinError, match="is not on disk and cannot be fetched"):
@@ -123,7 +123,7 @@ def test_an_outage_stops_a_generation_in_bounded_time(hub, monkeypatch):
 
 
 def test_offline_with_an_expert_missing_keeps_the_text_so_far():
-    install("stream")
+    given_install("stream")
     arguments = ("kimi_run.py", "--prompt", "Hi", "--max-new")
     plain = {"K3_SPEC": 0, "K3_STATE_GB": 0}
     start = support.run_script(*arguments, 3, env=plain).stdout.rstrip("\n\ufffd")
@@ -133,7 +133,7 @@ def test_offline_with_an_expert_missing_keeps_the_text_so_far():
 
 
 def test_cancelling_does_not_wait_for_a_silent_socket(hub):
-    install("stream")
+    given_install("stream")
     cancel, released = threading.Event(), threading.Event()
     hub.fault = lambda request: cancel.set() or released.wait(60)
     with weights() as opened, pytest.raises(Cancelled):
@@ -143,7 +143,7 @@ def test_cancelling_does_not_wait_for_a_silent_socket(hub):
 
 
 def test_an_expert_that_fetch_has_renamed_is_not_downloaded_again(hub):
-    install("stream")
+    given_install("stream")
     with weights() as opened:
         fetch_expert(opened, 1, 4)
         span = opened.locate_expert(1, 4)
@@ -155,7 +155,7 @@ def test_an_expert_that_fetch_has_renamed_is_not_downloaded_again(hub):
 
 
 def test_fetch_may_run_beside_a_generation(root):
-    install("stream")
+    given_install("stream")
     with ThreadPoolExecutor() as pool:
         fetching = pool.submit(support.run_script, "fetch_experts_all.py", *installing.NO_FLOOR)
         while not fetching.done():

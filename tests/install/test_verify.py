@@ -6,11 +6,11 @@ import installing
 from deltafin.errors import DeltafinError
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
-from installing import NO_FLOOR, expert_files, flip_bit, install, settings, setup_script
+from installing import NO_FLOOR, expert_files, flip_bit, given_install, install, settings, setup_script
 
 
 def test_a_damaged_expert_is_named_until_setup_fetches_it_alone(hub, root):
-    install()
+    given_install()
     assert setup_script("--verify").returncode == 0
     victim = expert_files(root)[30]
     flip_bit(victim)
@@ -25,7 +25,7 @@ def test_a_damaged_expert_is_named_until_setup_fetches_it_alone(hub, root):
 
 @pytest.mark.parametrize("place", ["block", "padding", "table"])
 def test_a_damaged_spine_file_is_named_and_only_its_bad_blocks_are_fetched(place, hub):
-    tensors = install("stream").bf16_tensors(3)
+    tensors = given_install("stream").bf16_tensors(3)
     victim = tensors[3]
     table = victim.path.stat().st_size - 40
     flip_bit(victim.path, {"block": victim.offset, "padding": tensors[0].nbytes, "table": table}[place])
@@ -39,7 +39,7 @@ def test_a_damaged_spine_file_is_named_and_only_its_bad_blocks_are_fetched(place
 
 @pytest.mark.parametrize("name", ["tiktoken.model", "layout.json", "shards/model-00002-of-000012.safetensors.rest"])
 def test_damaged_metadata_is_named_and_mended(name, hub, root):
-    install()
+    given_install()
     flip_bit(root / "k3-meta" / name)
     assert name in verify(settings()).problems[0]
     hub.forget()
@@ -48,7 +48,7 @@ def test_damaged_metadata_is_named_and_mended(name, hub, root):
 
 
 def test_a_damaged_manifest_or_config_is_named(root):
-    install("stream")
+    given_install("stream")
     for name in ("config.json", "manifest.json"):
         flip_bit(root / "k3-meta" / name)
         with pytest.raises(DeltafinError, match=f"{name} is damaged"):
@@ -56,7 +56,7 @@ def test_a_damaged_manifest_or_config_is_named(root):
 
 
 def test_a_damaged_int8_file_is_converted_again_with_no_download(hub):
-    stored = install("stream")
+    stored = given_install("stream")
     convert(settings())
     victim = stored.int8_file(2).tensors[3]
     good = victim.path.read_bytes()
@@ -68,7 +68,7 @@ def test_a_damaged_int8_file_is_converted_again_with_no_download(hub):
 
 
 def test_missing_experts_fail_a_full_install_only(root):
-    install("stream")
+    given_install("stream")
     assert verify(settings()).problems == []
     install()
     expert_files(root)[3].unlink()
@@ -77,7 +77,7 @@ def test_missing_experts_fail_a_full_install_only(root):
 
 @pytest.mark.parametrize("part", ["spine", "experts"])
 def test_a_flipped_bit_stops_a_generation(part, root):
-    matrix = install().bf16_tensors(4)[3]
+    matrix = given_install().bf16_tensors(4)[3]
     if part == "spine":
         flip_bit(matrix.path, matrix.offset)
     for path in expert_files(root)[:24] if part == "experts" else []:
@@ -87,7 +87,7 @@ def test_a_flipped_bit_stops_a_generation(part, root):
 
 
 def test_damage_met_while_finishing_a_shard_is_mended_on_the_way(root):
-    matrix = install("stream").bf16_tensors(2)[3]
+    matrix = given_install("stream").bf16_tensors(2)[3]
     with installing.weights() as opened:
         installing.fetch_expert(opened, 2, 7)
     flip_bit(expert_files(root)[0])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deltafin.console import say, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem
+from deltafin.install import filesystem, volumes
 
 PREFIX = "k3-bench-"
 LOCK_NAME = "deltafin-bench.lock"  # marks a folder as ours, and is locked for as long as its run lives
@@ -20,7 +20,7 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextlib.contextmanager
 def scratch_folder(parent: Path, needed_bytes: int) -> Iterator[Path]:
     """Call it on the main thread. Within it, a kill or a closed terminal counts as Ctrl-C."""
-    filesystem.refuse_unmounted(parent)
+    volumes.refuse_unmounted(parent)
     _remove_abandoned(parent)
     if (free := filesystem.free_bytes(parent)) < needed_bytes:
         raise DeltafinError(

@@ -20,7 +20,7 @@ class StandIn:
         self.serve(folder)
         self.signatures: dict[str, str | None] = {}  # each with the only range it is good for, if it has one
         self.hub, self.cdn = (_Server(self, handler or Handler) for _ in range(2))
-        self.url = self.hub.url
+        self.url: str = self.hub.url
 
     def serve(self, folder: Path) -> None:
         self.folder = folder
@@ -38,6 +38,7 @@ class StandIn:
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
+    url: str
 
     def __init__(self, stand_in: StandIn, handler: "type[Handler]") -> None:
         super().__init__(("127.0.0.1", 0), handler)

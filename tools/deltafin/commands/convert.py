@@ -1,4 +1,4 @@
-"""Make an int8 copy of the spine (58 GB for Kimi K3), which halves what each token reads of it. It resumes.
+"""Make an int8 copy of the spine (60 GB for Kimi K3), which halves what each token reads of it. It resumes.
 
 The copy is lossy. Once it is complete it is used by default; K3_SPINE=bf16 runs the released weights.
 """

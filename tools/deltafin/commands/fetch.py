@@ -14,11 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.layers import parse_layers
     from deltafin.install.manifest import FULL
-    from deltafin.install.setup import Order, require_install, set_up
+    from deltafin.install.setup import Order, set_up
     from deltafin.install.status import install_status
+    from deltafin.install.store import require_manifest
 
     layers = None if arguments.layers is None else parse_layers(arguments.layers)
-    if folder := require_install(settings).folder:
+    if folder := require_manifest(settings).folder:
         print(f"Nothing to fetch: every expert is read from {folder}.")
         return 0
     order = Order(FULL if layers is None else None, layers, arguments.min_free_gb)

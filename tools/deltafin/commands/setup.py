@@ -86,12 +86,12 @@ def _bytes(text: str) -> int:
 
 
 def _show_status(settings: Settings) -> int:
-    from deltafin.install.filesystem import refuse_unmounted
     from deltafin.install.status import read_status
+    from deltafin.install.volumes import refuse_unmounted_root
 
     status = read_status(settings)
     if status is None:
-        refuse_unmounted(settings.root)
+        refuse_unmounted_root(settings)
     print("\n".join(status.lines()) if status else f"Nothing is installed in {settings.root}.")
     return 0
 

@@ -10,7 +10,7 @@ from deltafin.doctor import rates
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.doctor.forecast import Machine
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, plan
+from deltafin.install import filesystem, plan, volumes
 from deltafin.install.drives import Drives
 from deltafin.install.manifest import Manifest
 from deltafin.install.setup import DEFAULT_KEEP_FREE
@@ -53,7 +53,7 @@ def find_site(settings: Settings) -> tuple[Site, Check]:
     try:
         install = open_install(settings)
         if install is None:
-            filesystem.refuse_unmounted(settings.root)
+            volumes.refuse_unmounted_root(settings)
             return empty, Check("install", OK, f"None yet in {settings.root}.")
         for name in TEXT_FILES:
             install.require_intact(name)
@@ -109,8 +109,8 @@ def measure_drives(
     checks = []
     for folder in dict.fromkeys([*expert_dirs, *spine_dirs.values()]):
         try:
-            filesystem.refuse_unmounted(folder)
-            existing = filesystem.nearest_existing(folder)
+            volumes.refuse_unmounted(folder)
+            existing = volumes.nearest_existing(folder)
             if (device := existing.stat().st_dev) not in by_device:
                 by_device[device] = rate = _read_rate(site, existing, library, in_place=folder == adopted)
                 free = size(filesystem.free_bytes(existing))

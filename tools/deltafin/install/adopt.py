@@ -36,7 +36,7 @@ def adopt(settings: Settings, folder: Path, same_weights: bool = False) -> Insta
         raise DeltafinError(f"{source.folder} is never written to; set DELTAFIN_ROOT to a folder outside it.")
     if settings.expert_dirs:
         warn("K3_EXPERT_DIRS is ignored, since an adopted folder is read where it lies.")
-    filesystem.prepare(settings.meta_dir)
+    filesystem.prepare_root(settings)
     with locks.working_on(settings, locks.DOWNLOAD, locks.CONVERT):
         old = Manifest.load(settings) or Manifest()
         if old.mode not in (None, FOLDER):
@@ -82,7 +82,7 @@ def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights
             with contextlib.suppress(DeltafinError):
                 record = records.read_record(record_path, "")
             if record.get("stamp") == stamp and record["sha256"] == sha256:
-                bar.total -= shard.size
+                bar.update(shard.size)
             else:
                 sums = _read_sums(settings, source.config, shard, path, sha256, bar)
                 if same_weights and record and sums != record["sums"]:

@@ -19,6 +19,7 @@ from deltafin.settings import GB
 
 LOW_DISK_BYTES = 5 * GB
 _SCAN_LIFE_S = 30.0  # another process may be filling the same cache
+_ABANDONED_S = 3600.0  # a half-written file of this age belongs to no running process
 
 
 class ExpertCache:
@@ -33,6 +34,7 @@ class ExpertCache:
         self._by_age: OrderedDict[tuple[int, ExpertFile], None] = OrderedDict()
         self._scanned_at = -math.inf
         self._writing = 0
+        self._tidied: set[Path] = set()
         self._has_warned = False
 
     def touch(self, layer: int, file: ExpertFile) -> None:
@@ -60,6 +62,9 @@ class ExpertCache:
     def _write(self, layer: int, expert: int, data: memoryview) -> None:
         file = None
         try:
+            if (home := self._store.home(layer, expert)) not in self._tidied:
+                self._tidied.add(home)
+                filesystem.remove_leftovers(home, _ABANDONED_S)
             file = self._store.write(layer, expert, data, self._install.crc32c(data), CACHED)
         finally:
             with self._lock:

@@ -12,7 +12,7 @@ from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, locks, spine
 from deltafin.install.pipeline import Slot, in_order
-from deltafin.install.store import AdoptedInstall, Install, not_installed, open_install, rerun_setup
+from deltafin.install.store import AdoptedInstall, Install, locked_install, rerun_setup
 from deltafin.kernels import native
 from deltafin.settings import Settings
 
@@ -26,10 +26,7 @@ class Conversion:
 
 
 def convert(settings: Settings) -> Conversion:
-    install = open_install(settings)
-    if install is None:
-        raise not_installed(settings)
-    with locks.working_on(settings, locks.CONVERT), install.drives.watching():
+    with locked_install(settings, locks.CONVERT) as install:
         return convert_units(install, [unit for unit in install.units if install.int8_file(unit) is None])
 
 

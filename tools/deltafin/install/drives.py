@@ -11,7 +11,7 @@ from pathlib import Path
 
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem
+from deltafin.install import filesystem, volumes
 from deltafin.install.manifest import FOLDER, MANIFEST_NAME, Manifest
 from deltafin.settings import Settings, command_line
 
@@ -81,7 +81,7 @@ class Drives:
                 )
             for name in (EXPERTS_FOLDER, *SPINE_FOLDERS.values()):
                 if (folder / name).is_symlink():
-                    filesystem.refuse_unmounted(folder / name)
+                    volumes.refuse_unmounted(folder / name)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -6,22 +6,21 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from deltafin.console import size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
+from deltafin.install import volumes
+from deltafin.install.manifest import MANIFEST_NAME
+from deltafin.settings import Settings
 
 _UNJOURNALED = {"exfat": "exFAT", "vfat": "FAT", "msdos": "FAT", "fuseblk": "exFAT or NTFS through FUSE"}
-_MOUNT_PARENTS = re.compile(r"/(Volumes|mnt|media(/[^/]+)?|run/media(/[^/]+)?)")
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
+    return shutil.disk_usage(volumes.nearest_existing(path)).free
 
 
 def require_room(path: Path, nbytes: int, keep_free: int = 0) -> None:
@@ -34,18 +33,16 @@ def require_room(path: Path, nbytes: int, keep_free: int = 0) -> None:
         )
 
 
-def refuse_unmounted(path: Path) -> None:
-    """Making a folder where a volume should be would fill the start-up disk in its place."""
-    found = nearest_existing(path)
-    among_volumes = found != path and _MOUNT_PARENTS.fullmatch(str(found)) and not os.path.ismount(found)
-    if among_volumes or not found.exists():
-        volume = found / path.relative_to(found).parts[0] if among_volumes else found
-        raise DeltafinError(f"The volume {volume} is not there; connect it, or create that folder, and try again.")
+def prepare_root(settings: Settings) -> None:
+    if not (settings.meta_dir / MANIFEST_NAME).exists():
+        volumes.refuse_unmounted_root(settings)
+    prepare(settings.meta_dir)
+    volumes.remember_root(settings)
 
 
 def prepare(folder: Path) -> None:
     """Make `folder`, and try in it what an install does: write, sync, rename and read back."""
-    refuse_unmounted(folder)
+    volumes.refuse_unmounted(folder)
     probe, content = folder / f".probe-{os.getpid()}", os.urandom(4096)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,11 +84,12 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-def remove_leftovers(folder: Path) -> None:
+def remove_leftovers(folder: Path, older_than_s: float | None = None) -> None:
     """Delete what killed writers left half written."""
-    for name in names_in(folder):
-        if name.startswith(".") and name.endswith(".tmp"):
-            (folder / name).unlink(missing_ok=True)
+    for path in (folder / name for name in names_in(folder) if name.startswith(".") and name.endswith(".tmp")):
+        with contextlib.suppress(FileNotFoundError):
+            if older_than_s is None or time.time() - path.stat().st_mtime > older_than_s:
+                path.unlink()
 
 
 def bytes_under(folder: Path) -> int:

@@ -11,7 +11,7 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import duration, size
 from deltafin.errors import DeltafinError
-from deltafin.install import experts, filesystem, spine
+from deltafin.install import experts, filesystem, spine, volumes
 from deltafin.install.drives import Drives
 from deltafin.install.remote import WHOLE_FOLDER
 from deltafin.install.store import Install
@@ -134,13 +134,13 @@ def _missing_experts(config: ModelConfig, install: Install | None, layers: Colle
 
 
 def _on_disk(nbytes: int, folder: Path) -> int:
-    return nbytes + -nbytes % os.statvfs(filesystem.nearest_existing(folder)).f_frsize
+    return nbytes + -nbytes % os.statvfs(volumes.nearest_existing(folder)).f_frsize
 
 
 def _by_drive(written: Counter[Path], later: Counter[Path]) -> list[DriveNeed]:
     groups: dict[int, list[Path]] = {}
     for folder in dict.fromkeys([*written, *later]):
-        groups.setdefault(filesystem.nearest_existing(folder).stat().st_dev, []).append(folder)
+        groups.setdefault(volumes.nearest_existing(folder).stat().st_dev, []).append(folder)
     needs = [
         DriveNeed(
             each[0], filesystem.free_bytes(each[0]), max(0, sum(written[f] for f in each)), sum(later[f] for f in each)

@@ -2,19 +2,19 @@
 
 import contextlib
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, locks
 from deltafin.install.layers import choose_layers
-from deltafin.install.manifest import FULL, STREAM, Manifest
-from deltafin.install.store import AdoptedInstall, Install, not_installed, open_install, rerun_setup
+from deltafin.install.manifest import FULL, STREAM
+from deltafin.install.store import AdoptedInstall, locked_install, rerun_setup
 from deltafin.settings import Settings
 
 
 def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
     """None means every layer."""
-    with _editing(settings, locks.DOWNLOAD) as install:
+    with locked_install(settings, locks.DOWNLOAD) as install:
         if isinstance(install, AdoptedInstall):
             raise DeltafinError(
                 f"The experts are in the shards of {install.folder}, which Deltafin never writes to; "
@@ -36,7 +36,7 @@ def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
 
 
 def remove_int8(settings: Settings) -> int:
-    with _editing(settings, locks.CONVERT) as install:
+    with locked_install(settings, locks.CONVERT) as install:
         if all(map(install.int8_file, install.units)) and not all(map(install.bf16_tensors, install.units)):
             raise DeltafinError(f"The int8 spine is the only complete one; {rerun_setup()} first to restore the other.")
         return install.int8.remove()
@@ -51,14 +51,3 @@ def remove_state(settings: Settings) -> int:
         else:
             path.unlink(missing_ok=True)
     return freed
-
-
-@contextlib.contextmanager
-def _editing(settings: Settings, job: str) -> Iterator[Install]:
-    if Manifest.load(settings) is None:
-        raise not_installed(settings)
-    with locks.working_on(settings, job):
-        install = open_install(settings)
-        if install is None:
-            raise not_installed(settings)
-        yield install

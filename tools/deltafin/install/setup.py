@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, locks, spine
+from deltafin.install import filesystem, locks, spine, volumes
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert_units
 from deltafin.install.download import Download
@@ -18,7 +18,7 @@ from deltafin.install.metadata import Metadata, peek_config
 from deltafin.install.move import misplaced, move_into_place
 from deltafin.install.plan import Plan, make_plan
 from deltafin.install.remote import Remote
-from deltafin.install.store import Install, not_installed
+from deltafin.install.store import Install
 from deltafin.settings import GB, Settings, command_line
 
 DEFAULT_KEEP_FREE = 100 * GB
@@ -58,11 +58,12 @@ def preview(settings: Settings, order: Order) -> Choice:
     _refuse_adopted(manifest)
     drives = Drives.wanted(settings, manifest)
     for folder in drives.in_use:
-        filesystem.refuse_unmounted(folder)
+        volumes.refuse_unmounted(folder)
     if manifest.checkpoint:
         drives.check()
         install = Install(settings, manifest, drives)
         return _choose(settings, order, manifest, install.config, drives, install)
+    volumes.refuse_unmounted_root(settings)
     with contextlib.closing(Remote(settings, Manifest())) as remote:
         return _choose(settings, order, manifest, peek_config(remote), drives, None)
 
@@ -72,7 +73,7 @@ def set_up(settings: Settings, order: Order) -> Install:
     if manifest and manifest.folder and order.mode is None and order.layers is None:
         return _refresh_adopted(settings, manifest)
     _refuse_adopted(manifest or Manifest())
-    filesystem.prepare(settings.meta_dir)
+    filesystem.prepare_root(settings)
     with locks.working_on(settings, locks.DOWNLOAD):
         manifest = Manifest.load(settings) or Manifest()
         _refuse_adopted(manifest)
@@ -82,14 +83,6 @@ def set_up(settings: Settings, order: Order) -> Install:
                 with install.drives.watching():
                     _install_weights(install, order, remote)
             return install
-
-
-def require_install(settings: Settings) -> Manifest:
-    manifest = Manifest.load(settings)
-    if manifest is None:
-        filesystem.refuse_unmounted(settings.root)
-        raise not_installed(settings)
-    return manifest
 
 
 def _install_metadata(settings: Settings, order: Order, manifest: Manifest, remote: Remote) -> Install:

@@ -6,7 +6,7 @@ from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem
+from deltafin.install import volumes
 from deltafin.install.manifest import Manifest
 from deltafin.settings import PACKAGE_DIR, Settings, command_line, parse_path
 
@@ -42,7 +42,7 @@ def _open_installed(settings: Settings) -> Weights:
 
     if install := open_install(settings):
         return InstalledWeights(install)
-    filesystem.refuse_unmounted(settings.root)
+    volumes.refuse_unmounted_root(settings)
     raise DeltafinError(
         f"No model is installed in {settings.root}; run `{command_line('setup')}`, "
         "give a checkpoint's folder with --model DIR, or try the toy model with --demo."

@@ -80,7 +80,7 @@ class Status:
 def read_status(settings: Settings) -> Status | None:
     """None if nothing is installed. Raises DeltafinError if a volume has gone or the metadata is damaged."""
     install = open_install(settings)
-    return install and install_status(install)
+    return install_status(install) if install else None
 
 
 def install_status(install: Install) -> Status:

@@ -1,6 +1,7 @@
 """An install as it lies on disk, whether it was downloaded or adopted."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,7 +13,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Span, StoredTensor
 from deltafin.errors import DeltafinError
-from deltafin.install import records, shards
+from deltafin.install import locks, records, shards, volumes
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertStore
 from deltafin.install.manifest import FOLDER, Manifest
@@ -47,15 +48,27 @@ def open_install(settings: Settings) -> "Install | None":
         return None
     drives = Drives.for_reading(settings, manifest)
     drives.check()
-    return make_install(settings, manifest, drives)
-
-
-def make_install(settings: Settings, manifest: Manifest, drives: Drives) -> "Install":
     return (AdoptedInstall if manifest.mode == FOLDER else Install)(settings, manifest, drives)
 
 
-def not_installed(settings: Settings) -> DeltafinError:
-    return DeltafinError(f"No model is installed in {settings.root}; {rerun_setup()}, or set DELTAFIN_ROOT to one.")
+def require_manifest(settings: Settings) -> Manifest:
+    manifest = Manifest.load(settings)
+    if manifest is None:
+        volumes.refuse_unmounted_root(settings)
+        raise DeltafinError(f"No model is installed in {settings.root}; {rerun_setup()}, or set DELTAFIN_ROOT to one.")
+    return manifest
+
+
+@contextlib.contextmanager
+def locked_install(settings: Settings, *jobs: str) -> Iterator["Install"]:
+    """The install as it is once the jobs' locks are held."""
+    require_manifest(settings)
+    with locks.working_on(settings, *jobs):
+        install = open_install(settings)
+        if install is None:
+            raise DeltafinError(f"The install in {settings.root} has barely begun; {rerun_setup()} first.")
+        with install.drives.watching():
+            yield install
 
 
 class Install:

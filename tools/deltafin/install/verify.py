@@ -12,11 +12,11 @@ from deltafin.checkpoint.weights import Span
 from deltafin.console import progress
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, locks, records, spine
-from deltafin.install.manifest import FULL, Manifest
+from deltafin.install.manifest import FULL
 from deltafin.install.pipeline import DISK_READERS, Slot, in_order
 from deltafin.install.shards import Part
 from deltafin.install.status import install_status
-from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, not_installed, open_install
+from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, locked_install
 from deltafin.settings import Settings
 
 
@@ -42,14 +42,8 @@ def set_aside(install: Install, path: Path) -> None:
 
 
 def verify(settings: Settings) -> Findings:
-    if Manifest.load(settings) is None:
-        raise not_installed(settings)
-    with locks.working_on(settings, locks.DOWNLOAD, locks.CONVERT):
-        install = open_install(settings)
-        if install is None:
-            raise not_installed(settings)
-        with install.drives.watching():
-            return _Verification(install).run()
+    with locked_install(settings, locks.DOWNLOAD, locks.CONVERT) as install:
+        return _Verification(install).run()
 
 
 class _Verification:
@@ -148,7 +142,7 @@ class _Verification:
                 elif data is not None and hashing:
                     digest.update(data)
                 self._findings.bytes_read += span.length
-                self._bar.update(span.length)
+                self._bar.update(span.length if span.crc32c is not None else 0)  # the total leaves out headers
         return digest.hexdigest() if hashing else None
 
     def _report_damage(self, path: Path, problem: str) -> None:

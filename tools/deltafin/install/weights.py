@@ -171,7 +171,7 @@ class _Meter:
         with self._lock:
             if self._bar is None:
                 self._bar = progress("", 0, leave=False, delay=0.5)
-            self._bar.total += nbytes
+            self._bar.total = (self._bar.total or 0) + nbytes
             self._bar.set_description(f"Fetching experts of layer {layer}", refresh=False)
             self._running += 1
 
