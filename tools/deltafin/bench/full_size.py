@@ -16,7 +16,7 @@ from deltafin.bench.workbench import Workbench, model_bytes, token_bytes
 from deltafin.bench.worker import Worker
 from deltafin.checkpoint import synthetic
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.console import say, size
+from deltafin.console import duration, memory_size, say, size
 from deltafin.kernels import native
 from deltafin.settings import GIB, Settings
 
@@ -53,6 +53,8 @@ def _at_budget(bench: Workbench, settings: Settings, weights: mapped.MappedWeigh
     with Worker(Runner, settings, weights) as engine:
         run = engine.call("decode", bench.prompt(bench.sizes.prefill_tokens), bench.sizes.full_tokens)
         setup, plan = engine.call("choices")
+    peak = memory_size(run.stats.peak_rss_bytes)
+    say(f"{duration(run.seconds[0])} for the prompt and {duration(run.token_s)} a token, in {peak}.")
     moe_layers = len(weights.config.moe_layers)
     return {
         "modeling": setup.modeling,
