@@ -58,6 +58,9 @@ with open("pyproject.toml", "rb") as file:
 for group in (project["dependencies"], *(project["optional-dependencies"][extra] for extra in sys.argv[1:])):
     print(*group, sep="\n")
 PYTHON
-venv/bin/python -m pip install --constraint constraints.txt --requirement venv/requirements.txt >&2 ||
+# Compiling every module of torch and transformers is half of pip's time. Python compiles the few that get used,
+# unless it has been told not to keep the result.
+venv/bin/python -m pip install --no-compile ${PYTHONDONTWRITEBYTECODE:+--compile} \
+    --constraint constraints.txt --requirement venv/requirements.txt >&2 ||
     fail "pip could not install the packages; put right what it says above and run make again."
 echo "$wanted" >"$stamp"

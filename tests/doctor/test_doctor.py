@@ -181,8 +181,14 @@ def test_the_verdict_depends_on_the_error_and_the_spine(error, lossy, status):
 @pytest.mark.parametrize(
     "text", ["[]", "{", json.dumps(ANSWER | {"top_ids": [1]}), json.dumps(ANSWER | {"prompt_ids": "1"})]
 )
-def test_a_bad_known_answer_is_refused_before_any_measuring(text):
-    result = run_script("doctor.py", "--known-answer", "-", stdin=text)
+def test_a_bad_known_answer_is_named(text, tmp_path):
+    (path := tmp_path / "answer.json").write_text(text)
+    with pytest.raises(DeltafinError, match="answer.json.*prompt_ids"):
+        KnownAnswer.load(str(path))
+
+
+def test_a_bad_known_answer_is_refused_before_any_measuring():
+    result = run_script("doctor.py", "--known-answer", "-", stdin="{}")
     assert_refused(result, "prompt_ids")
     assert "Checking" not in result.stderr
 

@@ -10,6 +10,7 @@ import torch
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.engine import Engine
 from deltafin.errors import DeltafinError
+from deltafin.install.source import open_weights
 from deltafin.quality import job as job_module
 from deltafin.quality.job import Job
 from deltafin.quality.measures import figures
@@ -58,8 +59,6 @@ def test_int8_is_compared_with_bf16_as_their_logits_imply(goldens):
         assert result.returncode == 0, result.stderr
 
     report = scored(goldens, "--compare", "bf16", "int8")
-
-    from deltafin.install.source import open_weights
 
     settings = Settings.from_env()
     with Engine(open_weights(settings), settings) as engine:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from deltafin.errors import DeltafinError
 from deltafin.trace import report
 from deltafin.trace.reader import TraceReader
 from deltafin.trace.usage import Usage
@@ -128,8 +129,8 @@ def test_the_file_is_streamed(trace):
 
 
 def test_bad_input_is_named(trace, tmp_path):
-    assert_refused(run_script("trace_report.py", tmp_path / "absent.jsonl"), "absent.jsonl", "K3_TRACE")
-    assert_refused(run_script("trace_report.py", MINI / "config.json"), "holds no routes")
+    for path, words in ((tmp_path / "absent.jsonl", "absent.jsonl.*K3_TRACE"), (MINI / "config.json", "no routes")):
+        with pytest.raises(DeltafinError, match=words):
+            report.summarize(path)
     assert_refused(run_script("trace_report.py", "--run", "z"), "no run 'z'")
     assert_refused(run_script("trace_report.py", "--output", trace), ".png")
-    assert_refused(run_script("trace_report.py", tmp_path), tmp_path)

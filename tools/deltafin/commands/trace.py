@@ -22,12 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from deltafin.trace import report
-
     trace = arguments.trace or settings.trace_path
     output = arguments.output or trace.parent / f"{trace.stem}.png"
     if output.suffix.lower() not in PICTURE_SUFFIXES:
         raise DeltafinError(f"Cannot draw into {output}; give --output a name ending in {', '.join(PICTURE_SUFFIXES)}.")
+
+    from deltafin.trace import report
+
     summary = report.summarize(trace, arguments.run)
     print(json.dumps(report.as_json(summary)) if arguments.json else report.as_text(summary), flush=True)
     try:
