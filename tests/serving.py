@@ -11,6 +11,7 @@ import time
 
 import openai
 import requests
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import support
 
@@ -95,6 +96,19 @@ class Server:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request("POST", path, json.dumps(body), {"content-type": "application/json", **headers})
             yield connection
+
+
+def parts(choice):
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    return choice.message.reasoning_content or "", choice.message.content or "", calls, choice.finish_reason
+
+
+def joined_parts(chunks):
+    """The same for a stream, as the SDK joins it."""
+    state = ChatCompletionStreamState()
+    for chunk in chunks:
+        state.handle_chunk(chunk)
+    return parts(state.current_completion_snapshot.choices[0])
 
 
 def assert_error(response, status, *words, param=None):

@@ -1,7 +1,14 @@
+import warnings
+
 import pytest
 
 import support
 from serving import Server
+
+
+@pytest.fixture(autouse=True)
+def allow_legacy_completions():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # all that OpenAI's SDK says of that route
 
 
 @pytest.fixture(scope="session")

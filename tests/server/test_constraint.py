@@ -222,7 +222,9 @@ def chain(links):
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"const": "\ud800"}, "cannot be enforced"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        (chain(7000), "levels deep"),
+        (chain(4000), "levels deep"),
+        ({"patternProperties": {f"^a{n}$": {} for n in range(5000)}}, "5000 patterns"),
+        ({"type": "object", "required": [str(n) for n in range(30000)]}, "30000 properties"),
     ],
 )
 def test_an_unsupported_schema_is_refused_with_the_reason(schema, reason):

@@ -1,5 +1,6 @@
 """Flags, start-up, failures and stopping: each needs a server of its own."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import openai
 import pytest
 import requests
 
+import installing
 import support
 from deltafin.text.tokenizer import Tokenizer
 from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, Server, assert_error, user, wait_for
@@ -140,11 +142,18 @@ def test_an_engine_error_reaches_the_client_once_and_the_server_lives_on(tmp_pat
         assert server.log.count(": failed after") == 3 and "Traceback" not in server.log
 
 
-def test_sigint_tells_the_running_and_the_waiting_client_and_exits_cleanly(tmp_path):
-    with Server(tmp_path, "--model", support.MINI, "--queue", 1) as server:
-        streams = [server.ready().client.completions.create(model=MODEL, **ENDLESS, stream=True) for _ in range(2)]
-        assert server.stop(signal.SIGINT) == 0
-        for stream in streams:
-            with pytest.raises(openai.APIError, match="stopping"):
-                list(stream)
-        assert server.log.endswith("Stopped.\n") and "Traceback" not in server.log
+def test_a_streaming_install_warns_and_sigint_tells_every_client(tmp_path):
+    with contextlib.closing(installing.Hub()) as hub:
+        installing.install("stream", K3_HF_HOST=hub.url)
+        with Server(tmp_path, "--queue", 1, env={"K3_HF_HOST": hub.url}) as server:
+            assert "warning: this is a streaming install" in server.ready().log
+            assert_sigint_stops_it_cleanly(server)
+
+
+def assert_sigint_stops_it_cleanly(server):
+    streams = [server.client.completions.create(model=MODEL, **ENDLESS, stream=True) for _ in range(2)]
+    assert server.stop(signal.SIGINT) == 0
+    for stream in streams:
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(stream)
+    assert server.log.endswith("Stopped.\n") and "Traceback" not in server.log

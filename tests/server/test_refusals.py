@@ -112,9 +112,19 @@ def test_a_prompt_beyond_the_context_gets_both_sizes(mini):
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff\x00\x01", b"[" * 10**5, b'{"n":' + b"1" * 10**4 + b"}"], ids=len
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff\x00\x01",
+        b"[" * 10**5,
+        b'{"a":[' + b"[]," * 10**6 + b"1]}",
+        b'{"n":' + b"1" * 10**4 + b"}",
+    ],
+    ids=len,
 )
-def test_a_body_that_is_no_json_object_gets_400(mini, body):
+def test_a_body_that_is_no_json_object_of_a_sane_shape_gets_400(mini, body):
     assert_error(mini.post(CHAT, body), 400, "The body")
 
 

@@ -11,10 +11,13 @@ from typing import Any, NoReturn
 from deltafin.errors import InputError
 
 MAX_DEPTH = 100
+MAX_BRACKETS = 500_000  # parsing millions of tiny lists would hold every other thread up
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
 
 
 def parse_body(raw: bytes) -> "Fields":
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise InputError(f"The body has over {MAX_BRACKETS} opening brackets; send a smaller one.")
     try:
         document = json.loads(raw)
     except RecursionError:

@@ -65,8 +65,9 @@ class Worker:
 
     def abandon(self, job: Job) -> None:
         with self._changed:
-            job.cancel.set()
-            if job in self._waiting:
+            if job is self._running:
+                job.cancel.set()
+            elif job in self._waiting:
                 self._waiting.remove(job)
 
     def stop(self) -> None:

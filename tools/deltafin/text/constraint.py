@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from deltafin.text import markup
-from deltafin.text.grammar import Compiler, Matcher, Parameters, Schema, Vocabulary
+from deltafin.text.grammar import Compiler, Grammar, Matcher, Members, Schema, Vocabulary
 
 T = TypeVar("T")
 Steps = Generator[np.ndarray, int, T]
@@ -58,7 +58,7 @@ class ReplyConstraint:
         self._early_stops = () if rules.fixes_the_ending else tuple(self._tokenizer.stop_ids)
         compiler = Compiler(vocabulary)
         self._answer = compiler.value(rules.answer) if rules.answer else None
-        self._tools: dict[str, Parameters | None] = {}  # None: any arguments
+        self._tools: dict[str, Grammar | None] = {}  # None: any arguments
         for tool in rules.tools if rules.choice != "none" else ():
             enforced = tool.strict or rules.choice == "required"
             self._tools[tool.name] = compiler.parameters(tool.parameters, tool.strict) if enforced else None
@@ -102,7 +102,7 @@ class ReplyConstraint:
         if self._answer is None:
             yield from self._text(close, *self._early_stops)
             return False
-        matcher = Matcher(self._vocabulary, self._answer)
+        matcher = Matcher(self._vocabulary, self._answer.text)
         first = yield matcher.allowed() | self._mask([close] if self._tools else [])  # calls may stand for the answer
         if first != close:
             matcher.advance(first)
@@ -117,24 +117,24 @@ class ReplyConstraint:
             name = yield from self._one_of(ways)
             if name is None:
                 return
-            parameters = self._tools[name]
-            if parameters is None:
+            grammar = self._tools[name]
+            if grammar is None:
                 yield from self._any_arguments()
-            elif parameters.whole is None:
-                yield from self._arguments(parameters)
+            elif members := Compiler(self._vocabulary).members(grammar):  # only now: an agent has many tools
+                yield from self._arguments(members)
             else:
                 yield from self._exactly(self._opener("json", type="object"))
-                yield from self._value(Matcher(self._vocabulary, parameters.whole))
+                yield from self._value(Matcher(self._vocabulary, grammar.text))
                 yield from self._exactly(self._header("json") + self._closer("call"))
 
-    def _arguments(self, parameters: Parameters) -> Steps[None]:
+    def _arguments(self, members: Members) -> Steps[None]:
         """In any order, each at most once, and the required ones before the call may close."""
-        left = dict(parameters.grammars)
+        left = dict(members.grammars)
         while True:
             ways: dict[tuple[str, str] | None, list[int]] = {
                 (key, kind): self._opener("argument", key=key, type=kind) for key in left for kind in left[key]
             }
-            if parameters.required.isdisjoint(left):
+            if members.required.isdisjoint(left):
                 ways[None] = self._closer("call")
             chosen = yield from self._one_of(ways)
             if chosen is None:

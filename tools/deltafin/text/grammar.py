@@ -15,7 +15,10 @@ from deltafin import console
 from deltafin.errors import DeltafinError, InputError
 from deltafin.text.tokenizer import Tokenizer
 
-MAX_REFERENCE_DEPTH = 2000  # llguidance follows $ref by recursion, and running out of stack would kill the process
+# llguidance recurses over references and over properties, and running out of stack would kill the process.
+MAX_REFERENCE_DEPTH = 2000
+MAX_MEMBERS = 5000
+MAX_PATTERNS = 100  # under patternProperties, where each is compared with every other
 MAX_COMPILE_S = 10.0
 _VALUE_TYPES = ("string", "number", "boolean", "null", "object", "array")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema", "$id", "x-guidance"}
@@ -30,12 +33,20 @@ class Schema:
 
 
 @dataclass(frozen=True)
-class Parameters:
-    """A tool's arguments: a grammar for each key and each type it may have, or else one for the whole object."""
+class Grammar:
+    """A schema that is known to compile."""
+
+    schema: Schema
+    lenient: bool  # keywords that llguidance lacks are left out
+    text: str
+
+
+@dataclass(frozen=True)
+class Members:
+    """An object, as a call's arguments: a grammar for each key and each type that its value may have."""
 
     grammars: dict[str, dict[str, str]]
-    required: frozenset[str] = frozenset()
-    whole: str | None = None
+    required: frozenset[str]
 
 
 class Vocabulary:
@@ -113,56 +124,61 @@ class Matcher:
 
 
 class Compiler:
-    """Turns one request's schemas into grammars, or raises InputError."""
+    """Turns schemas into grammars within one budget of time, on the thread that made it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._problems: dict[str, str | None] = {}
-        self._deadline = time.monotonic() + MAX_COMPILE_S
+        self._deadline = time.thread_time() + MAX_COMPILE_S
 
-    def value(self, schema: Schema, lenient: bool = False) -> str:
-        """With `lenient`, keywords that llguidance lacks are left out."""
-        _check_references(schema)
-        grammar = _grammar(schema.document, lenient)
-        if problem := self._problem(grammar, schema.field):
+    def value(self, schema: Schema, lenient: bool = False) -> Grammar:
+        """Raises InputError for a schema that cannot be enforced."""
+        _check_shape(schema)
+        text = _grammar(schema.document, lenient)
+        if problem := self._problem(text, schema.field):
             raise _unsupported(schema.field, problem)
-        return grammar
+        return Grammar(schema, lenient, text)
 
-    def parameters(self, schema: Schema, strict: bool) -> Parameters:
-        document = {**schema.document, "type": "object"}
-        schema, lenient = Schema(document, schema.field), False
+    def parameters(self, schema: Schema, strict: bool) -> Grammar:
+        schema = Schema({**schema.document, "type": "object"}, schema.field)
         try:
-            whole = self.value(schema)
+            return self.value(schema)
         except InputError:
             if strict:
                 raise
-            whole, lenient = self.value(schema, lenient=True), True
-            console.warn(f"{schema.field} has keywords that cannot be enforced; the rest of that schema is")
+        grammar = self.value(schema, lenient=True)
+        console.warn(f"{schema.field} has keywords that cannot be enforced; enforcing the rest")
+        return grammar
+
+    def members(self, whole: Grammar) -> Members | None:
+        """None if the object cannot be checked key by key."""
+        document = whole.schema.document
         properties, required = document.get("properties", {}), document.get("required", [])
         others = document.get("additionalProperties")
         if not document.keys() <= _PLAIN_OBJECT or (not properties and others not in (None, False)):
-            return Parameters({}, whole=whole)
+            return None
         members = properties | {key: {} if others is None else others for key in required if key not in properties}
-        grammars = {key: self._by_type(member, schema, lenient) for key, member in members.items()}
-        if not all(grammars[key] for key in required):
-            return Parameters({}, whole=whole)
-        return Parameters(grammars, frozenset(required))
+        try:
+            grammars = {key: self._by_type(member, whole) for key, member in members.items()}
+        except InputError:  # out of time
+            return None
+        return Members(grammars, frozenset(required)) if all(grammars[key] for key in required) else None
 
-    def _by_type(self, member: Any, root: Schema, lenient: bool) -> dict[str, str]:
+    def _by_type(self, member: Any, whole: Grammar) -> dict[str, str]:
         """The markup states a value's type before the value, so each type needs a grammar of its own."""
         context = {}
         if isinstance(member, dict):
             member = {key: value for key, value in member.items() if key not in _ANNOTATIONS}
         stated = member.get("type") if isinstance(member, dict) else None
-        if any(_references(member)):
-            member, context = _rebased(member), {"$defs": {"root": _rebased(_unlabelled(root.document))}}
+        if any("$ref" in node for node, _ in _objects(member)):
+            member, context = _rebased(member), {"$defs": {"root": _rebased(_unlabelled(whole.schema.document))}}
         kinds = [stated.replace("integer", "number")] if isinstance(stated, str) else _VALUE_TYPES
-        grammars = {kind: _grammar({"allOf": [member, {"type": kind}], **context}, lenient) for kind in kinds}
-        return {kind: grammar for kind, grammar in grammars.items() if not self._problem(grammar, root.field)}
+        texts = {kind: _grammar({"allOf": [member, {"type": kind}], **context}, whole.lenient) for kind in kinds}
+        return {kind: text for kind, text in texts.items() if not self._problem(text, whole.schema.field)}
 
     def _problem(self, grammar: str, field: str) -> str | None:
         if grammar not in self._problems:
-            if time.monotonic() > self._deadline:
+            if time.thread_time() > self._deadline:
                 raise _unsupported(field, f"the request's schemas take over {MAX_COMPILE_S:.0f} s to compile")
             self._problems[grammar] = Matcher(self._vocabulary, grammar).problem()
         return self._problems[grammar]
@@ -180,21 +196,30 @@ def _unlabelled(document: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in document.items() if key not in ("$schema", "$id")}
 
 
-def _references(node: Any, depth: int = 1) -> Iterator[tuple[str, int]]:
-    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-        yield node["$ref"], depth
+def _objects(node: Any, depth: int = 1) -> Iterator[tuple[dict[str, Any], int]]:
+    if isinstance(node, dict):
+        yield node, depth
     if isinstance(node, (dict, list)):
         for child in node.values() if isinstance(node, dict) else node:
-            yield from _references(child, depth + 1)
+            yield from _objects(child, depth + 1)
 
 
-def _check_references(schema: Schema) -> None:
-    depths: dict[str, int] = {}
-    for target, depth in _references(schema.document):
-        if not target.startswith("#"):
-            raise _unsupported(schema.field, f"$ref {target!r:.80} is outside the schema, and nothing is ever fetched")
-        depths[target] = max(depth, depths.get(target, 0))
-    if sum(depths.values()) > MAX_REFERENCE_DEPTH:  # a chain of references enters each target once at most
+def _check_shape(schema: Schema) -> None:
+    depths: dict[str, int] = {}  # by the target of a reference; a chain of them enters each once at most
+    members = patterns = widest = 0
+    for node, depth in _objects(schema.document):
+        sizes = {keyword: len(value) for keyword, value in node.items() if isinstance(value, (dict, list))}
+        members += max(sizes.get("properties", 0), sizes.get("required", 0))
+        patterns += sizes.get("patternProperties", 0)
+        widest = max(widest, len(node))  # an object under `const` has properties too
+        if isinstance(target := node.get("$ref"), str):
+            if not target.startswith("#"):
+                raise _unsupported(schema.field, f"$ref {target!r:.80} is outside the schema, and nothing is fetched")
+            depths[target] = max(depth, depths.get(target, 0))
+    for count, most, noun in ((max(members, widest), MAX_MEMBERS, "properties"), (patterns, MAX_PATTERNS, "patterns")):
+        if count > most:
+            raise _unsupported(schema.field, f"it has {count} {noun}, over the limit of {most}")
+    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
         raise _unsupported(schema.field, f"its references could nest over {MAX_REFERENCE_DEPTH} levels deep")
 
 
