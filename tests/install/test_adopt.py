@@ -98,10 +98,11 @@ def test_other_weights_get_another_identity_and_lose_the_int8_spine(root, folder
     assert open_weights(settings()).identity != identity and not list(root.glob("k3-resident-int8/*"))
 
 
-def test_adopting_and_downloading_do_not_share_a_root(tmp_path):
+def test_adopting_and_downloading_do_not_share_a_root(root):
     adopt(settings(), support.MINI)
     with pytest.raises(DeltafinError, match="another folder"):
         installing.install()
-    installing.install("stream", DELTAFIN_ROOT=tmp_path / "second")
+    shutil.rmtree(root)
+    installing.given_install("stream")
     with pytest.raises(DeltafinError, match="downloaded install already"):
-        adopt(settings(DELTAFIN_ROOT=tmp_path / "second"), support.MINI)
+        adopt(settings(), support.MINI)

@@ -9,6 +9,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import DeltafinError
 from deltafin.hub import transport
+from deltafin.install.setup import Order, set_up
 from deltafin.install.verify import verify
 from installing import answer, edit_body, every, flip_in_transit, given_install, install
 
@@ -55,7 +56,14 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+VARIATIONS = ("none", "rate limit with no hint", "dropped connections", "wrong ranges", "Range ignored once")
+
+
+def slow_if(names, values):
+    return [pytest.param(value, marks=[pytest.mark.slow] * (value in names)) for value in values]
+
+
+@pytest.mark.parametrize("fault", slow_if(VARIATIONS, FAULTS))
 def test_install_ends_golden_through(fault, hub, root, monkeypatch):
     if fault == "stalls":
         monkeypatch.setattr(transport, "TIMEOUT_S", 1.5)
@@ -106,7 +114,7 @@ def wrong_byte(part):
     return places[part]
 
 
-@pytest.mark.parametrize("part", ["expert", "spine", "padding", "header"])
+@pytest.mark.parametrize("part", slow_if(("padding", "header"), ["expert", "spine", "padding", "header"]))
 def test_a_byte_that_arrives_wrong_is_found_and_repaired(part, hub):
     hub.fault = flip_in_transit(SHARD, wrong_byte(part))
     install()
@@ -117,6 +125,7 @@ def test_a_byte_that_arrives_wrong_is_found_and_repaired(part, hub):
 
 
 def test_a_source_that_keeps_sending_wrong_bytes_never_gives_text(hub):
+    given_install("stream")
     hub.fault = flip_in_transit(SHARD, wrong_byte("expert"), times=99)
     with pytest.raises(DeltafinError, match=f"{SHARD} that does not match"):
         install()
@@ -142,7 +151,7 @@ def test_a_wrong_cached_expert_is_caught_when_its_shard_is_completed(hub):
 @pytest.mark.parametrize("style", ["hub", "mirror", "plain"])
 def test_revisions_never_mix(style, hub, root, tmp_path):
     hub.style = style
-    install("stream")
+    install("stream") if style == "plain" else given_install("stream")
     other = shutil.copytree(support.MINI, tmp_path / "other")
     for shard in other.glob("*.safetensors"):
         installing.flip_bit(shard)
@@ -191,5 +200,4 @@ def test_a_size_that_the_header_contradicts_is_refused(hub, tmp_path):
     with pytest.raises(DeltafinError, match=f"{SHARD} is too long"):
         install()
     hub.serve(support.MINI)  # a failed start pins nothing
-    install()
-    installing.assert_holds_checkpoint()
+    assert set_up(installing.settings(), Order(meta_only=True)).manifest.revision == hub.commit

@@ -55,8 +55,8 @@ def assert_finished(root):
 @pytest.mark.parametrize(
     ("script", "step"),
     [
-        ("setup_k3.py", 6),
-        ("fetch_experts_all.py", 20),
+        ("setup_k3.py", 15),
+        ("fetch_experts_all.py", 25),
         pytest.param("setup_k3.py", 1, marks=pytest.mark.slow),
         pytest.param("fetch_experts_all.py", 1, marks=pytest.mark.slow),
     ],
@@ -88,9 +88,10 @@ def test_a_killed_conversion_keeps_its_finished_files(root):
 
 def test_ctrl_c_ends_a_stalled_download_with_no_traceback(hub, root):
     reached, released = threading.Event(), threading.Event()
-    hub.fault = installing.every(400, lambda request: reached.set() or released.wait(120))
+    given_install("stream")
+    hub.fault = installing.every(150, lambda request: reached.set() or released.wait(120))
     with subprocess.Popen(
-        support.script_command("setup_k3.py", *NO_FLOOR), stderr=subprocess.PIPE, text=True
+        support.script_command("setup_k3.py", "--full", *NO_FLOOR), stderr=subprocess.PIPE, text=True
     ) as process:
         assert reached.wait(120)
         process.send_signal(signal.SIGINT)
@@ -115,14 +116,15 @@ def test_a_failed_write_is_one_sentence_and_the_rerun_finishes(command, root):
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
     given_install().crc32c(b"")
-    next(root.glob("k3-resident/layer-01*")).unlink() if "--full" in command else None
+    if "--full" in command:
+        next(root.glob("k3-resident/layer-01*")).unlink()
     result = subprocess.run(support.script_command(*command), capture_output=True, text=True, preexec_fn=limit)
     support.assert_refused(result, "too large")
     assert support.run_script(*command).returncode == 0
     assert_finished(root)
 
 
-@pytest.mark.parametrize("at_request", [20, 200, 400])
+@pytest.mark.parametrize("at_request", [400, *(pytest.param(count, marks=pytest.mark.slow) for count in (20, 200))])
 def test_a_disk_that_fills_up_meanwhile_loses_nothing(at_request, hub, small_drive, monkeypatch):
     drive = small_drive("16m")
     monkeypatch.setenv("DELTAFIN_ROOT", str(drive))

@@ -43,7 +43,7 @@ def test_setup_does_not_import_torch():
 
 
 def test_an_expert_is_stored_as_its_raw_span_and_spine_tensors_are_aligned(root):
-    stored = install()
+    stored = given_install()
     assert expert_files(root)[0].read_bytes() == installing.read_span(FolderWeights(support.MINI).locate_expert(1, 0))
     offsets = [tensor.offset for tensor in stored.bf16_tensors(1)]
     assert offsets == sorted(offsets) and not any(offset % 16384 for offset in offsets)
@@ -64,7 +64,7 @@ def test_moonshots_code_is_downloaded_and_never_run(hub, root, tmp_path):
     for name in ("modeling_kimi_linear.py", "configuration_kimi_k3.py"):
         (source / name).write_text(code)
     hub.serve(source)
-    install("stream")
+    set_up(settings(), Order(meta_only=True))
     assert (root / "k3-meta" / "modeling_kimi_linear.py").read_text() == code
     assert not (tmp_path / "ran").exists()
 
@@ -228,8 +228,7 @@ def test_a_moved_install_with_finder_litter_works_and_keeps_its_identity(hub, ro
 
 
 def test_a_newer_format_is_refused_and_a_newer_pin_downloads_nothing(hub, root, monkeypatch):
-    install()
-    hub.forget()
+    given_install()
     monkeypatch.setattr("deltafin.install.remote.DEFAULT_PATH", "/moonshotai/Kimi-K3/resolve/later/")
     install(None)
     assert hub.seen == []
@@ -253,5 +252,5 @@ def test_filesystem_is_found_from_either_systems_mount_table(path, kind):
 
 def test_exfat_gets_a_warning(root, monkeypatch, capsys):
     monkeypatch.setattr(filesystem, "_mount_table", lambda: f"/dev/sdb1 on {root.resolve()} type exfat (rw)")
-    install("stream")
+    set_up(settings(), Order(meta_only=True))
     assert "exFAT" in capsys.readouterr().err

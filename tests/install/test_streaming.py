@@ -154,12 +154,21 @@ def test_an_expert_that_fetch_has_renamed_is_not_downloaded_again(hub):
     assert hub.seen == []
 
 
+def test_an_expert_cached_during_a_fetch_is_kept_for_good(hub, root):
+    given_install("stream")
+    with weights() as opened:
+        hub.fault = installing.every(5, lambda request: fetch_expert(opened, 2, 9) and None, most=1)
+        install(None, layers=[1, 2])
+    assert len(expert_files(root)) == 48 and cached(root) == []
+
+
 def test_fetch_may_run_beside_a_generation(root):
     given_install("stream")
     with ThreadPoolExecutor() as pool:
         fetching = pool.submit(support.run_script, "fetch_experts_all.py", *installing.NO_FLOOR)
         while not fetching.done():
             installing.assert_golden(**cap(10))
+            time.sleep(0.5)
     assert fetching.result().returncode == 0, fetching.result().stderr
     installing.assert_holds_checkpoint()
     assert sum(path.suffix == ".bin" for path in expert_files(root)) == 192

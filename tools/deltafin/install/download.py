@@ -35,6 +35,7 @@ class Download:
 
     def __init__(self, install: Install, remote: Remote, keep_free: int) -> None:
         self._install = install
+        self._crc32c = install.crc32c  # builds the C library, or fails, before any weight is fetched
         self._remote = remote
         self._keep_free = keep_free
         self._bar = tqdm(disable=True)
@@ -42,17 +43,25 @@ class Download:
     def run(self, layers: Collection[int], total_bytes: int) -> None:
         """Complete the spine and the experts of `layers`, and fetch again whatever was set aside as damaged."""
         install = self._install
-        for layer in layers:
-            for file in install.experts.listing(layer).values():
-                if file.kind == experts.CACHED:
-                    install.experts.relabel(layer, file, experts.KEPT)
+        for layer in layers:  # at once, so that nothing the plan counted on is evicted meanwhile
+            self._keep_cached(layer)
         with progress("Spine", total_bytes, disable=not total_bytes, smoothing=0.02) as self._bar:
             self._fetch_units([unit for unit in install.units if install.bf16.open(unit) is None])
             for number, shard in enumerate(install.shards, 1):
                 self._bar.set_description(f"Shard {number}/{len(install.shards)}", refresh=False)
                 self._finish_shard(shard, layers)
+                while not all(self._keep_cached(layer) for layer in shard.experts if layer in layers):
+                    self._finish_shard(shard, layers)  # a generation cached an expert, and has evicted it again
                 self._remote.whole_path(shard.name).unlink(missing_ok=True)
         self._remote.discard_whole_shards()
+
+    def _keep_cached(self, layer: int) -> bool:
+        """Make the layer's cached experts permanent, and say whether it is then complete."""
+        store = self._install.experts
+        for file in store.listing(layer).values():
+            if file.kind == experts.CACHED:
+                store.relabel(layer, file, experts.KEPT)
+        return sum(file.kind == experts.KEPT for file in store.listing(layer).values()) == self._install.config.experts
 
     def _fetch_units(self, units: list[int], distrusted: Span | None = None) -> None:
         """Write the units' files, taking from an older copy every block that is still good."""
@@ -77,7 +86,7 @@ class Download:
                 install.drives.check()
                 needed = spine.file_bytes(install.config, unit, "bf16")
                 filesystem.require_room(install.bf16.folders[0], needed, self._keep_free)
-                with install.bf16.write(unit, install.crc32c) as writer:
+                with install.bf16.write(unit, self._crc32c) as writer:
                     for source, _ in plan:
                         writer.add(source, blocks)
 
@@ -103,7 +112,7 @@ class Download:
                 self._repair(shard)
             record.seal, record.failed = seal(install.parts(shard)), False
             install.manifest.save(install.settings)
-        for layer in {layer for layer, _ in damaged}:
+        for layer in shard.experts:
             install.experts.drop_spares(layer)
 
     def _matches(self, shard: ShardMap) -> bool:
@@ -120,8 +129,6 @@ class Download:
                 mended.add(damage.path)
                 set_aside(install, damage.path)
                 self._fetch_units([unit for unit in install.units if install.bf16.open(unit) is None])
-                for layer in shard.experts:
-                    install.experts.drop_spares(layer)
 
     def _hash_parts(self, shard: ShardMap, parts: list[Part]) -> str:
         digest = hashlib.sha256()
@@ -147,7 +154,7 @@ class Download:
         self._install.drives.check()
         filesystem.require_room(store.home(*part.expert), part.length, self._keep_free)
         data = self._fetch(shard.name, part.offset, part.length, slot)
-        store.write(*part.expert, data, self._install.crc32c(data), experts.KEPT)
+        store.write(*part.expert, data, self._crc32c(data), experts.KEPT)
         return data
 
     def _fetch(self, shard: str, offset: int, length: int, slot: Slot) -> memoryview:
@@ -189,7 +196,7 @@ class Download:
         parts = [part for part in install.parts(shard) if part.expert or part.unit is not None]
         with in_order(lambda p, slot: self._fetch(shard.name, p.offset, p.length, slot), parts, CONNECTIONS) as fresh:
             for part, data in zip(parts, fresh, strict=True):
-                crc = install.crc32c(data)
+                crc = self._crc32c(data)
                 if part.span is None or crc == part.span.crc32c:
                     continue
                 if part.expert:
