@@ -21,6 +21,9 @@ INLINE float *partial_at(const attention_job *job, size_t token, size_t span, si
     return job->partial + ((token * job->spans + span) * job->heads + head) * (job->rank + 2);
 }
 
+/* One line more than a power of two, or every head's query would fall into the same set of the cache. */
+INLINE size_t absorbed_stride(const attention_job *job) { return job->tokens * job->padded_rank + LANES; }
+
 INLINE const float *query_at(const attention_job *job, size_t token, size_t head) {
     return job->q + (token * job->heads + head) * (job->nope + job->rope);
 }
@@ -42,12 +45,13 @@ FUNCTION void absorb_task(const void *argument, size_t begin, size_t end, int wo
     size_t n = job->padded_rank;
     float *rows = part_for(job->own, worker);
     for (size_t head = begin; head < end; head++) {
-        float *sums = job->absorbed + head * job->tokens * n;
+        float *sums = job->absorbed + head * absorbed_stride(job);
         memset(sums, 0, job->tokens * n * sizeof(float));
         for (size_t d = 0, count, first = head * (job->nope + job->value); d < job->nope; d += count) {
             count = d + ABSORB_ROWS <= job->nope ? ABSORB_ROWS : 1;
             for (size_t r = 0; r < count; r++) {
-                if (d + r + ABSORB_ROWS < job->nope) prefetch_row(&job->kv_b, first + d + r + ABSORB_ROWS, 0, job->rank);
+                size_t next = d + r + ABSORB_ROWS;
+                if (next < job->nope) prefetch_row(&job->kv_b, first + next, 0, job->rank);
                 decode_row(&job->kv_b, first + d + r, 0, job->rank, (placement){rows + r * n, LANES, WIDTH});
             }
             for (size_t t = 0; t < job->tokens; t++) {
@@ -110,7 +114,7 @@ FUNCTION void weigh_block(float *scores, size_t positions, float scale, running_
 /* queries [rank + rope, LANE_HEADS], for `heads` heads from `first` on. */
 FUNCTION void gather_queries(const attention_job *job, size_t token, size_t first, size_t heads, float *queries) {
     if (heads < LANE_HEADS) memset(queries, 0, (job->rank + job->rope) * LANE_HEADS * sizeof(float));
-    size_t head_stride = job->tokens * job->padded_rank;
+    size_t head_stride = absorbed_stride(job);
     const float *absorbed = job->absorbed + first * head_stride + token * job->padded_rank;
     for (size_t at = 0; at < job->padded_rank; at++) {
         size_t j = at / 32 * 32 + column_in(job->kv_b.format, at / LANES % 2, at % LANES);
@@ -138,9 +142,13 @@ FUNCTION void attend_span(const attention_job *job, size_t token, size_t span, s
         weigh_block(scores, count, job->scale, &s);
         outer_product(latents, rank, 1, count, width, scores, at == begin ? NULL : s.keep, sums);
     }
+    for (size_t first = 0; first < rank; first += GROUP) /* a piece that the L1 cache holds */
+        for (size_t h = 0, last = least(rank, first + GROUP); h < heads; h++) {
+            float *to = partial_at(job, token, span, first_head + h);
+            ROLLED for (size_t j = first; j < last; j++) to[j] = sums[j * LANE_HEADS + h];
+        }
     for (size_t h = 0; h < heads; h++) {
         float *to = partial_at(job, token, span, first_head + h);
-        ROLLED for (size_t j = 0; j < rank; j++) to[j] = sums[j * LANE_HEADS + h];
         to[rank] = s.largest[h];
         to[rank + 1] = s.total[h];
     }
@@ -178,19 +186,22 @@ FUNCTION void project_task(const void *argument, size_t begin, size_t end, int w
         matrix values = job->kv_b;
         values.data += (head * (job->nope + job->value) + job->nope) * row_bytes(values.format, job->rank);
         values.rows = job->value;
-        matmul_job product = {&values, x, packed, job->out + head * job->value, n, job->heads * job->value, job->tokens};
+        float *out = job->out + head * job->value;
+        matmul_job product = {&values, x, packed, out, n, job->heads * job->value, job->tokens};
         multiply_block(NULL, &product);
     }
 }
 
 FUNCTION int run_attention(context *c, attention_job job) {
     size_t left = job.tokens, batch = least(left, BATCH_TOKENS), n = job.padded_rank = round_up(job.rank, GROUP);
+    job.tokens = batch;
+    size_t absorbed_floats = job.heads * absorbed_stride(&job);
     size_t partial_floats = batch * spans_for(job.past + left) * job.heads * (job.rank + 2);
     size_t attend_floats = (BLOCK_POSITIONS + 2 * n + job.rope) * LANE_HEADS, project_floats = 2 * BATCH_TOKENS * n;
-    job.absorbed = reserve(&c->shared, job.heads * batch * n + partial_floats);
+    job.absorbed = reserve(&c->shared, absorbed_floats + partial_floats);
     job.own = reserve_each(c, attend_floats > project_floats ? attend_floats : project_floats);
     if (!job.absorbed || !job.own.memory) return 1;
-    job.partial = job.absorbed + job.heads * batch * n;
+    job.partial = job.absorbed + absorbed_floats;
     for (; left; left -= job.tokens) {
         job.tokens = least(left, batch);
         job.spans = spans_for(job.past + job.tokens);

@@ -4,7 +4,7 @@
 #define TARGET __attribute__((target("avx2,fma")))
 #define WIDTH 8
 #define DIRECT_TOKENS 4
-#define DIRECT_ROWS(tokens) ((tokens) <= 2 ? 2 : 1)
+#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && (format) != MXFP4 ? 3 : (tokens) <= 2 ? 2 : 1)
 #define PANEL_ROWS 3
 #define OUTER_ROWS 4
 
@@ -38,7 +38,9 @@ INLINE reg widen_bf16(__m256i both, int upper) {
     return _mm256_castsi256_ps(upper ? _mm256_and_si256(both, _mm256_set1_epi32(-65536)) : _mm256_slli_epi32(both, 16));
 }
 
-INLINE __m256i in_both_halves(const uint8_t *p) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p)); }
+INLINE __m256i in_both_halves(const uint8_t *p) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p));
+}
 
 INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
     return widen_bf16(_mm256_loadu_si256((const void *)(codes + 32 * part)), step);

@@ -62,7 +62,7 @@ typedef struct {
     float scale;
     size_t padded_rank, spans; /* spans: as many as the last token has */
     float *absorbed;           /* [heads, tokens, padded_rank], in decoded order */
-    float *partial;            /* [tokens, spans, heads, rank + 2]: weighted latents, their largest score, their weight */
+    float *partial;            /* [tokens, spans, heads, rank + 2]: weighted latents, largest score, total weight */
     per_worker own;
 } attention_job;
 

@@ -10,11 +10,13 @@
 
 #define TILE_TOKENS 4
 #define CHUNK_PANELS (96 / PANEL_ROWS) /* rows that share one fetch of a slab's activations into the L2 cache */
-#define MOST_ROWS 8                    /* in a direct tile */
-#define MOST_SUMS 28
+#define MOST_ROWS 5                    /* in a direct tile */
+#define MOST_SUMS 24
 #define PREFETCH_BYTES 2048
 
-INLINE int goes_direct(const matmul_job *job) { return job->tokens <= DIRECT_TOKENS && job->weights->columns % GROUP == 0; }
+INLINE int goes_direct(const matmul_job *job) {
+    return job->tokens <= DIRECT_TOKENS && job->weights->columns % GROUP == 0;
+}
 
 /* A unit is a token. */
 FUNCTION void pack_task(const void *argument, size_t begin, size_t end, int worker) {
@@ -37,28 +39,46 @@ FUNCTION void pack_task(const void *argument, size_t begin, size_t end, int work
     }
 }
 
+/* The order of a group's regs: those that are decoded from the same bytes come together. */
+INLINE int nth_step(int format, int n) { return format == INT8 ? n / PARTS : n / (2 * PARTS) * 2 + n % 2; }
+INLINE int nth_part(int format, int n) { return format == INT8 ? n % PARTS : n / 2 % PARTS; }
+
 /* One group of every row, into chains[row * tokens + token]. */
 INLINE void direct_group(int format, int rows, int tokens, const stored_row *row, size_t group, const float *x,
                          vec *chains) {
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (size_t at = 0; at < code_bytes(format, GROUP); at += LINE)
-            prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + at);
-    UNROLL for (int i = 0; i < 4 * PARTS; i++) { /* in the order that keeps the fewest registers alive */
-        int step = format == INT8 ? i / PARTS : i / (2 * PARTS) * 2 + i % 2;
-        int p = format == INT8 ? i % PARTS : i / 2 % PARTS;
-        reg w[MOST_ROWS];
-        UNROLL for (int r = 0; r < rows; r++) w[r] = decode_reg(format, row[r], group, step, p);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            reg a = load(x + (step * tokens + t) * LANES + p * WIDTH);
+    /* Several rows go reg by reg, which keeps the fewest registers alive. A lone row has room for 32 weights. */
+    const int batch = rows == 1 ? 2 * PARTS : 1;
+    UNROLL for (int first = 0; first < 4 * PARTS; first += batch) {
+        reg w[2 * PARTS + MOST_ROWS];
+        UNROLL for (int i = 0; i < batch; i++)
             UNROLL for (int r = 0; r < rows; r++)
-                chains[r * tokens + t].part[p] = fused(w[r], a, chains[r * tokens + t].part[p]);
-        }
+                w[i + r] = decode_reg(format, row[r], group, nth_step(format, first + i), nth_part(format, first + i));
+        UNROLL for (int i = 0; i < batch; i++)
+            UNROLL for (int t = 0; t < tokens; t++) {
+                int p = nth_part(format, first + i);
+                reg a = load(x + (nth_step(format, first + i) * tokens + t) * LANES + p * WIDTH);
+                UNROLL for (int r = 0; r < rows; r++)
+                    chains[r * tokens + t].part[p] = fused(w[i + r], a, chains[r * tokens + t].part[p]);
+            }
     }
+}
+
+/* `count` groups at a time, for as long as there are that many before `end`. Returns the next group. */
+INLINE size_t direct_groups(int format, int rows, int tokens, int count, const stored_row *row, size_t group,
+                            size_t end, const float *packed, vec *chains) {
+    ROLLED for (; group + count <= end; group += count) {
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (size_t at = 0; at < code_bytes(format, count * GROUP); at += LINE)
+                prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + at);
+        UNROLL for (int i = 0; i < count; i++)
+            direct_group(format, rows, tokens, row, group + i, packed + (group + i) * GROUP * tokens, chains);
+    }
+    return group;
 }
 
 /* A unit is DIRECT_ROWS rows. The rows of a tile lie far apart, so that each continues a stream through memory. */
 INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t begin, size_t end) {
-    const int rows = DIRECT_ROWS(tokens);
+    const int rows = DIRECT_ROWS(format, tokens);
     const matrix *m = job->weights;
     size_t groups = m->columns / GROUP;
     for (size_t tile = 0; tile < end - begin; tile++) {
@@ -77,8 +97,9 @@ INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t b
                     prefetch_near(row[r].scales + 2 * group, format == INT8 ? row_bytes(INT8, m->columns) : 4 * LINE);
             }
             size_t slab_end = least(groups, group + SLAB / GROUP);
-            ROLLED for (; group < slab_end; group++)
-                direct_group(format, rows, tokens, row, group, job->packed + group * GROUP * tokens, chains);
+            if (format == MXFP4 && tokens == 1 && PARTS == 1) /* bound by its loads: one prefetch a line */
+                group = direct_groups(format, rows, tokens, 2, row, group, slab_end, job->packed, chains);
+            group = direct_groups(format, rows, tokens, 1, row, group, slab_end, job->packed, chains);
             UNROLL for (int i = 0; i < rows * tokens; i += 4) add_sums(chains + i, sums + i);
         }
         for (int r = 0; r < rows && index[r] < m->rows; r++)
@@ -137,7 +158,8 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
     const matrix *m = job->weights;
     size_t first = begin * PANEL_ROWS, rows = (end - begin) * PANEL_ROWS, last = m->rows - 1;
     size_t padded = round_up(m->columns, GROUP), tiles = ceil_div(job->tokens, TILE_TOKENS);
-    float panel[PANEL_ROWS * SLAB] ALIGNED, sums[CHUNK_PANELS * PANEL_ROWS * TOKEN_BLOCK] ALIGNED; /* [tile, row, token] */
+    float panel[PANEL_ROWS * SLAB] ALIGNED;
+    float sums[CHUNK_PANELS * PANEL_ROWS * TOKEN_BLOCK] ALIGNED; /* [tile, row, token] */
     memset(sums, 0, tiles * rows * TILE_TOKENS * sizeof(float));
     for (size_t slab = 0; slab < m->columns; slab += SLAB) {
         size_t columns = least(SLAB, m->columns - slab), steps = round_up(columns, GROUP) / LANES;
@@ -147,9 +169,10 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
                 decode_row(m, least(first + row + r, last), slab, columns, to);
             }
             size_t next_row = (row + PANEL_ROWS) % rows, next_slab = next_row ? slab : slab + SLAB;
+            size_t next_columns = next_slab < m->columns ? least(SLAB, m->columns - next_slab) : 0;
             for (size_t tile = 0, asked = 0; tile < tiles; tile++) {
-                for (; next_slab < m->columns && asked * tiles < (tile + 1) * PANEL_ROWS; asked++)
-                    prefetch_row(m, least(first + next_row + asked, last), next_slab, least(SLAB, m->columns - next_slab));
+                for (; next_columns && asked * tiles < (tile + 1) * PANEL_ROWS; asked++) /* spread over the tiles */
+                    prefetch_row(m, least(first + next_row + asked, last), next_slab, next_columns);
                 size_t token = tile * TILE_TOKENS, tokens = least(TILE_TOKENS, job->tokens - token);
                 const float *x = job->packed + token * padded + slab * tokens;
                 panel_tile_of(tokens, panel, x, steps, sums + (tile * rows + row) * TILE_TOKENS);
@@ -167,7 +190,8 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
 FUNCTION void multiply_block(pool *p, const matmul_job *job) {
     size_t rows = job->weights->rows, floats = job->tokens * job->weights->columns;
     pool_run(p, pack_task, job, job->tokens, ANY, floats * 4);
-    if (goes_direct(job)) pool_run(p, direct_task, job, ceil_div(rows, DIRECT_ROWS(job->tokens)), ANY, rows * floats);
+    size_t tiles = ceil_div(rows, DIRECT_ROWS(job->weights->format, job->tokens));
+    if (goes_direct(job)) pool_run(p, direct_task, job, tiles, ANY, rows * floats);
     else pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
 }
 

@@ -49,7 +49,10 @@
 /* matmul.h */
 #define goes_direct ISA(goes_direct)
 #define pack_task ISA(pack_task)
+#define nth_step ISA(nth_step)
+#define nth_part ISA(nth_part)
 #define direct_group ISA(direct_group)
+#define direct_groups ISA(direct_groups)
 #define direct_tiles ISA(direct_tiles)
 #define direct_by_format ISA(direct_by_format)
 #define direct_task ISA(direct_task)
@@ -79,6 +82,7 @@
 /* attention.h */
 #define spans_for ISA(spans_for)
 #define partial_at ISA(partial_at)
+#define absorbed_stride ISA(absorbed_stride)
 #define query_at ISA(query_at)
 #define absorb_rows ISA(absorb_rows)
 #define absorb_task ISA(absorb_task)

@@ -6,7 +6,7 @@
 #define TARGET
 #define WIDTH 4
 #define DIRECT_TOKENS 4
-#define DIRECT_ROWS(tokens) ((tokens) <= 2 ? 2 : 1)
+#define DIRECT_ROWS(format, tokens) ((tokens) == 1 ? 2 : 1)
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 

@@ -26,7 +26,8 @@ FUNCTION int quantize_rows(const uint8_t *bf16, size_t rows, size_t columns, uin
             if (n < GROUP) memcpy(memset(padded, 0, sizeof padded), bf16 + 2 * j, 2 * n);
             prefetch_near(bf16 + 2 * j, 2048);
             prefetch_near(bf16 + 2 * j, 2048 + LINE);
-            not_finite |= quantize_group(n < GROUP ? padded : bf16 + 2 * j, n < GROUP ? codes : out + j, scale) >= 0x7f80;
+            int largest = quantize_group(n < GROUP ? padded : bf16 + 2 * j, n < GROUP ? codes : out + j, scale);
+            not_finite |= largest >= 0x7f80;
             if (n < GROUP) memcpy(out + j, codes, round_up(n, 2));
         }
     }

@@ -6,10 +6,10 @@
 #define ISA(name) name##_scalar
 #define TARGET
 #define WIDTH 1
-#define DIRECT_TOKENS 0       /* up to this many tokens, weights are decoded into registers... */
-#define DIRECT_ROWS(tokens) 1 /* ...this many rows at a time */
-#define PANEL_ROWS 2          /* beyond that, this many rows are decoded into the L1 cache */
-#define OUTER_ROWS 2          /* attention's tile is this many rows by three regs */
+#define DIRECT_TOKENS 0               /* up to this many tokens, weights are decoded into registers... */
+#define DIRECT_ROWS(format, tokens) 1 /* ...this many rows at a time */
+#define PANEL_ROWS 2                  /* beyond that, this many rows are decoded into the L1 cache */
+#define OUTER_ROWS 2                  /* attention's tile is this many rows by three regs */
 
 typedef float reg;
 typedef struct {

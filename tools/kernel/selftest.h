@@ -57,7 +57,8 @@ static matrix random_matrix(trial *t, int format, size_t rows, size_t columns) {
     for (size_t i = 0; i < n_scales; i++) scales[i] = (uint8_t)(118 + next_random(t) % 6);
     for (size_t i = 0; format == BF16 && i < size; i += 2) write_bf16(data + i, uniform(t) / 8);
     for (size_t end = 0; format == INT8 && (end += row_bytes(INT8, columns)) <= size;)
-        for (size_t i = end - scale_bytes(INT8, columns); i < end; i += 2) write_bf16(data + i, (2 + uniform(t)) / 2048);
+        for (size_t i = end - scale_bytes(INT8, columns); i < end; i += 2)
+            write_bf16(data + i, (2 + uniform(t)) / 2048);
     return (matrix){format, rows, columns, data, scales};
 }
 
@@ -94,7 +95,8 @@ static void try_every_code(trial *t, size_t tokens) {
     enum { ROWS = 253 };
     uint8_t *codes = borrow(t, ROWS * 32), *scales = borrow(t, ROWS * 2);
     float *x = random_floats(t, 64 * 64, 0), *out = random_floats(t, 64 * ROWS, 0);
-    for (int i = 0; i < ROWS * 32; i++) codes[i] = (uint8_t)(i % 16 | (15 - i % 16) << 4), scales[i / 16] = (uint8_t)(i / 32);
+    for (int i = 0; i < ROWS * 32; i++) codes[i] = (uint8_t)(i % 16 | (15 - i % 16) << 4);
+    for (int i = 0; i < ROWS * 2; i++) scales[i] = (uint8_t)(i / 2);
     for (int j = 0; j < 64; j++) x[j * 64 + j] = 1;
     for (size_t j = 0; j < 64; j += tokens)
         df_matmul(t->c, MXFP4, codes, scales, ROWS, 64, x + j * 64, 64, tokens, out + j * ROWS, ROWS);
@@ -110,8 +112,8 @@ static void try_expert(trial *t, size_t tokens, size_t width, size_t latent) {
     matrix gate = random_matrix(t, MXFP4, width, latent), up = random_matrix(t, MXFP4, width, latent);
     matrix down = random_matrix(t, MXFP4, latent, width);
     float *x = random_floats(t, tokens * latent, 4), *out = random_floats(t, tokens * latent, 0);
-    df_expert(t->c, gate.data, gate.scales, up.data, up.scales, down.data, down.scales, width, latent, x, latent, tokens,
-              4, 25, out);
+    df_expert(t->c, gate.data, gate.scales, up.data, up.scales, down.data, down.scales, width, latent, x, latent,
+              tokens, 4, 25, out);
     record(t, out, tokens * latent * sizeof(float));
 }
 
@@ -149,9 +151,11 @@ static void try_kda(trial *t, size_t tokens, size_t heads, size_t dim) {
 static void try_attention(trial *t, int format, size_t tokens, size_t positions, size_t heads, size_t rank) {
     size_t nope = 11, rope = 5, value = 7;
     matrix kv_b = random_matrix(t, format, heads * (nope + value), rank);
-    float *q = random_floats(t, tokens * heads * (nope + rope), 8), *latents = random_floats(t, positions * (rank + rope), 1);
+    float *q = random_floats(t, tokens * heads * (nope + rope), 8);
+    float *latents = random_floats(t, positions * (rank + rope), 1);
     float *out = random_floats(t, tokens * heads * value, 0);
-    df_latent_attention(t->c, q, format, kv_b.data, latents, tokens, positions, heads, nope, rope, value, rank, 0.25f, out);
+    df_latent_attention(t->c, q, format, kv_b.data, latents, tokens, positions, heads, nope, rope, value, rank,
+                        0.25f, out);
     record(t, out, tokens * heads * value * sizeof(float));
 }
 
