@@ -17,10 +17,8 @@ from support import TOOLS
 
 def crc_bit_by_bit(data):
     crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    for bit in np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist():
+        crc = crc >> 1 ^ 0x82F63B78 * ((crc ^ bit) & 1)
     return crc ^ 0xFFFFFFFF
 
 

@@ -146,7 +146,10 @@ def _single_thread_rates(library: native.Library, bf16_blocks: list[Matrix]) -> 
         function(block := next(endless))
         return block.nbytes
 
-    functions = {"crc32c_gb_s": library.crc32c, "quantize_int8_gb_s": library.quantize_int8}
+    functions: dict[str, Callable[[np.ndarray], object]] = {
+        "crc32c_gb_s": library.crc32c,
+        "quantize_int8_gb_s": library.quantize_int8,
+    }
     return {
         name: statistics.median(_rate(functools.partial(work, function)) for _ in range(9))
         for name, function in functions.items()
