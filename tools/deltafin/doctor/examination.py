@@ -1,6 +1,7 @@
 """Runs every check and measurement, and makes the forecasts."""
 
 import contextlib
+import os
 from dataclasses import dataclass, field, replace
 
 from deltafin import host
@@ -27,6 +28,7 @@ class Findings:
     current_mode: tuple[str, str] | None = None  # how the model runs now, or would after a plain install
     bench: dict[str, Forecast] = field(default_factory=dict)  # the cases of `bench --full-size`, by budget
     advice: str | None = None
+    load: float = field(default_factory=lambda: os.getloadavg()[0])  # processes that wanted a core, before measuring
 
     @property
     def problems(self) -> list[Check]:
@@ -34,7 +36,7 @@ class Findings:
 
 
 def examine(settings: Settings, answer: KnownAnswer | None) -> Findings:
-    say("Checking this machine and measuring its speed; other busy programs would lower the figures.")
+    say("Checking this machine and measuring its speed...")
     kernel_check, library = checks.kernel(settings)
     software = [checks.python(), checks.installed_packages(), checks.compiler(settings), kernel_check]
     findings = Findings(software)

@@ -38,6 +38,10 @@ def _forecast_lines(findings: Findings) -> list[str]:
         lines.append("Without a kernel only the drives are counted, so it will be slower, above all for prompts.")
     else:
         lines.append("These are for the CPU, without drafts; a GPU is used where it is faster.")
+    if findings.load > host.default_threads():
+        lines.append(
+            f"The machine was busy (load {findings.load:.1f}), so these are too slow; try again when it is idle."
+        )
     if any(mode == "streaming" for mode, _ in findings.modes):
         lines.append(f"Streaming assumes a download of {size(LINK_BYTES_PER_S)}/s, which is not measured.")
     return lines
@@ -53,6 +57,7 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
         "packages": {package.name: package.installed_version() for package in packages.CORE},
         "settings": _changed_settings(settings),
         "memory": {"total_bytes": host.total_memory_bytes(), "available_bytes": host.available_memory_bytes()},
+        "load": findings.load,
         "drives": [asdict(drive) for drive in drives],
         "compute": asdict(machine.compute) if machine and machine.compute else None,
         "forecasts": [
