@@ -18,6 +18,7 @@ from deltafin.engine.engine import Engine
 from deltafin.engine.request import Progress, Request, Sampling, Setup, Stats
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings
+from deltafin.storage.budget import release_memory
 from deltafin.storage.plan import MemoryPlan
 
 SAMPLING = Sampling(temperature=1.0, seed=0)
@@ -84,7 +85,7 @@ class Runner:
             for _ in range(UNTIMED_TOKENS + 1):
                 next(generation)
             self.engine.runtime.saved.trim(0)
-            self.engine.runtime.release_memory()
+            release_memory(self.engine.runtime.backend)
             generation.finish()
             return host.resident_bytes()
 

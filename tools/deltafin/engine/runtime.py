@@ -19,7 +19,7 @@ from deltafin.model.binding import choose_layer_class
 from deltafin.model.model import Model
 from deltafin.model.trial import Trial
 from deltafin.settings import GB, Settings
-from deltafin.storage.budget import Budget, Claim, choose_planner
+from deltafin.storage.budget import Budget, Claim, choose_planner, held_bytes, release_memory
 from deltafin.storage.drive import Drive
 from deltafin.storage.meter import Meter
 from deltafin.storage.plan import Planner
@@ -55,7 +55,7 @@ class Runtime:
         self.drive = resources.enter_context(contextlib.closing(Drive(weights, library, meter)))
         self.model = Model(self.drive, backend, self.layer_class, settings)
         resources.callback(self.model.experts.close)
-        self.budget = Budget(planner, claim, self.model.spine, self.model.experts, self.release_memory)
+        self.budget = Budget(planner, claim, self.model.spine, self.model.experts, backend)
 
         folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
         resources.callback(folder.close)
@@ -68,10 +68,6 @@ class Runtime:
         self.trace = Trace(settings.trace_path if settings.trace else None)
         self.pass_costs = PassCosts()
         self.profile: dict[str, float] = {}  # the last pass's seconds by phase
-
-    def release_memory(self) -> None:
-        self.backend.release_cached()
-        host.release_free_memory()
 
     def announce(self) -> None:
         config, plan = self.weights.config, self.budget.plan
@@ -89,9 +85,9 @@ class Runtime:
             say(line)
 
     def _plan(self, claim: Claim, cache_experts: bool) -> Planner:
-        self.release_memory()
+        release_memory(self.backend)
         config, spine, settings = self.weights.config, self.weights.spine, self.settings
-        process_bytes = host.resident_bytes() + self.backend.hidden_bytes()
+        process_bytes = held_bytes(self.backend)
         device_bytes = None if self.backend.shares_host_memory else self.backend.device_memory_bytes()
         working_set = self.backend.device_memory_bytes() if device_bytes is None else None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from deltafin import host
 from deltafin.console import memory_size, say, warn
+from deltafin.kernels.backend import Backend
 from deltafin.settings import GIB, Settings
 from deltafin.storage.experts import Experts
 from deltafin.storage.plan import MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
@@ -17,6 +18,17 @@ from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
 CALM_S = 120.0  # without pressure, before memory that was given back is taken again
+
+
+def held_bytes(backend: Backend) -> int:
+    """The RAM that this process takes, with what a GPU's driver holds for it."""
+    return host.resident_bytes() + backend.hidden_bytes()
+
+
+def release_memory(backend: Backend) -> None:
+    """Hand what has been freed back to the system."""
+    backend.release_cached()
+    host.release_free_memory()
 
 
 class Claim:
@@ -80,14 +92,12 @@ def choose_planner(settings: Settings, claim: Claim, process_bytes: int, make: C
 class Budget:
     """Keeps the spine and the expert cache to the plan. Call it between layers only."""
 
-    def __init__(
-        self, planner: Planner, claim: Claim, spine: Spine, experts: Experts, release: Callable[[], None]
-    ) -> None:
+    def __init__(self, planner: Planner, claim: Claim, spine: Spine, experts: Experts, backend: Backend) -> None:
         self.planner = planner
         self._claim = claim
         self._spine = spine
         self._experts = experts
-        self._release = release  # hands freed memory back to the system
+        self._backend = backend
         self._pass = (1, 1)
         self._withheld_bytes = 0
         self._checked_at = self._pressed_at = time.monotonic()
@@ -100,7 +110,7 @@ class Budget:
         self._pass = (context, tokens)
         self._apply(self.planner.plan(context, tokens, self._withheld_bytes))
         if self.plan.working_bytes < after_longer_pass:
-            self._release()
+            release_memory(self._backend)
 
     def after_layer(self) -> None:
         """Give memory back if the machine has run short, and take it again once it has long been plentiful."""
@@ -108,7 +118,7 @@ class Budget:
         if now - self._checked_at < PRESSURE_CHECK_S:
             return
         self._checked_at = now
-        self._claim.update(self.plan.total_bytes - host.resident_bytes())
+        self._claim.update(self.plan.total_bytes - held_bytes(self._backend))
         margin, available = paging_margin_bytes(), host.available_memory_bytes()
         if available < margin // 2 or host.system_reports_pressure():
             self._pressed_at = now
@@ -123,10 +133,10 @@ class Budget:
         if before.cache_bytes + before.pinned_bytes == 0:
             return
         # Room that was planned and never filled frees nothing, so count from what the process really holds.
-        untouched = max(0, min(before.cache_bytes, before.total_bytes - host.resident_bytes()))
+        untouched = max(0, min(before.cache_bytes, before.total_bytes - held_bytes(self._backend)))
         self._withheld_bytes = max(self._withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
         self._apply(self.planner.plan(*self._pass, self._withheld_bytes))
-        self._release()
+        release_memory(self._backend)
         warn(
             f"the machine is short of memory: gave back {memory_size(before.cache_bytes - self.plan.cache_bytes)} of "
             f"expert cache and {memory_size(before.pinned_bytes - self.plan.pinned_bytes)} of pinned layers."
@@ -136,4 +146,4 @@ class Budget:
         self.plan = plan
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
-        self._claim.update(plan.total_bytes - host.resident_bytes())
+        self._claim.update(plan.total_bytes - held_bytes(self._backend))
