@@ -23,7 +23,7 @@ from deltafin.kernels.native import Library
 
 # An even router would send 64 tokens to 610 of 896 experts. K3's tokens share far more: 32 of them are reported to
 # touch about 190 in a layer. A router bias of this spread gives about that number.
-ROUTER_BIAS_DEVIATION = 0.12
+ROUTER_BIAS_DEVIATION = 0.11
 
 
 class MappedWeights(Weights):
