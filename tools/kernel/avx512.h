@@ -8,7 +8,7 @@
 #endif
 #define WIDTH 16
 #define DIRECT_TOKENS 8
-#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && (format) == MXFP4 ? 5 : (tokens) <= 6 ? 4 : 3)
+#define DIRECT_ROWS(format, tokens) ((tokens) <= 6 ? 4 : 3)
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 

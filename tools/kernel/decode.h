@@ -20,12 +20,16 @@ INLINE reg decode_reg(int format, stored_row row, size_t group, int step, int pa
     return decode_mxfp4(codes, row.scales[2 * group + step / 2], step % 2, part);
 }
 
+INLINE void decode_pair(int format, stored_row row, size_t group, int step, vec *pair) {
+    UNROLL for (int i = 0; i < 2; i++)
+        UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = decode_reg(format, row, group, step + i, p);
+}
+
 INLINE void decode_groups(int format, stored_row row, size_t groups, placement to) {
     ROLLED for (size_t group = 0; group < groups; group++)
         UNROLL for (int step = 0; step < 4; step += 2) {
             vec pair[2];
-            UNROLL for (int i = 0; i < 2; i++)
-                UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = decode_reg(format, row, group, step + i, p);
+            decode_pair(format, row, group, step, pair);
             place_pair(to, 4 * group + step, pair);
         }
 }

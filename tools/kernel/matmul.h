@@ -10,7 +10,7 @@
 
 #define TILE_TOKENS 4
 #define CHUNK_PANELS (96 / PANEL_ROWS) /* rows that share one fetch of a slab's activations into the L2 cache */
-#define MOST_ROWS 5                    /* in a direct tile */
+#define MOST_ROWS 4                    /* in a direct tile */
 #define MOST_SUMS 24
 #define PREFETCH_BYTES 2048
 
@@ -39,46 +39,36 @@ FUNCTION void pack_task(const void *argument, size_t begin, size_t end, int work
     }
 }
 
-/* The order of a group's regs: those that are decoded from the same bytes come together. */
-INLINE int nth_step(int format, int n) { return format == INT8 ? n / PARTS : n / (2 * PARTS) * 2 + n % 2; }
-INLINE int nth_part(int format, int n) { return format == INT8 ? n % PARTS : n / 2 % PARTS; }
+INLINE void direct_products(int rows, int tokens, const reg *w, const float *x, int p, vec *chains) {
+    UNROLL for (int t = 0; t < tokens; t++) {
+        reg a = load(x + t * LANES + p * WIDTH);
+        UNROLL for (int r = 0; r < rows; r++)
+            chains[r * tokens + t].part[p] = fused(w[r], a, chains[r * tokens + t].part[p]);
+    }
+}
 
 /* One group of every row, into chains[row * tokens + token]. */
 INLINE void direct_group(int format, int rows, int tokens, const stored_row *row, size_t group, const float *x,
                          vec *chains) {
-    /* Several rows go reg by reg, which keeps the fewest registers alive. A lone row has room for 32 weights. */
-    const int batch = rows == 1 ? 2 * PARTS : 1;
-    UNROLL for (int first = 0; first < 4 * PARTS; first += batch) {
-        reg w[2 * PARTS + MOST_ROWS];
-        UNROLL for (int i = 0; i < batch; i++)
-            UNROLL for (int r = 0; r < rows; r++)
-                w[i + r] = decode_reg(format, row[r], group, nth_step(format, first + i), nth_part(format, first + i));
-        UNROLL for (int i = 0; i < batch; i++)
-            UNROLL for (int t = 0; t < tokens; t++) {
-                int p = nth_part(format, first + i);
-                reg a = load(x + (nth_step(format, first + i) * tokens + t) * LANES + p * WIDTH);
-                UNROLL for (int r = 0; r < rows; r++)
-                    chains[r * tokens + t].part[p] = fused(w[i + r], a, chains[r * tokens + t].part[p]);
+    UNROLL for (int r = 0; r < rows; r++) {
+        prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES);
+        if (format == BF16) prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + LINE);
+    }
+    UNROLL for (int step = 0; step < 4; step += 2) {
+        vec pair[2];
+        if (rows == 1) decode_pair(format, row[0], group, step, pair);
+        UNROLL for (int p = 0; p < PARTS; p++)
+            UNROLL for (int i = 0; i < 2; i++) { /* several rows go reg by reg, which keeps the fewest alive */
+                reg w[MOST_ROWS];
+                UNROLL for (int r = 0; r < MOST_ROWS; r++)
+                    if (r < rows) w[r] = rows == 1 ? pair[i].part[p] : decode_reg(format, row[r], group, step + i, p);
+                direct_products(rows, tokens, w, x + (step + i) * tokens * LANES, p, chains);
             }
     }
 }
 
-/* `count` groups at a time, for as long as there are that many before `end`. Returns the next group. */
-INLINE size_t direct_groups(int format, int rows, int tokens, int count, const stored_row *row, size_t group,
-                            size_t end, const float *packed, vec *chains) {
-    ROLLED for (; group + count <= end; group += count) {
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (size_t at = 0; at < code_bytes(format, count * GROUP); at += LINE)
-                prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + at);
-        UNROLL for (int i = 0; i < count; i++)
-            direct_group(format, rows, tokens, row, group + i, packed + (group + i) * GROUP * tokens, chains);
-    }
-    return group;
-}
-
 /* A unit is DIRECT_ROWS rows. The rows of a tile lie far apart, so that each continues a stream through memory. */
-INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t begin, size_t end) {
-    const int rows = DIRECT_ROWS(format, tokens);
+INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job, size_t begin, size_t end) {
     const matrix *m = job->weights;
     size_t groups = m->columns / GROUP;
     for (size_t tile = 0; tile < end - begin; tile++) {
@@ -97,9 +87,8 @@ INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t b
                     prefetch_near(row[r].scales + 2 * group, format == INT8 ? row_bytes(INT8, m->columns) : 4 * LINE);
             }
             size_t slab_end = least(groups, group + SLAB / GROUP);
-            if (format == MXFP4 && tokens == 1 && PARTS == 1) /* bound by its loads: one prefetch a line */
-                group = direct_groups(format, rows, tokens, 2, row, group, slab_end, job->packed, chains);
-            group = direct_groups(format, rows, tokens, 1, row, group, slab_end, job->packed, chains);
+            ROLLED for (; group < slab_end; group++)
+                direct_group(format, rows, tokens, row, group, job->packed + group * GROUP * tokens, chains);
             UNROLL for (int i = 0; i < rows * tokens; i += 4) add_sums(chains + i, sums + i);
         }
         for (int r = 0; r < rows && index[r] < m->rows; r++)
@@ -107,26 +96,19 @@ INLINE void direct_tiles(int format, int tokens, const matmul_job *job, size_t b
     }
 }
 
-INLINE void direct_by_format(int tokens, const matmul_job *job, size_t begin, size_t end) {
-    if (job->weights->format == BF16) direct_tiles(BF16, tokens, job, begin, end);
-    else if (job->weights->format == INT8) direct_tiles(INT8, tokens, job, begin, end);
-    else direct_tiles(MXFP4, tokens, job, begin, end);
-}
+/* A task for each format and count of tokens. */
+#define DIRECT_TASK(format, tokens)                                                                                \
+    FUNCTION void ISA(direct_##format##_##tokens)(const void *job, size_t begin, size_t end, int worker) {         \
+        (void)worker;                                                                                              \
+        if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
+    }
+#define DIRECT_ENTRY(format, tokens) [format][tokens - 1] = ISA(direct_##format##_##tokens),
+#define EACH_FORMAT(X, tokens) X(BF16, tokens) X(INT8, tokens) X(MXFP4, tokens)
+#define FOUR_COUNTS(X, a, b, c, d) EACH_FORMAT(X, a) EACH_FORMAT(X, b) EACH_FORMAT(X, c) EACH_FORMAT(X, d)
+#define EACH_DIRECT(X) FOUR_COUNTS(X, 1, 2, 3, 4) FOUR_COUNTS(X, 5, 6, 7, 8)
 
-FUNCTION void direct_task(const void *argument, size_t begin, size_t end, int worker) {
-    (void)worker;
-    const matmul_job *job = argument;
-#define WITH_TOKENS(n) if (n <= DIRECT_TOKENS && job->tokens == n) direct_by_format(n, job, begin, end)
-    WITH_TOKENS(1);
-    WITH_TOKENS(2);
-    WITH_TOKENS(3);
-    WITH_TOKENS(4);
-    WITH_TOKENS(5);
-    WITH_TOKENS(6);
-    WITH_TOKENS(7);
-    WITH_TOKENS(8);
-#undef WITH_TOKENS
-}
+EACH_DIRECT(DIRECT_TASK)
+static task *const ISA(direct_tasks)[3][8] = {EACH_DIRECT(DIRECT_ENTRY)};
 
 /* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
 INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {
@@ -190,9 +172,13 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
 FUNCTION void multiply_block(pool *p, const matmul_job *job) {
     size_t rows = job->weights->rows, floats = job->tokens * job->weights->columns;
     pool_run(p, pack_task, job, job->tokens, ANY, floats * 4);
-    size_t tiles = ceil_div(rows, DIRECT_ROWS(job->weights->format, job->tokens));
-    if (goes_direct(job)) pool_run(p, direct_task, job, tiles, ANY, rows * floats);
-    else pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
+    if (goes_direct(job)) {
+        int format = job->weights->format;
+        size_t tiles = ceil_div(rows, DIRECT_ROWS(format, job->tokens));
+        pool_run(p, ISA(direct_tasks)[format][job->tokens - 1], job, tiles, ANY, rows * floats);
+    } else {
+        pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
+    }
 }
 
 FUNCTION int run_matmul(context *c, const matrix *m, const float *x, size_t x_stride, size_t tokens, float *out,
