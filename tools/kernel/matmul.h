@@ -102,13 +102,13 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         (void)worker;                                                                                              \
         if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
     }
-#define DIRECT_ENTRY(format, tokens) [format][tokens - 1] = ISA(direct_##format##_##tokens),
+#define DIRECT_ENTRY(format, tokens) [format][tokens] = ISA(direct_##format##_##tokens),
 #define EACH_FORMAT(X, tokens) X(BF16, tokens) X(INT8, tokens) X(MXFP4, tokens)
 #define FOUR_COUNTS(X, a, b, c, d) EACH_FORMAT(X, a) EACH_FORMAT(X, b) EACH_FORMAT(X, c) EACH_FORMAT(X, d)
 #define EACH_DIRECT(X) FOUR_COUNTS(X, 1, 2, 3, 4) FOUR_COUNTS(X, 5, 6, 7, 8)
 
 EACH_DIRECT(DIRECT_TASK)
-static task *const ISA(direct_tasks)[3][8] = {EACH_DIRECT(DIRECT_ENTRY)};
+static task *const ISA(direct_tasks)[3][9] = {EACH_DIRECT(DIRECT_ENTRY)};
 
 /* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
 INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {
@@ -175,7 +175,7 @@ FUNCTION void multiply_block(pool *p, const matmul_job *job) {
     if (goes_direct(job)) {
         int format = job->weights->format;
         size_t tiles = ceil_div(rows, DIRECT_ROWS(format, job->tokens));
-        pool_run(p, ISA(direct_tasks)[format][job->tokens - 1], job, tiles, ANY, rows * floats);
+        pool_run(p, ISA(direct_tasks)[format][job->tokens], job, tiles, ANY, rows * floats);
     } else {
         pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
     }
