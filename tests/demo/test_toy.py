@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -119,7 +120,7 @@ def test_a_request_for_json_gets_json_with_no_constraint(toy):
     "results",
     [
         {"Paris": '{"temperature": 23, "conditions": "drizzle"}'},
-        {"Dublin": "Hail, 4°C"},  # neither word is in the corpus
+        {"Dublin": "Hail, 4°C"},  # a city and a sky that the corpus lacks
         {"Tokyo": "31°C, sunny", "London": "12°C, light rain"},
     ],
     ids=["json", "unseen", "parallel"],
@@ -144,6 +145,12 @@ def test_drafts_at_least_halve_the_passes_over_a_repeated_passage(toy):
     reply = toy.chat(user(f"Repeat this passage: {passage}"))
     assert reply.content == passage and len(passage.split()) >= 40
     assert 2 * reply.generation.stats.passes <= len(reply.ids)
+
+
+@pytest.mark.slow
+def test_most_unseen_passages_are_repeated_exactly(toy):
+    passages = Path(__file__).with_name("unseen_passages.txt").read_text().splitlines()
+    assert sum(toy.chat(user(f"Repeat this passage: {passage}")).content == passage for passage in passages) >= 9
 
 
 def test_the_answers_survive_an_int8_spine(root):

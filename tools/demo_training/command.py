@@ -8,7 +8,7 @@ from deltafin.errors import DeltafinError
 
 TOOLS = Path(__file__).resolve().parents[1]
 SEED = 0
-ROUNDS = 260
+ROUNDS = 225
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ class Corpus:
         request = self._thinking(0.75)
         weather = self.chance(0.35)
         tool = self._declare_tools(request) if self.chance(0.92 if weather else 0.15) else None
-        messages = [{"role": "system", "content": self._system_prompt()}] if self.chance(0.3) else []
+        messages: list[Json] = [{"role": "system", "content": self._system_prompt()}] if self.chance(0.3) else []
         keep_reasoning = self.chance(0.6)
         for _ in range(self.rng.choices((0, 1, 2, 3, 6), (55, 28, 11, 5, 1))[0]):
             messages += self._earlier_turn(tool, 0.4 if weather else 0.08)
