@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from deltafin.bench.findings import Findings, median_ratio
-from deltafin.bench.runner import Runner, decode_figures
+from deltafin.bench.runner import Run, Runner, decode_figures
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory, token_bytes
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format, Role
@@ -25,25 +25,31 @@ def measure(bench: Workbench) -> Findings:
     needed = token_bytes(bench.config, bench.settings.spine)
     require_memory(model_bytes(bench.config, bench.settings.spine) + needed)
     figures: dict[str, object] = {"weights_gb_per_token": needed / 1e9}
-    ratios, floor = [], None
+    ratios = []
     for modeling in bench.layer_classes:
-        with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
-            bench.require_whole(runner.engine.plan)
-            runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)  # pins the spine, and reaches every expert
-            backend = runner.engine.runtime.backend
-            floor = floor or Floor(runner.engine.weights, backend)
-            floors, runs = [], []
-            for _ in bench.sizes.rounds(f"Resident decode, {modeling}", 15):
-                floors.append(statistics.fmean(floor.seconds(backend) for _ in range(bench.sizes.resident_tokens)))
-                runs.append(runner.decode(bench.prompt(1), bench.sizes.resident_tokens))
+        floors, runs = _rounds(bench, modeling)
         ratios.append(median_ratio(floors, [run.token_s for run in runs]))
         figures[modeling] = {"floor_ms": [1e3 * s for s in floors], **decode_figures(runs), "of_floor": ratios[-1]}
     return Findings(figures, {"resident_decode_of_floor": min(ratios)})
 
 
+def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
+    """The floor is loaded after the engine and freed with it, so that no engine counts it against its budget."""
+    floors, runs = [], []
+    with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
+        bench.require_whole(runner.engine.plan)
+        runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)  # pins the spine, and fills the expert cache
+        floor = Floor(runner.engine.weights, runner.engine.runtime.backend)
+        for _ in bench.sizes.rounds(f"Resident decode, {modeling}", 15):
+            floors.append(statistics.fmean(floor.seconds() for _ in range(bench.sizes.resident_tokens)))
+            runs.append(runner.decode(bench.prompt(1), bench.sizes.resident_tokens))
+    return floors, runs
+
+
 class Floor:
     def __init__(self, weights: Weights, backend: Backend) -> None:
         config = weights.config
+        self._backend = backend
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._matrices = [
             Matrix(t.format, t.spec.shape[0], t.spec.shape[1], _load(backend, Span(t.path, t.offset, t.nbytes)))
@@ -71,7 +77,8 @@ class Floor:
         self._inputs = {m.columns: torch.randn(1, m.columns).to(backend.device) for m in every}
         self._outputs = {m.rows: torch.empty(1, m.rows, device=backend.device) for m in every}
 
-    def seconds(self, backend: Backend) -> float:
+    def seconds(self) -> float:
+        backend = self._backend
         backend.synchronize()
         started = time.perf_counter()
         for matrix in self._matrices:
