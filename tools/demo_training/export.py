@@ -44,7 +44,8 @@ def write_folder(folder: Path, model: Model, ranks: dict[bytes, int]) -> None:
 
 
 def _tensors(model: Model) -> dict[str, np.ndarray]:
-    config, tensors = model.config, {}
+    config = model.config
+    tensors: dict[str, np.ndarray] = {}
     for unit, weights in enumerate(model.units):
         tensors |= {spec.name: weights[spec.key].detach().numpy() for spec in layout.unit_specs(config, unit)}
     for layer in config.moe_layers:
