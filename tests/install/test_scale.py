@@ -17,6 +17,7 @@ from deltafin.bench.stand_in import StandIn
 from deltafin.checkpoint import layout, synthetic, writer
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Span
+from deltafin.install import filesystem
 from deltafin.install.adopt import adopt
 from deltafin.install.status import read_status
 from deltafin.install.store import open_install
@@ -44,6 +45,15 @@ def run_limited(script, *arguments):
     assert result.returncode == 0, result.stderr[-2000:]
     output, _, peak = result.stdout.rstrip().rpartition("\n")
     return output, int(peak)
+
+
+@pytest.mark.parametrize(("start", "length"), [(0, 1 << 16), (3, 1 << 16), (0, 1000)])
+def test_uncached_writes_take_any_buffer(start, length, tmp_path):
+    data = host.aligned_buffer(1 << 17).data[start : start + length]
+    data[:] = os.urandom(length)
+    with open(tmp_path / "expert", "wb") as file:
+        filesystem.write_uncached(file.fileno(), data)
+    assert (tmp_path / "expert").read_bytes() == data
 
 
 def test_the_benchmark_times_a_whole_checked_install(scratch):

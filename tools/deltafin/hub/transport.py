@@ -18,7 +18,7 @@ from deltafin.errors import DeltafinError
 from deltafin.hub.address import origin
 
 TIMEOUT_S = 15.0  # of silence, after which a connection counts as dead
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 256 << 10  # stays in the CPU's cache on its way to the buffer
 _POOLED_CONNECTIONS = 32
 _MAX_REDIRECTS = 10
 _LINK_HEADERS = ("X-Repo-Commit", "X-Linked-Size", "X-Linked-Etag")

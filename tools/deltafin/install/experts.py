@@ -82,7 +82,7 @@ class ExpertStore:
     def write(self, layer: int, expert: int, data: memoryview, crc32c: int, kind: str) -> ExpertFile:
         file = ExpertFile(self.make_home(layer, expert), expert, crc32c, kind)
         with atomic_write(file.path) as output:
-            output.write(data)
+            filesystem.write_uncached(output.fileno(), data)
         self._remember(layer, file)
         return file
 

@@ -1,6 +1,7 @@
 """What the filesystem under a folder can take, found out before hours are spent on it."""
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
@@ -12,9 +13,11 @@ from pathlib import Path
 from deltafin.console import size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
+from deltafin.host import ALIGNMENT
 from deltafin.install import volumes
 from deltafin.install.manifest import MANIFEST_NAME
 from deltafin.settings import Settings
+from deltafin.storage.reader import F_NOCACHE
 
 _UNJOURNALED = {"exfat": "exFAT", "vfat": "FAT", "msdos": "FAT", "fuseblk": "exFAT or NTFS through FUSE"}
 
@@ -75,6 +78,20 @@ def _mount_table() -> str:
         command = "/sbin/mount" if sys.platform == "darwin" else "mount"
         return os.fsdecode(subprocess.run([command], capture_output=True, timeout=10).stdout)
     return ""
+
+
+def write_uncached(descriptor: int, data: memoryview) -> None:
+    """Past the page cache where the buffer and the filesystem allow: 1.4 TB through it would displace all else."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):  # the plain write below reports whatever is a real failure
+        if sys.platform == "darwin":
+            fcntl.fcntl(descriptor, F_NOCACHE, 1)
+        elif len(data) % ALIGNMENT == 0:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            data = data[os.write(descriptor, data) :]
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def names_in(folder: Path) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tqdm import tqdm
 
+from deltafin import host
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.console import progress, size
 from deltafin.errors import Cancelled, DeltafinError
@@ -123,7 +124,7 @@ class InstalledWeights(Weights):
             return data
         install.drives.check()
         shard = install.shard_of_layer[layer]
-        data = memoryview(bytearray(install.experts.expert_bytes))
+        data = host.aligned_buffer(install.experts.expert_bytes).data
         with self._remote_lock:
             remote = self._remote = self._remote or Remote(install.settings, install.manifest, OUTAGE_S)
         self._meter.start(layer, len(data))
