@@ -141,6 +141,17 @@ def test_long_work_is_saved_in_passing_and_each_stage_replaces_the_last(root, tm
     assert layers[0] == 6 and [tokens[0].id] == cold_run("builtin", tuple(LONG), 1)[0]
 
 
+def test_a_run_that_cannot_resume_so_long_a_pass_goes_on_from_the_pass_before(monkeypatch):
+    monkeypatch.setattr(sequence, "LEAST_SAVE_INTERVAL_S", 0)
+    monkeypatch.setattr(sequence, "WEAR_BYTES_PER_S", 1e15)
+    with open_engine(pass_tokens=35) as engine:
+        interrupt(engine, Request(LONG, 1), lambda progress: (progress.prompt_done, progress.layer) == (35, 4))
+    with open_engine(pass_tokens=20) as engine:
+        result = generate(engine, LONG, 1)
+    assert result[2].stats.reused_tokens == 35
+    assert_equals_cold_run(result, LONG)
+
+
 def test_a_killed_run_keeps_its_reply(root):
     arguments = ("--model", MINI, "--prompt-ids", ",".join(map(str, prompt())), "--temperature", "0.3", "--json")
     command = script_command("kimi_run.py", *arguments)

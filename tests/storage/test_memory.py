@@ -46,8 +46,9 @@ def test_k3_runs_in_8_gb_with_passes_of_1024_tokens(spine):
 @given(st.floats(4, 400), st.sampled_from(["bf16", "int8"]), st.floats(0, 1), st.floats(0, 1))
 def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
     plans = planner(gib, spine)
-    context = max(1, int(context_share * plans.max_context))
-    plan = plans.plan(context, max(1, int(pass_share * plans.pass_tokens(context))))
+    start = int(context_share * (plans.max_context - 1))
+    tokens = max(1, int(pass_share * plans.pass_tokens(start)))
+    plan = plans.plan(start + tokens, tokens)
     assert plan.total_bytes <= plan.budget_bytes
 
 

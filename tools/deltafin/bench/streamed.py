@@ -5,6 +5,7 @@ the worse class's. On a GPU with memory of its own, the ceiling is the slower of
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from deltafin.bench import disk
@@ -16,8 +17,8 @@ from deltafin.checkpoint import layout
 
 @contextlib.contextmanager
 def streaming(bench: Workbench, **changes: object) -> Iterator[Runner]:
-    """An engine that reads every weight for every token, with its buffers already touched."""
-    settings = bench.installed(pin_layers=0, **changes)
+    """An engine that caches no expert and, by default, pins no layer, with its buffers already touched."""
+    settings = bench.installed(**({"pin_layers": 0} | changes))
     disk.require_direct_reads(settings.meta_dir / "config.json")
     with contextlib.closing(Runner(settings, cache_experts=False)) as runner:
         runner.run(bench.prompt(1), 1)
@@ -45,9 +46,13 @@ def measure(bench: Workbench) -> Findings:
 
 
 def measure_prefetch(bench: Workbench) -> Findings:
-    """K3_PREFETCH on against off: two streaming engines take turns at the same prompts."""
+    """K3_PREFETCH on against off: two engines take turns at the same prompts.
+
+    Their spine is pinned and their experts come from the drive, since only then is the drive ever idle.
+    """
     runs: dict[str, list[Run]] = {"on": [], "off": []}
-    with streaming(bench, prefetch=True) as on, streaming(bench, prefetch=False) as off:
+    pinned = functools.partial(streaming, bench, pin_layers=None)
+    with pinned(prefetch=True) as on, pinned(prefetch=False) as off:
         for done in bench.sizes.rounds("Prefetch", 35):
             prompt, turns = bench.prompt(1), [("on", on), ("off", off)]
             for name, runner in turns[:: -1 if done % 2 else 1]:

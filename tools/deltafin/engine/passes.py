@@ -89,9 +89,9 @@ class Pass:
     @torch.inference_mode()
     def accept(self, count: int) -> tuple[int, ...]:
         """Take the draft's first `count` tokens into the state. Returns the sequence's tokens."""
-        if count:
-            for layer, call in enumerate(self._draft_calls):
-                self._layers[layer] = call.state_after(len(self.tokens) - self.start + count)
+        while count and self._draft_calls:  # one at a time, so that the old state goes as the new one comes
+            call = self._draft_calls.pop()
+            self._layers[len(self._draft_calls)] = call.state_after(len(self.tokens) - self.start + count)
         return self.tokens + self.draft[:count]
 
     def snapshot(self) -> Snapshot:

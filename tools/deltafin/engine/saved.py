@@ -5,7 +5,7 @@ A file's name says what it holds, so a search lists the folder and opens only th
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from deltafin.model.model import Model
 
 _NAME = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,4})-([0-9a-f]{32})-([0-9a-f]{32})\.state")
 MOST_IN_MEMORY = 64
+MOST_COPIED_BYTES = 1 << 30
 
 
 class _Held(NamedTuple):
@@ -38,21 +39,19 @@ class SavedStates:
         self._writing: list[tuple[Future[None], dict[int, int]]] = []
         self._skipped: set[str] = set()
 
-    def save(self, snapshot: Snapshot, replaces: str = "") -> str:
-        """Returns its name. `replaces` names an earlier stage of the same work, which nobody will want again."""
+    def save(self, snapshot: Snapshot, replaces: Collection[str] = ()) -> str:
+        """Returns its name. `replaces` names earlier stages of the same work, which nobody will want again."""
         name = self._name(snapshot.tokens, snapshot.place)
-        self._memory.pop(replaces, None)
+        replaces = [stage for stage in replaces if stage != name]
         held = self._remember(name, snapshot)
         if name not in self._skipped and name in self._folder.names():  # the same bits, so spare the SSD
             self._folder.touch(name)
-            if replaces and replaces != name:
-                self._folder.delete(replaces)
+            for stage in replaces:
+                self._folder.delete(stage)
         elif self._folder.enabled:
-            self._skipped.discard(name)
-            arrays = state_file.encode(snapshot, self._identity)
-            nbytes = state_file.encoded_bytes(arrays)
-            done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
-            self._writing.append((done, held.storages))
+            self._write(name, held, replaces)
+        for stage in replaces:
+            self._memory.pop(stage, None)
         return name
 
     def discard(self, name: str) -> None:
@@ -93,6 +92,17 @@ class SavedStates:
                 del self._memory[next(iter(self._memory))]
             else:
                 self._writing[0][0].result()
+
+    def _write(self, name: str, held: _Held, replaces: Collection[str]) -> None:
+        """On the CPU the writer reads the snapshot itself. From a GPU it gets a copy, so those may not pile up."""
+        copied = self._model.backend.device.type != "cpu"
+        while copied and sum(sum(kept.values()) for _, kept in self._writing) > MOST_COPIED_BYTES:
+            self._writing.pop(0)[0].result()
+        self._skipped.discard(name)
+        arrays = state_file.encode(held.snapshot, self._identity)
+        nbytes = state_file.encoded_bytes(arrays)
+        done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
+        self._writing.append((done, {id(done): nbytes} if copied else held.storages))
 
     def _remember(self, name: str, snapshot: Snapshot) -> _Held:
         self._memory.pop(name, None)

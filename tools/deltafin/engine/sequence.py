@@ -36,7 +36,9 @@ class Sequence:
         self._running: Pass | None = None
         self._checked: tuple[Pass, np.ndarray] | None = None  # a pass whose draft is still being judged
         self._accepted = 0
-        self._stage = ""  # the name of the last save made in passing, which the next one replaces
+        # The last saves made in passing, between passes (True) and inside one (False). The first kind outlives the
+        # second, because a later run with less memory may not be able to resume so long a pass.
+        self._stages: dict[bool, str] = {}
         self._saved_at = time.monotonic()
         self._saved_place = Place(0, 0)
 
@@ -56,6 +58,8 @@ class Sequence:
             logits = self._run(self._running or self._next_pass(tokens, marks), first_wanted)
             if len(self._tokens) in marks:
                 self._save(in_passing=False)
+            elif False in self._stages and len(self._tokens) < len(tokens):
+                self._save(in_passing=True)
             if len(self._tokens) > first_wanted:
                 yield len(self._tokens) - len(logits), logits
 
@@ -84,7 +88,7 @@ class Sequence:
         runtime.budget.fit(len(tokens), 1)
 
         def usable(place: Place) -> bool:
-            fits = place.finished or place.length - place.start <= planner.pass_tokens(place.length)
+            fits = place.finished or place.length - place.start <= planner.pass_tokens(place.start, spare_bytes=0)
             return fits and place.serves(first_wanted)
 
         def make_room() -> None:
@@ -99,13 +103,13 @@ class Sequence:
         self._tokens, self._logits = tokens[: snapshot.place.start], snapshot.logits
         self.restored = snapshot.place.start
         if snapshot.unfinished is not None:
-            self._running, self._stage = Pass.resume(runtime.model, self._layers, snapshot), name
+            self._running, self._stages[False] = Pass.resume(runtime.model, self._layers, snapshot), name
             if self._running.width > 1:  # not in the middle of a reply's text
                 say(f"Resuming an interrupted pass after layer {snapshot.place.done} of {len(self._layers)}.")
 
     def _next_pass(self, tokens: tuple[int, ...], marks: Collection[int]) -> Pass:
         """Passes of equal length, as few as memory allows, since each reads the whole spine."""
-        start, longest = len(self._tokens), self._runtime.budget.planner.pass_tokens(len(tokens))
+        start, longest = len(self._tokens), self._runtime.budget.pass_tokens(len(self._tokens))
         passes = -(-(len(tokens) - start) // longest)
         stop = start + -(-(len(tokens) - start) // passes)
         inside = sorted({mark for mark in marks if start < mark < stop})
@@ -139,8 +143,8 @@ class Sequence:
 
     def forget(self) -> None:
         """The state is worthless: save nothing more, and drop what was saved of it in passing."""
-        if self._stage:
-            self._runtime.saved.discard(self._stage)
+        for stage in self._stages.values():
+            self._runtime.saved.discard(stage)
         self._running = self._checked = self._logits = None
 
     def _make_room(self, current: Pass) -> None:
@@ -149,6 +153,10 @@ class Sequence:
         # What this pass will not replace costs nothing more in a snapshot: latents that have room to grow.
         staying = [s.buffer for s in self._layers if isinstance(s, MlaState) and len(s.buffer) >= end]
         self._runtime.saved.trim(planner.saved_bytes - current.snapshots_taken * planner.sizes.recurrent_state, staying)
+        del staying
+        for layer, state in enumerate(self._layers):  # now, or a save inside the pass would hold on to the old ones
+            if isinstance(state, MlaState):
+                self._layers[layer] = self._runtime.model.memory.with_room(state, end)
 
     def _count(self, current: Pass) -> None:
         runtime = self._runtime
@@ -183,6 +191,9 @@ class Sequence:
         else:
             return
         if snapshot.place != self._saved_place:
-            name = self._runtime.saved.save(snapshot, replaces=self._stage)
-            self._stage = name if in_passing else ""
+            finished = snapshot.place.finished
+            outdated = [self._stages.pop(kind) for kind in (False, finished) if kind in self._stages]
+            name = self._runtime.saved.save(snapshot, replaces=outdated)
+            if in_passing:
+                self._stages[finished] = name
             self._saved_at, self._saved_place = time.monotonic(), snapshot.place

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from deltafin.model.state import LayerState, tensors_of
+from deltafin.model.state import KdaState, LayerState, tensors_of
 
 
 @dataclass(frozen=True)
@@ -54,4 +54,5 @@ class Snapshot:
             yield from (self.unfinished.hidden, self.unfinished.blocks)
             for states in self.unfinished.marks.values():
                 for state in states:
-                    yield from tensors_of(state)
+                    if isinstance(state, KdaState):  # a mark's latents are the start of the pass's own
+                        yield from tensors_of(state)

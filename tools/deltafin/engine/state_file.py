@@ -14,7 +14,7 @@ from torch import Tensor
 
 from deltafin.engine.snapshot import Place, Snapshot, Unfinished
 from deltafin.model.model import Model
-from deltafin.model.state import KdaState, LayerState, MlaState
+from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
 MAGIC = b"DFSTATE\n"
 VERSION = 1
@@ -71,7 +71,12 @@ def read(
         return Snapshot(tokens, place, layers, source.fill(np.empty(config.vocab_size, np.float32)))
     width = place.length - place.start
     hidden, blocks = source.new(width, config.hidden_size), source.new(width, header["blocks"], config.hidden_size)
-    marks = {mark: tuple(source.state(n, mark) for n in range(place.done)) for mark in header["marks"]}
+
+    def at_mark(mark: int, layer: int) -> LayerState:
+        whole = layers[layer]
+        return sealed(MlaState(whole.buffer, mark)) if isinstance(whole, MlaState) else source.state(layer, mark)
+
+    marks = {mark: tuple(at_mark(mark, layer) for layer in range(place.done)) for mark in header["marks"]}
     return Snapshot(tokens, place, layers, unfinished=Unfinished(hidden, blocks, marks))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -36,8 +36,10 @@ class StateFolder:
             return []
         return [name for name in listed if not name.startswith(".") and name not in self._deletions]
 
-    def write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: str = "") -> Future[None]:
-        """`replaces` names a file that is deleted once this one is whole."""
+    def write(
+        self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str] = ()
+    ) -> Future[None]:
+        """`replaces` names files that are deleted once this one is whole."""
         return self._later(lambda: self._write(name, nbytes, fill, replaces))
 
     def append(self, name: str, data: bytes) -> None:
@@ -75,20 +77,21 @@ class StateFolder:
 
         return self._writer.submit(guarded)
 
-    def _write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: str) -> None:
+    def _write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str]) -> None:
         if nbytes > self._cap_bytes:
             return self.warn_once("cap", f"a state of {size(nbytes)} is larger than K3_STATE_GB, so it is not saved.")
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._make_room(nbytes, keep=name, first_to_go=replaces)
+        self._make_room(nbytes, keep=name, last_to_go=replaces)
         if shutil.disk_usage(self.path).free < nbytes:
             return self.warn_once("full", f"no room for a saved state in {self.path}; going on without.")
         with atomic_write(self.path / name, private=True) as file:
             fill(file)
-        if replaces and replaces != name:
-            (self.path / replaces).unlink(missing_ok=True)
+        for replaced in replaces:
+            (self.path / replaced).unlink(missing_ok=True)
 
-    def _make_room(self, nbytes: int, keep: str, first_to_go: str) -> None:
-        """Evict the least recently used. Unfinished replies are tiny and cost the most to make, so they go last."""
+    def _make_room(self, nbytes: int, keep: str, last_to_go: Collection[str]) -> None:
+        """Evict the least recently used. Unfinished replies are tiny and cost the most to make, so they go last,
+        after even the files that would be all that is left of this work if the write failed."""
         files = []
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
@@ -97,7 +100,7 @@ class StateFolder:
                     if time.time() - stat.st_mtime > ABANDONED_S:
                         os.unlink(entry.path)
                 elif entry.name.endswith(SUFFIXES) and entry.name != keep and entry.is_file():
-                    rank = (entry.name != first_to_go, entry.name.endswith(".reply"), stat.st_mtime_ns)
+                    rank = (entry.name.endswith(".reply"), entry.name in last_to_go, stat.st_mtime_ns)
                     files.append((rank, entry.name, stat.st_size))
         excess = nbytes + sum(file_bytes for _, _, file_bytes in files) - self._cap_bytes
         for _, name, file_bytes in sorted(files):

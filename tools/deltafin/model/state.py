@@ -69,6 +69,13 @@ class StateMemory:
         weakref.finalize(values, _recycle, self._spare, memory).atexit = False
         return torch.from_numpy(values).view(shape)
 
+    def with_room(self, state: MlaState, positions: int) -> MlaState:
+        if positions <= len(state.buffer):
+            return state
+        larger = self.latents(latent_capacity(positions))
+        larger[: state.length] = state.buffer[: state.length]
+        return MlaState(larger, state.length)
+
     def latents(self, rows: int) -> Tensor:
         width = self._config.kv_rank + self._config.rope_dim
         if rows == 0 or self._backend.device.type != "cpu":
@@ -138,10 +145,7 @@ class MlaCall:
     def attend(self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float) -> Tensor:
         """q [tokens, heads, nope + rope], latent [tokens, kv_rank], rope [tokens, rope] -> [tokens, heads, value]"""
         start, stop = self._start, self._start + len(q)
-        if stop > len(self._buffer):
-            larger = self._memory.latents(latent_capacity(stop))
-            larger[:start] = self._buffer[:start]
-            self._buffer = larger
+        self._buffer = self._memory.with_room(MlaState(self._buffer, start), stop).buffer
         self._buffer[start:stop] = torch.cat([latent, rope], dim=1)
         return self._backend.latent_attention(q, kv_b, self._buffer[:stop], scale)
 

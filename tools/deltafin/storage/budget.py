@@ -104,12 +104,18 @@ class Budget:
         self.plan = planner.plan()
         self._apply(self.plan)
 
+    def pass_tokens(self, start: int) -> int:
+        """The longest pass that may begin after `start` positions. Memory pressure makes it shorter, down to a
+        quarter: below that, reading the spine so often costs more than some paging."""
+        usual = self.planner.pass_tokens(start)
+        return max(usual // 4, min(usual, self.planner.pass_tokens(start, self._withheld_bytes)))
+
     def fit(self, context: int, tokens: int) -> None:
         """Make room for a pass of `tokens` that ends at `context` positions."""
-        after_longer_pass = self.plan.working_bytes
-        self._pass = (context, tokens)
+        before, self._pass = self.plan, (context, tokens)
         self._apply(self.planner.plan(context, tokens, self._withheld_bytes))
-        if self.plan.working_bytes < after_longer_pass:
+        parts = ("working_bytes", "pinned_bytes", "cache_bytes")
+        if any(getattr(self.plan, part) < getattr(before, part) for part in parts):
             release_memory(self._backend)
 
     def after_layer(self) -> None:

@@ -138,10 +138,13 @@ class Planner:
                 f"set it to {fit} or less, or raise K3_RAM_GB."
             )
 
-    def pass_tokens(self, context: int) -> int:
-        """The longest pass that fits when the sequence will reach `context` positions."""
-        lengths = range(1, min(self._settings.pass_tokens or self.max_context, self.max_context) + 1)
-        return max(1, bisect.bisect(lengths, 0, key=lambda tokens: -self._room(context, tokens)))
+    def pass_tokens(self, start: int, spare_bytes: int | None = None) -> int:
+        """The longest pass after `start` positions. By default it spares a little of the budget, so that a later
+        run, whose budget will differ slightly, can resume it."""
+        spare = self.budget_bytes // 50 if spare_bytes is None else spare_bytes
+        lengths = range(1, min(self._settings.pass_tokens or self.max_context, self.max_context - start) + 1)
+        fitting = bisect.bisect(lengths, 0, key=lambda tokens: spare - self._room(start + tokens, tokens))
+        return max(fitting, min(len(lengths), MAX_DRAFT_PASS), 1)
 
     def plan(self, context: int = LATENT_STEP, tokens: int = 1, withheld_bytes: int = 0) -> MemoryPlan:
         """For a pass of `tokens` that ends at `context` positions, leaving `withheld_bytes` of RAM to others."""
@@ -168,7 +171,7 @@ class Planner:
             streamed_bytes=sum(sizes.units) - pinned_bytes,
             cache_slots=cache_slots,
             cache_bytes=cache_slots * sizes.expert_slot,
-            pass_tokens=self.pass_tokens(context),
+            pass_tokens=self.pass_tokens(max(0, context - tokens)),
             max_context=self.max_context,
         )
 
