@@ -109,6 +109,13 @@ def test_drives_that_moved_along_with_the_root_are_found(tmp_path):
     installing.assert_holds_checkpoint(DELTAFIN_ROOT=new / "root")
 
 
+def test_a_spine_folder_that_is_the_root_under_another_name_keeps_its_files(drives, root, hub):
+    root.mkdir()
+    drives[0].symlink_to(root)
+    install(K3_SPINE_DIR=drives[0])
+    installing.assert_holds_checkpoint()
+
+
 def test_two_names_for_one_folder_lose_nothing(drives):
     one, two, _ = drives
     one.mkdir()

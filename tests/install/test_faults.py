@@ -201,3 +201,12 @@ def test_a_size_that_the_header_contradicts_is_refused(hub, tmp_path):
         install()
     hub.serve(support.MINI)  # a failed start pins nothing
     assert set_up(installing.settings(), Order(meta_only=True)).manifest.revision == hub.commit
+
+
+def test_a_passing_refusal_does_not_cost_the_tokenizer(hub, root):
+    hub.fault = lambda request: request.name == "tiktoken.model" and answer(403)(request)
+    with pytest.raises(DeltafinError, match="tiktoken.model"):
+        installing.install("stream")
+    hub.fault = None
+    installing.install("stream")
+    assert (root / "k3-meta" / "tiktoken.model").exists()

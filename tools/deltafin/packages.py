@@ -69,7 +69,7 @@ class Extra:
 EXTRAS = {
     "server": Extra(
         "The server",
-        ("fastapi", "uvicorn", "llguidance"),
+        ("fastapi", "uvicorn", "llguidance", "starlette"),
         ("fastapi", "starlette", "pydantic", "anyio", "uvicorn", "llguidance"),
     ),
     "chat": Extra("Interactive chat", ("prompt_toolkit",), ("prompt_toolkit",)),

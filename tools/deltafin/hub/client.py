@@ -27,6 +27,10 @@ OnBytes = Callable[[int], object]
 class Unavailable(DeltafinError):
     """The source has no such file, or none for this user."""
 
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class RangesIgnored(DeltafinError):
     """The source answers a range with the whole file."""
@@ -143,6 +147,8 @@ class Client:
                 reply = self._transport.request("GET", self.address.url(name))
                 reply.response.close()
             if reply.response.status_code >= 400:
+                if old and reply.response.status_code == 403:  # it served this file before, so this may pass
+                    raise Retry(f"refuses {name} (403)")
                 raise self._refusal(name, reply, "")
             link = _Link(reply.url, self._file(reply), time.time())
             if old:
@@ -233,4 +239,4 @@ class Client:
         elif status in (401, 403):
             fix = "check K3_HF_PATH and HF_TOKEN (a mirror gets the token only when it is named by HF_ENDPOINT)"
         detail = " ".join(filter(None, [str(status), code if code.isalpha() else "", text]))
-        return Unavailable(f"{self.address} does not serve {name} ({detail:.200}); {fix}.")
+        return Unavailable(f"{self.address} does not serve {name} ({detail:.200}); {fix}.", status)

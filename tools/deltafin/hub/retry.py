@@ -17,6 +17,7 @@ FIRST_CONTACT_S = 15.0  # a host that has never answered is more likely mistyped
 MAX_FAULTS = 8  # wrong answers in a row, which waiting will not mend
 _MAX_RATE_LIMIT_S = 330.0  # the Hub's windows last five minutes
 _MAX_PAUSE_S = 10.0
+_MAX_GRACE_S = 900.0
 _NOTICE_INTERVAL_S = 60.0
 
 
@@ -35,6 +36,7 @@ class Patience:
         self._outage_s = outage_s
         self._limited_until = 0.0
         self._noticed_at = -math.inf
+        self._working_since = math.inf
 
     def persist(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = int) -> T:
         """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
@@ -42,7 +44,9 @@ class Patience:
         pause_s = 0.0
         while not cancel.wait(max(pause_s, self._limited_until - time.monotonic())):
             try:
-                return attempt()
+                result = attempt()
+                self._working_since = min(self._working_since, time.monotonic())
+                return result
             except Retry as failure:
                 if progress() > reached:
                     failures, faults, reached, since = 0, 0, progress(), time.monotonic()
@@ -50,7 +54,9 @@ class Patience:
                 faults += not isinstance(failure, Outage | RateLimited)
                 pause_s = min(_MAX_PAUSE_S, 0.025 * 2 ** min(failures, 10)) * random.uniform(0.5, 1)
                 left_s = self._limit_s(failure) - (time.monotonic() - since)
-                if faults >= MAX_FAULTS or left_s <= 0:
+                # A source that has worked for hours is borne with for minutes, and a new one hardly at all.
+                grace_s = min(_MAX_GRACE_S, (since - self._working_since) / 10)
+                if (faults >= MAX_FAULTS and time.monotonic() - since >= grace_s) or left_s <= 0:
                     message = f"{self._host} {failure}; check the network and K3_HF_HOST, then try again."
                     raise GaveUp(message, failure) from None
                 pause_s = min(pause_s, left_s)

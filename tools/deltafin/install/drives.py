@@ -99,6 +99,11 @@ class Drives:
             filesystem.prepare(folder)
             (folder / MARKER).touch()
         former = tuple(each for each in self.former_dirs if self.is_there(each))
+        if not self.new_dirs and (unplugged := set(manifest.former_dirs) - set(former)):
+            raise DeltafinError(
+                f"The volume with {min(unplugged)} is not there, and files were still being moved off it; reconnect "
+                f"it or, to download them again, make that folder with an empty file {MARKER} in it."
+            )
         for folder in set(self.former_dirs) - set(former) if self.new_dirs else ():
             warn(f"{folder} is not there and is no longer asked for, so its files count as missing.")
         manifest.spine_dir, manifest.expert_dirs = self.spine_dir, list(self.expert_dirs)

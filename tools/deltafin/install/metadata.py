@@ -113,8 +113,10 @@ class Metadata:
                 most_bytes = header.MAX_INDEX_BYTES if name == header.INDEX_NAME else _MAX_FILE_BYTES
                 try:
                     self._store(name, fetch_small(self._remote, name, sha256, most_bytes))
-                except Unavailable:
-                    if sha256 or name == header.INDEX_NAME:
+                except Unavailable as refusal:
+                    # A Hub says 404 of a file that it lacks. A plain server, which has no revisions, may say 403.
+                    is_lacking = refusal.status == 404 or self._manifest.revision is None
+                    if sha256 or name == header.INDEX_NAME or not is_lacking:
                         raise
                     absent.append(name)
         if set(absent) & set(CODE_FILES):

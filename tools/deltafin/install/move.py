@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from deltafin.console import progress
 from deltafin.files import atomic_write
-from deltafin.install import filesystem
+from deltafin.install import filesystem, volumes
 from deltafin.install.store import Install
 
 
@@ -29,6 +30,7 @@ def misplaced(install: Install) -> list[tuple[Path, Path]]:
 
 def move_into_place(install: Install) -> None:
     moves = misplaced(install)
+    _require_room(moves)
     for path, folder in progress("Moving files", len(moves), "file", iterable=moves, disable=not moves):
         install.drives.check()
         folder.parent.mkdir(exist_ok=True)
@@ -41,7 +43,23 @@ def move_into_place(install: Install) -> None:
         install.manifest.save(install.settings)
 
 
+def _require_room(moves: list[tuple[Path, Path]]) -> None:
+    """Refuse at once a move that would fill a drive hours later. What leaves a drive makes room on it."""
+    growth: Counter[int] = Counter()
+    folders: dict[int, Path] = {}
+    for path, folder in moves:
+        with contextlib.suppress(FileNotFoundError):
+            stat, drive = path.stat(), volumes.nearest_existing(folder).stat().st_dev
+            growth.update({drive: stat.st_size})
+            growth.subtract({stat.st_dev: stat.st_size})
+            folders[drive] = volumes.nearest_existing(folder)
+    for drive, folder in folders.items():
+        filesystem.require_room(folder, growth[drive])
+
+
 def _move(path: Path, target: Path) -> None:
+    if target.exists() and path.samefile(target):  # one folder, mounted twice
+        return
     try:
         path.replace(target)
     except OSError as error:

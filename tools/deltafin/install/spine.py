@@ -86,8 +86,10 @@ class SpineStore:
             writer = SpineWriter(file, crc32c)
             yield writer
             writer.finish(made_from)
-        for path in self.paths(unit)[1:] + self.paths(unit, DAMAGED):
-            path.unlink()
+        new, *others = self.paths(unit) + self.paths(unit, DAMAGED)
+        for path in others:
+            if path.exists() and not path.samefile(new):  # two of the folders may be one, under two names
+                path.unlink()
 
     def tidy(self) -> None:
         for folder in self.folders:

@@ -137,8 +137,10 @@ class _Verification:
         with in_order(read, spans, DISK_READERS) as results:
             for span, data in zip(spans, results, strict=True):
                 hashing = hashing and data is not None
-                if data is None and span.path.exists():  # otherwise a generation has just evicted it
+                if data is None and span.path.exists():
                     self._report_damage(span.path, f"is damaged in the {span.length:,} bytes from {span.offset:,}")
+                elif data is None and span.path.suffix != f".{experts.CACHED}":  # a generation may evict those
+                    self._report(span.path, "vanished before it was read; check the drive, and verify again")
                 elif data is not None and hashing:
                     digest.update(data)
                 self._findings.bytes_read += span.length
