@@ -66,6 +66,7 @@ class Runtime:
         state_identity = _digest(model_identity, backend.arithmetic, ARITHMETIC_VERSION)
         self.saved = SavedStates(self.model, state_identity, folder, library.crc32c)
         self.trace = Trace(settings.trace_path if settings.trace else None)
+        resources.callback(self.trace.close)
         self.pass_costs = PassCosts()
         self.profile: dict[str, float] = {}  # the last pass's seconds by phase
 

@@ -17,9 +17,16 @@ class Trace:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._run = ""
+        self._descriptor: int | None = None
 
     def begin_run(self) -> None:
+        self.close()  # the file may have been deleted since
         self._run = uuid.uuid4().hex[:12]
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
     def record(self, step: int, position: int, layer: int, chosen: np.ndarray, shares: Tensor) -> None:
         if self._path is None:
@@ -28,19 +35,19 @@ class Trace:
         record = {"step": step, "layer": layer, "ids": chosen.ravel().tolist(), "w": weights}
         record |= {"run": self._run, "k": chosen.shape[1], "position": position}
         try:
-            self._append(self._path, json.dumps(record, separators=(",", ":")).encode() + b"\n")
+            if self._descriptor is None:
+                self._descriptor = _open(self._path)
+            os.write(self._descriptor, json.dumps(record, separators=(",", ":")).encode() + b"\n")
         except OSError as error:
             warn(f"cannot write {self._path} ({error.strerror}); going on without the router trace.")
             self._path = None
 
-    @staticmethod
-    def _append(path: Path, line: bytes) -> None:
-        if not path.parent.is_dir():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)  # routes give the text away in part
-        try:
-            end = os.fstat(descriptor).st_size
-            was_cut = end > 0 and os.pread(descriptor, 1, end - 1) != b"\n"
-            os.write(descriptor, b"\n" + line if was_cut else line)
-        finally:
-            os.close(descriptor)
+
+def _open(path: Path) -> int:
+    """Also ends a last line that a crash has cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)  # routes give the text away in part
+    end = os.fstat(descriptor).st_size
+    if end and os.pread(descriptor, 1, end - 1) != b"\n":
+        os.write(descriptor, b"\n")
+    return descriptor

@@ -6,7 +6,8 @@ they may be strided views, and no operation changes its inputs. One thread owns 
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class Matrix:
     columns: int
     data: Tensor  # uint8 [rows * format.row_bytes(columns)]
     scales: Tensor | None = None  # MXFP4 only: uint8 [rows * columns / 32]
+    memo: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)  # for a backend's use
 
 
 @dataclass(frozen=True, slots=True)

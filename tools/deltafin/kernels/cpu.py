@@ -46,17 +46,17 @@ class CpuBackend(Backend):
         self.context.close()
 
     def matmul(self, x: Tensor, weights: Matrix, out: Tensor | None = None) -> Tensor:
-        rows, columns = weights.rows, weights.columns
-        x, tokens = _rows(x, columns), x.shape[0]
+        rows, tokens = weights.rows, x.shape[0]
+        x, x_stride = _rows(x, tokens, weights.columns)
         if out is None:
-            out = _empty(tokens, rows)
+            out, out_stride = _empty(tokens, rows), rows
         else:
             _check(out, (tokens, rows))
-            if tokens and ((rows > 1 and out.stride(1) != 1) or (tokens > 1 and out.stride(0) < rows)):
+            out_stride, step = out.stride()
+            if tokens and ((rows > 1 and step != 1) or (tokens > 1 and out_stride < rows)):
                 raise ValueError("`out` must be a slice of the columns of a contiguous tensor")
-        matrix = native.FORMAT_CODES[weights.format], *_pointers(weights), rows, columns
-        activations = x.data_ptr(), x.stride(0), tokens
-        _scratch(self._c.df_matmul(self.context.handle, *matrix, *activations, out.data_ptr(), out.stride(0)))
+        activations = x.data_ptr(), x_stride, tokens, out.data_ptr(), out_stride
+        _scratch(self._c.df_matmul(self.context.handle, *_described(weights), *activations))
         return out
 
     def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
@@ -65,9 +65,10 @@ class CpuBackend(Backend):
         width, latent = gate.rows, gate.columns
         if (up.rows, up.columns, down.columns, down.rows) != (width, latent, width, latent):
             raise ValueError("the expert's three matrices do not fit together")
-        x, tokens = _rows(x, latent), x.shape[0]
-        matrices = *_pointers(gate), *_pointers(up), *_pointers(down), width, latent
-        activations = x.data_ptr(), x.stride(0), tokens
+        tokens = x.shape[0]
+        x, x_stride = _rows(x, tokens, latent)
+        matrices = *_described(gate)[1:3], *_described(up)[1:3], *_described(down)[1:3], width, latent
+        activations = x.data_ptr(), x_stride, tokens
         target = _target(out, (tokens, latent))
         _scratch(self._c.df_expert(self.context.handle, *matrices, *activations, situ.beta, situ.linear_beta, target))
 
@@ -150,7 +151,7 @@ class CpuBackend(Backend):
         if kv_b.format is Format.MXFP4 or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
             raise ValueError(f"queries {tuple(q.shape)} and latents {tuple(latents.shape)} do not fit kv_b")
         out = _empty(tokens, heads, value)
-        inputs = q.data_ptr(), native.FORMAT_CODES[kv_b.format], _pointers(kv_b)[0], latents.data_ptr()
+        inputs = q.data_ptr(), *_described(kv_b)[:2], latents.data_ptr()
         sizes = tokens, positions, heads, nope, rope, value, rank
         _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
         return out
@@ -173,10 +174,11 @@ def _dense(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     return x.contiguous()
 
 
-def _rows(x: Tensor, columns: int) -> Tensor:
-    """Like `_dense` for [tokens, columns], but the rows may lie apart."""
-    _check(x, (x.shape[0], columns))
-    return x if x.stride(1) == 1 else x.contiguous()
+def _rows(x: Tensor, tokens: int, columns: int) -> tuple[Tensor, int]:
+    """Like `_dense`, but the rows may lie apart. Also gives how far."""
+    _check(x, (tokens, columns))
+    stride, step = x.stride()
+    return (x, stride) if step == 1 else (x.contiguous(), columns)
 
 
 def _as_rows(x: Tensor) -> tuple[int, int]:
@@ -197,6 +199,14 @@ def _stored(data: Tensor | None, nbytes: int) -> int:
     if data.numel() != nbytes:
         raise ValueError(f"expected {nbytes} bytes of weights, not {data.numel()}")
     return data.data_ptr()
+
+
+def _described(weights: Matrix) -> tuple[int, ...]:
+    """The format's code, two pointers, rows and columns. Checked once: a matrix has just flushed the CPU's caches
+    when the next is asked for, and so every line of Python between them is slow."""
+    if "cpu" not in weights.memo:
+        weights.memo["cpu"] = native.FORMAT_CODES[weights.format], *_pointers(weights), weights.rows, weights.columns
+    return weights.memo["cpu"]
 
 
 def _pointers(weights: Matrix) -> tuple[int, int]:

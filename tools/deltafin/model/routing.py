@@ -1,5 +1,6 @@
 """From the router's choices to the experts' weighted sum, and a guess at the choices before they are made."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -35,18 +36,19 @@ class Routes:
         """Each expert runs once, on all of its tokens, whenever it arrives. Each token's results are then added
         in the router's order, so the order of arrival changes no bit."""
         tokens, k = self.chosen.shape
-        order = np.argsort(self.chosen.ravel(), kind="stable")
-        experts, starts, counts = (a.tolist() for a in np.unique(self.chosen.ravel()[order], True, False, True))
-        rows = {
-            expert: slice(start, start + count) for expert, start, count in zip(experts, starts, counts, strict=True)
-        }
+        order = np.argsort(self.chosen.ravel(), kind="stable")  # of the results' rows: by expert, then by token
+        rows, start = {}, 0
+        for expert, count in Counter(self.chosen.ravel()[order].tolist()).items():
+            rows[expert], start = slice(start, start + count), start + count
         token_of_row = torch.from_numpy(order // k).to(x.device)
         results = x.new_empty(tokens * k, x.shape[1])
         for expert, (gate, up, down) in arrivals:
             with meter("expert matmuls"):
                 own = rows[expert]
-                backend.expert(x if tokens == 1 else x[token_of_row[own]], gate, up, down, situ, results[own])
-        by_token = results[torch.from_numpy(np.argsort(order)).to(x.device)]
+                backend.expert(
+                    x if tokens == 1 else x.index_select(0, token_of_row[own]), gate, up, down, situ, results[own]
+                )
+        by_token = results.index_select(0, torch.from_numpy(np.argsort(order)).to(x.device))
         return backend.weighted_sum(shares, by_token.view(tokens, k, -1))
 
 

@@ -13,7 +13,14 @@ from deltafin.console import memory_size, say, warn
 from deltafin.kernels.backend import Backend
 from deltafin.settings import GIB, Settings
 from deltafin.storage.experts import Experts
-from deltafin.storage.plan import MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
+from deltafin.storage.plan import (
+    MAX_DRAFT_PASS,
+    MemoryPlan,
+    Planner,
+    latent_capacity,
+    machine_budget_bytes,
+    paging_margin_bytes,
+)
 from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
@@ -112,8 +119,11 @@ class Budget:
 
     def fit(self, context: int, tokens: int) -> None:
         """Make room for a pass of `tokens` that ends at `context` positions."""
-        before, self._pass = self.plan, (context, tokens)
-        self._apply(self.planner.plan(context, tokens, self._withheld_bytes))
+        needs = (latent_capacity(context), max(tokens, MAX_DRAFT_PASS))  # the same for hundreds of tokens on end
+        if needs == self._pass:
+            return
+        before, self._pass = self.plan, needs
+        self._apply(self.planner.plan(*needs, self._withheld_bytes))
         parts = ("working_bytes", "pinned_bytes", "cache_bytes")
         if any(getattr(self.plan, part) < getattr(before, part) for part in parts):
             release_memory(self._backend)

@@ -203,7 +203,9 @@ class Planner:
     def _sequence_bytes(self, context: int, tokens: int) -> int:
         sizes, tokens = self.sizes, max(tokens, MAX_DRAFT_PASS)
         activations = tokens * sizes.token * 5 // 4  # a quarter more for the allocator's gaps
-        scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * context))
+        scratch = min(
+            256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * latent_capacity(context))
+        )
         in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
         return self._state_bytes(context) + sizes.draft_record + activations + scratch + in_transit
 

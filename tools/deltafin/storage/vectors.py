@@ -38,7 +38,7 @@ class Embedding:
         table = self._table
         block_of, row_of = np.divmod(np.asarray(token_ids), table.block_rows)
         out = np.empty((len(token_ids), table.spec.shape[1]), np.float32)
-        for index in np.unique(block_of).tolist():
+        for index in set(block_of.tolist()):
             rows = self._reader.read(table.block(index).span, self._buffer).reshape(-1, table.row_bytes)
             out[block_of == index] = _widen(rows[row_of[block_of == index]], table.format)
         return out
