@@ -51,7 +51,7 @@ def measure_prefetch(bench: Workbench) -> Findings:
     Their spine is pinned and their experts come from the drive, since only then is the drive ever idle.
     """
     runs: dict[str, list[Run]] = {"on": [], "off": []}
-    pinned = functools.partial(streaming, bench, pin_layers=None)
+    pinned = functools.partial(streaming, bench, pin_layers=None, state_gb=0)  # or they would share replies
     with pinned(prefetch=True) as on, pinned(prefetch=False) as off:
         for done in bench.sizes.rounds("Prefetch", 35):
             prompt, turns = bench.prompt(1), [("on", on), ("off", off)]

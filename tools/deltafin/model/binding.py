@@ -63,15 +63,9 @@ class Template:
                 vars(owner)[attribute] = leaves.RouterWeight(site, spec.key)
             elif spec.role is Role.VECTOR:
                 self._vector_owners[spec.key] = (owner, attribute)
-        activation = leaves.Activation(site, Situ(config.situ_beta, config.situ_linear_beta))
-        if layer not in config.moe_layers:
-            module.set_submodule("mlp.act_fn", activation)
-            return
-        block: Any = module.get_submodule("block_sparse_moe")
-        block.shared_experts.act_fn = activation
-        block.shared_experts = mixture = leaves.Mixture(site, block.shared_experts)
-        block.moe_infer = mixture.moe_infer
-        block.gate.register_forward_hook(mixture.on_routed)
+        self._attach_feed_forward(config, layer)
+        for part in module.modules():  # where Python finds a child at once, and not through Module.__getattr__
+            vars(part).update(part._modules)
 
     def run(
         self, layer: int, weights: LayerWeights, call: LayerCall, hidden: Tensor, blocks: Tensor
@@ -88,9 +82,22 @@ class Template:
             del self._site.weights, self._site.call
         return hidden[0], blocks
 
+    def _attach_feed_forward(self, config: ModelConfig, layer: int) -> None:
+        activation = leaves.Activation(self._site, Situ(config.situ_beta, config.situ_linear_beta))
+        if layer not in config.moe_layers:
+            self.module.set_submodule("mlp.act_fn", activation)
+            return
+        block: Any = self.module.get_submodule("block_sparse_moe")
+        block.shared_experts.act_fn = activation
+        block.shared_experts = mixture = leaves.Mixture(self._site, block.shared_experts)
+        block.moe_infer = mixture.moe_infer
+        block.gate.register_forward_hook(mixture.on_routed)
+
     def _leaf(self, config: ModelConfig, spec: layout.TensorSpec, path: str) -> nn.Module | None:
         if path.endswith("kv_b_proj"):
             return leaves.LatentKeysAndValues(self._site, spec.key, config.nope_dim + config.value_dim)
+        if path.endswith("o_norm"):
+            return leaves.GatedNorm(self._site, config.norm_eps)
         if path.endswith("_conv1d"):
             return leaves.Convolution(self._site, "qkv".index(path.removesuffix("_conv1d")[-1]))
         return leaves.Linear(self._site, spec.key) if spec.role is Role.MATRIX else None

@@ -58,8 +58,8 @@ class Mlp(_Part):
 
 class DeltaAttention(_Part):
     def __init__(self, site: Site, config: ModelConfig) -> None:
-        super().__init__(site, "q_proj k_proj v_proj q_conv1d k_conv1d v_conv1d f_a_proj f_b_proj b_proj g_proj o_proj")
-        self.o_norm = Norm(site, config.norm_eps)
+        filters = "q_conv1d k_conv1d v_conv1d"
+        super().__init__(site, f"q_proj k_proj v_proj {filters} f_a_proj f_b_proj b_proj g_proj o_norm o_proj")
         self.config = config
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class DeltaAttention(_Part):
         v = self.v_conv1d(self.v_proj(x))[0].view(by_head)
         decay = self.f_b_proj(self.f_a_proj(x)).view(by_head)
         out = recur(self.site, (q, k, v, decay, self.b_proj(x)), self.A_log, self.dt_bias, self.config.gate_lower_bound)
-        return self.o_proj(self.o_norm(out).flatten(2) * self.site.backend.sigmoid(self.g_proj(x)))
+        return self.o_proj(self.o_norm(out, self.g_proj(x).view(by_head)).flatten(2))
 
 
 class LatentAttention(_Part):

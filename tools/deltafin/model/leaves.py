@@ -5,7 +5,7 @@ Both layer classes get the same leaves. A leaf holds no weights: it asks its `Si
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -61,13 +61,22 @@ def ours(method: Callable[..., T]) -> Callable[..., T]:
     return run
 
 
-class Linear(nn.Module):
-    def __init__(self, site: Site, key: str) -> None:
+class Leaf(nn.Module):
+    def __init__(self, site: Site) -> None:
         super().__init__()
         self.site = site
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Skips torch's hooks, and the mode, as `ours` does."""
+        with torch._C.DisableTorchFunction():
+            return self.forward(*arguments, **keywords)
+
+
+class Linear(Leaf):
+    def __init__(self, site: Site, key: str) -> None:
+        super().__init__(site)
         self.key = key
 
-    @ours
     def forward(self, x: Tensor) -> Tensor:
         return self.site.weights.matmul(x.reshape(-1, x.shape[-1]), self.key).view(*x.shape[:-1], -1)
 
@@ -76,7 +85,7 @@ class RouterWeight:
     """Stands where the router's `weight` tensor would be, for `F.linear` to be redirected to."""
 
     def __init__(self, site: Site, key: str) -> None:
-        self.multiply = Linear(site, key).forward
+        self.multiply = Linear(site, key)
 
     def type(self, dtype: torch.dtype) -> "RouterWeight":
         return self
@@ -96,7 +105,6 @@ class LatentKeysAndValues(Linear):
         super().__init__(site, key)
         self.head_width = head_width
 
-    @ours
     def forward(self, x: Tensor) -> Tensor:
         self.latent = x[0]
         return x.new_zeros(*x.shape[:-1], self.head_width)  # one blank head, for the caller to reshape
@@ -113,17 +121,15 @@ class LatentKeysAndValues(Linear):
         return out
 
 
-class Convolution(nn.Module):
+class Convolution(Leaf):
     """In place of fla's `ShortConvolution`. The history lives in the layer's state, not in `cache`."""
 
     weight: Tensor
 
     def __init__(self, site: Site, which: int) -> None:
-        super().__init__()
-        self.site = site
+        super().__init__(site)
         self.which = which
 
-    @ours
     def forward(self, x: Tensor, **unused: object) -> tuple[Tensor, None]:
         with self.site.meter("attention"):
             return self.site.kda.convolve(self.which, x[0], self.weight)[None], None
@@ -136,25 +142,35 @@ def recur(site: Site, inputs: tuple[Tensor, ...], a_log: Tensor, dt_bias: Tensor
         return site.kda.recur([x[0] for x in inputs], a_log, dt_bias, lower_bound)[None]
 
 
-class Activation(nn.Module):
+class GatedNorm(Leaf):
+    """In place of fla's `FusedRMSNormGated`."""
+
+    weight: Tensor
+
+    def __init__(self, site: Site, eps: float) -> None:
+        super().__init__(site)
+        self.eps = eps
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.site.backend.rms_norm(x, self.weight, self.eps).mul_(self.site.backend.sigmoid(gate))
+
+
+class Activation(Leaf):
     def __init__(self, site: Site, situ: Situ) -> None:
-        super().__init__()
-        self.site = site
+        super().__init__(site)
         self.situ = situ
 
-    @ours
     def forward(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return self.site.backend.situ(gate, up, self.situ)
 
 
-class Mixture(nn.Module):
+class Mixture(Leaf):
     """In place of a MoE block's `moe_infer` and `shared_experts`, to reorder them: the routed experts start to load
     when the router returns, and the shared expert runs before they are waited for."""
 
     def __init__(self, site: Site, shared: nn.Module) -> None:
-        super().__init__()
-        self.site = site
+        super().__init__(site)
         self.shared = shared
 
     @ours

@@ -158,10 +158,10 @@ class FixedOrder(TorchFunctionMode):
     def _sum(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         if dim != -1:
             return x.sum(dim, keepdim)
-        return self._backend.row_sum(x)[..., None] if keepdim else self._backend.row_sum(x)
+        return self._backend.row_sum(x).unsqueeze_(-1) if keepdim else self._backend.row_sum(x)
 
     def _mean(self, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-        return self._sum(x, dim, keepdim) / x.shape[-1] if dim == -1 else x.mean(dim, keepdim)
+        return self._sum(x, dim, keepdim).div_(x.shape[-1]) if dim == -1 else x.mean(dim, keepdim)
 
     def _softmax(self, x: Tensor, dim: int) -> Tensor:
         return self._backend.softmax(x) if dim == -1 else x.softmax(dim)

@@ -42,12 +42,11 @@ class Routes:
             rows[expert], start = slice(start, start + count), start + count
         token_of_row = torch.from_numpy(order // k).to(x.device)
         results = x.new_empty(tokens * k, x.shape[1])
-        for expert, (gate, up, down) in arrivals:
-            with meter("expert matmuls"):
+        with meter("expert matmuls"):
+            for expert, (gate, up, down) in arrivals:
                 own = rows[expert]
-                backend.expert(
-                    x if tokens == 1 else x.index_select(0, token_of_row[own]), gate, up, down, situ, results[own]
-                )
+                inputs = x if tokens == 1 else x.index_select(0, token_of_row[own])
+                backend.expert(inputs, gate, up, down, situ, results[own])
         by_token = results.index_select(0, torch.from_numpy(np.argsort(order)).to(x.device))
         return backend.weighted_sum(shares, by_token.view(tokens, k, -1))
 

@@ -13,10 +13,11 @@ import numpy as np
 from deltafin.checkpoint.weights import Span
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
-from deltafin.host import ALIGNMENT
+from deltafin.host import ALIGNMENT, ON_MAC
 
 F_RDAHEAD, F_NOCACHE = 45, 48  # macOS only
-PIECE_BYTES = 8 << 20  # of one system call; macOS refuses a read above 2 GiB, and is fastest at 1 to 8 MB
+# Of one system call. macOS refuses a read above 2 GiB, and is fastest at 1 to 8 MB. Linux takes a whole block.
+PIECE_BYTES = 8 << 20 if ON_MAC else 32 << 20
 POLITE_PIECE_BYTES = 1 << 20  # of a read that must be able to step aside
 
 
