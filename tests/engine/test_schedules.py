@@ -13,6 +13,7 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
+from deltafin.model.routing import Predictor
 from deltafin.storage.drive import Drive
 from deltafin.storage.jobs import Priority
 from deltafin.storage.meter import PHASES
@@ -107,9 +108,16 @@ def test_layers_of_one_shape_share_a_template(templates, count):
 def test_prefetch_guesses_experts_for_pinned_layers(prefetch, submitted):
     with open_engine(prefetch=prefetch, cache_experts=False) as engine:
         assert_equals_cold_run(generate(engine, prompt(), 6), prompt())
-        submitted.clear()
-        generate(engine, prompt("len5"), 6)
     assert any(priority is Priority.GUESS for _, priority in submitted) == prefetch
+
+
+@pytest.mark.parametrize("with_guesses_s", [0.9, 1.1])
+def test_guessing_is_kept_only_while_it_measures_as_a_gain(with_guesses_s):
+    predictor, active = Predictor(None, 16), []
+    for _ in range(256):
+        active.append(predictor.active)
+        predictor.timed(with_guesses_s if predictor.active else 1.0)
+    assert sum(active) == (248 if with_guesses_s < 1 else 8)
 
 
 def test_profile_prints_each_pass_by_phase(capsys):

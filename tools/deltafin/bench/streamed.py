@@ -53,7 +53,7 @@ def measure_prefetch(bench: Workbench) -> Findings:
     runs: dict[str, list[Run]] = {"on": [], "off": []}
     pinned = functools.partial(streaming, bench, pin_layers=None, state_gb=0)  # or they would share replies
     with pinned(prefetch=True) as on, pinned(prefetch=False) as off:
-        for done in bench.sizes.rounds("Prefetch", 35):
+        for done in bench.sizes.rounds("Prefetch", 25):
             prompt, turns = bench.prompt(1), [("on", on), ("off", off)]
             for name, runner in turns[:: -1 if done % 2 else 1]:
                 runs[name].append(runner.decode(prompt, bench.sizes.streamed_tokens))

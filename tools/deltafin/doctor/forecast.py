@@ -104,6 +104,9 @@ def _prompt_seconds(case: Case, machine: Machine, tokens: int) -> float:
     passes = -(-tokens // case.plan.pass_tokens)
     length = -(-tokens // passes)
     seconds = _pass_seconds(case, machine, length, case.spine_bytes, 0.0)  # no layer has been loaded yet
+    if machine.compute is not None:  # so those that stay are copied into fresh memory on the way
+        plan = make_plan(case.config, case.spine, case.settings, length, length)
+        seconds += plan.pinned_bytes * machine.compute.first_touch_s
     if passes > 1:
         plan = make_plan(case.config, case.spine, case.settings, tokens, length)
         seconds += (passes - 1) * _pass_seconds(case, machine, length, plan.streamed_bytes, 0.0)

@@ -34,7 +34,7 @@ SCRATCH_PREFIX = ".deltafin-doctor-"
 
 MANY_TOKENS = 64
 ROWS, COLUMNS = 3072, 7168  # about one block of the spine
-WEIGHT_BYTES = 256 << 20  # more than a CPU's caches hold
+WEIGHT_BYTES = 512 << 20  # more than a CPU's caches hold
 TIMING_S = 0.15
 
 
@@ -50,6 +50,7 @@ class ComputeRate:
     threads: int
     one_token_s: dict[str, float]  # for each byte of weights, by format
     many_tokens_s: dict[str, float]  # the same for MANY_TOKENS at once
+    first_touch_s: float = 0.0  # for each byte of fresh memory, which a virtual machine is slow to hand over
 
     def seconds(self, stored_as: Format, nbytes: float, tokens: float) -> float:
         one, many = self.one_token_s[stored_as.value], self.many_tokens_s[stored_as.value]
@@ -106,7 +107,9 @@ def scratch_spans(folder: Path, library: native.Library | None) -> Iterator[list
 
 def compute_rate(library: native.Library, settings: Settings) -> ComputeRate:
     weights = host.aligned_buffer(WEIGHT_BYTES)
+    start = time.perf_counter()
     weights.fill(0x3C)  # an ordinary number in every format
+    first_touch_s = (time.perf_counter() - start) / WEIGHT_BYTES
     scales = np.full(ROWS * COLUMNS // MXFP4_GROUP, 0x7C, np.uint8)
     x, out = np.ones((MANY_TOKENS, COLUMNS), np.float32), np.zeros((MANY_TOKENS, ROWS), np.float32)
 
@@ -126,7 +129,7 @@ def compute_rate(library: native.Library, settings: Settings) -> ComputeRate:
     threads = settings.threads or host.default_threads()
     with contextlib.closing(native.Context(library, settings.kernel, threads)) as context:
         one, many = ({f.value: seconds_per_byte(f, tokens) for f in native.FORMAT_CODES} for tokens in (1, MANY_TOKENS))
-        return ComputeRate(context.threads, one, many)
+        return ComputeRate(context.threads, one, many, first_touch_s)
 
 
 def _median_seconds(work: Callable[[], None]) -> float:

@@ -49,6 +49,7 @@ class PassCosts:
     """What a wider pass costs on this machine: it shares the spine, but reads more experts."""
 
     ASSUMED = 0.2  # until measured
+    LEAST = 0.05  # a position has experts of its own, so less than this is noise
 
     def __init__(self) -> None:
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)
@@ -64,7 +65,7 @@ class PassCosts:
         for narrow, wide in itertools.combinations(widths, 2):
             extra = max(0.0, (seconds[wide] - seconds[narrow]) / (wide - narrow))
             shares.append(extra / max(seconds[narrow] - extra * (narrow - 1), extra, 1e-9))
-        return statistics.median_low(shares)
+        return max(self.LEAST, statistics.median_low(shares))
 
 
 class Pacer:
@@ -102,7 +103,7 @@ class Pacer:
         self._tallies[self._proposal.confidence] = (hits, trials)
 
     def _tally(self) -> tuple[float, float]:
-        return self._tallies.get(self._proposal.confidence, (self._proposal.confidence / 2, 0.5))
+        return self._tallies.get(self._proposal.confidence, (self._proposal.confidence / 4, 0.25))
 
     def _best_count(self, most: int) -> int:
         hits, trials = self._tally()

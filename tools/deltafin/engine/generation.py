@@ -138,7 +138,7 @@ class Generation:
             draft = self._draft(came=self._ids[-1 - index :])
             began = time.perf_counter()
             logits = self._sequence.step(self._ids[-1], draft)
-            self._runtime.pass_costs.record(len(logits), time.perf_counter() - began)
+            self._runtime.record_pass(len(logits), time.perf_counter() - began)
             self.stats.drafted += len(draft)
 
     def _draft(self, came: list[int]) -> list[int]:

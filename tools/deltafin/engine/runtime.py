@@ -70,6 +70,12 @@ class Runtime:
         self.pass_costs = PassCosts()
         self.profile: dict[str, float] = {}  # the last pass's seconds by phase
 
+    def record_pass(self, width: int, seconds: float) -> None:
+        """Drafts and prefetching each go by what decode passes really cost."""
+        self.pass_costs.record(width, seconds)
+        if width == 1 and self.model.predictor is not None:
+            self.model.predictor.timed(seconds)
+
     def announce(self) -> None:
         config, plan = self.weights.config, self.budget.plan
         pinned = sum(unit < config.layers for unit in plan.pinned_units + plan.host_units)

@@ -1,5 +1,6 @@
 """From the router's choices to the experts' weighted sum, and a guess at the choices before they are made."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 
@@ -55,10 +56,12 @@ class Predictor:
     """Guesses a layer's experts by running its router on the input of the router before it.
 
     That works at most layers and hardly at all at some, so each layer's guesses are scored, and are acted on only
-    while they are right often enough to be worth their reads.
+    while they are right often enough to be worth their reads. Even good guesses can lose where reading takes the
+    processor's time, so now and then passes are timed with and without them, and the faster way is kept.
     """
 
     LEAST_HIT_RATE = 0.2
+    TRIAL_PASSES, TRIAL_EVERY = 8, 128
 
     def __init__(self, backend: Backend, count: int) -> None:
         self._backend = backend
@@ -66,9 +69,24 @@ class Predictor:
         self._last_input: Tensor | None = None
         self._guesses: list[int] = []
         self._hit_rate: dict[int, float] = {}
+        self._passes = 0
+        self._seconds: dict[bool, list[float]] = {}
+        self.active = True
+
+    def timed(self, seconds: float) -> None:
+        """A one-token pass took so long."""
+        turn = self._passes % self.TRIAL_EVERY
+        self._passes += 1
+        if turn == 0:
+            self._seconds = {True: [], False: []}
+        if turn < self.TRIAL_PASSES:
+            self._seconds[self.active].append(seconds)
+            self.active = not self.active
+        if turn == self.TRIAL_PASSES - 1:
+            self.active = statistics.median(self._seconds[True]) < statistics.median(self._seconds[False])
 
     def guess(self, layer: int, router: Matrix, bias: Tensor) -> list[int]:
-        if self._last_input is None:
+        if self._last_input is None or not self.active:
             return []
         scores = self._backend.sigmoid(self._backend.matmul(self._last_input, router))[0] + bias
         self._guesses = np.argsort(-scores.cpu().numpy())[: self._count].tolist()
