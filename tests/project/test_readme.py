@@ -1,0 +1,115 @@
+"""The README's commands work as written, and the manual's links lead somewhere."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from installing import Hub
+from serving import MODEL, user, wait_for
+from support import DEMO, REPO, TOOLS
+
+PAGES = [*REPO.glob("README*.md"), *REPO.glob("docs/*.md")]
+
+
+def command_blocks(page="README.md"):
+    blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
+    return [[re.sub(r"\s+#.*", "", line) for line in block.splitlines()] for block in blocks]
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """The project's files, with a ./venv that is this test run's Python."""
+    folder = tmp_path / "deltafin"
+    shutil.copytree(TOOLS, folder / "tools", ignore=shutil.ignore_patterns("*.dylib", "*.so"))
+    (folder / "venv" / "bin").mkdir(parents=True)
+    (folder / "venv" / "bin" / "python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    (folder / "venv" / "bin" / "python").chmod(0o755)
+    monkeypatch.setenv("K3_MODELING", "builtin")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def shell(line):
+    result = subprocess.run(["sh", "-c", line], capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600)
+    assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def recipe(make_line):
+    """What make would run once ./venv is set up. test_make.py covers the set-up."""
+    lines = shell(f"{make_line} --dry-run --no-print-directory -f {shlex.quote(str(REPO / 'Makefile'))}").splitlines()
+    return [line for line in lines if "make_venv.sh" not in line]
+
+
+def test_make_demo_answers_and_make_test_is_what_ci_runs(checkout):
+    demo, test = command_blocks()[0]
+    (question,) = recipe(demo)
+    assert "Titan, Rhea and Iapetus" in shell(question)
+    assert "pytest" in recipe(test)[0] and f"\n{test}\n" in (REPO / ".ci" / "run").read_text()
+
+
+def test_the_real_install_works_with_the_toy_as_its_source(checkout, tmp_path, monkeypatch):
+    leave_free = " --min-free-gb 0" if shutil.disk_usage(tmp_path).free < 101e9 else ""  # the default is 100 GB
+    export, doctor, setup, convert, run, serve = command_blocks()[1]
+    monkeypatch.delenv("DELTAFIN_ROOT")
+    monkeypatch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with contextlib.closing(Hub(DEMO)) as hub:
+        monkeypatch.setenv("K3_HF_HOST", hub.url)
+        shell(f"{export} && {setup}{leave_free} && {convert}")
+    assert "token" in shell(f"{export} && {doctor}")
+    assert "Titan, Rhea and Iapetus" in shell(f"{export} && {run}")
+    assert (tmp_path / "k3" / "k3-resident-int8").is_dir()
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log = tmp_path / "server.log"
+    line = f"{export} && exec {serve.replace('8000', str(port))}"
+    with open(log, "w") as output, subprocess.Popen(["sh", "-c", line], stderr=output) as server:
+        try:
+            wait_for(lambda: server.poll() is not None or "Ready" in log.read_text())
+            with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none") as client:
+                assert (
+                    "toy"
+                    in client.chat.completions.create(model=MODEL, messages=user("Hello!")).choices[0].message.content
+                )
+        finally:
+            server.send_signal(signal.SIGTERM)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_the_manual_install_is_enough_to_run_the_demo(checkout, monkeypatch):
+    shutil.rmtree(checkout / "venv")
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(REPO / "constraints.txt"))
+    for line in command_blocks()[2]:
+        shell(line)
+    assert "Paris" in shell("CC=false ./venv/bin/python tools/kimi_run.py --demo")
+
+
+def test_the_japanese_readme_has_the_same_commands_links_and_figures():
+    english, japanese = ((REPO / name).read_text() for name in ("README.md", "README.ja.md"))
+    assert command_blocks("README.ja.md") == command_blocks()
+    for pattern in (r"\]\(((?!README)[^)]+)\)", r"[0-9]+\.[0-9]+"):
+        assert set(re.findall(pattern, japanese)) == set(re.findall(pattern, english))
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in (REPO / "README.md").read_text() for page in REPO.glob("docs/*.md"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings], anchor
