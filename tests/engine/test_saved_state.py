@@ -11,7 +11,7 @@ import pytest
 from deltafin.engine import runtime, sequence
 from deltafin.engine.request import Request, Sampling
 from engines import assert_equals_cold_run, cold_run, generate, interrupt, open_engine, prompt
-from support import LAYER_CLASSES, MINI, script_command
+from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_tensors, script_command
 
 LONG = prompt("len70")
 
@@ -237,3 +237,16 @@ def test_a_folder_that_cannot_be_written_costs_a_warning_only(root, capsys):
         assert_equals_cold_run(generate(engine, prompt(), 3), prompt())
     warnings = capsys.readouterr().err
     assert warnings.count("cannot save state") == 1 and warnings.count("without the router trace") == 1
+
+
+def test_files_of_format_1_still_open(root, monkeypatch, capsys):
+    """A finished snapshot, one inside a pass, and a journal. Never make them again: migrate them."""
+    monkeypatch.setattr(runtime, "_digest", lambda *parts: "0" * 32)  # a real identity depends on the files' inodes
+    shutil.copytree(MINI.parent / "state-v1", root / "k3-state")
+    layers, request = [], Request(prompt("len5"), 4, Sampling(1.5), top_logprobs=1)
+    with open_engine() as engine:
+        reply = list(engine.generate(request, on_progress=lambda progress: layers.append(progress.layer)))
+        _, logits, again = generate(engine, prompt("len5"), 1)
+    assert [token.id for token in reply[:3]] == [473, 558, 116] and layers == [4, 5, 6, 7, 8, 9]
+    assert again.stats.passes == 0 and np.abs(logits - golden_tensors()["len5.logits"][4]).max() < LOGIT_TOLERANCE
+    assert "warning" not in capsys.readouterr().err
