@@ -125,3 +125,22 @@ def test_two_names_for_one_folder_lose_nothing(drives):
     install(None, K3_SPINE_DIR=two)
     assert len(expert_files(one)) == 192
     installing.assert_holds_checkpoint()
+
+
+def test_a_drive_that_vanishes_in_the_middle_of_a_move_is_named(drives, monkeypatch):
+    old, new, away = drives
+    install(K3_EXPERT_DIRS=old)
+
+    def interrupted(*paths):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("deltafin.install.move._move", interrupted)
+        install(K3_EXPERT_DIRS=new)
+    old.rename(away)
+    with pytest.raises(DeltafinError, match="still being moved"):
+        install(None)
+    assert not expert_files(new)
+    away.rename(old)
+    install(None)
+    installing.assert_holds_checkpoint()
