@@ -9,8 +9,12 @@ import pytest
 import installing
 import support
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.engine.engine import Engine
+from deltafin.engine.request import Request
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.install import cache, filesystem
+from deltafin.install.source import open_weights
+from deltafin.settings import Settings
 from installing import expert_files, fetch_expert, given_install, install, weights
 
 EXPERT_BYTES = 9792
@@ -132,13 +136,13 @@ def test_offline_with_an_expert_missing_keeps_the_text_so_far():
     assert start and result.stdout.startswith(start)
 
 
-def test_cancelling_does_not_wait_for_a_silent_socket(hub):
+def test_cancelling_and_closing_do_not_wait_for_a_silent_socket(hub):
     given_install("stream")
-    cancel, released = threading.Event(), threading.Event()
+    cancel, released, settings = threading.Event(), threading.Event(), Settings.from_env()
     hub.fault = lambda request: cancel.set() or released.wait(60)
-    with weights() as opened, pytest.raises(Cancelled):
-        fetch_expert(opened, 1, 0, cancel)
-    assert len(hub.seen) and not released.is_set()
+    with Engine(open_weights(settings), settings) as engine, pytest.raises(Cancelled):
+        list(engine.generate(Request([1, 2, 3], 1), cancel))
+    assert any(thread.name == "deltafin-fetch" for thread in threading.enumerate())  # it is still listening
     released.set()
 
 

@@ -30,9 +30,21 @@ def aligned_buffer(nbytes: int) -> np.ndarray:
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Advice for a part splits a mapping, and Linux limits their number. Wholly advised neighbours merge into one.
+        part = (start, nbytes - nbytes % HUGE_PAGE) if nbytes % HUGE_PAGE else ()
         with contextlib.suppress(OSError):  # a kernel built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE, *part)
     return whole[start : start + nbytes]
+
+
+def most_mappings() -> int:
+    """How many mappings the system allows a process. At the limit not even a thread can start."""
+    return int(_read(Path("/proc/sys/vm/max_map_count")) or sys.maxsize)
+
+
+def release_pages(buffer: np.ndarray) -> None:
+    """Give an aligned part of a buffer back to the system while the rest of its mapping stays in use."""
+    _libc().madvise(ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes), mmap.MADV_DONTNEED)
 
 
 def default_threads() -> int:

@@ -82,7 +82,8 @@ class Weights(ABC):
     def fetch_expert(self, layer: int, expert: int, into: memoryview, cancel: threading.Event) -> None:
         """Fill `into` with an expert that is not on disk, or whose file has just gone.
 
-        The loader calls this from several threads at once. Raises Cancelled soon after `cancel` is set.
+        The loader calls this from several threads at once. Once `cancel` is set it raises Cancelled, at the latest
+        when a silent connection times out.
         """
         raise DeltafinError(f"The file with expert {expert} of layer {layer} has gone; {self.repair}.")
 

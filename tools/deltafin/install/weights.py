@@ -1,19 +1,16 @@
 """An install as the engine sees it. Experts that are not on disk are fetched from the install's source."""
 
-import concurrent.futures
 import contextlib
 import threading
 from functools import cached_property
 
 from tqdm import tqdm
 
-from deltafin import host
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.console import progress, size
-from deltafin.errors import Cancelled, DeltafinError
+from deltafin.errors import DeltafinError
 from deltafin.install import experts, records
 from deltafin.install.cache import ExpertCache
-from deltafin.install.pipeline import in_background
 from deltafin.install.plan import download_time
 from deltafin.install.remote import Remote
 from deltafin.install.spine import checksum_digest
@@ -57,12 +54,8 @@ class InstalledWeights(Weights):
         if isinstance(self._install, AdoptedInstall):
             self._install.check_folder()
             return super().fetch_expert(layer, expert, into, cancel)
-        # On a thread and in a buffer of its own, so that a cancelled caller need not wait for a silent socket.
-        future = in_background(lambda: self._obtain(layer, expert, cancel))
-        while not concurrent.futures.wait([future], timeout=0.05).done:
-            if cancel.is_set():
-                raise Cancelled
-        into.cast("B")[:] = future.result()
+        if not self._read_if_arrived(layer, expert, into):
+            self._download(layer, expert, into, cancel)
 
     def notices(self) -> list[str]:
         missing, total = sum(self._missing_at_start), self.config.experts * len(self.config.moe_layers)
@@ -118,13 +111,10 @@ class InstalledWeights(Weights):
             raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
         return "bf16", bf16
 
-    def _obtain(self, layer: int, expert: int, cancel: threading.Event) -> memoryview:
+    def _download(self, layer: int, expert: int, data: memoryview, cancel: threading.Event) -> None:
         install = self._install
-        if (data := self._read_if_arrived(layer, expert)) is not None:
-            return data
         install.drives.check()
         shard = install.shard_of_layer[layer]
-        data = host.aligned_buffer(install.experts.expert_bytes).data
         with self._remote_lock:
             remote = self._remote = self._remote or Remote(install.settings, install.manifest, OUTAGE_S)
         self._meter.start(layer, len(data))
@@ -137,17 +127,17 @@ class InstalledWeights(Weights):
         finally:
             self._meter.stop()
         self._cache.add(layer, expert, data)
-        return data
 
-    def _read_if_arrived(self, layer: int, expert: int) -> memoryview | None:
+    def _read_if_arrived(self, layer: int, expert: int, into: memoryview) -> bool:
         """Another process may have fetched, renamed or moved it since the layer was listed."""
         store = self._install.experts
         if file := store.listing(layer).get(expert):
             with contextlib.suppress(OSError):
                 data = file.path.read_bytes()
                 if len(data) == store.expert_bytes and self._install.crc32c(data) == file.crc32c:
-                    return memoryview(data)
-        return None
+                    into[:] = data
+                    return True
+        return False
 
 
 def _require_usable(install: Install) -> None:

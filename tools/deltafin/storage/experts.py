@@ -122,7 +122,7 @@ class Experts:
             self._drop(expert)
 
     def close(self) -> None:
-        self._downloads.close()
+        self._downloads.close(wait=False)  # a silent socket must not hold up the exit
 
     def _turn_to(self, layer: int) -> None:
         if layer != self._layer:

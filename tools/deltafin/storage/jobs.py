@@ -96,13 +96,13 @@ class JobQueue:
                     raise Cancelled
                 self._changed.wait(POLL_S)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         for job in self._waiting + self._running:
             self.drop(job)
         with self._work:
             self._closed = True
             self._work.notify_all()
-        for thread in self._threads:
+        for thread in self._threads if wait else ():
             thread.join()
 
     def _busy(self) -> bool:
