@@ -1,6 +1,7 @@
 """Every test gets its own DELTAFIN_ROOT and none of the developer's settings, except K3_CODE_DIR."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,10 @@ for name in list(os.environ):
     if (name.startswith(("K3_", "HF_")) and name != "K3_CODE_DIR") or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ["K3_DEV"] = "cpu"
+
+# A job that a script starts in the background inherits an ignored SIGINT, and would hand that on to every child.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

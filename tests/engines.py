@@ -11,7 +11,12 @@ import pytest
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.draft import Draft
 from deltafin.engine.engine import Engine
+from deltafin.engine.passes import Pass
+from deltafin.engine.place import Place
+from deltafin.engine.prompt import Prompt
 from deltafin.engine.request import Request
+from deltafin.engine.sequence import Listener, Segment, Sequence
+from deltafin.engine.snapshot import Snapshot
 from deltafin.errors import Cancelled
 from deltafin.settings import Settings
 from support import MINI, golden_prompts
@@ -58,6 +63,49 @@ def interrupt(engine, request, when):
         for token in generation:
             tokens.append(token)
     return tokens
+
+
+def bare_pass(model, ids, before=None, draft=()):
+    """The outcome of taking what `before` lacks of `ids` through the model, with no engine around it."""
+    sequence = Sequence(Request(ids))
+    sequence.state = before.sealed() if before else Snapshot(Prompt(()), Place(), model.memory.empty_states)
+    batch = Pass(model, [Segment(sequence, sequence.state.place.length, len(ids), tuple(draft))])
+    while not batch.at_head:
+        batch.run_layer(lambda *routes: None)
+    (outcome,) = batch.finish()
+    return outcome
+
+
+class Recorder(Listener):
+    """A sequence, and all that was heard of it. It ends the reply after `limit` tokens."""
+
+    def __init__(self, request, limit=None):
+        self.sequence, self.limit = Sequence(request, self), limit
+        self.tokens, self.prompt_logits, self.progress = [], [], []
+
+    def on_progress(self, progress):
+        self.progress.append(progress)
+
+    def on_prompt_logits(self, logits):
+        self.prompt_logits.append(logits.copy())
+
+    def on_token(self, token):
+        self.tokens.append(token)
+        return len(self.tokens) == self.limit
+
+    @property
+    def result(self):
+        return [token.id for token in self.tokens], np.stack([token.logits for token in self.tokens])
+
+
+def run_together(engine, *requests):
+    """Each request, or Recorder, as an answer of its own. Returns the recorders once all have ended."""
+    recorders = [item if isinstance(item, Recorder) else Recorder(item) for item in requests]
+    for recorder in recorders:
+        engine.submit(recorder.sequence)
+    while engine.scheduler.line():
+        engine.step()
+    return recorders
 
 
 class ScriptedDrafter:

@@ -90,13 +90,7 @@ def test_the_help_lists_every_section():
 @pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_an_interrupted_run_prints_what_is_finished_and_leaves_no_file(root, ending):
     command = support.script_command("bench.py", "--tiny", "--only", "convert,context")
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert any("== context" in line for line in process.stderr)
         assert list(root.rglob("*.safetensors"))
         time.sleep(0.2)

@@ -9,6 +9,7 @@ import pytest
 
 import support
 from deltafin.engine.engine import Engine
+from deltafin.engine.generation import Deltas
 from deltafin.engine.reply import Reply
 from deltafin.engine.request import Request
 from deltafin.install.adopt import adopt
@@ -41,8 +42,8 @@ class Toy:
         self.tokenizer = Tokenizer.load(support.DEMO)
 
     def run(self, ids, thinking):
-        with Reply(self.engine, self.tokenizer, Request(ids, 400, stop_ids=self.tokenizer.stop_ids), thinking) as reply:
-            list(reply)
+        reply = Reply(self.tokenizer, thinking)
+        list(Deltas(self.engine, Request(ids, 400, stop_ids=self.tokenizer.stop_ids), reply))
         assert reply.finish_reason != "length", reply.content
         return reply
 

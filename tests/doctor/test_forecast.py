@@ -41,7 +41,7 @@ def test_a_token_reads_the_bytes_that_the_engine_reads():
     settings = replace(Settings.from_env(), pin_layers=3, prefetch=False, preload=False, spec=False)
     weights = FolderWeights(MINI)
     with Engine(weights, settings, cache_experts=False) as engine, engine.generate(Request([1, 2], 4)) as generation:
-        read = [engine.runtime.drive.reader.bytes_read for _ in generation]
+        read = [engine.bytes_read for _ in generation]
         mini = Case(weights.config, settings, "bf16")
         vars(mini)["plan"] = engine.plan  # without an expert cache, whose hits are K3's and not this model's
     predicted = token_seconds(mini, machine(1e-9))  # at a byte a second

@@ -6,43 +6,39 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.engine.draft import NgramDrafter, Pacer, PassCosts
-from deltafin.engine.passes import Pass
 from deltafin.engine.request import Request, Sampling
-from deltafin.model.state import sealed, tensors_of
-from engines import ScriptedDrafter, assert_equals_cold_run, cold_run, generate, open_engine, prompt
+from engines import (
+    Recorder,
+    ScriptedDrafter,
+    assert_equals_cold_run,
+    bare_pass,
+    cold_run,
+    generate,
+    open_engine,
+    prompt,
+    run_together,
+)
 from support import LAYER_CLASSES
 
 
-def run_pass(model, layers, tokens, start, draft=()):
-    current = Pass(model, layers, tuple(tokens), start, draft)
-    for _ in layers:
-        current.step(lambda *routes: None)
-    return current, current.finish(start)[0]
-
-
-def state_bytes(layers):
-    return b"".join(tensor.numpy().tobytes() for state in layers for tensor in tensors_of(state))
+def state_bytes(snapshot):
+    return b"".join(tensor.numpy().tobytes() for tensor in snapshot.tensors()) + snapshot.logits.tobytes()
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
 def test_rejected_draft_leaves_no_trace_at_any_width_or_position(modeling):
     text, start = prompt("len17"), 5
     with open_engine(modeling=modeling) as engine:
-        model = engine.runtime.model
-        plain = model.memory.empty_states()
-        run_pass(model, plain, text[:start], 0)
-        before, states, logits = list(map(sealed, plain)), [], []
+        plain = [bare_pass(engine.model, text[:start]).state(0)]
         for end in range(start + 1, start + 9):
-            logits.append(run_pass(model, plain, text[:end], end - 1)[1][0])
-            states.append(state_bytes(plain))
+            plain.append(bare_pass(engine.model, text[:end], plain[-1]).state(0))
         for width in range(2, 9):
             for right in range(width):
                 draft = [token ^ (n >= right) for n, token in enumerate(text[start + 1 : start + width])]
-                layers = list(before)
-                checked, found = run_pass(model, layers, text[: start + 1], start, draft)
-                assert checked.accept(right) == tuple(text[: start + 1 + right])
-                assert found[: right + 1].tobytes() == np.stack(logits[: right + 1]).tobytes()
-                assert state_bytes(layers) == states[right]
+                checked = bare_pass(engine.model, text[: start + 1], plain[0], draft)
+                state = checked.state(right)
+                assert state.prompt == plain[1 + right].prompt and state_bytes(state) == state_bytes(plain[1 + right])
+                assert checked.logits[: right + 1].tobytes() == b"".join(s.logits.data for s in plain[1 : 2 + right])
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
@@ -89,11 +85,10 @@ def test_a_reply_can_end_inside_a_draft_and_be_continued(ending):
     with open_engine() as engine:
         engine.drafter = ScriptedDrafter(prompt() + reply)
         stop_ids = frozenset([reply[count - 1]] if ending == "stop token" else [])
-        with engine.generate(Request(prompt(), count if ending == "length" else None, stop_ids=stop_ids)) as generation:
-            ids = [next(generation).id for _ in range(count)]
-            generation.finish()
-            assert ending == "caller" or not list(generation)
-        assert ids == reply[:count] and generation.stats.accepted > 0
+        request = Request(prompt(), count if ending == "length" else None, stop_ids=stop_ids)
+        (heard,) = run_together(engine, Recorder(request, limit=count if ending == "caller" else None))
+        ids = [token.id for token in heard.tokens]
+        assert ids == reply[:count] and heard.sequence.stats.accepted > 0
         follow_up = prompt() + ids + [1, 2, 3]
         result = generate(engine, follow_up, 2)
     assert result[2].stats.reused_tokens == len(prompt()) + count - 1
@@ -135,3 +130,15 @@ def test_drafting_stops_while_it_is_wrong_and_starts_again_when_it_is_right():
 def test_drafting_backs_off_when_wider_passes_cost_too_much():
     assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=1.0, length=200)) < 1.3
     assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=0.05, length=200)) > 4
+
+
+def test_a_draft_must_be_likelier_where_it_delays_other_sequences():
+    def drafted(decoding):
+        text = list(range(0, 400, 2))
+        pacer, total = Pacer(ScriptedDrafter(text, wrong=range(0, 200, 2)), PassCosts()), 0
+        for done in range(1, 100):
+            total += len(pacer.draft(text[:done], 7, decoding))
+            pacer.observe(text[done : done + 1])
+        return total
+
+    assert drafted(decoding=16) < 5 and drafted(decoding=1) > 50

@@ -3,11 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deltafin.checkpoint.config import ModelConfig
 from deltafin.engine.request import Request, Sampling
 from deltafin.engine.sampling import Sampler, draw, score
 from deltafin.errors import InputError
 from engines import open_engine, prompt
-from support import golden_tensors
+from support import MINI, golden_tensors
 
 LOGITS = np.log(np.array([0.1, 0.5, 0.15, 0.25], np.float32))
 
@@ -64,16 +65,19 @@ def test_prompt_scores_match_the_goldens():
 @pytest.mark.parametrize(
     "asked, field",
     [
-        (Request([]), "prompt"),
-        (Request([832]), "prompt"),
-        (Request([-1]), "prompt"),
-        (Request([1], -1), "max_tokens"),
-        (Request([1], sampling=Sampling(float("nan"))), "temperature"),
-        (Request([1], sampling=Sampling(top_p=2)), "top_p"),
-        (Request([1], sampling=Sampling(logit_bias={900: 1})), "logit_bias"),
+        (lambda: Request([]), "prompt"),
+        (lambda: Request([832]), "prompt"),
+        (lambda: Request([-1]), "prompt"),
+        (lambda: Request([1], -1), "max_new"),
+        (lambda: Request([1], 2.0), "max_new"),
+        (lambda: Request([1], sampling=Sampling(float("nan"))), "temperature"),
+        (lambda: Request([1], sampling=Sampling(10**400)), "temperature"),
+        (lambda: Request([1], sampling=Sampling(top_p=2)), "top_p"),
+        (lambda: Request([1], sampling=Sampling(seed="1")), "seed"),
+        (lambda: Request([1], sampling=Sampling(logit_bias={900: 1})), "logit_bias"),
     ],
 )
 def test_a_bad_request_is_refused_by_field(asked, field):
-    with open_engine() as engine, pytest.raises(InputError) as refusal:
-        engine.generate(asked)
+    with pytest.raises(InputError) as refusal:
+        asked().check(ModelConfig.load(MINI))
     assert refusal.value.field == field

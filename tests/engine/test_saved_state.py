@@ -8,9 +8,11 @@ import time
 import numpy as np
 import pytest
 
-from deltafin.engine import runtime, sequence
+from deltafin.engine import engine as engine_module
+from deltafin.engine import save_policy
 from deltafin.engine.request import Request, Sampling
 from engines import assert_equals_cold_run, cold_run, generate, interrupt, open_engine, prompt
+from serving import wait_for
 from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_tensors, script_command
 
 LONG = prompt("len70")
@@ -123,13 +125,13 @@ def test_reuse_stops_before_the_first_position_whose_logits_are_wanted():
 
 
 def test_long_work_is_saved_in_passing_and_each_stage_replaces_the_last(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(sequence, "LEAST_SAVE_INTERVAL_S", 0)
-    monkeypatch.setattr(sequence, "WEAR_BYTES_PER_S", 1e15)
+    monkeypatch.setattr(save_policy, "LEAST_STAGE_INTERVAL_S", 0)
+    monkeypatch.setattr(save_policy, "WEAR_BYTES_PER_S", 1e15)
 
     def as_a_crash_would_leave_it(progress):
+        wait_for(lambda: not engine.saves.states.busy)
         if progress.layer == 6:
-            while [path.name.split("-")[2] for path in states(root)] != ["6"]:
-                time.sleep(0.01)
+            assert [path.name.split("-")[2] for path in states(root)] == ["6"]
             shutil.copytree(root, tmp_path / "crashed")
 
     with open_engine() as engine:
@@ -142,10 +144,15 @@ def test_long_work_is_saved_in_passing_and_each_stage_replaces_the_last(root, tm
 
 
 def test_a_run_that_cannot_resume_so_long_a_pass_goes_on_from_the_pass_before(monkeypatch):
-    monkeypatch.setattr(sequence, "LEAST_SAVE_INTERVAL_S", 0)
-    monkeypatch.setattr(sequence, "WEAR_BYTES_PER_S", 1e15)
+    monkeypatch.setattr(save_policy, "LEAST_STAGE_INTERVAL_S", 0)
+    monkeypatch.setattr(save_policy, "WEAR_BYTES_PER_S", 1e15)
+
+    def in_second_pass(progress):
+        wait_for(lambda: not engine.saves.states.busy)
+        return (progress.prompt_done, progress.layer) == (35, 4)
+
     with open_engine(pass_tokens=35) as engine:
-        interrupt(engine, Request(LONG, 1), lambda progress: (progress.prompt_done, progress.layer) == (35, 4))
+        interrupt(engine, Request(LONG, 1), in_second_pass)
     with open_engine(pass_tokens=20) as engine:
         result = generate(engine, LONG, 1)
     assert result[2].stats.reused_tokens == 35
@@ -200,7 +207,7 @@ def test_new_arithmetic_keeps_the_tokens_and_recomputes_the_state(monkeypatch, c
     request = Request(prompt(), 8, Sampling(1.5))
     with open_engine() as engine:
         before = interrupt(engine, request, lambda progress: progress.new_tokens >= 4)
-    monkeypatch.setattr(runtime, "ARITHMETIC_VERSION", runtime.ARITHMETIC_VERSION + 1)
+    monkeypatch.setattr(engine_module, "ARITHMETIC_VERSION", engine_module.ARITHMETIC_VERSION + 1)
     with open_engine() as engine:
         starts = []
         after = list(engine.generate(request, on_progress=lambda progress: starts.append(progress.prompt_done)))
@@ -219,7 +226,7 @@ def test_a_cut_journal_keeps_its_whole_lines(root):
     assert not journal.exists()
 
 
-def test_states_are_private_and_capped_least_recently_used_first(root):
+def test_states_are_private_and_capped_and_one_that_was_used_again_stays(root):
     with open_engine() as engine:
         generate(engine, LONG[:10], 1)
     assert (root / "k3-state").stat().st_mode & 0o077 == states(root)[0].stat().st_mode & 0o077 == 0
@@ -241,7 +248,9 @@ def test_a_folder_that_cannot_be_written_costs_a_warning_only(root, capsys):
 
 def test_files_of_format_1_still_open(root, monkeypatch, capsys):
     """A finished snapshot, one inside a pass, and a journal. Never make them again: migrate them."""
-    monkeypatch.setattr(runtime, "_digest", lambda *parts: "0" * 32)  # a real identity depends on the files' inodes
+    monkeypatch.setattr(
+        engine_module, "_digest", lambda *parts: "0" * 32
+    )  # a real identity depends on the files' inodes
     shutil.copytree(MINI.parent / "state-v1", root / "k3-state")
     layers, request = [], Request(prompt("len5"), 4, Sampling(1.5), top_logprobs=1)
     with open_engine() as engine:

@@ -6,24 +6,26 @@ import random
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
+from checkpoints import write_tiny
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
-from deltafin.model.routing import Predictor
 from deltafin.storage.drive import Drive
-from deltafin.storage.jobs import Priority
 from deltafin.storage.meter import PHASES
-from engines import assert_equals_cold_run, generate, open_engine, prompt
+from deltafin.storage.reader import Reader
+from deltafin.storage.reads import Priority
+from engines import all_logits, assert_equals_cold_run, generate, open_engine, prompt
 from support import LAYER_CLASSES, MINI
 
 VECTOR_KERNEL = "neon" if platform.machine() in ("arm64", "aarch64") else "avx2"
 SCHEDULES = [
     {"kernel": "scalar", "threads": 1, "pass_tokens": 7},
-    {"kernel": VECTOR_KERNEL, "threads": 3, "pass_tokens": 2, "prefetch": False},
+    {"kernel": VECTOR_KERNEL, "pass_tokens": 2, "prefetch": True, "cache_experts": False},
     {"pass_tokens": 1, "templates": False},
     {"pin_layers": 0, "cache_experts": False},
     {"pin_layers": 4, "preload": False, "cache_experts": False},
@@ -33,13 +35,13 @@ SCHEDULES = [
 @pytest.fixture
 def submitted(monkeypatch):
     """The span and priority of every read that goes through the queue."""
-    reads, submit = [], Drive.submit
+    reads, submit = [], Drive.read
 
     def record(drive, span, buffer, priority):
         reads.append((span, priority))
         return submit(drive, span, buffer, priority)
 
-    monkeypatch.setattr(Drive, "submit", record)
+    monkeypatch.setattr(Drive, "read", record)
     return reads
 
 
@@ -50,13 +52,35 @@ def test_no_setting_changes_a_bit(modeling, schedule):
         assert_equals_cold_run(generate(engine, prompt(), 6), prompt(), modeling)
 
 
+def worker_cpu_ns():
+    """Of the threads that Python does not know of."""
+    tasks = {int(task.name) for task in Path("/proc/self/task").iterdir()}
+    native = tasks - {thread.native_id for thread in threading.enumerate()}
+    return {task: int(Path(f"/proc/self/task/{task}/schedstat").read_text().split()[0]) for task in native}
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's time for each thread")
+def test_threads_that_really_share_the_work_change_no_bit(tmp_path):
+    """The mini model's matrices are too small to wake a second thread."""
+    model, ids = write_tiny(tmp_path / "wide", hidden_size=512, vocab_size=2048), list(range(48))
+    with open_engine(model, threads=1) as engine:
+        alone = all_logits(engine, ids)
+    others = worker_cpu_ns()
+    with open_engine(model, threads=3) as engine:
+        time.sleep(0.1)  # until the new threads have stopped spinning
+        before = {task: ns for task, ns in worker_cpu_ns().items() if task not in others}
+        assert all_logits(engine, ids).tobytes() == alone.tobytes()
+        time.sleep(0.02)
+        assert len(before) == 2 and all(worker_cpu_ns()[task] > ns for task, ns in before.items())
+
+
 def test_blocks_and_the_order_in_which_reads_finish_change_no_bit(monkeypatch):
-    read, delays = Drive.read, random.Random(0)
-    monkeypatch.setattr(Drive, "read", lambda *arguments: time.sleep(delays.random() / 2000) or read(*arguments))
+    read, delays = Reader.read, random.Random(0)
+    monkeypatch.setattr(Reader, "read", lambda *arguments: time.sleep(delays.random() / 2000) or read(*arguments))
     assert_equals_cold_run(generate(open_engine(state_gb=0), prompt(), 3), prompt())
     monkeypatch.setattr(layout, "BLOCK_BYTES", 5000)
     with open_engine(pin_layers=3, cache_experts=False) as engine:
-        assert len(engine.runtime.model.spine.matrices[1]["self_attn.q_proj.weight"].blocks) > 2
+        assert len(engine.model.spine.matrices[1]["self_attn.q_proj.weight"].blocks) > 2
         assert_equals_cold_run(generate(engine, prompt(), 3), prompt())
 
 
@@ -101,23 +125,14 @@ def test_preload_reads_the_next_layer_and_the_next_tokens_first(preload, submitt
 @pytest.mark.parametrize("templates, count", [(True, 3), (False, 9)])
 def test_layers_of_one_shape_share_a_template(templates, count):
     with open_engine(templates=templates) as engine:
-        assert len({id(template) for template in engine.runtime.model.templates}) == count
+        assert len({id(template) for template in engine.model.templates}) == count
 
 
 @pytest.mark.parametrize("prefetch", [True, False])
 def test_prefetch_guesses_experts_for_pinned_layers(prefetch, submitted):
     with open_engine(prefetch=prefetch, cache_experts=False) as engine:
         assert_equals_cold_run(generate(engine, prompt(), 6), prompt())
-    assert any(priority is Priority.GUESS for _, priority in submitted) == prefetch
-
-
-@pytest.mark.parametrize("with_guesses_s", [0.9, 1.1])
-def test_guessing_is_kept_only_while_it_measures_as_a_gain(with_guesses_s):
-    predictor, active = Predictor(None, 16), []
-    for _ in range(256):
-        active.append(predictor.active)
-        predictor.timed(with_guesses_s if predictor.active else 1.0)
-    assert sum(active) == (248 if with_guesses_s < 1 else 8)
+    assert any(priority is Priority.PREFETCH for _, priority in submitted) == prefetch
 
 
 def test_profile_prints_each_pass_by_phase(capsys):

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from deltafin.checkpoint.synthetic import TINY_SIZES, k3_config, write_checkpoint
-from deltafin.engine.passes import Pass
 from deltafin.model.state import KdaState
 from deltafin.model.trial import Trial
-from engines import all_logits, generate, open_engine, prompt
+from engines import all_logits, bare_pass, generate, open_engine, prompt
 from plain_model import PlainModel
 from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, OP_TOLERANCE, golden_prompts, golden_tensors
 
@@ -63,16 +62,13 @@ def test_logits_tokens_and_routes_match_the_goldens(modeling, root):
 def test_every_sublayer_and_the_kda_state_match_the_goldens(modeling):
     seen = {"attn_out": [], "ffn_out": [], "layer_out": []}
     with open_engine(modeling=modeling, templates=False) as engine:
-        model = engine.runtime.model
+        model = engine.model
         for template in model.templates:
             layer = template.module
             ffn = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
             for key, module in (("attn_out", layer.self_attn), ("ffn_out", ffn), ("layer_out", layer)):
                 module.register_forward_hook(lambda _, __, out, key=key: seen[key].append(out[0].reshape(17, 64)))
-        states = model.memory.empty_states()
-        whole = Pass(model, states, tuple(prompt("len17")), 0)
-        for _ in model.templates:
-            whole.step(lambda *routes: None)
+        states = bare_pass(model, prompt("len17")).state(0).layers
     found = {key: torch.stack(outputs, 1) for key, outputs in seen.items()}
     found["kda_state"] = torch.stack([state.matrix for state in states if isinstance(state, KdaState)])
     for key, value in found.items():
@@ -97,7 +93,7 @@ def test_every_size_comes_from_the_config(modeling, tmp_path):
 
 def test_the_trial_layer_repeats_itself():
     with open_engine() as engine:
-        trial, backend = Trial(engine.config), engine.runtime.backend
+        trial, backend = Trial(engine.config), engine.model.backend
         first, again, fresh = trial(backend), trial(backend), Trial(engine.config)(backend)
     assert first.shape == (1, 64) and first.isfinite().all() and first.std() > 0.1
     assert torch.equal(first, again) and torch.equal(first, fresh)

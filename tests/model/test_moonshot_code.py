@@ -68,6 +68,6 @@ def test_the_code_is_found_and_nothing_is_written_beside_it(place, tmp_path, roo
 @needs_moonshot
 def test_the_layers_that_run_are_moonshots_class():
     with open_engine(modeling="moonshot") as engine:
-        for template in engine.runtime.model.templates:
+        for template in engine.model.templates:
             assert type(template.module).__name__ == "KimiDecoderLayer"
             assert type(template.module).forward.__code__.co_filename.endswith("modeling_kimi_linear.py")

@@ -11,9 +11,9 @@ from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.engine import Engine
 from deltafin.errors import DeltafinError
 from deltafin.install.source import open_weights
-from deltafin.quality import job as job_module
-from deltafin.quality.job import Job
-from deltafin.quality.measures import figures
+from deltafin.quality import evaluation
+from deltafin.quality.evaluation import Evaluation
+from deltafin.quality.measures import as_text, figures
 from deltafin.quality.passages import Passage
 from deltafin.quality.setups import NamedSetup
 from deltafin.settings import Settings
@@ -87,25 +87,26 @@ class Watched:
         watched = self
 
         class WatchedEngine(Engine):
-            def forced_logits(self, *arguments, **options):
+            def step(self):
                 watched.engines.add(self)
                 watched.most_open = max(watched.most_open, len(watched.engines))
                 if watched.scored == watched.stop_at:
                     raise KeyboardInterrupt
+                self.scheduler.parallel = 1
                 watched.scored += 1
-                return super().forced_logits(*arguments, **options)
+                super().step()
 
             def close(self):
                 watched.engines.discard(self)
                 super().close()
 
-        monkeypatch.setattr(job_module, "Engine", WatchedEngine)
+        monkeypatch.setattr(evaluation, "Engine", WatchedEngine)
 
 
 def comparison():
     passages = [Passage(name, golden_ids(name)[:6], range(1, 6)) for name in NAMES]
     setups = [NamedSetup(name, Settings.from_env()) for name in "ab"]
-    return passages, Job(passages, setups, lambda settings: FolderWeights(MINI))
+    return passages, Evaluation(passages, setups, lambda settings: FolderWeights(MINI))
 
 
 def compare():
@@ -124,6 +125,20 @@ def test_a_stopped_comparison_goes_on_where_it_was(stop_at, monkeypatch):
     watched.stop_at = None
     assert compare() == whole
     assert (watched.scored, watched.most_open) == (6, 1)
+
+
+def test_texts_share_a_pass_and_each_gets_its_own_row(tmp_path, root):
+    (tmp_path / "texts.jsonl").write_text("".join(json.dumps({"ids": golden_ids(name)}) + "\n" for name in NAMES))
+    result = run_script("perplexity.py", tmp_path / "texts.jsonl", "--model", MINI, "--json", env={"K3_PROFILE": 1})
+    report = json.loads(result.stdout)
+    assert result.stderr.count(" ms: ") == 1 and not list(root.glob("k3-state/*"))
+    for number, (name, row) in enumerate(zip(NAMES, report["texts"], strict=True), 1):
+        ids = golden_ids(name)
+        logits = torch.from_numpy(golden_tensors()[f"{name}.logits"][: len(ids) - 1]).double()
+        expected = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).item()
+        assert row["origin"].endswith(f"line {number}") and row["tokens"] == len(ids) - 1
+        assert row["setups"][0]["mean_nll"] == pytest.approx(expected, abs=LOGIT_TOLERANCE)
+        assert f"{row['setups'][0]['perplexity']:.4f}" in as_text(report).splitlines()[number]
 
 
 def test_damaged_progress_is_computed_again(monkeypatch, root):

@@ -1,5 +1,6 @@
 """The Python API, and the reply loop beneath it."""
 
+import json
 import re
 import subprocess
 import sys
@@ -54,12 +55,55 @@ def test_scores_are_the_golden_log_probabilities(mini):
     assert scores.perplexity == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
 
 
-def test_a_new_call_closes_an_unfinished_stream(mini):
-    golden = support.golden_prompts()["len5"]
-    first = mini.complete(golden["ids"], max_new=8)
-    next(first)
-    assert mini.complete(golden["ids"], max_new=8).wait().ids == golden["greedy"][:8]
-    assert list(first) == [] and first.finish_reason is None
+def test_streams_that_are_open_at_once_share_passes_and_each_gives_its_answer(mini):
+    goldens = [support.golden_prompts()[name] for name in ("len5", "len17", "len70")]
+    streams = [mini.complete(golden["ids"], max_new=8) for golden in goldens]
+    next(streams[1])
+    assert streams[1].ids == goldens[1]["greedy"][: len(streams[1].ids)] and streams[0].ids == []
+    assert [stream.wait().ids for stream in streams] == [golden["greedy"][:8] for golden in goldens]
+    assert mini._engine.passes <= 8
+
+
+def test_a_stream_that_is_dropped_or_closed_stops_and_the_same_call_carries_on(mini):
+    options = {"temperature": 2, "max_new": 30}
+    dropped, closed = mini.complete([1, 2], **options), mini.complete([3, 4], **options)
+    next(dropped), next(closed)
+    starts = dropped.ids, closed.ids
+    del dropped
+    closed.close()
+    assert list(closed) == [] and closed.finish_reason is None and not mini._engine.scheduler.line()
+    for ids, start in zip(([1, 2], [3, 4]), starts, strict=True):
+        assert mini.complete(ids, **options).wait().ids[: len(start)] == start
+
+
+def test_the_stream_that_is_read_is_served_even_if_unread_ones_fill_every_place(mini):
+    mini._engine.scheduler.parallel, golden = 2, support.golden_prompts()["len17"]
+    unread = [mini.complete(golden["ids"], max_new=24) for _ in range(2)]
+    next(unread[0])
+    mini.complete([1, 2, 3], max_new=2).wait()
+    assert mini._engine.passes < 12
+    assert [stream.wait().ids for stream in unread] == [golden["greedy"]] * 2
+
+
+def test_logprobs_usage_and_a_continuations_scores_agree_with_the_whole_texts(mini):
+    ids = support.golden_prompts()["len70"]["ids"]
+    stream = mini.complete(ids, max_new=np.int64(3), temperature=np.float32(0.5), top_p=0, top_logprobs=2).wait()
+    assert stream.usage == {"prompt_tokens": 70, "completion_tokens": 3, "total_tokens": 73, "cached_tokens": 0}
+    assert [next(iter(top.items())) for top in stream.top_logprobs] == list(
+        zip(stream.ids, stream.logprobs, strict=True)
+    )
+    assert [len(top) for top in stream.top_logprobs] == [2, 2, 2]
+    whole = mini.score(ids + stream.ids).logprobs
+    assert mini.score(stream.ids, context=ids) == deltafin.Scores(stream.ids, stream.logprobs)
+    assert stream.logprobs == whole[-3:] and mini.score(ids[1:4], context=ids[:1]).logprobs == whole[:3]
+
+
+def test_a_response_format_binds_the_answer(demo):
+    schema = {"properties": {"way": {"enum": ["east", "west"]}}, "required": ["way"], "additionalProperties": False}
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema | {"type": "object"}}}
+    assert json.loads(demo.chat("Hello!", response_format=response_format).wait().content)["way"] in ("east", "west")
+    with pytest.raises(deltafin.InputError, match="response_format"):
+        demo.chat("Hello!", response_format={"type": "yaml"})
 
 
 def test_a_stop_string_ends_the_answer_and_leaves_the_reasoning_alone(demo):
@@ -89,7 +133,7 @@ def test_misuse_is_refused_and_the_model_lives_on(mini):
         (lambda: mini.complete(b"bytes"), "prompt"),
         (lambda: mini.complete("a", max_new=-1), "max_new"),
         (lambda: mini.complete("a", temperature=float("nan")), "temperature"),
-        (lambda: mini.complete("a", top_p=0), "top_p"),
+        (lambda: mini.complete("a", top_p=1.5), "top_p"),
         (lambda: mini.complete("a", stop=[1]), "stop"),
         (lambda: mini.chat([{"content": "a"}]), "messages[0].role"),
         (lambda: mini.score("a"), "text"),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from deltafin.commands.display import Display, harmless
 from deltafin.engine.reply import Delta
 from deltafin.engine.request import Progress, Request, Stats
+from deltafin.engine.sequence import Sequence
 from deltafin.text.reply import ToolCall
 
 ESCAPES = "\x1b]0;title\x07\x9b2J\r\x08"
@@ -51,6 +52,6 @@ def test_ordinary_text_is_shown_unchanged(text):
 def test_replayed_tokens_do_not_flatter_the_speed():
     display = Display()
     display.progress(Progress("prefill", 9, 9, 1, 5, 5, new_tokens=100, seconds_per_token=None))
-    generation = SimpleNamespace(stats=Stats(decode_s=60.0))
-    reply = SimpleNamespace(ids=[0] * 103, generation=generation, finish_reason="stop")
-    assert "103 new tokens at 30.00 s/token" in display.closing_line(Request([0] * 5), reply)
+    reply = SimpleNamespace(ids=[0] * 103, finish_reason="stop")
+    deltas = SimpleNamespace(sequence=Sequence(Request([0] * 5)), reply=reply, stats=Stats(decode_s=60.0))
+    assert "103 new tokens at 30.00 s/token" in display.closing_line(deltas)

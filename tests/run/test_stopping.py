@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.layout import embedding_unit
 from deltafin.commands.logits import LogitsFile
-from runkit import PATIENCE_S, golden_input, linked_mini, wait_until
+from runkit import PATIENCE_S, SATURN, golden_input, linked_mini, wait_until
 from textkit import mini_tokenizer
 
 
@@ -93,3 +94,11 @@ def test_the_logits_file_is_whole_after_every_row(tmp_path):
         file.append(row)
     file.finish()
     assert np.array_equal(np.load(path), rows)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_stops_nothing():
+    command = support.script_command("kimi_run.py", "--demo", "--chat", "--prompt", SATURN)
+    with open("/dev/full", "w") as full:
+        run = subprocess.run(command, stdout=subprocess.PIPE, stderr=full, text=True, timeout=PATIENCE_S)
+    assert run.returncode == 0 and "Titan, Rhea and Iapetus" in run.stdout

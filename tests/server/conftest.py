@@ -13,14 +13,14 @@ def allow_legacy_completions():
 
 @pytest.fixture(scope="session")
 def mini_server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("mini"), "--model", support.MINI) as server:
+    with Server(tmp_path_factory.mktemp("mini"), "--model", support.MINI, "--queue", 0) as server:
         yield server.ready()
         assert "Traceback" not in server.log
 
 
 @pytest.fixture
 def mini(mini_server):
-    """The shared server on the random mini model, with its slot free."""
+    """The shared server on the random mini model, which serves one request at a time, and is free."""
     mini_server.wait_until_idle()
     return mini_server
 

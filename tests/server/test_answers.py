@@ -1,15 +1,12 @@
 """One recorded reply with everything in it, cut at every token, as OpenAI's SDK reads it."""
 
-import contextlib
 import json
-import threading
-from types import SimpleNamespace
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from deltafin.engine.request import Request, Stats, Token
-from deltafin.server.answers import ChatAnswer
-from deltafin.server.orders import Order
+from deltafin.engine.request import Request, Token
+from deltafin.server.answers import Answer
+from deltafin.server.parsing import ParsedRequest
 from deltafin.text.chat import render_chat
 from serving import joined_parts, parts, user
 from textkit import mini_tokenizer
@@ -18,22 +15,16 @@ REASONING, CONTENT = "Zwei Städte: 東京 🌧️", "少々お待ちくださ�
 CALLS = [("get_weather", '{"city": "東京", "days": [1, 2]}'), ("get_time", "{}")]
 
 
-class Recording(contextlib.nullcontext):
-    """Stands in for a generation."""
-
-    def __init__(self, ids, finish_reason):
-        super().__init__(self)
-        self.ids, self.finish_reason, self.stats = ids, finish_reason, Stats()
-
-    def __iter__(self):
-        return map(Token, self.ids)
-
-
-def written(recording, stream):
-    engine, sent = SimpleNamespace(generate=lambda *_: recording), []
-    answer = ChatAnswer(Order([Request([1])], True, (), stream, include_usage=False), mini_tokenizer())
-    ending = answer.write(engine, threading.Event(), None, sent.append)
-    return b"".join([*sent, ending]).decode()
+def written(ids, finish_reason, stream):
+    """What the server would send if the engine gave these tokens."""
+    answer, sent = Answer(ParsedRequest([Request([1])], True, (), stream, include_usage=False), mini_tokenizer()), []
+    answer.send = sent.append
+    (sequence,) = answer.sequences
+    for token_id in ids:
+        sequence.listener.on_token(Token(token_id))
+    sequence.finish_reason = finish_reason
+    sequence.listener.on_end(sequence)
+    return b"".join([*sent, answer.ending()]).decode()
 
 
 def test_at_every_cut_the_joined_stream_is_the_whole_reply_and_no_markup_leaks():
@@ -42,9 +33,9 @@ def test_at_every_cut_the_joined_stream_is_the_whole_reply_and_no_markup_leaks()
     prompt = render_chat(mini_tokenizer(), {"messages": user("Go.")}).ids
     ids = render_chat(mini_tokenizer(), {"messages": [*user("Go."), turn]}, False).ids[len(prompt) :]
     for cut in range(len(ids) + 1):
-        recording = Recording(ids[:cut], "stop" if cut == len(ids) else "length")
-        whole = parts(ChatCompletion.model_validate_json(written(recording, stream=False)).choices[0])
-        *lines, done = filter(None, written(recording, stream=True).splitlines())
+        recording = (ids[:cut], "stop" if cut == len(ids) else "length")
+        whole = parts(ChatCompletion.model_validate_json(written(*recording, stream=False)).choices[0])
+        *lines, done = filter(None, written(*recording, stream=True).splitlines())
         chunks = [ChatCompletionChunk.model_validate(json.loads(line.removeprefix("data: "))) for line in lines]
         assert joined_parts(chunks) == whole and done == "data: [DONE]"
         assert REASONING.startswith(whole[0].removesuffix("\ufffd"))

@@ -14,9 +14,9 @@ from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.rules import read_rules
 from deltafin.text.chat import render_chat
-from deltafin.text.constraint import constrain
-from deltafin.text.grammar import MAX_REFERENCE_DEPTH, Vocabulary
+from deltafin.text.grammar import MAX_REFERENCE_DEPTH
 from deltafin.text.reply import ReplyParser
+from deltafin.text.rules import Constraints
 from deltafin.text.tokenizer import Tokenizer
 
 PLACE = {
@@ -69,18 +69,18 @@ walks = given(seed=st.integers(0, 2**32), thinking=st.booleans())
 
 
 @functools.cache
-def vocabulary(folder=support.MINI):
+def constraints(folder=support.MINI):
     tokenizer = Tokenizer.load(folder)
-    return Vocabulary(tokenizer, tokenizer.vocab_size)
+    return Constraints(tokenizer, tokenizer.vocab_size)
 
 
 def constraint_for(thinking=False, folder=support.MINI, **request):
-    return constrain(vocabulary(folder), read_rules(Fields(request)), thinking)
+    return constraints(folder).for_reply(read_rules(Fields(request)), thinking)
 
 
 def walk(seed, thinking, **request):
     """A random reply that leans to whatever ends something, and so tries every way of stopping early."""
-    tokenizer, rng = vocabulary().tokenizer, np.random.default_rng(seed)
+    tokenizer, rng = constraints().tokenizer, np.random.default_rng(seed)
     constraint, parser = constraint_for(thinking, **request), ReplyParser(tokenizer, thinking)
     weights = np.ones(tokenizer.vocab_size)
     weights[[*tokenizer.encode('"', False), *tokenizer.encode("]", False), *tokenizer.encode("}", False)]] = 150
@@ -197,7 +197,7 @@ CALLS = [
     ],
 )
 def test_a_good_reply_is_allowed_in_the_ids_that_the_next_prompt_has(folder, demands, message):
-    tokenizer, question = vocabulary(folder).tokenizer, [{"role": "user", "content": "Go."}]
+    tokenizer, question = constraints(folder).tokenizer, [{"role": "user", "content": "Go."}]
     turn = {"role": "assistant", "reasoning_content": "Not JSON: {{ \n\n 東", **message}
     prompt = render_chat(tokenizer, {"messages": question}).ids
     constraint = constraint_for(True, folder, **demands)

@@ -56,7 +56,7 @@ def test_while_loading_health_is_503_with_progress_and_a_signal_stops_it(tmp_pat
 
 @pytest.fixture(scope="module")
 def flagged(tmp_path_factory):
-    flags = ["--greedy", "--queue", 50, "--api-key", "none", "--allow-host", "Studio.local:8000"]
+    flags = ["--greedy", "--parallel", 1, "--queue", 50, "--api-key", "none", "--allow-host", "Studio.local:8000"]
     flags += ["--allow-origin", "https://chat.example/", "--model", support.MINI]
     with Server(tmp_path_factory.mktemp("flagged"), *flags, env={"K3_SERVER_MAX_TOKENS": "5"}) as server:
         yield server.ready()

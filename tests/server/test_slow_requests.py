@@ -1,4 +1,4 @@
-"""One slot, long waits, and clients that leave."""
+"""One request at a time, long waits, and clients that leave."""
 
 import threading
 import time
@@ -15,8 +15,10 @@ def test_a_second_request_gets_429_while_health_and_models_answer(mini):
     with mini.abandoned(COMPLETIONS, ENDLESS):
         running = mini.wait_until_running(lambda running: running["new_tokens"] > 2)
         assert running["phase"] == "decode" and running["layers"] == 9 and running["seconds_per_token"] > 0
-        assert_error(mini.post(COMPLETIONS, SHORT), 429, "--queue")
-        assert_error(mini.post(COMPLETIONS, SHORT | {"n": 2}), 400, param="n")
+        refusal = mini.post(COMPLETIONS, SHORT)
+        assert_error(refusal, 429, "--queue")
+        assert int(refusal.headers["retry-after"]) >= 1 and "429: 1 running and 0 waiting" in mini.log
+        assert_error(mini.post(COMPLETIONS, SHORT | {"n": 0}), 400, param="n")
         assert mini.client.models.list().data[0].id == MODEL
         assert mini.ask("/tokenize", prompt="a")["count"] == 1
 

@@ -1,11 +1,20 @@
 import contextlib
+import errno
 import functools
+import threading
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines import open_engine
+from deltafin import host
+from deltafin.storage.reads import Priority, ReadQueue
+from deltafin.storage.slots import Slots
+from engines import assert_equals_cold_run, generate, open_engine, prompt
+from serving import wait_for
 from support import MINI
 
 NUMBERS = st.lists(st.integers(0, 23), unique=True, max_size=12)
@@ -25,38 +34,92 @@ def shard(path):
 
 def serve(engine, layer, recent, tentative=()):
     """Returns how many had to be read, having checked that each came once and with its own bytes."""
-    experts, came = engine.runtime.model.experts, []
+    experts, came = engine.model.experts, []
     before = experts.reads
-    experts.request(layer, recent, tentative)
-    for number, expert in experts.arrivals():
+
+    def check(number, expert):
         span = engine.weights.locate_expert(layer, number)
         parts = (part.numpy().tobytes() for m in (expert.gate, expert.down, expert.up) for part in (m.data, m.scales))
         assert b"".join(parts) == shard(span.path)[span.offset : span.offset + span.length]
         came.append(number)
+
+    experts.request(layer, recent, tentative)
+    experts.for_each(check)
     assert sorted(came) == sorted([*recent, *tentative])
     return experts.reads - before
 
 
 @given(st.lists(st.tuples(st.integers(1, 2), st.integers(0, 60), NUMBERS, NUMBERS, st.booleans()), max_size=8))
 def test_the_right_bytes_arrive_whatever_was_guessed_cached_resized_or_abandoned(engine, steps):
-    experts = engine.runtime.model.experts
+    experts = engine.model.experts
     for layer, cache_slots, guesses, needed, abandon in steps:
         experts.resize(3, cache_slots)
         experts.prefetch(layer, guesses)
         if abandon:
             experts.request(layer, needed, [])
-            with contextlib.suppress(StopIteration):
-                next(experts.arrivals())
+            with contextlib.suppress(ZeroDivisionError):
+                experts.for_each(lambda number, expert: 1 / 0)
             experts.reset()
         else:
             serve(engine, layer, needed[:5], needed[5:])
 
 
 def test_each_layer_keeps_its_most_recent_experts_and_a_draft_flushes_none(engine):
-    engine.runtime.model.experts.resize(3, 8 * 4)
+    engine.model.experts.resize(3, 8 * 4)
     assert serve(engine, 1, [1, 2, 3, 4, 5, 6]) == 6
     assert serve(engine, 2, list(range(10, 20))) == 10
     assert serve(engine, 1, [4, 3], [20, 21, 22, 23]) == 4
     assert serve(engine, 1, [9]) == 1
     assert serve(engine, 1, [9, 4, 3, 1]) == 0
     assert serve(engine, 1, [2]) == 1
+
+
+@pytest.mark.parametrize("where", ["locate_expert", "upload", "expert", "matmul", "finish_reading"])
+def test_every_buffer_is_back_after_any_failure(where, monkeypatch):
+    with open_engine(pin_layers=0, cache_experts=False, prefetch=True, state_gb=0) as engine:
+        owner = engine.weights if where == "locate_expert" else engine.model.backend
+        healthy = getattr(owner, where)
+        for calls_that_work in range(0, 60, 5):
+            calls = iter(range(10**6))
+
+            def failing(*arguments, calls=calls, limit=calls_that_work):
+                if next(calls) == limit:
+                    raise OSError(errno.EIO, "Input/output error")
+                return healthy(*arguments)
+
+            monkeypatch.setattr(owner, where, failing)
+            with pytest.raises(OSError, match="Input/output"):
+                generate(engine, [calls_that_work] * 9, 3)
+            wait_for(lambda: engine.model.experts.slots.lent == engine.model.spine.slots.lent == 0, timeout_s=10)
+        monkeypatch.setattr(owner, where, healthy)
+        assert_equals_cold_run(generate(engine, prompt(), 2), prompt())
+
+
+def test_a_guessed_expert_whose_file_has_gone_is_fetched_like_any_other(engine, monkeypatch, tmp_path):
+    locate = engine.weights.locate_expert
+
+    def fetch(layer, expert, into, cancel):
+        span = locate(layer, expert)
+        into[:] = shard(span.path)[span.offset : span.offset + span.length]
+
+    monkeypatch.setattr(engine.weights, "fetch_expert", fetch)
+    with monkeypatch.context() as evicted:
+        evicted.setattr(engine.weights, "locate_expert", lambda *which: replace(locate(*which), path=tmp_path / "gone"))
+        engine.model.experts.prefetch(1, [3, 4])
+    assert serve(engine, 1, [3, 5]) == 2
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mappings")
+def test_a_cache_of_all_k3s_experts_leaves_mappings_for_a_thread_and_can_be_given_back(engine):
+    """The buffers are real, 1.4 TB of them, and all but one stay untouched."""
+    slots, queue, count = Slots(engine.model.backend, 17_563_648), ReadQueue(1, "test"), 92 * 896
+    queue.put = lambda read, priority: None
+    slots.resize(count)
+    reads = [slots.read(queue, Priority.EXPERT, np.empty) for _ in range(count)]
+    assert len(Path("/proc/self/maps").read_text().splitlines()) < host.most_mappings() // 2
+    (thread := threading.Thread(target=int)).start()
+    thread.join()
+    reads[0].buffer[:] = 1
+    slots.resize(count - 1)
+    reads[0].release()
+    assert not reads[0].buffer.any()  # its pages have gone, though its neighbours keep the mapping

@@ -16,7 +16,7 @@ from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError, InputError
 from deltafin.settings import GIB, Settings
 from deltafin.storage import budget
-from deltafin.storage.plan import Planner, Sizes
+from deltafin.storage.plan import Demand, Planner, Sizes
 from engines import assert_equals_cold_run, generate, open_engine, prompt
 from support import LAYER_CLASSES, MINI, assert_refused, run_script
 
@@ -37,10 +37,11 @@ def test_sizes_are_those_of_the_released_model():
 
 
 @pytest.mark.parametrize("spine", ["bf16", "int8"])
-def test_k3_runs_in_8_gb_with_passes_of_1024_tokens(spine):
+def test_k3_runs_in_8_gb_with_passes_of_2000_tokens_or_8_sequences(spine):
     eight = planner(8, spine)
     eight.check()
-    assert eight.pass_tokens(4096) >= 1024 and eight.max_context > 32_000
+    assert eight.pass_tokens(0) >= 2100 and eight.pass_tokens(4096) >= 2000 and eight.max_context > 32_000
+    assert eight.most_sequences(8) == 8 > planner(5, spine).most_sequences(8) > 1
 
 
 @given(st.floats(4, 400), st.sampled_from(["bf16", "int8"]), st.floats(0, 1), st.floats(0, 1))
@@ -48,7 +49,7 @@ def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
     plans = planner(gib, spine)
     start = int(context_share * (plans.max_context - 1))
     tokens = max(1, int(pass_share * plans.pass_tokens(start)))
-    plan = plans.plan(start + tokens, tokens)
+    plan = plans.plan(Demand((start + tokens,), tokens))
     assert plan.total_bytes <= plan.budget_bytes
 
 
@@ -61,7 +62,7 @@ def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
 
 
 def test_a_long_context_takes_from_the_expert_cache_before_the_pinned_layers():
-    short, longer, longest = (planner(80).plan(context) for context in (256, 100_000, 900_000))
+    short, longer, longest = (planner(80).plan(Demand((context,))) for context in (256, 100_000, 900_000))
     assert longer.cache_bytes < short.cache_bytes and longer.pinned_bytes == short.pinned_bytes
     assert longest.pinned_bytes < short.pinned_bytes
 

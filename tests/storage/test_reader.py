@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from deltafin import host
 from deltafin.checkpoint.weights import Span
-from deltafin.errors import Cancelled, DeltafinError
+from deltafin.errors import DeltafinError
 from deltafin.kernels import native
 from deltafin.settings import Settings
 from deltafin.storage import reader
-from deltafin.storage.jobs import JobQueue, Priority
 from deltafin.storage.reader import FileGone, Reader, window_bytes
+from deltafin.storage.reads import Priority, Read, ReadQueue
 
 CONTENT = np.random.default_rng(0).bytes(100_001)
 NOTHING = np.empty(0)
@@ -72,35 +72,22 @@ def test_offsets_above_4_gib_and_reads_above_2_gib(tmp_path, crc32c, length):
     assert (len(data), data[:5].tobytes(), data[-4:].tobytes()) == (length, b"first", b"last")
 
 
-def test_experts_go_before_the_spine_and_guesses_last():
-    queue, gate, order = JobQueue(1, "test"), threading.Event(), []
-    queue.submit(lambda job: gate.wait() and NOTHING, Priority.EXPERT)
-    jobs = [queue.submit(lambda job: order.append(job.priority) or NOTHING, p) for p in reversed(Priority)]
+def test_experts_go_before_the_spine_and_prefetches_last_unless_promoted_or_released():
+    queue, gate, order = ReadQueue(1, "test"), threading.Event(), []
+
+    def put(name, priority):
+        read = Read(NOTHING, lambda _: gate.wait() and (order.append(name) or NOTHING), on_release=lambda _: None)
+        queue.put(read, priority)
+        return read
+
+    put("first", Priority.EXPERT)
+    last, promoted, released = (put(name, Priority.PREFETCH) for name in ("last", "promoted", "released"))
+    put("spine", Priority.SPINE)
+    put("expert", Priority.EXPERT)
+    queue.put(promoted, Priority.EXPERT)
+    released.release()
+    very_last = put("very last", Priority.PREFETCH)
     gate.set()
-    queue.wait_any(jobs[:1])
-    queue.close()
-    assert order == [Priority.EXPERT, Priority.SPINE, Priority.GUESS]
-
-
-@pytest.mark.parametrize("fate", ["needed read ends", "promoted", "dropped"])
-def test_a_guess_steps_aside_while_a_needed_read_runs(fate):
-    queue, guess_began, needed_began, gate = JobQueue(4, "test"), *(threading.Event() for _ in range(3))
-
-    def two_pieces(job):
-        guess_began.set()
-        needed_began.wait()
-        queue.give_way(job)
-        return NOTHING
-
-    guess = queue.submit(two_pieces, Priority.GUESS)
-    guess_began.wait()
-    queue.submit(lambda job: needed_began.set() or (gate.wait() and NOTHING), Priority.SPINE)
-    patience = threading.Event()
-    threading.Timer(0.05, patience.set).start()
-    with pytest.raises(Cancelled):
-        queue.wait_any([guess], patience)
-    {"needed read ends": lambda job: gate.set(), "promoted": queue.promote, "dropped": queue.drop}[fate](guess)
-    queue.wait_any([guess])
-    assert (guess.data is None) == (fate == "dropped")
-    gate.set()
-    queue.close()
+    very_last.future.result()
+    queue.close(wait=True)
+    assert order == ["first", "expert", "promoted", "spine", "last", "very last"] and last.future.done()

@@ -1,21 +1,26 @@
-"""The Python API: load a model, stream a completion or a chat, score a text. docs/python.md is its manual."""
+"""The Python API: load a model, stream completions and chats, score a text. docs/python.md is its manual."""
 
 import contextlib
 import math
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from deltafin.engine.engine import Engine
-from deltafin.engine.reply import Reply
-from deltafin.engine.request import Request, Sampling
-from deltafin.errors import DeltafinError, InputError
+from deltafin.engine.generation import Deltas
+from deltafin.engine.reply import Reply, Transcript
+from deltafin.engine.request import Request, Sampling, Score
+from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.install.source import open_weights
+from deltafin.server.body import Fields
+from deltafin.server.rules import read_rules
 from deltafin.settings import Settings, parse_path
 from deltafin.text.chat import render_chat, with_k3_effort
+from deltafin.text.rules import Constraints, ReplyRules
 from deltafin.text.tokenizer import Tokenizer
 
 
@@ -46,7 +51,7 @@ class Chunk:
 @dataclass(frozen=True)
 class Scores:
     ids: list[int]
-    logprobs: list[float]  # natural logarithms, of ids[1:]: nothing predicts the first token
+    logprobs: list[float]  # natural logarithms; without a context, of ids[1:], since nothing predicts the first
 
     @property
     def mean_nll(self) -> float:
@@ -58,23 +63,36 @@ class Scores:
 
 
 class Stream:
-    """A reply that is computed as it is iterated. Its properties hold what has come so far."""
+    """A reply. Iterating any of a model's streams computes all that are open. Its properties hold what it has given."""
 
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
-        self._exits = contextlib.ExitStack()
-        self._deltas = iter(self._exits.enter_context(reply))
+    def __init__(self, deltas: Deltas) -> None:
+        self._deltas = deltas
+        self._given = Transcript()
+        self._scores: list[Score] = []
+        self._finish_reason: str | None = None
+        self._open = True
+        weakref.finalize(self, deltas.sequence.cancel)
 
     def __iter__(self) -> Iterator[Chunk]:
         return self
 
     def __next__(self) -> Chunk:
         try:
-            delta = next(delta for delta in self._deltas if delta.reasoning or delta.content)
-        except BaseException:  # the end of the reply, too
+            for delta in self._deltas if self._open else ():
+                self._given.add(delta)
+                self._scores += [delta.token.score] if delta.token and delta.token.score else []
+                if delta.reasoning or delta.content:
+                    return Chunk(delta.reasoning, delta.content)
+        except Cancelled:
+            raise DeltafinError(
+                "This reply was interrupted along with another; ask again, and it carries on."
+            ) from None
+        except BaseException:
             self.close()
             raise
-        return Chunk(delta.reasoning, delta.content)
+        if self._open:
+            self._finish_reason = self._deltas.reply.finish_reason
+        raise StopIteration
 
     def wait(self) -> Self:
         """Compute the rest."""
@@ -84,39 +102,60 @@ class Stream:
 
     def close(self) -> None:
         """Give up on the rest. The same request later carries on from here."""
-        self._deltas = iter(())
-        self._exits.close()
+        self._open = False
+        self._deltas.close()
 
     @property
     def ids(self) -> list[int]:
-        return list(self._reply.ids)
+        return list(self._given.ids)
 
     @property
     def reasoning(self) -> str:
-        return self._reply.reasoning
+        return self._given.reasoning
 
     @property
     def content(self) -> str:
-        return self._reply.content
+        return self._given.content
 
     @property
     def finish_reason(self) -> str | None:
-        return self._reply.finish_reason
+        return self._finish_reason
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as an OpenAI message, with any `tool_calls`: append it to the messages for the next turn."""
-        return self._reply.message()
+        return self._given.message()
+
+    @property
+    def logprobs(self) -> list[float]:
+        """One for each of `ids`, if they were asked for."""
+        return [score.logprob for score in self._scores]
+
+    @property
+    def top_logprobs(self) -> list[dict[int, float]]:
+        """For each of `ids`, the likeliest token ids at its position, the likeliest first."""
+        return [dict(score.top) for score in self._scores]
+
+    @property
+    def usage(self) -> dict[str, int]:
+        prompt, new, cached = len(self._deltas.sequence.request.prompt), len(self.ids), self._deltas.stats.reused_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "cached_tokens": cached,
+        }
 
 
 class Model:
-    """Made by `load`, for use on that thread. It computes one thing at a time: a new call closes the last stream."""
+    """Made by `load`, for use on that thread. Its open streams share each pass over the weights."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
+        self._constraints = Constraints(tokenizer, engine.config.vocab_size)
         self._thread = threading.get_ident()
-        self._stream: Stream | None = None
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -127,9 +166,12 @@ class Model:
 
     def close(self) -> None:
         if not self._closed:
-            self._claim()
+            self._require_usable()
             self._closed = True
+            unfinished = [stream for stream in self._streams if not stream._deltas.sequence.ended]
             self._engine.close()
+            for stream in unfinished:
+                stream.close()
 
     def complete(
         self,
@@ -140,11 +182,13 @@ class Model:
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        logprobs: bool = False,
+        top_logprobs: int | None = None,
     ) -> Stream:
         """Continue a text or token ids. Spellings such as <|sep|> in the text are control tokens."""
         ids = self._ids(prompt, "prompt", special=True)
-        request = Request(ids, _limit(max_new), _sampling(temperature, top_p, seed), self._tokenizer.stop_ids)
-        return self._start(request, None, stop)
+        sampling, top = Sampling(temperature, top_p, seed), _top(logprobs, top_logprobs)
+        return self._start(Request(ids, max_new, sampling, self._tokenizer.stop_ids, top_logprobs=top), None, stop)
 
     def chat(
         self,
@@ -152,48 +196,65 @@ class Model:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
+        response_format: Mapping[str, Any] | None = None,
         max_new: int | None = None,
         stop: str | Sequence[str] = (),
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        logprobs: bool = False,
+        top_logprobs: int | None = None,
     ) -> Stream:
         """Answer OpenAI messages, or one user's message given as a string. All their text stays text."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         body = {"messages": _listed(messages), "tools": _listed(tools), "reasoning_effort": reasoning_effort}
+        body["response_format"] = dict(response_format) if isinstance(response_format, Mapping) else response_format
+        rules = ReplyRules() if response_format is None else read_rules(Fields(body))
         prompt = render_chat(self._tokenizer, with_k3_effort(body))
-        sampling = _sampling(temperature, top_p, seed)
-        request = Request(prompt.ids, _limit(max_new), sampling, self._tokenizer.stop_ids, prompt.branch_points)
-        return self._start(request, prompt.thinking, stop)
+        request = Request(
+            prompt.ids,
+            max_new,
+            Sampling(temperature, top_p, seed),
+            self._tokenizer.stop_ids,
+            prompt.branch_points,
+            self._constraints.for_reply(rules, prompt.thinking),
+            _top(logprobs, top_logprobs),
+        )
+        return self._start(request, prompt.thinking, () if rules.fixes_the_ending else stop)
 
-    def score(self, text: str | Sequence[int]) -> Scores:
-        """The log-probability of each token of a plain text, or of token ids, given those before it."""
-        request = Request(self._ids(text, "text", special=False), max_new=0, top_logprobs=0, score_prompt=True)
-        if len(request.prompt_ids) < 2:
-            raise InputError("Nothing predicts a text's first token; give at least two to score.", "text")
-        self._engine.check(request)
-        self._claim()
+    def score(self, text: str | Sequence[int], *, context: str | Sequence[int] = ()) -> Scores:
+        """The log-probability of each token of a plain text, or of token ids, given `context` and those before it."""
+        before, ids = self._ids(context, "context", special=False), self._ids(text, "text", special=False)
+        if len(ids) < (1 if before else 2):
+            raise InputError("There is nothing to score; give at least two tokens, or one and a context.", "text")
+        request = Request(
+            before + ids,
+            max_new=0,
+            branch_points=[len(before)] if before else [],  # so that another continuation does not compute it again
+            top_logprobs=0,
+            score_prompt=True,
+            first_scored=max(0, len(before) - 1),
+        )
+        self._require_usable()
         with self._engine.generate(request) as generation:
             list(generation)
-        return Scores(list(request.prompt_ids), [score.logprob for score in generation.prompt_scores])
+        return Scores(ids, [score.logprob for score in generation.prompt_scores])
 
     def _start(self, request: Request, thinking: bool | None, stop: str | Sequence[str]) -> Stream:
         stops = [stop] if isinstance(stop, str) else stop or []
         if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
             raise InputError("stop must be a string or a list of strings.", "stop")
-        self._engine.check(request)
-        self._claim()
-        self._stream = Stream(Reply(self._engine, self._tokenizer, request, thinking, stops))
-        return self._stream
+        self._require_usable()
+        stream = Stream(Deltas(self._engine, request, Reply(self._tokenizer, thinking, stops)))
+        self._streams.add(stream)
+        return stream
 
-    def _claim(self) -> None:
+    def _require_usable(self) -> None:
         if self._closed:
             raise DeltafinError("This model is closed; call deltafin.load() again.")
         if threading.get_ident() != self._thread:  # two threads on Apple's GPU end the process
             raise DeltafinError("This model was loaded on another thread; load, use and close it on one thread.")
-        if self._stream:
-            self._stream.close()
 
     def _ids(self, prompt: str | Sequence[int], field: str, special: bool) -> list[int]:
         if isinstance(prompt, str):
@@ -208,17 +269,5 @@ def _listed(items: Any) -> Any:
     return list(items) if isinstance(items, tuple) else items
 
 
-def _limit(max_new: int | None) -> int | None:
-    if max_new is not None and not (isinstance(max_new, int) and max_new >= 0):
-        raise InputError("max_new must be a whole number, 0 or more, or None.", "max_new")
-    return max_new
-
-
-def _sampling(temperature: float, top_p: float, seed: int | None) -> Sampling:
-    if not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
-        raise InputError("temperature must be a number, 0 or more.", "temperature")
-    if not (isinstance(top_p, int | float) and 0 < top_p <= 1):
-        raise InputError("top_p must be above 0 and at most 1.", "top_p")
-    if not isinstance(seed, int | None):
-        raise InputError("seed must be a whole number or None.", "seed")
-    return Sampling(temperature, top_p, seed)
+def _top(logprobs: bool, top_logprobs: int | None) -> int | None:
+    return 0 if logprobs and top_logprobs is None else top_logprobs

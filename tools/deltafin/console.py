@@ -1,5 +1,6 @@
 """Messages and progress bars. Everything here goes to stderr, so that stdout holds results only."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -7,8 +8,9 @@ from tqdm import tqdm
 
 
 def say(message: str) -> None:
-    """Print a line without breaking a progress bar that is on screen."""
-    tqdm.write(message, file=sys.stderr)
+    """Print a line without breaking a progress bar that is on screen. A line that cannot be written is dropped."""
+    with contextlib.suppress(OSError):
+        tqdm.write(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:

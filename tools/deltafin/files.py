@@ -68,3 +68,12 @@ def read_json_object(path: Path, fix: str, max_bytes: int = 16 << 20) -> dict[st
     if size > max_bytes:
         raise DeltafinError(f"{path} is damaged (it is over {max_bytes >> 20} MiB); {fix}.")
     return parse_json_object(data, path, fix)
+
+
+def keep_newest_lines(path: Path, most_bytes: int) -> None:
+    """If a private log has outgrown `most_bytes`, cut it to the whole lines that fit in half of that."""
+    if path.is_file() and path.stat().st_size > most_bytes:
+        with open(path, "rb") as old, atomic_write(path, private=True, durable=False) as new:
+            old.seek(-(most_bytes // 2), os.SEEK_END)
+            old.readline()
+            new.writelines(old)

@@ -109,7 +109,7 @@ class Settings:
     prefetch: bool = _from("K3_PREFETCH", _switch, True)
     spec: bool = _from("K3_SPEC", _switch, True)
     state_gb: float = _from("K3_STATE_GB", parse_gigabytes, 20.0)
-    trace: bool = _from("K3_TRACE", _switch, True)
+    trace: bool | None = _from("K3_TRACE", _switch)
     profile: bool = _from("K3_PROFILE", _switch, False)
     server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", _count(0), 0)  # 0: no ceiling
 
@@ -149,6 +149,11 @@ class Settings:
     @property
     def state_dir(self) -> Path:
         return self.root / "k3-state"
+
+    @property
+    def tracing(self) -> bool:
+        """Routes give a text away in part, so whoever turns saved state off gets no trace without asking."""
+        return self.state_gb > 0 if self.trace is None else self.trace
 
     @property
     def trace_path(self) -> Path:

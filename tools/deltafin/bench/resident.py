@@ -39,7 +39,7 @@ def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
     with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
         bench.require_whole(runner.engine.plan)
         runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)  # pins the spine, and fills the expert cache
-        floor = Floor(runner.engine.weights, runner.engine.runtime.backend)
+        floor = Floor(runner.engine.weights, runner.engine.model.backend)
         for _ in bench.sizes.rounds(f"Resident decode, {modeling}", 15):
             floors.append(statistics.fmean(floor.seconds() for _ in range(bench.sizes.resident_tokens)))
             runs.append(runner.decode(bench.prompt(1), bench.sizes.resident_tokens))

@@ -54,10 +54,10 @@ class Runner:
         return self.run(prompt, UNTIMED_TOKENS + timed_tokens)
 
     def run(self, prompt: Sequence[int], tokens: int, branch_points: Sequence[int] = ()) -> Run:
-        runtime, ids = self.engine.runtime, []
+        engine, ids = self.engine, []
 
         def reading() -> tuple[float, int, int]:
-            return time.perf_counter(), runtime.drive.reader.bytes_read, runtime.model.experts.reads
+            return time.perf_counter(), engine.bytes_read, engine.model.experts.reads
 
         def show(at: Progress) -> None:
             if at.phase == "prefill":
@@ -84,10 +84,11 @@ class Runner:
         with self.engine.generate(Request(prompt, UNTIMED_TOKENS + 2, SAMPLING)) as generation:
             for _ in range(UNTIMED_TOKENS + 1):
                 next(generation)
-            self.engine.runtime.saved.trim(0)
-            release_memory(self.engine.runtime.backend)
-            generation.finish()
-            return host.resident_bytes()
+            self.engine.saves.states.trim(0)
+            release_memory(self.engine.model.backend)
+            resident_bytes = host.resident_bytes()
+            list(generation)
+        return resident_bytes
 
     def choices(self) -> tuple[Setup, MemoryPlan]:
         return self.engine.setup, self.engine.plan
@@ -97,7 +98,7 @@ class Runner:
 
     def _settle(self) -> None:
         """Wait until the engine has stopped reading ahead, so that it slows nothing that is timed next."""
-        reader, seen = self.engine.runtime.drive.reader, -1
+        reader, seen = self.engine.drive.reader, -1
         while self.engine.plan.streamed_bytes and seen != reader.bytes_read:
             seen = reader.bytes_read
             time.sleep(_IDLE_S)

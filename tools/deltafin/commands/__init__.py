@@ -14,7 +14,7 @@ import importlib
 import io
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import deltafin
 
@@ -23,6 +23,7 @@ VERBS = {
     "doctor": "check this machine and forecast its speed",
     "setup": "install Kimi K3",
     "run": "generate text, or chat",
+    "batch": "answer a file of prompts, sharing every pass",
     "serve": "serve the OpenAI API",
     "fetch": "finish a streaming install",
     "convert": "convert the spine to int8",
@@ -30,7 +31,7 @@ VERBS = {
     "perplexity": "score a text, or compare two set-ups",
     "trace": "report on the router's choices",
 }
-ENGINE_VERBS = ("run", "serve", "bench", "perplexity")
+ENGINE_VERBS = ("run", "batch", "serve", "bench", "perplexity")
 _REMEDIES = {
     errno.ENOSPC: "free some space and run this again",
     errno.EDQUOT: "free some space and run this again",
@@ -50,6 +51,16 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message.rstrip('.')}; see `{self.prog} --help`.\n")
+
+
+class _Log(io.FileIO):
+    """Standard error. What cannot be written is dropped: a full disk or a reader that has gone stops no work."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data) or len(data)  # None from a non-blocking pipe that is full
+        except OSError:
+            return len(data)
 
 
 def main(verb: str | None = None) -> NoReturn:
@@ -132,6 +143,9 @@ def _prepare_streams() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    if sys.stderr is not None and sys.stderr is sys.__stderr__:
+        log = io.BufferedWriter(_Log(sys.stderr.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(log, sys.stderr.encoding, "backslashreplace", line_buffering=True)
 
 
 def _discard_stdout() -> None:

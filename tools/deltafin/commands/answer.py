@@ -11,8 +11,9 @@ from deltafin import console
 from deltafin.checkpoint.weights import Weights
 from deltafin.commands.display import Display
 from deltafin.commands.interrupts import Interrupts
-from deltafin.commands.job import Job
 from deltafin.commands.logits import LogitsFile
+from deltafin.commands.run_options import RunOptions
+from deltafin.engine.generation import Deltas
 from deltafin.engine.reply import Reply
 from deltafin.engine.request import Request, Setup
 from deltafin.errors import Cancelled, DeltafinError
@@ -22,12 +23,13 @@ from deltafin.settings import Settings
 from deltafin.text.tokenizer import RANKS_FILE, Tokenizer
 
 
-def answer(job: Job, arguments: argparse.Namespace, settings: Settings) -> int:
+def answer(options: RunOptions, arguments: argparse.Namespace, settings: Settings) -> int:
     with contextlib.ExitStack() as until_loaded:
         weights = open_weights(settings, arguments.model, arguments.demo)
         until_loaded.callback(weights.close)
-        tokenizer = _tokenizer(job, weights.folder)
-        request, thinking = _request(job, tokenizer, weights, arguments.messages)
+        tokenizer = _tokenizer(options, weights.folder)
+        request, thinking = _request(options, tokenizer, weights, arguments.messages)
+        request.check(weights.config)
         logits = LogitsFile(arguments.save_logits, weights.config.vocab_size) if arguments.save_logits else None
         from deltafin.engine.engine import Engine
 
@@ -35,13 +37,14 @@ def answer(job: Job, arguments: argparse.Namespace, settings: Settings) -> int:
     display = Display("nothing" if arguments.json else "text" if tokenizer else "ids")
     engine = Engine(weights, settings, arguments.trust_remote_code)
     with Interrupts(impatient=True) as interrupts, engine:  # closing the engine finishes saving its state
-        reply = Reply(engine, tokenizer, request, thinking, cancel=interrupts.cancel, on_progress=display.progress)
-        failure = follow(reply, display, logits)
+        reply = Reply(tokenizer, thinking)
+        deltas = Deltas(engine, request, reply, interrupts.cancel, display.progress)
+        failure = follow(deltas, display, logits)
         if failure and not reply.ids:
             raise failure
         if arguments.json:
-            print(json.dumps(_result(request, reply, engine.setup, failure)), flush=True)
-        console.say(display.closing_line(request, reply))
+            print(json.dumps(_result(deltas, engine.setup, failure)), flush=True)
+        console.say(display.closing_line(deltas))
         if failure:
             raise failure
         if logits:
@@ -49,11 +52,11 @@ def answer(job: Job, arguments: argparse.Namespace, settings: Settings) -> int:
     return 0 if reply.finish_reason else interrupts.exit_status
 
 
-def follow(reply: Reply, display: Display, logits: LogitsFile | None = None) -> DeltafinError | None:
+def follow(deltas: Deltas, display: Display, logits: LogitsFile | None = None) -> DeltafinError | None:
     """Show the reply until it ends or is cancelled. An error is returned, so that the text so far comes first."""
     try:
-        with contextlib.closing(display), contextlib.suppress(Cancelled), reply:
-            for delta in reply:
+        with contextlib.closing(display), contextlib.suppress(Cancelled), deltas:
+            for delta in deltas:
                 if logits and delta.token and delta.token.logits is not None:
                     logits.append(delta.token.logits)
                 display.show(delta)
@@ -62,28 +65,24 @@ def follow(reply: Reply, display: Display, logits: LogitsFile | None = None) -> 
     return None
 
 
-def _tokenizer(job: Job, folder: Path) -> Tokenizer | None:
-    if isinstance(job.prompt, list) and not (folder / RANKS_FILE).exists():
+def _tokenizer(options: RunOptions, folder: Path) -> Tokenizer | None:
+    if isinstance(options.prompt, list) and not (folder / RANKS_FILE).exists():
         console.warn(f"{folder} has no {RANKS_FILE}, so the result has ids and no text.")
         return None
     return Tokenizer.load(folder)
 
 
 def _request(
-    job: Job, tokenizer: Tokenizer | None, weights: Weights, messages_file: str | None
+    options: RunOptions, tokenizer: Tokenizer | None, weights: Weights, messages_file: str | None
 ) -> tuple[Request, bool | None]:
     stop_ids = tokenizer.stop_ids if tokenizer else _configured_stop_ids(weights.folder)
-    if isinstance(job.prompt, list):
-        vocab_size = weights.config.vocab_size
-        for token_id in job.prompt:
-            if not 0 <= token_id < vocab_size:
-                raise DeltafinError(f"Token id {token_id} is out of range; give ids from 0 to {vocab_size - 1}.")
-        return job.request(job.prompt, stop_ids), None
+    if isinstance(options.prompt, list):
+        return options.request(options.prompt, stop_ids), None
     assert tokenizer is not None
-    if job.messages is None:
-        return job.request(tokenizer.encode(job.prompt, special=True), stop_ids), None
-    prompt = job.render(tokenizer, job.messages, messages_file)
-    return job.request(prompt.ids, stop_ids, prompt.branch_points), prompt.thinking
+    if options.messages is None:
+        return options.request(tokenizer.encode(options.prompt, special=True), stop_ids), None
+    prompt = options.render(tokenizer, options.messages, messages_file)
+    return options.request(prompt.ids, stop_ids, prompt.branch_points), prompt.thinking
 
 
 def _configured_stop_ids(folder: Path) -> frozenset[int]:
@@ -92,7 +91,8 @@ def _configured_stop_ids(folder: Path) -> frozenset[int]:
     return frozenset(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
 
-def _result(request: Request, reply: Reply, setup: Setup, failure: DeltafinError | None) -> dict[str, Any]:
+def _result(deltas: Deltas, setup: Setup, failure: DeltafinError | None) -> dict[str, Any]:
+    request, reply = deltas.sequence.request, deltas.reply
     result = {
         "prompt_ids": list(request.prompt_ids),
         "ids": reply.ids,
@@ -100,6 +100,6 @@ def _result(request: Request, reply: Reply, setup: Setup, failure: DeltafinError
         "reasoning": reply.reasoning,
         "finish_reason": reply.finish_reason or ("error" if failure else "interrupted"),
         "setup": dataclasses.asdict(setup),
-        "stats": dataclasses.asdict(reply.generation.stats),
+        "stats": dataclasses.asdict(deltas.stats),
     }
     return result | {"tool_calls": reply.message()["tool_calls"]} if reply.tool_calls else result

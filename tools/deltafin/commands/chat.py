@@ -18,15 +18,18 @@ from deltafin import console
 from deltafin.commands.answer import follow
 from deltafin.commands.display import Display, harmless
 from deltafin.commands.interrupts import Interrupts
-from deltafin.commands.job import Job
+from deltafin.commands.run_options import RunOptions
 from deltafin.engine.engine import Engine
+from deltafin.engine.generation import Deltas
 from deltafin.engine.reply import Reply
 from deltafin.errors import DeltafinError
+from deltafin.files import keep_newest_lines
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, parse_path
 from deltafin.text.conversation import Messages, read_messages, write_messages
 from deltafin.text.tokenizer import Tokenizer
 
+HISTORY_BYTES = 1_000_000
 HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D leaves.
   /save FILE   write the conversation, as a JSON list of OpenAI messages
   /load FILE   replace the conversation with a saved one
@@ -35,17 +38,17 @@ HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D
   /help, /exit"""
 
 
-def converse(job: Job, arguments: argparse.Namespace, settings: Settings) -> int:
+def converse(options: RunOptions, arguments: argparse.Namespace, settings: Settings) -> int:
     with contextlib.ExitStack() as until_loaded:
         weights = open_weights(settings, arguments.model, arguments.demo)
         until_loaded.callback(weights.close)
         tokenizer = Tokenizer.load(weights.folder)
-        if job.messages:
-            job.render(tokenizer, job.messages, arguments.messages)
+        if options.messages:
+            options.render(tokenizer, options.messages, arguments.messages)
         until_loaded.pop_all()
     with Engine(weights, settings, arguments.trust_remote_code) as engine:
         folder = _private_folder(settings)
-        conversation = Conversation(engine, tokenizer, job, folder and folder / "last.json")
+        conversation = Conversation(engine, tokenizer, options, folder and folder / "last.json")
         session: PromptSession[str] = PromptSession(
             "> ", history=_history(folder), key_bindings=_keys(), multiline=True, prompt_continuation="  "
         )
@@ -66,11 +69,11 @@ def converse(job: Job, arguments: argparse.Namespace, settings: Settings) -> int
 class Conversation:
     """The messages so far, and what each typed line does to them. EOFError ends the session."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, job: Job, copy: Path | None) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, options: RunOptions, copy: Path | None) -> None:
         self.copy = copy  # rewritten after each reply, so that leaving without /save loses nothing
         self.kept = False
-        self._engine, self._tokenizer, self._job = engine, tokenizer, job
-        self._start(job.messages or [])
+        self._engine, self._tokenizer, self._options = engine, tokenizer, options
+        self._start(options.messages or [])
 
     def obey(self, line: str) -> None:
         try:
@@ -105,19 +108,18 @@ class Conversation:
         self.asked = messages if messages and messages[-1]["role"] in ("user", "tool") else None  # what /retry sends
 
     def _ask(self, messages: Messages) -> None:
-        prompt = self._job.render(self._tokenizer, messages)
-        request = self._job.request(prompt.ids, self._tokenizer.stop_ids, prompt.branch_points)
+        prompt = self._options.render(self._tokenizer, messages)
+        request = self._options.request(prompt.ids, self._tokenizer.stop_ids, prompt.branch_points)
         self._engine.check(request)
         self.asked, display = messages, Display()
         with Interrupts(impatient=False) as interrupts:
-            reply = Reply(
-                self._engine, self._tokenizer, request, prompt.thinking, (), interrupts.cancel, display.progress
-            )
-            failure = follow(reply, display)
+            reply = Reply(self._tokenizer, prompt.thinking)
+            deltas = Deltas(self._engine, request, reply, interrupts.cancel, display.progress)
+            failure = follow(deltas, display)
             if reply.ids:
                 self.messages = [*messages, reply.message()]
                 self._keep_copy()
-            console.say(display.closing_line(request, reply))
+            console.say(display.closing_line(deltas))
         if interrupts.received == signal.SIGTERM:
             sys.exit(interrupts.exit_status)
         if failure:
@@ -133,7 +135,7 @@ class Conversation:
 
     def _load(self, path: Path) -> None:
         if messages := read_messages(path):
-            self._job.render(self._tokenizer, messages, str(path))
+            self._options.render(self._tokenizer, messages, str(path))
         self._start(messages)
         console.say(f"Loaded {len(messages)} messages.{' /retry answers the last one.' if self.asked else ''}")
 
@@ -187,6 +189,7 @@ def _private_folder(settings: Settings) -> Path | None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(folder / "history", os.O_WRONLY | os.O_CREAT, 0o600))
+        keep_newest_lines(folder / "history", HISTORY_BYTES)
     except OSError as error:
         console.warn(f"cannot write in {folder} ({error.strerror}), so only /save keeps this conversation.")
         return None

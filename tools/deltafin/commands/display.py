@@ -5,8 +5,9 @@ import sys
 from typing import Any, TextIO
 
 from deltafin import console
-from deltafin.engine.reply import Delta, Reply
-from deltafin.engine.request import Progress, Request
+from deltafin.engine.generation import Deltas
+from deltafin.engine.reply import Delta
+from deltafin.engine.request import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -63,8 +64,9 @@ class Display:
         self._end_prefill()
         self._end_line()
 
-    def closing_line(self, request: Request, reply: Reply) -> str:
-        stats, tokens = reply.generation.stats, len(reply.ids)
+    def closing_line(self, deltas: Deltas) -> str:
+        request, reply, stats = deltas.sequence.request, deltas.reply, deltas.stats
+        tokens = len(reply.ids)
         decode = _count(tokens, "new token")
         if tokens > self._untimed > 0 and stats.decode_s > 0:
             seconds = stats.decode_s / (tokens - self._untimed)
@@ -77,8 +79,8 @@ class Display:
         if stats.drafted:
             parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
         parts.append(f"{console.size(stats.bytes_read)} read")
-        if request.sampling.temperature > 0:
-            parts.append(f"seed {reply.generation.seed}")
+        if request.sampling.temperature > 0 and deltas.seed is not None:
+            parts.append(f"seed {deltas.seed}")
         if reply.finish_reason == "length":
             parts.append("stopped by --max-new" if tokens == request.max_new else "stopped by the end of the context")
         elif reply.finish_reason is None:

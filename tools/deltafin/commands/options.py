@@ -1,8 +1,11 @@
 """Arguments that several commands share."""
 
 import argparse
+from collections.abc import Callable
 
+from deltafin.errors import InputError
 from deltafin.settings import parse_path
+from deltafin.text.chat import EFFORTS
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,3 +19,53 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run Moonshot's modeling files even if their hashes are not the pinned ones",
     )
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    """How a prompt is sent and answered."""
+    group = parser.add_argument_group("chat (each of these implies --chat)")
+    group.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    group.add_argument("--system", metavar="TEXT", help="the system prompt")
+    group.add_argument("--messages", metavar="FILE", help="earlier turns, as a JSON list of OpenAI messages")
+    group.add_argument(
+        "--reasoning-effort",
+        metavar="EFFORT",
+        type=str.lower,
+        choices=list(EFFORTS),
+        help="low, high or max (the default); OpenAI's none, minimal, medium and xhigh are mapped",
+    )
+
+    group = parser.add_argument_group("generation")
+    add = group.add_argument
+    add("--max-new", metavar="N", type=_request_field("max_new", int), help="stop a reply after N tokens")
+    add("--temperature", metavar="T", type=_request_field("temperature", float), default=0.0, help="default: 0, greedy")
+    add("--top-p", metavar="P", type=_request_field("top_p", float), default=1.0, help="sample within this probability")
+    add("--seed", metavar="N", type=_request_field("seed", int), help="the same seed gives the same sample")
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"give a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _request_field(name: str, kind: type) -> Callable[[str], object]:
+    """Reads a number, and has the request's own check judge it."""
+
+    def parse(text: str) -> object:
+        from deltafin.engine.request import Request, Sampling
+
+        try:
+            value = kind(text)
+        except ValueError:
+            value = text
+        try:
+            Request((), value) if name == "max_new" else Sampling(**{name: value})
+        except InputError as error:
+            raise argparse.ArgumentTypeError(f"{text!r:.40} will not do: {error}") from None
+        return value
+
+    return parse

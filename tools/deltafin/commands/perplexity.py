@@ -69,10 +69,10 @@ def _score(arguments: argparse.Namespace, settings: Settings) -> None:
         window = min(arguments.window, weights.config.max_positions)
         passages = make_passages(entries, Tokenizer.load(weights.folder), window, arguments.max_tokens)
 
-    from deltafin.quality.job import Job  # imports torch, so bad input has been named by now
+    from deltafin.quality.evaluation import Evaluation  # imports torch, so bad input has been named by now
 
-    with Job(passages, setups, open_model, arguments.trust_remote_code) as job:
-        report = measures.figures(passages, job.run())
+    with Evaluation(passages, setups, open_model, arguments.trust_remote_code) as evaluation:
+        report = measures.figures(passages, evaluation.run())
         print(json.dumps(report) if arguments.json else measures.as_text(report), flush=True)
 
 

@@ -1,23 +1,29 @@
 """Serve the OpenAI API: point a client's base URL at http://127.0.0.1:8000/v1.
 
-One request runs at a time, and may take hours. docs/server.md has the routes, the limits and settings for clients.
+Requests share each pass over the weights, and may take hours.
+docs/server.md has the routes, the limits and settings for clients.
 """
 
 import argparse
 import re
-from collections.abc import Callable
 
-from deltafin.commands.options import add_model_arguments
+from deltafin.commands.options import add_model_arguments, whole_number
 from deltafin.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=_count(65535), default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--port", type=whole_number(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
     parser.add_argument("--api-key", type=_key, metavar="KEY", help="key that clients must send; required off loopback")
     parser.add_argument(
-        "--queue", type=_count(1024), default=0, metavar="N", help="let N requests wait their turn instead of a 429"
+        "--parallel",
+        type=whole_number(1, 256),
+        metavar="N",
+        help="write up to N replies at once (default: 8, or fewer if memory is short; 1 with --queue 0)",
+    )
+    parser.add_argument(
+        "--queue", type=whole_number(0, 1024), default=64, metavar="N", help="let N more requests wait (default: 64)"
     )
     parser.add_argument("--greedy", action="store_true", help="accept and ignore every sampling field")
     parser.add_argument(
@@ -43,16 +49,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         host=arguments.host,
         port=arguments.port,
         access=Access(arguments.api_key, hosts, frozenset(arguments.allow_origin)),
+        parallel=arguments.parallel or (1 if arguments.queue == 0 else None),
         queue_length=arguments.queue,
         greedy=arguments.greedy,
         trust_remote_code=arguments.trust_remote_code,
     )
     serve(options, settings, lambda: open_weights(settings, arguments.model, arguments.demo))
     return 0
-
-
-def _count(most: int) -> Callable[[str], int]:
-    return lambda text: int(_require(text, text.isdecimal() and int(text) <= most, f"a whole number from 0 to {most}"))
 
 
 def _key(text: str) -> str:

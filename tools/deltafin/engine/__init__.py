@@ -1,1 +1,1 @@
-"""Passes, sampling, drafts and saved state: token ids in, token ids out."""
+"""The stepping engine: sequences, their scheduler, shared passes, sampling, drafts and saved state."""

@@ -57,15 +57,15 @@ class PassCosts:
     def record(self, width: int, seconds: float) -> None:
         self._recent.append((width, seconds))
 
-    def per_extra_position(self) -> float:
-        """As a share of a one-position pass. Medians throughout, since one stall says nothing about the width."""
+    def per_extra_position(self, rows: int = 1) -> float:
+        """As a share of a pass of `rows`. Medians throughout, since one stall says nothing about the width."""
         widths = sorted({width for width, _ in self._recent})
         seconds = {w: statistics.median(s for width, s in self._recent if width == w) for w in widths}
-        shares = [self.ASSUMED] if len(widths) < 2 or len(self._recent) < 6 else []
+        shares = [self.ASSUMED / (1 + self.ASSUMED * (rows - 1))] if len(widths) < 2 or len(self._recent) < 6 else []
         for narrow, wide in itertools.combinations(widths, 2):
             extra = max(0.0, (seconds[wide] - seconds[narrow]) / (wide - narrow))
-            shares.append(extra / max(seconds[narrow] - extra * (narrow - 1), extra, 1e-9))
-        return max(self.LEAST, statistics.median_low(shares))
+            shares.append(extra / max(seconds[narrow] + extra * (rows - narrow), extra * rows, 1e-9))
+        return max(self.LEAST / rows, statistics.median_low(shares))
 
 
 class Pacer:
@@ -85,13 +85,14 @@ class Pacer:
         self._proposal = Draft()
         self._checked = 0  # the length of the last draft that was tried
 
-    def draft(self, tokens: Sequence[int], limit: int) -> Sequence[int]:
+    def draft(self, tokens: Sequence[int], limit: int, decoding: int = 1) -> Sequence[int]:
+        """For a pass in which so many sequences are `decoding`. Each drafted token delays all of them."""
         limit = min(limit, MAX_DRAFT_PASS - 1)
         self._proposal = self._drafter.propose(tokens, limit) if limit > 0 else Draft()
         guesses = self._proposal.tokens[:limit]
         if not guesses:
             return ()
-        count = self._best_count(min(len(guesses), 2 * self._checked + 1)) if self._checked else 1
+        count = self._best_count(min(len(guesses), 2 * self._checked + 1), decoding) if self._checked else 1
         self._checked = count or self._checked
         return guesses[:count]
 
@@ -105,8 +106,8 @@ class Pacer:
     def _tally(self) -> tuple[float, float]:
         return self._tallies.get(self._proposal.confidence, (self._proposal.confidence / 4, 0.25))
 
-    def _best_count(self, most: int) -> int:
+    def _best_count(self, most: int, decoding: int) -> int:
         hits, trials = self._tally()
-        chance, extra = hits / trials, self._costs.per_extra_position()
+        chance, extra = hits / trials, decoding * self._costs.per_extra_position(decoding)
         speeds = [sum(chance**n for n in range(count + 1)) / (1 + extra * count) for count in range(most + 1)]
         return speeds.index(max(speeds)) if max(speeds) >= self.LEAST_GAIN else 0

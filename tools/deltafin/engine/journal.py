@@ -1,33 +1,47 @@
 """Unfinished replies: the seed, the prompt's scores and each token so far, kept until the reply ends.
 
-A journal is lines of JSON, each behind its checksum, and is only appended to. A crash can cut the last line, which
-then does not count. Its tokens outlive a change of arithmetic, unlike a snapshot.
+A journal is lines of JSON and is only appended to, by the one sequence that holds its lock. Each line's checksum
+continues that of the line before, so one that is cut, dropped, repeated or another's ends what is believed.
+Its tokens outlive a change of arithmetic, unlike a snapshot.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import json
+import os
 import secrets
+import time
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections import abc
+from pathlib import Path
+from typing import IO, Any
 
 from deltafin.engine.request import Request, Score, Token
-from deltafin.engine.state_folder import StateFolder
+from deltafin.engine.sequence import Sequence
+from deltafin.engine.state_folder import JOURNAL_SUFFIX, StateFolder
 
-VERSION = 1
-MOST_IN_MEMORY = 16
+VERSION = 2
+MOST_IN_MEMORY = 256
 
 
 class Journal:
+    """Each record is in the file before its token is handed on, so a killed process loses none."""
+
     def __init__(self, name: str, seed: int, folder: StateFolder) -> None:
         self.name = name
         self.seed = seed
         self.prompt_scores: list[Score] = []
         self.tokens: list[Token] = []
         self._folder = folder
-        self._on_disk = False
+        self._file: IO[bytes] | None = None  # open and locked
+        self._checksum: int | None = None  # of the file's last line; None while the file is not to be appended to
 
-    def add_prompt_scores(self, scores: Sequence[Score]) -> None:
+    @property
+    def on_disk(self) -> bool:
+        return self._checksum is not None
+
+    def add_prompt_scores(self, scores: abc.Sequence[Score]) -> None:
         self.prompt_scores += scores
         self._record(_scores_record(scores))
 
@@ -36,83 +50,191 @@ class Journal:
         self._record(_token_record(token))
 
     def forget_tokens(self) -> None:
-        self.tokens, self._on_disk = [], False
+        self.tokens, self._checksum = [], None
+
+    def rewrite(self) -> None:
+        """Make the file anew, locked before anyone can see it. That also drops a line that a crash had cut."""
+        records = [{"version": VERSION, "name": self.name, "seed": self.seed}, _scores_record(self.prompt_scores)]
+        data, checksum = _lines([*records, *map(_token_record, self.tokens)], 0)
+        self._folder.make()
+        temporary = self._folder.path / f".{self.name}.tmp"
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(open(temporary, "wb", buffering=0, opener=_private))
+            on_failure.callback(temporary.unlink)
+            _lock(file)
+            _write_all(file, data)
+            if len(self.tokens) > 1:  # it replaces work that a power cut would otherwise have spared
+                os.fsync(file.fileno())
+            temporary.replace(self._folder.path / self.name)
+            on_failure.pop_all()
+        self.release()
+        self._file, self._checksum = file, checksum
+
+    def hold(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def release(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = self._checksum = None
 
     def _record(self, record: dict[str, Any]) -> None:
-        """The first record of a run writes the whole file anew, which drops a line that a crash had cut."""
-        if self._on_disk:
-            self._folder.append(self.name, _line(record))
-        elif self._folder.enabled:
-            records = [{"version": VERSION, "name": self.name, "seed": self.seed}, _scores_record(self.prompt_scores)]
-            data = b"".join(map(_line, [*records, *map(_token_record, self.tokens)]))
-            self._folder.write(self.name, len(data), lambda file: file.write(data))
-            self._on_disk = True
+        if not self._folder.enabled:
+            return
+        with self._folder.forgiving():
+            if self._file is None or self._checksum is None or os.fstat(self._file.fileno()).st_nlink == 0:
+                return self.rewrite()
+            data, checksum = _lines([record], self._checksum)
+            self._checksum = None  # until the line is whole
+            _write_all(self._file, data)
+            self._checksum = checksum
 
 
 class Journals:
-    """`identity` stands for the weights, the spine, the layer class and the device."""
+    """`identity` stands for the weights, the spine, the layer class and the device.
+
+    Equal requests that overlap, in one process or several, each have a journal of their own.
+    """
 
     def __init__(self, identity: str, folder: StateFolder) -> None:
         self._identity = identity
         self._folder = folder
-        self._memory: dict[str, Journal] = {}
+        self._memory: dict[str, Journal] = {}  # those that nobody holds and that are not on disk
+        self._held: set[str] = set()
 
     def open(self, request: Request) -> Journal:
-        """The journal of this request's unfinished reply, or a new one."""
-        name = f"{self._key(request)}.reply"
-        journal = self._memory.pop(name, None) or self._load(name)
-        seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
-        self._memory[name] = journal or Journal(name, seed, self._folder)
-        if len(self._memory) > MOST_IN_MEMORY:
+        """The oldest unfinished reply to this request that nobody holds, or a new one."""
+        key = self._key(request, request.prompt.key(), request.first_scored)
+        names = {*self._memory, *self._folder.names()}
+        journals = (self._memory.pop(n, None) or self._load(n) for n in sorted(names - self._held) if n.startswith(key))
+        journal = next(filter(None, journals), None)
+        if journal is None:
+            seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
+            journal = Journal(f"{key}-{time.time_ns():016x}{secrets.token_hex(4)}{JOURNAL_SUFFIX}", seed, self._folder)
+            self._migrate(request, journal, names)
+        self._held.add(journal.name)
+        return journal
+
+    def close(self, answer: abc.Sequence[Sequence]) -> None:
+        """All the sequences of an answer have ended. Unless all have finished, their journals stay for a retry."""
+        finished = all(sequence.error is None for sequence in answer)
+        for sequence in (sequence for sequence in answer if sequence.began_at is not None):
+            journal = sequence.journal
+            if finished and not _has_more_to_give(sequence):
+                self._delete(journal.name)
+            elif journal.on_disk:
+                self._folder.keep_to_cap()
+            else:
+                self._memory[journal.name] = journal
+            journal.release()
+            self._held.discard(journal.name)
+        while len(self._memory) > MOST_IN_MEMORY:
             del self._memory[next(iter(self._memory))]
-        return self._memory[name]
 
-    def finish(self, journal: Journal) -> None:
-        self._memory.pop(journal.name, None)
-        self._folder.delete(journal.name)
-
-    def _key(self, request: Request) -> str:
+    def _key(self, request: Request, prompt: object, first_scored: int = 0) -> str:
         """Everything that decides the reply's tokens and scores. Its length limit does not."""
         s = request.sampling
         sampling = [float(x) for x in (s.temperature, s.top_p, s.presence_penalty, s.frequency_penalty)]
         biases = sorted((int(token), float(bias)) for token, bias in s.logit_bias.items())
         wants = [request.constraint and request.constraint.key, request.top_logprobs, request.score_prompt]
-        prompt = [int(token) for token in request.prompt_ids]
+        wants += [first_scored] if first_scored else []
         parts = [self._identity, prompt, sorted(request.stop_ids), sampling, s.seed, biases, wants]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
+    def _migrate(self, request: Request, journal: Journal, names: set[str]) -> None:
+        """Take over the request's journal of version 1, whose name hashed the prompt's ids themselves."""
+        name = self._key(request, request.prompt.ids, request.first_scored) + JOURNAL_SUFFIX
+        if name in names and (old := self._load(name)) is not None:
+            journal.seed, journal.prompt_scores, journal.tokens = old.seed, old.prompt_scores, old.tokens
+            with self._folder.forgiving():
+                journal.rewrite()
+                self._delete(name)
+            old.release()
+
     def _load(self, name: str) -> Journal | None:
-        if name not in self._folder.names():
-            return None
         path = self._folder.path / name
-        try:
-            lines = path.read_bytes().splitlines()
-        except OSError:
-            lines = []
-        records = []
+        with contextlib.ExitStack() as on_failure:
+            try:
+                file = on_failure.enter_context(open(path, "rb"))
+                _lock(file)
+                if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # its holder has just replaced it
+                    return None
+                lines = file.read().splitlines()
+            except (BlockingIOError, FileNotFoundError):
+                return None
+            except OSError:
+                lines = []
+            if (journal := self._parse(path, lines)) is not None:
+                journal.hold(file)
+                on_failure.pop_all()
+            return journal
+
+    def _parse(self, path: Path, lines: list[bytes]) -> Journal | None:
+        records: list[dict[str, Any]] = []
+        checksum = 0
         for line in lines:
-            if line[:9] != b"%08x " % zlib.crc32(line[9:]):
+            chained = bool(records) and records[0].get("version") != 1
+            checksum = zlib.crc32(line[9:], checksum if chained else 0)
+            if line[:9] != b"%08x " % checksum:
                 break
             records.append(json.loads(line[9:]))
-        if not records or records[0].get("version") != VERSION or records[0].get("name") != name:
-            self._folder.warn_once(name, f"skipping {path}: it is damaged, or a newer Deltafin wrote it.")
+        if not records or records[0].get("version") not in (1, VERSION) or records[0].get("name") != path.name:
+            self._folder.warn_once(path.name, f"skipping {path}: it is damaged, or a newer Deltafin wrote it.")
             return None
         if len(records) < len(lines):
-            self._folder.warn_once(name, f"{path} is damaged or cut short; going on from its last good token.")
-        journal = Journal(name, records[0]["seed"], self._folder)
+            self._folder.warn_once(path.name, f"{path} is damaged or cut short; going on from its last good token.")
+        journal = Journal(path.name, records[0]["seed"], self._folder)
         for record in records[1:]:
             journal.prompt_scores += map(_score, record.get("prompt_scores", ()))
             if "id" in record:
                 journal.tokens.append(Token(record["id"], record["score"] and _score(record["score"])))
         return journal
 
+    def _delete(self, name: str) -> None:
+        if self._folder.has(name):
+            with self._folder.forgiving():
+                (self._folder.path / name).unlink(missing_ok=True)
 
-def _line(record: dict[str, Any]) -> bytes:
-    body = json.dumps(record, separators=(",", ":")).encode()
-    return b"%08x %s\n" % (zlib.crc32(body), body)
+
+def _has_more_to_give(sequence: Sequence) -> bool:
+    """Whether a lower limit cut the replay short, and a longer request would want the very same tokens.
+
+    An unseeded sample is not kept, because the next request for one should get a new sample.
+    """
+    sampling = sequence.request.sampling
+    repeatable = sampling.temperature == 0 or sampling.seed is not None
+    return repeatable and len(sequence.journal.tokens) > len(sequence.reply)
 
 
-def _scores_record(scores: Sequence[Score]) -> dict[str, Any]:
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Raises BlockingIOError if another holds it. On a filesystem without locks, the checksums still tell."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass
+
+
+def _write_all(file: IO[bytes], data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
+
+
+def _lines(records: abc.Iterable[dict[str, Any]], checksum: int) -> tuple[bytes, int]:
+    lines = []
+    for record in records:
+        body = json.dumps(record, separators=(",", ":")).encode()
+        checksum = zlib.crc32(body, checksum)
+        lines.append(b"%08x %s\n" % (checksum, body))
+    return b"".join(lines), checksum
+
+
+def _scores_record(scores: abc.Sequence[Score]) -> dict[str, Any]:
     return {"prompt_scores": [[score.logprob, score.top] for score in scores]}
 
 

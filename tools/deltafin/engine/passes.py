@@ -1,110 +1,204 @@
-"""A pass: some tokens through every layer. It can stop after any layer, and go on later or in another process."""
+"""A pass: the rows of several sequences through every layer, so that the weights are read once for all of them.
 
-from collections.abc import Collection, Sequence
+No row's result depends on another sequence's rows. So a segment can leave after any layer, and go on later in
+another pass, which it joins at that layer, or in another process.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from deltafin.engine.snapshot import Place, Snapshot, Unfinished
-from deltafin.errors import DeltafinError
-from deltafin.model.model import Model, RouteObserver
-from deltafin.model.state import LayerCall, LayerState, begin_call, sealed
+from deltafin.engine.place import Place
+from deltafin.engine.sequence import Segment, Sequence
+from deltafin.engine.snapshot import Snapshot, Unfinished
+from deltafin.model.model import Model, Stream
+from deltafin.model.state import LayerCall, LayerState, MlaState, SharedCall, begin_call, sealed
+
+RouteObserver = Callable[[Segment, int, np.ndarray, Tensor], None]  # the layer, experts [rows, k], their weights
 
 
-class NonFinite(DeltafinError):
-    """The logits are no numbers, so the state behind them is worthless too."""
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """A segment after some layers. It is replaced and never changed, so a layer that fails leaves it as it was."""
+
+    segment: Segment
+    before: Snapshot  # where it stood when the pass began, without the layers
+    layers: tuple[LayerState, ...]
+    snapshots: Mapping[int, tuple[LayerState, ...]]
+    draft_calls: tuple[LayerCall, ...] = ()
+
+    @property
+    def cuts(self) -> list[int]:
+        """The numbers of rows after which a state is wanted."""
+        return [length - self.segment.start for length in (*self.snapshots, self.segment.stop)]
+
+    @property
+    def logit_rows(self) -> list[int]:
+        """The last row of each snapshot, and then those whose logits the sequence gets."""
+        segment = self.segment
+        return [*(cut - 1 for cut in self.cuts[:-1]), *range(segment.first_logits - segment.start, segment.width)]
+
+    def after(self, layer: int, call: LayerCall) -> "_Part":
+        if self.before.place.stateless:
+            return self
+        *inside, at_end = (call.state_after(cut) for cut in self.cuts)
+        snapshots = {n: (*states, sealed(new)) for (n, states), new in zip(self.snapshots.items(), inside, strict=True)}
+        layers = (*self.layers[:layer], at_end, *self.layers[layer + 1 :])
+        draft_calls = (*self.draft_calls, call) if self.segment.draft else ()
+        return _Part(self.segment, self.before, layers, snapshots, draft_calls)
+
+
+class Outcome:
+    """What a pass gave one segment. `logits` start at position `first`, and end with those after a draft's tokens."""
+
+    def __init__(self, part: _Part, logits: np.ndarray) -> None:
+        self.segment = segment = part.segment
+        self.first, self.logits = segment.first_logits, logits[len(part.snapshots) :]
+        self._text = text = segment.sequence.text.prefix(segment.stop)
+        self.snapshots = [
+            Snapshot(text.prefix(length), Place(length, length), states, logits[row].copy())
+            for row, (length, states) in enumerate(part.snapshots.items())
+        ]
+        self._stateless = part.before.place.stateless
+        self._layers, self._draft_calls = list(part.layers), list(part.draft_calls)
+
+    @torch.inference_mode()
+    def state(self, accepted: int) -> Snapshot | None:
+        """After the certain tokens and so many of the draft. The rest of the draft leaves no trace. Call it once."""
+        if self._stateless:
+            return None
+        segment, length = self.segment, self.segment.stop + accepted
+        while accepted and self._draft_calls:  # one at a time, so that the old state goes as the new one comes
+            call = self._draft_calls.pop()
+            self._layers[len(self._draft_calls)] = call.state_after(length - segment.start)
+        text, logits = self._text.extended(segment.draft[:accepted]), self.logits[length - 1 - self.first].copy()
+        return Snapshot(text, Place(length, length), tuple(self._layers), logits)
 
 
 class Pass:
-    """Takes `tokens[start:]` through the model, followed by a draft that leaves no trace unless it is accepted.
+    """It takes each segment's state from its sequence and replaces it layer by layer, so none is held twice."""
 
-    `layers` is the sequence's state, which is replaced layer by layer. `marks` are the lengths, inside the pass,
-    at which to take a snapshot as well.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        layers: list[LayerState],
-        tokens: tuple[int, ...],
-        start: int,
-        draft: Sequence[int] = (),
-        marks: Collection[int] = (),
-    ) -> None:
-        self.tokens, self.start, self.done = tokens, start, 0
-        self.width = len(tokens) - start + len(draft)
+    def __init__(self, model: Model, segments: Iterable[Segment]) -> None:
         self._model = model
-        self._layers = layers
-        self.draft = tuple(draft)
-        self._marks: dict[int, list[LayerState]] = {mark: [] for mark in sorted(marks) if start < mark < len(tokens)}
-        self._draft_calls: list[LayerCall] = []
-        self._stream: tuple[torch.Tensor, torch.Tensor] | None = None  # hidden and blocks
-
-    @classmethod
-    def resume(cls, model: Model, layers: list[LayerState], snapshot: Snapshot) -> "Pass":
-        assert snapshot.unfinished is not None
-        resumed = cls(model, layers, snapshot.tokens, snapshot.place.start)
-        resumed.done = snapshot.place.done
-        resumed._marks = {mark: list(states) for mark, states in snapshot.unfinished.marks.items()}
-        resumed._stream = (snapshot.unfinished.hidden, snapshot.unfinished.blocks)
-        return resumed
+        self._joining = [self._take(segment) for segment in segments]
+        self._parts: list[_Part] = []  # those whose rows are in the stream, in its order
+        self._stream: Stream | None = None
+        self._certain_rows: list[int] = []
+        self.layer = min(part.before.place.done for part in self._joining)  # the next to run
+        model.memory.expect(len(self._joining))
 
     @property
-    def snapshots_taken(self) -> int:
-        return len(self._marks)
+    def segments(self) -> list[Segment]:
+        return [part.segment for part in self._parts + self._joining]
+
+    @property
+    def at_head(self) -> bool:
+        return self.layer == self._model.config.layers
+
+    def layers_done(self, sequence: Sequence) -> int:
+        return max(self.layer, sequence.place.done)
 
     @torch.inference_mode()
-    def step(self, observe: RouteObserver) -> None:
-        """Run the next layer. If this raises, the pass is as it was."""
-        model, layer, kept = self._model, self.done, len(self.tokens) - self.start
-        if self._stream is None:
-            self._stream = model.embed(self.tokens[self.start :] + self.draft)
-        cuts = [*(mark - self.start for mark in self._marks), kept]
-        call = begin_call(self._layers[layer], cuts, model.backend, model.memory)
-        stream = model.run_layer(layer, call, *self._stream, kept, observe)
-        *at_marks, at_end = (call.state_after(cut) for cut in cuts)
-        for states, state in zip(self._marks.values(), at_marks, strict=True):
-            states[layer:] = [sealed(state)]
-        if self.draft:
-            self._draft_calls[layer:] = [call]
-        self._layers[layer], self._stream, self.done = at_end, stream, layer + 1
+    def run_layer(self, observe: RouteObserver) -> None:
+        """If this raises, the pass is as it was."""
+        self._join()
+        model, layer, parts = self._model, self.layer, self._parts
+        if self._stream is None:  # all that are left join at a later layer
+            self.layer += 1
+            return
+        rows = self._rows()
+
+        def observe_each(layer: int, chosen: np.ndarray, shares: Tensor) -> None:
+            for part, own in zip(parts, rows, strict=True):
+                observe(part.segment, layer, chosen[own], shares[own])
+
+        calls = [begin_call(part.layers[layer], part.cuts, model.backend, model.memory) for part in parts]
+        shared = SharedCall(calls, [part.segment.width for part in parts])
+        stream = model.run_layer(layer, shared, self._stream, self._certain_rows, observe_each)
+        parts = [part.after(layer, call) for part, call in zip(parts, calls, strict=True)]
+        self._parts, self._stream, self.layer = parts, stream, layer + 1
 
     @torch.inference_mode()
-    def finish(self, first_wanted: int) -> tuple[np.ndarray, list[Snapshot]]:
-        """After the last layer: the logits from that position on, or at least from the last certain token on, and
-        the snapshots at the marks."""
+    def finish(self) -> Iterator[Outcome]:
+        """After the last layer. Each segment leaves the pass as its outcome is taken."""
+        self._join()
         assert self._stream is not None
-        first = min(max(first_wanted, self.start), len(self.tokens) - 1) - self.start
-        rows = [*(mark - 1 - self.start for mark in self._marks), *range(first, self.width)]
-        hidden, blocks = (x if rows == list(range(self.width)) else x[rows] for x in self._stream)
-        logits = self._model.logits(hidden, blocks)
-        check_finite(logits[: len(logits) - len(self.draft)])
-        snapshots = [
-            Snapshot(self.tokens[:mark], Place(mark, mark), tuple(states), logits[row].copy())
-            for row, (mark, states) in enumerate(self._marks.items())
+        wanted = [part.logit_rows for part in self._parts]
+        rows = [own.start + row for own, local in zip(self._rows(), wanted, strict=True) for row in local]
+        hidden, blocks = (x if rows == list(range(len(x))) else x[rows] for x in self._stream)
+        logits = np.split(self._model.logits(hidden, blocks), list(itertools.accumulate(map(len, wanted)))[:-1])
+        outcomes = [Outcome(part, own) for part, own in zip(self._parts, logits, strict=True)]
+        self._parts, self._stream = [], None
+        return (outcomes.pop(0) for _ in range(len(outcomes)))
+
+    @torch.inference_mode()
+    def snapshot(self, sequence: Sequence) -> Snapshot:
+        """Its segment as it stands, without the draft."""
+        part = next(part for part in self._parts + self._joining if part.segment.sequence is sequence)
+        segment, before = part.segment, part.before
+        if part in self._joining or self.layer == 0:
+            return replace(before, layers=part.layers)
+        assert self._stream is not None
+        own = self._rows()[self._parts.index(part)]
+        hidden, blocks = (x[own][: segment.stop - segment.start] for x in self._stream)
+        if len(self._parts) > 1:  # a view would keep everybody's rows alive
+            hidden, blocks = hidden.clone(), blocks.clone()
+        place = Place(segment.stop, segment.start, self.layer, before.place.stateless)
+        text = sequence.text.prefix(segment.stop)
+        return Snapshot(text, place, part.layers, unfinished=Unfinished(hidden, blocks, part.snapshots))
+
+    @torch.inference_mode()
+    def leave(self, sequence: Sequence) -> None:
+        """Give the sequence its state back, and go on without its rows."""
+        sequence.state = self.snapshot(sequence)
+        self._joining = [part for part in self._joining if part.segment.sequence is not sequence]
+        staying = [
+            (p, rows) for p, rows in zip(self._parts, self._rows(), strict=True) if p.segment.sequence is not sequence
         ]
-        self._stream, self._marks = None, {}
-        return logits[len(snapshots) :], snapshots
+        if self._stream is not None and len(staying) < len(self._parts):
+            hidden, blocks = self._stream
+            self._hold([part for part, _ in staying], [(hidden[rows], blocks[rows]) for _, rows in staying])
 
-    @torch.inference_mode()
-    def accept(self, count: int) -> tuple[int, ...]:
-        """Take the draft's first `count` tokens into the state. Returns the sequence's tokens."""
-        while count and self._draft_calls:  # one at a time, so that the old state goes as the new one comes
-            call = self._draft_calls.pop()
-            self._layers[len(self._draft_calls)] = call.state_after(len(self.tokens) - self.start + count)
-        return self.tokens + self.draft[:count]
+    def _take(self, segment: Segment) -> _Part:
+        state, segment.sequence.state = segment.sequence.state, None
+        assert state is not None
+        layers, before = list(state.layers), replace(state, layers=())
+        snapshots = state.unfinished.snapshots if state.unfinished else dict.fromkeys(segment.snapshot_at, ())
+        del state
+        for index, layer in enumerate(layers):  # now, or a save inside the pass would hold on to the old buffers
+            if isinstance(layer, MlaState) and not before.place.stateless:
+                layers[index] = self._model.memory.with_room(layer, segment.start + segment.width)
+        return _Part(segment, before, tuple(layers), snapshots)
 
-    def snapshot(self) -> Snapshot:
-        """The pass as it stands, without its draft. At least one layer must be done."""
-        assert self._stream is not None
-        hidden, blocks = (x[: len(self.tokens) - self.start] for x in self._stream)
-        unfinished = Unfinished(hidden, blocks, {mark: tuple(s[: self.done]) for mark, s in self._marks.items()})
-        place = Place(len(self.tokens), self.start, self.done)
-        return Snapshot(self.tokens, place, tuple(map(sealed, self._layers)), unfinished=unfinished)
+    def _join(self) -> None:
+        """Add the rows of the segments that begin, or were interrupted, at this layer."""
+        due = [part for part in self._joining if part.before.place.done == self.layer]
+        if not due:
+            return
+        streams = [] if self._stream is None else [self._stream]
+        if self.layer == 0:
+            texts = ((part.segment, part.segment.sequence.text) for part in due)
+            streams.append(self._model.embed([n for s, text in texts for n in text.ids[s.start : s.stop] + s.draft]))
+        else:
+            streams += [(rest.hidden, rest.blocks) for part in due if (rest := part.before.unfinished)]
+        joined = [replace(part, before=replace(part.before, unfinished=None)) for part in due]
+        self._hold(self._parts + joined, streams)
+        self._joining = [part for part in self._joining if part not in due]
 
+    def _hold(self, parts: list[_Part], streams: list[Stream]) -> None:
+        stream = streams[0] if len(streams) == 1 else None
+        if len(streams) > 1:
+            stream = torch.cat([hidden for hidden, _ in streams]), torch.cat([blocks for _, blocks in streams])
+        self._parts, self._stream = parts, stream
+        # Each sequence's last token first, then each one's last but one, and so on.
+        drafts = (len(part.segment.draft) for part in parts)
+        certain = (reversed(range(own.start, own.stop - n)) for own, n in zip(self._rows(), drafts, strict=True))
+        self._certain_rows = [row for rows in itertools.zip_longest(*certain) for row in rows if row is not None]
 
-def check_finite(logits: np.ndarray) -> None:
-    if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
-        raise NonFinite(
-            "The model gave non-finite logits, so some of its weights are damaged; verify them or download them again."
-        )
+    def _rows(self) -> list[slice]:
+        bounds = itertools.accumulate((part.segment.width for part in self._parts), initial=0)
+        return list(itertools.starmap(slice, itertools.pairwise(bounds)))

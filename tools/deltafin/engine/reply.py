@@ -1,19 +1,13 @@
-"""A generation as text: the one loop from tokens to a reply that the command line, the server and the API share."""
+"""From a sequence's tokens to reasoning, content and tool calls, for the commands, the server and the API alike."""
 
-import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import Any
 
-from deltafin.engine.request import Progress, Request, Token
-from deltafin.errors import Cancelled, DeltafinError
+from deltafin.engine.request import Token
 from deltafin.text.reply import Piece, ReplyParser, ToolCall
 from deltafin.text.stops import StopFilter
 from deltafin.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from deltafin.engine.engine import Engine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,62 +20,24 @@ class Delta:
     calls: list[ToolCall]
 
 
-class Reply:
-    """Enter it, then iterate. The attributes always hold the reply so far, also after an error or a cancellation.
+class Transcript:
+    """The sum of some deltas."""
 
-    `thinking` is the chat prompt's, or None for a raw completion. Stop strings apply to the content only.
-    Without a tokenizer there are ids and no text.
-    """
-
-    def __init__(
-        self,
-        engine: "Engine",
-        tokenizer: Tokenizer | None,
-        request: Request,
-        thinking: bool | None,
-        stop: Sequence[str] = (),
-        cancel: threading.Event | None = None,
-        on_progress: Callable[[Progress], None] | None = None,
-    ) -> None:
+    def __init__(self) -> None:
         self.ids: list[int] = []
         self.reasoning = ""
         self.content = ""
         self.tool_calls: list[ToolCall] = []
-        self.finish_reason: str | None = None  # "stop", "length" or "tool_calls"; None until then, or if cut short
-        if tokenizer and thinking is not None:
-            request = dataclasses.replace(request, stop_ids=request.stop_ids | tokenizer.stop_ids)
-        self.generation = engine.generate(request, cancel, on_progress)
-        self._parser = ReplyParser(tokenizer, thinking) if tokenizer else None
-        self._stops = StopFilter(stop)
-        self._exits = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        self._exits.enter_context(self.generation)
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._exits.__exit__(*exception)
-
-    def __iter__(self) -> Iterator[Delta]:
-        try:
-            for token in self.generation:
-                self.ids.append(token.id)
-                delta = self._add(token, self._parser.feed([token.id]) if self._parser else Piece())
-                if self._stops.stopped:
-                    self.generation.finish()
-                    self.finish_reason = "stop"
-                    yield delta
-                    return
-                yield delta
-        except (Cancelled, DeltafinError):
-            yield from self._flush()
-            raise
-        reason = self.generation.finish_reason
-        self.finish_reason = "tool_calls" if reason == "stop" and self.tool_calls else reason
-        yield from self._flush()
+    def add(self, delta: Delta) -> Delta:
+        self.ids += [delta.token.id] if delta.token else []
+        self.reasoning += delta.reasoning
+        self.content += delta.content
+        self.tool_calls += delta.calls
+        return delta
 
     def message(self) -> dict[str, Any]:
-        """The reply as an OpenAI message. Sent back unchanged, it lets the next turn reuse this one's state."""
+        """As an OpenAI message. Sent back unchanged, it lets the next turn reuse this one's state."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
         if self.tool_calls:
             message["tool_calls"] = [
@@ -90,16 +46,37 @@ class Reply:
             ]
         return message
 
-    def _flush(self) -> Iterator[Delta]:
-        delta = self._add(None, self._parser.finish() if self._parser else Piece())
-        if delta.reasoning or delta.content:
-            yield delta
 
-    def _add(self, token: Token | None, piece: Piece) -> Delta:
+class Reply(Transcript):
+    """`thinking` is the chat prompt's, or None for a raw completion. Stop strings apply to the content only.
+
+    Without a tokenizer there are ids and no text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer | None, thinking: bool | None, stop: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.finish_reason: str | None = None  # "stop", "length" or "tool_calls"; None until then, or if cut short
+        self._parser = ReplyParser(tokenizer, thinking) if tokenizer else None
+        self._stops = StopFilter(stop)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has come."""
+        return self._stops.stopped
+
+    def feed(self, token: Token) -> Delta:
+        return self._take(token, self._parser.feed([token.id]) if self._parser else Piece())
+
+    def finish(self, reason: str | None) -> Delta | None:
+        """No more tokens come, for the engine's `reason`. Returns the text that had been held back, if any."""
+        self.finish_reason = "tool_calls" if reason == "stop" and self.tool_calls and not self.stopped else reason
+        if self.stopped or self._parser is None:
+            return None
+        delta = self._take(None, self._parser.finish())
+        return delta if delta.reasoning or delta.content else None
+
+    def _take(self, token: Token | None, piece: Piece) -> Delta:
         content = self._stops.feed(piece.content)
         if token is None or piece.calls:  # the content is over, and a stream should end it before a call
             content += self._stops.flush()
-        self.reasoning += piece.reasoning
-        self.content += content
-        self.tool_calls += piece.calls
-        return Delta(token, piece.reasoning, content, piece.calls)
+        return self.add(Delta(token, piece.reasoning, content, piece.calls))

@@ -1,10 +1,21 @@
-"""What a caller asks of the engine, and what comes back. Nothing here imports torch."""
+"""What a caller asks of the engine, and what comes back. Nothing here imports torch.
 
-from collections.abc import Mapping, Sequence
+Every way in makes these, so this is the one place where a request is checked.
+"""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.engine.prompt import Prompt
+from deltafin.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,12 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        _settle(self, "temperature", float, 0, math.inf, "a number, 0 or more, such as 0.7")
+        _settle(self, "top_p", float, 0, 1, "a number from 0 to 1, such as 0.95")
+        if self.seed is not None:
+            _settle(self, "seed", int, -math.inf, math.inf, "a whole number")
+
 
 class Constraint(Protocol):
     """Limits which token may come next. It only moves forward, over tokens that were really chosen."""
@@ -26,6 +43,9 @@ class Constraint(Protocol):
         """bool [vocabulary], or None if any token may come."""
 
     def advance(self, token_id: int) -> None: ...
+
+    def fresh(self) -> "Constraint":
+        """The same constraint for another reply."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,47 @@ class Request:
     top_logprobs: int | None = None  # None: no scores; n: each token's own, and the n likeliest at its position
     score_prompt: bool = False  # score the prompt's tokens too
     keep_logits: bool = False  # attach its logits to each new token
+    prompt_logits: bool = False  # hand the prompt's logits to the listener, in place of scores
+    first_scored: int = 0  # the first position whose logits are used for either; what lies before is only context
+
+    def __post_init__(self) -> None:
+        for name in ("max_new", "top_logprobs"):
+            if getattr(self, name) is not None:
+                _settle(self, name, int, 0, math.inf, "a whole number, 0 or more")
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return Prompt(tuple(map(int, self.prompt_ids)))
+
+    @property
+    def scores(self) -> bool:
+        return self.score_prompt or self.prompt_logits
+
+    def check(self, config: ModelConfig, max_context: int | None = None) -> None:
+        """Refuse what this model cannot serve. `max_context` is an engine's, once there is one."""
+        length, max_context = len(self.prompt), max_context or config.max_positions
+        if length == 0:
+            raise InputError("The prompt is empty; give at least one token.", "prompt")
+        check_ids(self.prompt.ids, config.vocab_size, "prompt")
+        check_ids(self.sampling.logit_bias, config.vocab_size, "logit_bias")
+        if length > max_context:
+            fix = "shorten it" if max_context == config.max_positions else "shorten it, or raise K3_RAM_GB"
+            message = f"The prompt has {length} tokens, but the context holds {max_context}; {fix}."
+            raise InputError(message, "prompt", "context_length_exceeded")
+
+
+def check_ids(ids: Iterable[int], vocab_size: int, name: str) -> None:
+    if (bad := next((n for n in ids if not 0 <= n < vocab_size), None)) is not None:
+        raise InputError(f"Token id {bad!s:.20} in `{name}` is out of range; use ids from 0 to {vocab_size - 1}.", name)
+
+
+def _settle(owner: object, name: str, kind: type, least: float, most: float, wanted: str) -> None:
+    """Check a field of a frozen dataclass, and make it a plain int or float: numpy's numbers are welcome."""
+    value = getattr(owner, name)
+    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
+    if not (is_number and least <= value <= most and (kind is int or value < sys.float_info.max)):
+        raise InputError(f"{name} must be {wanted}.", name)
+    object.__setattr__(owner, name, kind(value))
 
 
 @dataclass(frozen=True)
@@ -58,6 +119,8 @@ class Token:
 
 @dataclass
 class Stats:
+    """A pass that was shared counts in full, with all that it read, for each sequence in it."""
+
     passes: int = 0
     reused_tokens: int = 0  # prompt tokens that came from saved state
     expert_reads: int = 0

@@ -1,133 +1,109 @@
-"""Saved snapshots, in memory and on disk, found by the token ids that they start with.
+"""The store of snapshots, in memory and on disk, found by the prompts that start with them. It has no policy.
 
 A file's name says what it holds, so a search lists the folder and opens only the best match.
 """
 
-import hashlib
-import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+import time
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from deltafin.engine import state_file
-from deltafin.engine.snapshot import Place, Snapshot
-from deltafin.engine.state_folder import StateFolder
+from deltafin.engine.eviction import Candidate, least_valuable_first
+from deltafin.engine.prompt import ID, Prompt
+from deltafin.engine.snapshot import Snapshot
+from deltafin.engine.state_file import Name
+from deltafin.engine.state_folder import JOURNAL_SUFFIX, StateFolder
 from deltafin.model.model import Model
 
-_NAME = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,4})-([0-9a-f]{32})-([0-9a-f]{32})\.state")
 MOST_IN_MEMORY = 64
 MOST_COPIED_BYTES = 1 << 30
 
 
-class _Held(NamedTuple):
+@dataclass
+class _Held:
     snapshot: Snapshot
     storages: dict[int, int]  # bytes by address: snapshots of one sequence share their latents
+    used_at: float
+    uses: int = 0
 
 
 class SavedStates:
     """`identity` stands for the weights and the arithmetic. A state is used only under the one that made it."""
 
     def __init__(self, model: Model, identity: str, folder: StateFolder, crc32c: state_file.Checksum) -> None:
+        self.writes = folder.enabled
         self._model = model
         self._identity = identity
         self._folder = folder
         self._crc32c = crc32c
-        self._memory: dict[str, _Held] = {}  # by file name, least recently used first
-        self._writing: list[tuple[Future[None], dict[int, int]]] = []
+        self._memory: dict[str, _Held] = {}
+        self._writing: dict[str, tuple[Future[None], dict[int, int]]] = {}
         self._skipped: set[str] = set()
 
-    def save(self, snapshot: Snapshot, replaces: Collection[str] = ()) -> str:
-        """Returns its name. `replaces` names earlier stages of the same work, which nobody will want again."""
-        name = self._name(snapshot.tokens, snapshot.place)
-        replaces = [stage for stage in replaces if stage != name]
-        held = self._remember(name, snapshot)
-        if name not in self._skipped and name in self._folder.names():  # the same bits, so spare the SSD
-            self._folder.touch(name)
-            for stage in replaces:
-                self._folder.delete(stage)
-        elif self._folder.enabled:
-            self._write(name, held, replaces)
-        for stage in replaces:
-            self._memory.pop(stage, None)
+    @property
+    def busy(self) -> bool:
+        self._writing = {name: entry for name, entry in self._writing.items() if not entry[0].done()}
+        return bool(self._writing)
+
+    def name_of(self, snapshot: Snapshot) -> str:
+        return str(Name(snapshot.place, snapshot.prompt.key(), self._identity))
+
+    def listing(self) -> dict[str, Name]:
+        """Every snapshot that there is, of any identity."""
+        names = {}
+        for name in {*self._memory, *self._folder.names()} - self._skipped:
+            if parts := state_file.parse_name(name):
+                names[name] = parts
+            elif not name.endswith(JOURNAL_SUFFIX):
+                self._skip(name, "it is not a saved state")
+        return names
+
+    def matches(self, prompt: Prompt, listing: dict[str, Name]) -> dict[str, Name]:
+        """Those that the prompt starts with."""
+        key = functools.cache(prompt.key)
+        found = {n: p for n, p in listing.items() if p.place.length <= len(prompt) and p.key == key(p.place.length)}
+        ours = {name: parts for name, parts in found.items() if parts.identity == self._identity}
+        if max((p.place.length for p in found.values()), default=0) > max(
+            (p.place.length for p in ours.values()), default=0
+        ):
+            message = "a saved state for this text belongs to other weights, settings or arithmetic; recomputing."
+            self._folder.warn_once("foreign", message)
+        return ours
+
+    def longest_shared(self, prompt: Prompt, least: int, listing: dict[str, Name]) -> int:
+        """The most tokens that the prompt has in common with the text of any snapshot, or 0 if under `least`."""
+        start = prompt.data[: least * ID.itemsize]
+        texts = (
+            self._memory[name].snapshot.prompt.data if name in self._memory else self._folder.text_of(name)
+            for name, parts in listing.items()
+            if least <= min(parts.place.length, len(prompt)) and parts.identity == self._identity
+        )
+        return max((prompt.shared_length(text) for text in texts if text.startswith(start)), default=0)
+
+    def held(self, name: str) -> Snapshot | None:
+        return self._memory[name].snapshot if name in self._memory else None
+
+    def hold(self, snapshot: Snapshot) -> str:
+        """Keep a sealed snapshot in memory, until `trim` needs the room. Returns its name."""
+        name = self.name_of(snapshot)
+        uses = self._memory[name].uses if name in self._memory else 0
+        self._memory[name] = _Held(snapshot, _storages(snapshot.tensors()), time.time(), uses)
+        if len(self._memory) > MOST_IN_MEMORY:
+            self._forget_one(spare=name)
         return name
 
-    def discard(self, name: str) -> None:
-        self._memory.pop(name, None)
-        self._folder.delete(name)
-
-    def find(
-        self, tokens: tuple[int, ...], usable: Callable[[Place], bool], before_loading: Callable[[], None]
-    ) -> tuple[str, Snapshot] | None:
-        """The snapshot that holds most of the work of `tokens`."""
-        for name, place in self._matches(tokens, usable):
-            if not name.endswith(f"{self._identity}.state"):
-                message = "a saved state for this text belongs to other weights, settings or arithmetic; recomputing."
-                self._folder.warn_once("foreign", message)
-                continue
-            if name in self._memory:
-                snapshot: Snapshot | None = self._memory[name].snapshot
-            else:
-                before_loading()
-                snapshot = self._load(name, tokens[: place.length], place)
-            if snapshot is not None:
-                self._remember(name, snapshot)
-                self._folder.touch(name)
-                return name, snapshot
-        return None
-
-    def trim(self, allowed_bytes: int, in_use: Iterable[Tensor] = ()) -> None:
-        """Forget the least recently used until the rest, beyond what is `in_use` anyway, fits. Only when writes
-        that are still under way hold too much does this wait for them."""
-        free_of_charge = _storages(in_use).keys()
-        while True:
-            self._writing = [entry for entry in self._writing if not entry[0].done()]
-            groups = [held.storages for held in self._memory.values()] + [storages for _, storages in self._writing]
-            charged = {address: n for group in groups for address, n in group.items() if address not in free_of_charge}
-            if sum(charged.values()) <= max(0, allowed_bytes):
-                return
-            if self._memory:
-                del self._memory[next(iter(self._memory))]
-            else:
-                self._writing[0][0].result()
-
-    def _write(self, name: str, held: _Held, replaces: Collection[str]) -> None:
-        """On the CPU the writer reads the snapshot itself. From a GPU it gets a copy, so those may not pile up."""
-        copied = self._model.backend.device.type != "cpu"
-        while copied and sum(sum(kept.values()) for _, kept in self._writing) > MOST_COPIED_BYTES:
-            self._writing.pop(0)[0].result()
-        self._skipped.discard(name)
-        arrays = state_file.encode(held.snapshot, self._identity)
-        nbytes = state_file.encoded_bytes(arrays)
-        done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
-        self._writing.append((done, {id(done): nbytes} if copied else held.storages))
-
-    def _remember(self, name: str, snapshot: Snapshot) -> _Held:
-        self._memory.pop(name, None)
-        self._memory[name] = _Held(snapshot, _storages(snapshot.tensors()))
-        if len(self._memory) > MOST_IN_MEMORY:
-            del self._memory[next(iter(self._memory))]
-        return self._memory[name]
-
-    def _matches(self, tokens: tuple[int, ...], usable: Callable[[Place], bool]) -> list[tuple[str, Place]]:
-        ids, layers, matches = np.array(tokens, "<i4"), self._model.config.layers, []
-        for name in {*self._memory, *self._folder.names()} - self._skipped:
-            if parts := _NAME.fullmatch(name):
-                place = Place(int(parts[1]), int(parts[2]), int(parts[3]))
-                if place.length <= len(ids) and usable(place) and parts[4] == _digest(ids[: place.length]):
-                    matches.append((place.worth(layers), parts[5] == self._identity, name, place))
-            elif not name.endswith(".reply"):
-                self._skip(name, "it is not a saved state")
-        return [(name, place) for _, _, name, place in sorted(matches, reverse=True)]
-
-    def _load(self, name: str, tokens: tuple[int, ...], place: Place) -> Snapshot | None:
+    def load(self, name: str, parts: Name, prompt: Prompt) -> Snapshot | None:
+        """From the disk. None if the file has gone or is unusable; no later listing has it."""
         try:
             with open(self._folder.path / name, "rb") as file:
-                return state_file.read(file, self._identity, tokens, place, self._model, self._crc32c)
+                return state_file.read(file, parts, prompt.prefix(parts.place.length), self._model, self._crc32c)
         except FileNotFoundError:
-            pass  # another process evicted it
+            if name in self._folder.names():  # a dangling link; otherwise another process has evicted it
+                self._skip(name, "it is not a saved state")
         except OSError as error:
             self._skip(name, str(error.strerror))
         except ValueError as error:
@@ -136,17 +112,69 @@ class SavedStates:
                 self._folder.delete(name)
         return None
 
+    def note_use(self, passed: Collection[str], used: Collection[str]) -> None:
+        now = time.time()
+        for name in self._memory.keys() & passed:
+            self._memory[name].used_at = now
+            self._memory[name].uses += name in used
+        self._folder.note_use(passed, used)
+
+    def is_written(self, name: str) -> bool:
+        return name not in self._skipped and (self.busy and name in self._writing or self._folder.has(name))
+
+    def write(self, name: str, snapshot: Snapshot, replaces: Collection[str] = ()) -> int:
+        """Start writing, and return the bytes. `replaces` names files that nobody will want once this one is whole.
+
+        On the CPU the writer reads the snapshot itself. From a GPU it gets a copy, so those may not pile up.
+        """
+        copied = self._model.backend.device.type != "cpu"
+        while (
+            copied and self.busy and sum(sum(kept.values()) for _, kept in self._writing.values()) > MOST_COPIED_BYTES
+        ):
+            next(iter(self._writing.values()))[0].result()
+        self._skipped.discard(name)
+        arrays = state_file.encode(snapshot, self._identity)
+        nbytes = state_file.encoded_bytes(arrays)
+        done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
+        self._writing[name] = (done, {id(done): nbytes} if copied else _storages(snapshot.tensors()))
+        return nbytes
+
+    def discard(self, name: str) -> None:
+        self._memory.pop(name, None)
+        self._folder.delete(name)
+
+    def trim(self, allowed_bytes: int, in_use: Iterable[Tensor] = ()) -> None:
+        """Forget the least valuable until the rest, beyond what is `in_use` anyway, fits. Only when writes that are
+        still under way hold too much does this wait for them."""
+        free_of_charge = _storages(in_use).keys()
+        while self.busy or self._memory:
+            writing = [storages for _, storages in self._writing.values()]
+            groups = [held.storages for held in self._memory.values()]
+            if _bytes_of(groups + writing, free_of_charge) <= max(0, allowed_bytes):
+                return
+            if self._memory and _bytes_of(writing, free_of_charge) <= max(0, allowed_bytes):
+                self._forget_one()
+            else:
+                next(iter(self._writing.values()))[0].result()
+
+    def _forget_one(self, spare: str = "") -> None:
+        candidates = (
+            Candidate(
+                name, s.prompt.data, s.place.length, s.place.finished, sum(h.storages.values()), h.uses, h.used_at
+            )
+            for name, h in self._memory.items()
+            if name != spare and (s := h.snapshot)
+        )
+        del self._memory[next(least_valuable_first(candidates, time.time())).name]
+
     def _skip(self, name: str, cause: str) -> None:
         self._skipped.add(name)
         self._folder.warn_once(name, f"skipping {str(self._folder.path / name)!r}: {cause}.")
 
-    def _name(self, tokens: Sequence[int], place: Place) -> str:
-        return f"{place.length}-{place.start}-{place.done}-{_digest(np.array(tokens, '<i4'))}-{self._identity}.state"
-
-
-def _digest(ids: np.ndarray) -> str:
-    return hashlib.sha256(ids.data).hexdigest()[:32]
-
 
 def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
     return {storage.data_ptr(): storage.nbytes() for storage in (tensor.untyped_storage() for tensor in tensors)}
+
+
+def _bytes_of(groups: list[dict[int, int]], free_of_charge: Collection[int]) -> int:
+    return sum({at: nbytes for group in groups for at, nbytes in group.items() if at not in free_of_charge}.values())

@@ -1,18 +1,23 @@
-"""A snapshot on disk. `docs/formats.md` gives the layout.
+"""A snapshot on disk, and its name. `docs/formats.md` gives the layout.
 
 It is a header of JSON and raw little-endian arrays, each followed by its CRC32C. Nothing in it is executed.
 """
 
+import functools
 import json
+import re
 import struct
 from collections.abc import Callable
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deltafin.engine.snapshot import Place, Snapshot, Unfinished
+from deltafin.engine.place import Place
+from deltafin.engine.prompt import ID, Prompt
+from deltafin.engine.snapshot import Snapshot, Unfinished
 from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
@@ -20,7 +25,26 @@ MAGIC = b"DFSTATE\n"
 VERSION = 1
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, the header's length
 _MAX_HEADER_BYTES = 1 << 16
+SUFFIXES = (".state", ".pass")  # the second is a stateless pass, whose file has no layers
+_NAME = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,4})-([0-9a-f]{32})-([0-9a-f]{32})\.(state|pass)")
 Checksum = Callable[[Any], int]
+
+
+class Name(NamedTuple):
+    place: Place
+    key: str  # the prompt's
+    identity: str
+
+    def __str__(self) -> str:
+        place = self.place
+        return f"{place.length}-{place.start}-{place.done}-{self.key}-{self.identity}{SUFFIXES[place.stateless]}"
+
+
+@functools.lru_cache(1 << 14)
+def parse_name(name: str) -> Name | None:
+    if not (parts := _NAME.fullmatch(name)):
+        return None
+    return Name(Place(int(parts[1]), int(parts[2]), int(parts[3]), parts[6] == "pass"), parts[4], parts[5])
 
 
 class NewerFormat(ValueError):
@@ -29,10 +53,13 @@ class NewerFormat(ValueError):
 
 def encode(snapshot: Snapshot, identity: str) -> list[np.ndarray]:
     """The arrays to write, in order. On the CPU they are the snapshot's own memory. Call on the device's thread."""
-    header = {"identity": identity, **vars(snapshot.place)}
+    header = _header(identity, snapshot.place)
     if snapshot.unfinished is not None:
-        header |= {"marks": list(snapshot.unfinished.marks), "blocks": snapshot.unfinished.blocks.shape[1]}
-    arrays = [np.frombuffer(json.dumps(header).encode(), np.uint8), np.array(snapshot.tokens, "<i4")]
+        header |= {"marks": list(snapshot.unfinished.snapshots), "blocks": snapshot.unfinished.blocks.shape[1]}
+    arrays: list[np.ndarray] = [
+        np.frombuffer(json.dumps(header).encode(), np.uint8),
+        np.frombuffer(snapshot.prompt.data, ID),
+    ]
     arrays += [tensor.contiguous().cpu().numpy() for tensor in snapshot.tensors()]
     return arrays if snapshot.logits is None else [*arrays, snapshot.logits]
 
@@ -49,11 +76,20 @@ def write(file: IO[bytes], arrays: list[np.ndarray], crc32c: Checksum) -> None:
         file.write(crc32c(data).to_bytes(4, "little"))
 
 
-def read(
-    file: IO[bytes], identity: str, tokens: tuple[int, ...], place: Place, model: Model, crc32c: Checksum
-) -> Snapshot:
+def peek_ids(path: Path) -> bytes:
+    """The ids in a file, unchecked, or nothing if it cannot be read."""
+    name = parse_name(path.name)
+    try:
+        with open(path, "rb") as file:
+            file.seek(_PREAMBLE.size + _PREAMBLE.unpack(file.read(_PREAMBLE.size))[2] + 4)
+            return file.read(name.place.length * ID.itemsize) if name else b""
+    except (OSError, struct.error):
+        return b""
+
+
+def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Checksum) -> Snapshot:
     """The snapshot that the file's name promised. Raises ValueError, with the cause, if it holds anything else."""
-    preamble = file.read(_PREAMBLE.size)
+    place, preamble = name.place, file.read(_PREAMBLE.size)
     magic, version, header_bytes = _PREAMBLE.unpack(preamble.ljust(_PREAMBLE.size, b"\0"))
     if magic != MAGIC or version < 1 or header_bytes > _MAX_HEADER_BYTES:
         raise ValueError("it is not a saved state")
@@ -61,23 +97,28 @@ def read(
         raise NewerFormat("a newer Deltafin wrote it")
     source = _Source(file, model, crc32c)
     header = json.loads(source.fill(np.empty(header_bytes, np.uint8)).tobytes())
-    if not isinstance(header, dict) or not ({"identity": identity} | vars(place)).items() <= header.items():
+    if not isinstance(header, dict) or not _header(name.identity, place).items() <= header.items():
         raise ValueError("it belongs to other weights or settings")
-    if tuple(source.fill(np.empty(place.length, "<i4")).tolist()) != tokens:
+    if source.fill(np.empty(place.length, ID)).tobytes() != prompt.data:
         raise ValueError("it belongs to another text")
-    config = model.config
-    layers = tuple(source.state(n, place.length if n < place.done else place.start) for n in range(config.layers))
+    config, layers = model.config, model.memory.empty_states
+    if not place.stateless:
+        layers = tuple(source.state(n, place.length if n < place.done else place.start) for n in range(config.layers))
     if place.finished:
-        return Snapshot(tokens, place, layers, source.fill(np.empty(config.vocab_size, np.float32)))
+        return Snapshot(prompt, place, layers, source.fill(np.empty(config.vocab_size, np.float32)))
     width = place.length - place.start
     hidden, blocks = source.new(width, config.hidden_size), source.new(width, header["blocks"], config.hidden_size)
 
-    def at_mark(mark: int, layer: int) -> LayerState:
+    def inside(length: int, layer: int) -> LayerState:
         whole = layers[layer]
-        return sealed(MlaState(whole.buffer, mark)) if isinstance(whole, MlaState) else source.state(layer, mark)
+        return sealed(MlaState(whole.buffer, length)) if isinstance(whole, MlaState) else source.state(layer, length)
 
-    marks = {mark: tuple(at_mark(mark, layer) for layer in range(place.done)) for mark in header["marks"]}
-    return Snapshot(tokens, place, layers, unfinished=Unfinished(hidden, blocks, marks))
+    snapshots = {length: tuple(inside(length, layer) for layer in range(place.done)) for length in header["marks"]}
+    return Snapshot(prompt, place, layers, unfinished=Unfinished(hidden, blocks, snapshots))
+
+
+def _header(identity: str, place: Place) -> dict[str, Any]:
+    return {"identity": identity, "length": place.length, "start": place.start, "done": place.done}
 
 
 class _Source:

@@ -1,18 +1,22 @@
-"""`k3-state/`: a private folder with a size cap, written by a thread of its own so that no token waits for it."""
+"""`k3-state/`: a private folder with a size cap. Snapshots are written by a thread of their own, so no token waits."""
 
 import contextlib
+import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
 from deltafin.console import size, warn
+from deltafin.engine import state_file
+from deltafin.engine.eviction import Candidate, least_valuable_first
 from deltafin.files import atomic_write
 
-SUFFIXES = (".state", ".reply")
+JOURNAL_SUFFIX = ".reply"
+USES_FILE, USES_VERSION = ".uses.json", 1
 ABANDONED_S = 3600  # a temporary file this old was left by a crash
 
 
@@ -26,6 +30,7 @@ class StateFolder:
         self._writer = ThreadPoolExecutor(1, "deltafin-save")
         self._warned: set[str] = set()
         self._deletions: dict[str, Future[None]] = {}
+        self._texts: dict[str, bytes] = {}
 
     def names(self) -> list[str]:
         """Without those that are waiting to be deleted."""
@@ -34,7 +39,18 @@ class StateFolder:
             listed = os.listdir(self.path) if self.enabled else []
         except OSError:
             return []
+        self._texts = {name: text for name in listed if (text := self._texts.get(name)) is not None}
         return [name for name in listed if not name.startswith(".") and name not in self._deletions]
+
+    def has(self, name: str) -> bool:
+        doomed = name in self._deletions and not self._deletions[name].done()
+        return self.enabled and not doomed and os.path.exists(self.path / name)
+
+    def text_of(self, name: str) -> bytes:
+        """A snapshot's ids as `Prompt.data`, unchecked; empty if they cannot be read. For both threads."""
+        if (text := self._texts.get(name)) is None:
+            text = self._texts[name] = state_file.peek_ids(self.path / name)
+        return text
 
     def write(
         self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str] = ()
@@ -42,26 +58,31 @@ class StateFolder:
         """`replaces` names files that are deleted once this one is whole."""
         return self._later(lambda: self._write(name, nbytes, fill, replaces))
 
-    def append(self, name: str, data: bytes) -> None:
-        def work() -> None:
-            # Not created here: a file that was evicted or removed must not come back without its start.
-            with contextlib.suppress(FileNotFoundError), open(self.path / name, "r+b") as file:
-                file.seek(0, os.SEEK_END)
-                file.write(data)
-
-        self._later(work)
-
-    def touch(self, name: str) -> None:
-        """Mark a file as just used."""
-        self._later(lambda: os.utime(self.path / name) if (self.path / name).exists() else None)
+    def note_use(self, passed: Collection[str], used: Collection[str]) -> None:
+        """A prompt has `passed` through these snapshots, which keeps them young, and has `used` some of them."""
+        if passed:
+            self._later(lambda: self._note_use(passed, used))
 
     def delete(self, name: str) -> None:
         self._deletions[name] = self._later(lambda: (self.path / name).unlink(missing_ok=True))
+
+    def keep_to_cap(self) -> None:
+        self._later(lambda: self._make_room(0, "", ()))
+
+    def make(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message)
+
+    @contextlib.contextmanager
+    def forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.warn_once("write", f"cannot save state in {self.path} ({error.strerror}); going on without.")
 
     def close(self) -> None:
         """Returns when everything is written."""
@@ -69,19 +90,17 @@ class StateFolder:
 
     def _later(self, work: Callable[[], None]) -> Future[None]:
         def guarded() -> None:
-            try:
+            with self.forgiving():
                 if self.enabled:
                     work()
-            except OSError as error:
-                self.warn_once("write", f"cannot save state in {self.path} ({error.strerror}); going on without.")
 
         return self._writer.submit(guarded)
 
     def _write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str]) -> None:
         if nbytes > self._cap_bytes:
             return self.warn_once("cap", f"a state of {size(nbytes)} is larger than K3_STATE_GB, so it is not saved.")
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._make_room(nbytes, keep=name, last_to_go=replaces)
+        self.make()
+        self._make_room(nbytes, name, replaces)
         if shutil.disk_usage(self.path).free < nbytes:
             return self.warn_once("full", f"no room for a saved state in {self.path}; going on without.")
         with atomic_write(self.path / name, private=True) as file:
@@ -89,22 +108,53 @@ class StateFolder:
         for replaced in replaces:
             (self.path / replaced).unlink(missing_ok=True)
 
-    def _make_room(self, nbytes: int, keep: str, last_to_go: Collection[str]) -> None:
-        """Evict the least recently used. Unfinished replies are tiny and cost the most to make, so they go last,
-        after even the files that would be all that is left of this work if the write failed."""
-        files = []
+    def _make_room(self, nbytes: int, keep: str, replaced: Collection[str]) -> None:
+        files: dict[str, os.stat_result] = {}
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
-                stat = entry.stat()
                 if entry.name.startswith(".") and entry.name.endswith(".tmp"):
-                    if time.time() - stat.st_mtime > ABANDONED_S:
+                    if time.time() - entry.stat().st_mtime > ABANDONED_S:
                         os.unlink(entry.path)
-                elif entry.name.endswith(SUFFIXES) and entry.name != keep and entry.is_file():
-                    rank = (entry.name.endswith(".reply"), entry.name in last_to_go, stat.st_mtime_ns)
-                    files.append((rank, entry.name, stat.st_size))
-        excess = nbytes + sum(file_bytes for _, _, file_bytes in files) - self._cap_bytes
-        for _, name, file_bytes in sorted(files):
-            if excess <= 0:
-                break
+                elif entry.name.endswith((*state_file.SUFFIXES, JOURNAL_SUFFIX)) and entry.name != keep:
+                    files |= {entry.name: entry.stat()} if entry.is_file() else {}
+        excess = nbytes + sum(stat.st_size for stat in files.values()) - self._cap_bytes
+        victims = self._victims(files, replaced)
+        while excess > 0 and (name := next(victims, None)):
             (self.path / name).unlink(missing_ok=True)
-            excess -= file_bytes
+            excess -= files[name].st_size
+
+    def _victims(self, files: dict[str, os.stat_result], replaced: Collection[str]) -> Iterator[str]:
+        """Snapshots by their value. Then those that the new one replaces, which are all that is left of this work if
+        the write fails. Journals go last, the oldest first: they are tiny, and cost the most to make again."""
+        uses, candidates = self._read_uses(), []
+        for name, stat in files.items():
+            if parts := state_file.parse_name(name):
+                text, place = parts.identity.encode() + self.text_of(name), parts.place
+                use = uses.get(name, 0), stat.st_mtime
+                candidates.append(Candidate(name, text, place.length, place.finished, stat.st_size, *use))
+            elif not name.endswith(JOURNAL_SUFFIX):
+                yield name
+        yield from (
+            c.name for c in least_valuable_first([c for c in candidates if c.name not in replaced], time.time())
+        )
+        yield from (name for name in replaced if name in files)
+        yield from sorted((name for name in files if name.endswith(JOURNAL_SUFFIX)), key=lambda n: files[n].st_mtime)
+
+    def _note_use(self, passed: Collection[str], used: Collection[str]) -> None:
+        now = time.time_ns()
+        for name in passed:
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(self.path / name, ns=(now, now))
+        if counted := [name for name in used if os.path.exists(self.path / name)]:
+            uses = {name: count for name, count in self._read_uses().items() if os.path.exists(self.path / name)}
+            uses |= {name: uses.get(name, 0) + 1 for name in counted}
+            with atomic_write(self.path / USES_FILE, private=True, durable=False) as file:
+                file.write(json.dumps({"version": USES_VERSION, "uses": uses}).encode())
+
+    def _read_uses(self) -> dict[str, int]:
+        """The counts only steer eviction, so a file that cannot be understood counts as empty."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            document = json.loads((self.path / USES_FILE).read_bytes())
+            if document["version"] == USES_VERSION:
+                return {name: int(count) for name, count in document["uses"].items()}
+        return {}

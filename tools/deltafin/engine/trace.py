@@ -1,14 +1,19 @@
-"""The router's choices, appended to `router_trace.jsonl`: a line for each MoE layer of each pass."""
+"""The router's choices, appended to `router_trace.jsonl`: a line for each MoE layer of each sequence's pass."""
 
 import json
 import os
 import uuid
+import weakref
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from deltafin.console import warn
+from deltafin.engine.sequence import Segment, Sequence
+from deltafin.files import keep_newest_lines
+
+MOST_BYTES = 100_000_000  # about 4,000 tokens of K3
 
 
 class Trace:
@@ -16,31 +21,38 @@ class Trace:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._run = ""
+        self._runs: weakref.WeakKeyDictionary[Sequence, str] = weakref.WeakKeyDictionary()
         self._descriptor: int | None = None
-
-    def begin_run(self) -> None:
-        self.close()  # the file may have been deleted since
-        self._run = uuid.uuid4().hex[:12]
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def record(self, step: int, position: int, layer: int, chosen: np.ndarray, shares: Tensor) -> None:
+    def record(self, segment: Segment, layer: int, chosen: np.ndarray, shares: Tensor) -> None:
         if self._path is None:
             return
+        if (sequence := segment.sequence) not in self._runs:
+            self._runs[sequence] = uuid.uuid4().hex[:12]
         weights = [round(share, 5) for share in shares.flatten().tolist()]
-        record = {"step": step, "layer": layer, "ids": chosen.ravel().tolist(), "w": weights}
-        record |= {"run": self._run, "k": chosen.shape[1], "position": position}
+        record = {"step": sequence.stats.passes, "layer": layer, "ids": chosen.ravel().tolist(), "w": weights}
+        record |= {"run": self._runs[sequence], "k": chosen.shape[1], "position": segment.start}
         try:
-            if self._descriptor is None:
-                self._descriptor = _open(self._path)
-            os.write(self._descriptor, json.dumps(record, separators=(",", ":")).encode() + b"\n")
+            os.write(self._ready(self._path), json.dumps(record, separators=(",", ":")).encode() + b"\n")
         except OSError as error:
             warn(f"cannot write {self._path} ({error.strerror}); going on without the router trace.")
             self._path = None
+
+    def _ready(self, path: Path) -> int:
+        """The descriptor of a file that has room, and that nobody has deleted or replaced since."""
+        if self._descriptor is not None:
+            stat = os.fstat(self._descriptor)
+            if stat.st_nlink and stat.st_size <= MOST_BYTES:
+                return self._descriptor
+            self.close()
+        keep_newest_lines(path, MOST_BYTES)
+        self._descriptor = _open(path)
+        return self._descriptor
 
 
 def _open(path: Path) -> int:

@@ -12,9 +12,9 @@ from deltafin.console import warn
 from deltafin.kernels.backend import Backend, Situ
 from deltafin.model import leaves
 from deltafin.model.builtin import BuiltinLayers
-from deltafin.model.leaves import LayerWeights, Site
+from deltafin.model.leaves import LayerContext, LayerWeights
 from deltafin.model.moonshot import MoonshotLayers, find_code
-from deltafin.model.state import LayerCall
+from deltafin.model.state import SharedCall
 from deltafin.settings import Settings
 from deltafin.storage.meter import Meter
 
@@ -24,9 +24,11 @@ class LayerClass(Protocol):
     description: str
     identity: str  # two classes with the same one give the same bits
 
-    def build(self, site: Site, layer: int) -> nn.Module: ...
+    def build(self, context: LayerContext, layer: int) -> nn.Module: ...
 
-    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]: ...
+    def run(
+        self, module: nn.Module, context: LayerContext, hidden: Tensor, blocks: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
@@ -50,8 +52,8 @@ class Template:
         self, layer_class: LayerClass, config: ModelConfig, layer: int, backend: Backend, meter: Meter
     ) -> None:
         self._class = layer_class
-        self._site = site = Site(backend, meter)
-        self.module = module = layer_class.build(site, layer)
+        self._context = context = LayerContext(backend, meter)
+        self.module = module = layer_class.build(context, layer)
         self._vector_owners: dict[str, tuple[nn.Module, str]] = {}
         for spec in layout.unit_specs(config, layer):
             path, _, attribute = spec.key.rpartition(".")
@@ -60,7 +62,7 @@ class Template:
             owner = module.get_submodule(path)
             owner._parameters.pop(attribute, None)
             if spec.role is Role.ROUTER:
-                vars(owner)[attribute] = leaves.RouterWeight(site, spec.key)
+                vars(owner)[attribute] = leaves.RouterWeight(context, spec.key)
             elif spec.role is Role.VECTOR:
                 self._vector_owners[spec.key] = (owner, attribute)
         self._attach_feed_forward(config, layer)
@@ -68,36 +70,36 @@ class Template:
             vars(part).update(part._modules)
 
     def run(
-        self, layer: int, weights: LayerWeights, call: LayerCall, hidden: Tensor, blocks: Tensor
+        self, layer: int, weights: LayerWeights, call: SharedCall, hidden: Tensor, blocks: Tensor
     ) -> tuple[Tensor, Tensor]:
         """hidden [tokens, hidden] and blocks [tokens, n, hidden], before the layer and after it."""
         vectors = weights.vectors()
         for key, (owner, attribute) in self._vector_owners.items():
             vars(owner)[attribute] = vectors[key]
         vars(self.module)["layer_idx"] = layer
-        self._site.weights, self._site.call = weights, call
+        self._context.weights, self._context.call = weights, call
         try:
-            hidden, blocks = self._class.run(self.module, self._site, hidden[None], blocks)
+            hidden, blocks = self._class.run(self.module, self._context, hidden[None], blocks)
         finally:
-            del self._site.weights, self._site.call
+            del self._context.weights, self._context.call
         return hidden[0], blocks
 
     def _attach_feed_forward(self, config: ModelConfig, layer: int) -> None:
-        activation = leaves.Activation(self._site, Situ(config.situ_beta, config.situ_linear_beta))
+        activation = leaves.Activation(self._context, Situ(config.situ_beta, config.situ_linear_beta))
         if layer not in config.moe_layers:
             self.module.set_submodule("mlp.act_fn", activation)
             return
         block: Any = self.module.get_submodule("block_sparse_moe")
         block.shared_experts.act_fn = activation
-        block.shared_experts = mixture = leaves.Mixture(self._site, block.shared_experts)
+        block.shared_experts = mixture = leaves.Mixture(self._context, block.shared_experts)
         block.moe_infer = mixture.moe_infer
         block.gate.register_forward_hook(mixture.on_routed)
 
     def _leaf(self, config: ModelConfig, spec: layout.TensorSpec, path: str) -> nn.Module | None:
         if path.endswith("kv_b_proj"):
-            return leaves.LatentKeysAndValues(self._site, spec.key, config.nope_dim + config.value_dim)
+            return leaves.LatentKeysAndValues(self._context, spec.key, config.nope_dim + config.value_dim)
         if path.endswith("o_norm"):
-            return leaves.GatedNorm(self._site, config.norm_eps)
+            return leaves.GatedNorm(self._context, config.norm_eps)
         if path.endswith("_conv1d"):
-            return leaves.Convolution(self._site, "qkv".index(path.removesuffix("_conv1d")[-1]))
-        return leaves.Linear(self._site, spec.key) if spec.role is Role.MATRIX else None
+            return leaves.Convolution(self._context, "qkv".index(path.removesuffix("_conv1d")[-1]))
+        return leaves.Linear(self._context, spec.key) if spec.role is Role.MATRIX else None

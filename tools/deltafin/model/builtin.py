@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from deltafin.checkpoint.config import MLA_NORM_EPS, ModelConfig
 from deltafin.kernels.backend import Backend
-from deltafin.model.leaves import LatentKeysAndValues, Site, recur
+from deltafin.model.leaves import LatentKeysAndValues, LayerContext, recur
 
 
 def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -32,34 +32,34 @@ class _Part(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __init__(self, site: Site, placeholders: str = "") -> None:
+    def __init__(self, context: LayerContext, placeholders: str = "") -> None:
         super().__init__()
-        self.site = site
+        self.context = context
         for name in placeholders.split():
             self.add_module(name, nn.Module())
 
 
 class Norm(_Part):
-    def __init__(self, site: Site, eps: float) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, eps: float) -> None:
+        super().__init__(context)
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.site.backend.rms_norm(x, self.weight, self.eps)
+        return self.context.backend.rms_norm(x, self.weight, self.eps)
 
 
 class Mlp(_Part):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site, "gate_proj up_proj down_proj act_fn")
+    def __init__(self, context: LayerContext) -> None:
+        super().__init__(context, "gate_proj up_proj down_proj act_fn")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)))
 
 
 class DeltaAttention(_Part):
-    def __init__(self, site: Site, config: ModelConfig) -> None:
+    def __init__(self, context: LayerContext, config: ModelConfig) -> None:
         filters = "q_conv1d k_conv1d v_conv1d"
-        super().__init__(site, f"q_proj k_proj v_proj {filters} f_a_proj f_b_proj b_proj g_proj o_norm o_proj")
+        super().__init__(context, f"q_proj k_proj v_proj {filters} f_a_proj f_b_proj b_proj g_proj o_norm o_proj")
         self.config = config
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,17 +68,19 @@ class DeltaAttention(_Part):
         k = self.k_conv1d(self.k_proj(x))[0].view(by_head)
         v = self.v_conv1d(self.v_proj(x))[0].view(by_head)
         decay = self.f_b_proj(self.f_a_proj(x)).view(by_head)
-        out = recur(self.site, (q, k, v, decay, self.b_proj(x)), self.A_log, self.dt_bias, self.config.gate_lower_bound)
+        out = recur(
+            self.context, (q, k, v, decay, self.b_proj(x)), self.A_log, self.dt_bias, self.config.gate_lower_bound
+        )
         return self.o_proj(self.o_norm(out, self.g_proj(x).view(by_head)).flatten(2))
 
 
 class LatentAttention(_Part):
     kv_b_proj: LatentKeysAndValues
 
-    def __init__(self, site: Site, config: ModelConfig) -> None:
-        super().__init__(site, "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj g_proj o_proj")
-        self.q_a_layernorm = Norm(site, MLA_NORM_EPS)
-        self.kv_a_layernorm = Norm(site, MLA_NORM_EPS)
+    def __init__(self, context: LayerContext, config: ModelConfig) -> None:
+        super().__init__(context, "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj g_proj o_proj")
+        self.q_a_layernorm = Norm(context, MLA_NORM_EPS)
+        self.kv_a_layernorm = Norm(context, MLA_NORM_EPS)
         self.config = config
 
     def forward(self, x: Tensor) -> Tensor:
@@ -87,17 +89,17 @@ class LatentAttention(_Part):
         latent, rope = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)  # K3 rotates nothing
         self.kv_b_proj(self.kv_a_layernorm(latent))
         out = self.kv_b_proj.attend(q, rope[0], (c.nope_dim + c.rope_dim) ** -0.5)
-        return self.o_proj(out.reshape(1, x.shape[1], -1) * self.site.backend.sigmoid(self.g_proj(x)))
+        return self.o_proj(out.reshape(1, x.shape[1], -1) * self.context.backend.sigmoid(self.g_proj(x)))
 
 
 class Router(_Part):
-    def __init__(self, site: Site, config: ModelConfig) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, config: ModelConfig) -> None:
+        super().__init__(context)
         self.config = config
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The bias only chooses. The weights are the unbiased scores, normalised."""
-        backend, count = self.site.backend, self.config.experts_per_token
+        backend, count = self.context.backend, self.config.experts_per_token
         scores = backend.sigmoid(self.weight.multiply(x[0]))
         _, chosen = top(scores + self.e_score_correction_bias, count)
         shares = scores.gather(1, chosen)
@@ -107,11 +109,11 @@ class Router(_Part):
 
 
 class MoeBlock(_Part):
-    def __init__(self, site: Site, config: ModelConfig) -> None:
-        super().__init__(site, "routed_expert_down_proj routed_expert_up_proj")
-        self.gate = Router(site, config)
-        self.routed_expert_norm = Norm(site, config.norm_eps)
-        self.shared_experts = Mlp(site)
+    def __init__(self, context: LayerContext, config: ModelConfig) -> None:
+        super().__init__(context, "routed_expert_down_proj routed_expert_up_proj")
+        self.gate = Router(context, config)
+        self.routed_expert_norm = Norm(context, config.norm_eps)
+        self.shared_experts = Mlp(context)
 
     def forward(self, x: Tensor) -> Tensor:
         chosen, shares = self.gate(x)
@@ -120,15 +122,15 @@ class MoeBlock(_Part):
 
 
 class DecoderLayer(_Part):
-    def __init__(self, site: Site, config: ModelConfig, layer_idx: int) -> None:
-        super().__init__(site, "self_attention_res_norm self_attention_res_proj mlp_res_norm mlp_res_proj")
+    def __init__(self, context: LayerContext, config: ModelConfig, layer_idx: int) -> None:
+        super().__init__(context, "self_attention_res_norm self_attention_res_proj mlp_res_norm mlp_res_proj")
         self.config = config
         self.layer_idx = layer_idx
-        self.input_layernorm = Norm(site, config.norm_eps)
-        self.self_attn = (LatentAttention if layer_idx in config.mla_layers else DeltaAttention)(site, config)
-        self.post_attention_layernorm = Norm(site, config.norm_eps)
+        self.input_layernorm = Norm(context, config.norm_eps)
+        self.self_attn = (LatentAttention if layer_idx in config.mla_layers else DeltaAttention)(context, config)
+        self.post_attention_layernorm = Norm(context, config.norm_eps)
         self.ffn_name = "block_sparse_moe" if layer_idx in config.moe_layers else "mlp"
-        self.add_module(self.ffn_name, MoeBlock(site, config) if layer_idx in config.moe_layers else Mlp(site))
+        self.add_module(self.ffn_name, MoeBlock(context, config) if layer_idx in config.moe_layers else Mlp(context))
 
     def forward(self, hidden_states: Tensor, block_residual: Tensor) -> tuple[Tensor, Tensor]:
         """`hidden_states` is the sum within the current AttnRes block, `block_residual` the finished blocks."""
@@ -145,7 +147,7 @@ class DecoderLayer(_Part):
         return hidden_states + getattr(self, self.ffn_name)(self.post_attention_layernorm(x)), block_residual
 
     def _mix(self, blocks: Tensor, current: Tensor, norm: _Part, proj: _Part) -> Tensor:
-        return mix(self.site.backend, blocks, current[0], norm.weight * proj.weight[0], self.config.norm_eps)[None]
+        return mix(self.context.backend, blocks, current[0], norm.weight * proj.weight[0], self.config.norm_eps)[None]
 
 
 class BuiltinLayers:
@@ -156,8 +158,8 @@ class BuiltinLayers:
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
 
-    def build(self, site: Site, layer: int) -> nn.Module:
-        return DecoderLayer(site, self._config, layer)
+    def build(self, context: LayerContext, layer: int) -> nn.Module:
+        return DecoderLayer(context, self._config, layer)
 
-    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    def run(self, module: nn.Module, context: LayerContext, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
         return module(hidden, block_residual=blocks)

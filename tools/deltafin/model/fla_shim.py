@@ -1,7 +1,7 @@
 """What Moonshot's modeling file imports from flash-linear-attention, in pure PyTorch.
 
 fla itself needs Triton and an NVIDIA card. On tensors this is complete for K3 and runs the stock model. In the
-engine the recurrent state is a `Site`, and the recurrence then goes to the backend's faster step.
+engine the recurrent state is a `LayerContext`, and the recurrence then goes to the backend's faster step.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from deltafin.model.leaves import Site, recur
+from deltafin.model.leaves import LayerContext, recur
 
 
 class ShortConvolution(nn.Module):
@@ -57,7 +57,7 @@ def kda(
     beta: Tensor,
     A_log: Tensor,
     dt_bias: Tensor,
-    initial_state: Tensor | Site | None = None,
+    initial_state: Tensor | LayerContext | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False,
@@ -66,12 +66,12 @@ def kda(
     lower_bound: float | None = None,
     transpose_state_layout: bool = False,
     cu_seqlens: None = None,
-) -> tuple[Tensor, Tensor | Site | None]:
+) -> tuple[Tensor, Tensor | LayerContext | None]:
     """Both `chunk_kda` and `fused_recurrent_kda`. q, k, v and g are [batch, tokens, heads, dim]."""
     raw_inputs = use_qk_l2norm_in_kernel and use_gate_in_kernel and use_beta_sigmoid_in_kernel
     _require(raw_inputs and transpose_state_layout, "inputs that are already normalised, or a key-first state")
     _require(cu_seqlens is None, "padded batches")
-    if isinstance(initial_state, Site):
+    if isinstance(initial_state, LayerContext):
         return recur(initial_state, (q, k, v, g, beta), A_log, dt_bias, lower_bound), initial_state
 
     batch, tokens, heads, dim = k.shape

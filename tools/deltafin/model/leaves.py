@@ -1,17 +1,17 @@
 """The modules that stand in for a layer's own wherever weights or state are touched.
 
-Both layer classes get the same leaves. A leaf holds no weights: it asks its `Site` for those of the running layer.
+Both layer classes get the same leaves. A leaf holds no weights: its `LayerContext` has those of the running layer.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from deltafin.kernels.backend import Backend, Matrix, Situ
-from deltafin.model.state import KdaCall, LayerCall, MlaCall
+from deltafin.model.state import SharedCall
 from deltafin.storage.meter import Meter
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ class LayerWeights(Protocol):
 
     def matmul(self, x: Tensor, key: str) -> Tensor: ...
 
-    def whole(self, key: str) -> Iterator[Matrix]:
-        """Yields, once, a matrix that is stored as one block."""
+    def apply(self, key: str, operation: Callable[[Matrix], Tensor]) -> Tensor:
+        """Run an operation on a matrix that is stored as one block."""
 
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         """The router, given x, has chosen experts [tokens, k]: start loading them."""
@@ -34,20 +34,15 @@ class LayerWeights(Protocol):
         """The weighted sum of those experts on x [tokens, latent]."""
 
 
-class Site:
+class LayerContext:
     """What a template's leaves share: the layer that it stands for at the moment."""
 
     weights: LayerWeights
-    call: LayerCall
+    call: SharedCall
 
     def __init__(self, backend: Backend, meter: Meter) -> None:
         self.backend = backend
         self.meter = meter
-
-    @property
-    def kda(self) -> KdaCall:
-        assert isinstance(self.call, KdaCall)
-        return self.call
 
 
 def ours(method: Callable[..., T]) -> Callable[..., T]:
@@ -62,9 +57,9 @@ def ours(method: Callable[..., T]) -> Callable[..., T]:
 
 
 class Leaf(nn.Module):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: LayerContext) -> None:
         super().__init__()
-        self.site = site
+        self.context = context
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Skips torch's hooks, and the mode, as `ours` does."""
@@ -73,19 +68,19 @@ class Leaf(nn.Module):
 
 
 class Linear(Leaf):
-    def __init__(self, site: Site, key: str) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, key: str) -> None:
+        super().__init__(context)
         self.key = key
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.site.weights.matmul(x.reshape(-1, x.shape[-1]), self.key).view(*x.shape[:-1], -1)
+        return self.context.weights.matmul(x.reshape(-1, x.shape[-1]), self.key).view(*x.shape[:-1], -1)
 
 
 class RouterWeight:
     """Stands where the router's `weight` tensor would be, for `F.linear` to be redirected to."""
 
-    def __init__(self, site: Site, key: str) -> None:
-        self.multiply = Linear(site, key)
+    def __init__(self, context: LayerContext, key: str) -> None:
+        self.multiply = Linear(context, key)
 
     def type(self, dtype: torch.dtype) -> "RouterWeight":
         return self
@@ -101,8 +96,8 @@ class LatentKeysAndValues(Linear):
     """In place of `kv_b_proj`. It keeps its input, the latent, and attention then applies the matrix to the queries
     and the results: 576 values a token are cached, not 30,720."""
 
-    def __init__(self, site: Site, key: str, head_width: int) -> None:
-        super().__init__(site, key)
+    def __init__(self, context: LayerContext, key: str, head_width: int) -> None:
+        super().__init__(context, key)
         self.head_width = head_width
 
     def forward(self, x: Tensor) -> Tensor:
@@ -112,11 +107,9 @@ class LatentKeysAndValues(Linear):
     @ours
     def attend(self, q: Tensor, rope: Tensor, scale: float) -> Tensor:
         """q [tokens, heads, nope + rope], rope [tokens, rope] -> [tokens, heads, value]"""
-        assert isinstance(self.site.call, MlaCall)
-        with self.site.meter("attention"):
-            (out,) = (
-                self.site.call.attend(q, self.latent, rope, kv_b, scale) for kv_b in self.site.weights.whole(self.key)
-            )
+        call, weights = self.context.call, self.context.weights
+        with self.context.meter("attention"):
+            out = weights.apply(self.key, lambda kv_b: call.attend(q, self.latent, rope, kv_b, scale))
         del self.latent
         return out
 
@@ -126,20 +119,22 @@ class Convolution(Leaf):
 
     weight: Tensor
 
-    def __init__(self, site: Site, which: int) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, which: int) -> None:
+        super().__init__(context)
         self.which = which
 
     def forward(self, x: Tensor, **unused: object) -> tuple[Tensor, None]:
-        with self.site.meter("attention"):
-            return self.site.kda.convolve(self.which, x[0], self.weight)[None], None
+        with self.context.meter("attention"):
+            return self.context.call.convolve(self.which, x[0], self.weight)[None], None
 
 
 @ours
-def recur(site: Site, inputs: tuple[Tensor, ...], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
-    """The KDA recurrence on the layer's state, for a batch of one."""
-    with site.meter("attention"):
-        return site.kda.recur([x[0] for x in inputs], a_log, dt_bias, lower_bound)[None]
+def recur(
+    context: LayerContext, inputs: tuple[Tensor, ...], a_log: Tensor, dt_bias: Tensor, lower_bound: float
+) -> Tensor:
+    """The KDA recurrence on the layer's states. The inputs have a batch dimension of one."""
+    with context.meter("attention"):
+        return context.call.recur([x[0] for x in inputs], a_log, dt_bias, lower_bound)[None]
 
 
 class GatedNorm(Leaf):
@@ -147,41 +142,41 @@ class GatedNorm(Leaf):
 
     weight: Tensor
 
-    def __init__(self, site: Site, eps: float) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, eps: float) -> None:
+        super().__init__(context)
         self.eps = eps
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return self.site.backend.rms_norm(x, self.weight, self.eps).mul_(self.site.backend.sigmoid(gate))
+        return self.context.backend.rms_norm(x, self.weight, self.eps).mul_(self.context.backend.sigmoid(gate))
 
 
 class Activation(Leaf):
-    def __init__(self, site: Site, situ: Situ) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, situ: Situ) -> None:
+        super().__init__(context)
         self.situ = situ
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
-        return self.site.backend.situ(gate, up, self.situ)
+        return self.context.backend.situ(gate, up, self.situ)
 
 
 class Mixture(Leaf):
     """In place of a MoE block's `moe_infer` and `shared_experts`, to reorder them: the routed experts start to load
     when the router returns, and the shared expert runs before they are waited for."""
 
-    def __init__(self, site: Site, shared: nn.Module) -> None:
-        super().__init__(site)
+    def __init__(self, context: LayerContext, shared: nn.Module) -> None:
+        super().__init__(context)
         self.shared = shared
 
     @ours
     def on_routed(self, router: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor]) -> None:
         self.held = inputs[0]
-        self.site.weights.routed(inputs[0][0], *outputs)
+        self.context.weights.routed(inputs[0][0], *outputs)
 
     @ours
     def moe_infer(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         self.held = self.shared(self.held)
-        return self.site.weights.mix_experts(x, shares)
+        return self.context.weights.mix_experts(x, shares)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.__dict__.pop("held")

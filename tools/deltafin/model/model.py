@@ -1,6 +1,6 @@
 """The loaded model: the embedding, the layers and the head over their storage. It holds no sequence."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.model.binding import LayerClass, Template
 from deltafin.model.builtin import mix
 from deltafin.model.routing import Predictor, Routes
-from deltafin.model.state import LayerCall, StateMemory
+from deltafin.model.state import SharedCall, StateMemory
 from deltafin.settings import Settings
 from deltafin.storage.drive import Drive
 from deltafin.storage.experts import Experts
@@ -21,6 +21,7 @@ from deltafin.storage.vectors import Embedding, read_vectors
 
 ROUTER = "block_sparse_moe.gate.weight"
 ROUTER_BIAS = "block_sparse_moe.gate.e_score_correction_bias"
+Stream = tuple[Tensor, Tensor]  # the residual stream: hidden [tokens, hidden], AttnRes blocks [tokens, n, hidden]
 RouteObserver = Callable[[int, np.ndarray, Tensor], None]  # layer, experts [tokens, k], their weights
 
 
@@ -46,18 +47,19 @@ class Model:
                 by_shape[shape] = Template(layer_class, config, layer, backend, self.meter)
             self.templates.append(by_shape[shape])
 
-    def embed(self, token_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The residual stream before layer 0: hidden [tokens, hidden], and no AttnRes blocks yet."""
+    def embed(self, token_ids: Sequence[int]) -> Stream:
+        """The residual stream before layer 0, which has no blocks yet."""
         hidden = torch.from_numpy(self._embedding.rows(token_ids)).to(self.backend.device)
         return hidden, hidden.new_empty(len(token_ids), 0, self.config.hidden_size)
 
     def run_layer(
-        self, layer: int, call: LayerCall, hidden: Tensor, blocks: Tensor, kept: int, observe: RouteObserver
-    ) -> tuple[Tensor, Tensor]:
-        """The first `kept` tokens are certain, and the rest a draft."""
+        self, layer: int, call: SharedCall, stream: Stream, certain_rows: Sequence[int], observe: RouteObserver
+    ) -> Stream:
+        """`certain_rows` are those that are no draft, the latest first: their experts are the ones to cache."""
+        hidden, blocks = stream
         if len(hidden) <= MAX_DRAFT_PASS:
             self._prefetch(layer)
-        return self.templates[layer].run(layer, _StoredLayer(self, layer, kept, observe), call, hidden, blocks)
+        return self.templates[layer].run(layer, _StoredLayer(self, layer, certain_rows, observe), call, hidden, blocks)
 
     def logits(self, hidden: Tensor, blocks: Tensor) -> np.ndarray:
         unit, eps = layout.head_unit(self.config), self.config.norm_eps
@@ -84,10 +86,10 @@ class Model:
 class _StoredLayer:
     """One layer's weights, for one call."""
 
-    def __init__(self, model: Model, layer: int, kept: int, observe: RouteObserver) -> None:
+    def __init__(self, model: Model, layer: int, certain_rows: Sequence[int], observe: RouteObserver) -> None:
         self._model = model
         self._layer = layer
-        self._kept = kept
+        self._certain_rows = certain_rows
         self._observe = observe
         self._matrices = model.spine.matrices[layer]
 
@@ -97,19 +99,21 @@ class _StoredLayer:
     def matmul(self, x: Tensor, key: str) -> Tensor:
         return self._model.spine.matmul(x, self._matrices[key])
 
-    def whole(self, key: str) -> Iterator[Matrix]:
-        return (matrix for _, matrix in self._model.spine.blocks(self._matrices[key]))
+    def apply(self, key: str, operation: Callable[[Matrix], Tensor]) -> Tensor:
+        results: list[Tensor] = []
+        self._model.spine.for_each_block(self._matrices[key], lambda _, matrix: results.append(operation(matrix)))
+        (result,) = results
+        return result
 
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         model = self._model
         self._routes = routes = Routes(chosen.cpu().numpy())
-        model.experts.request(self._layer, *routes.by_recency(self._kept))
+        model.experts.request(self._layer, *routes.by_recency(self._certain_rows))
         if model.predictor is not None:
             model.predictor.observe(self._layer, x, routes)
         self._observe(self._layer, routes.chosen, shares)
 
     def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
         model = self._model
-        arrivals = ((number, (e.gate, e.up, e.down)) for number, e in model.experts.arrivals())
         situ = Situ(model.config.situ_beta, model.config.situ_linear_beta)
-        return self._routes.mix(model.backend, model.meter, arrivals, x, shares, situ)
+        return self._routes.mix(model.backend, model.meter, model.experts.for_each, x, shares, situ)

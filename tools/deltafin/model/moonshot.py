@@ -21,7 +21,7 @@ from deltafin.errors import DeltafinError
 from deltafin.kernels.backend import Backend
 from deltafin.model.builtin import top
 from deltafin.model.fla_shim import importable_as_fla
-from deltafin.model.leaves import Site
+from deltafin.model.leaves import LayerContext
 
 PINNED_SHA256 = {  # in the order of import
     "configuration_kimi_k3.py": "735eb9ebe593e17d231e08e1df7f7be9b5ee0e079f511aa201f9572077b416ae",
@@ -104,21 +104,23 @@ class MoonshotLayers:
         self.identity = f"moonshot-{code.digest}"
         self.description = f"Moonshot's KimiDecoderLayer from {code.folder}" + (" (not pinned)" if code.altered else "")
 
-    def build(self, site: Site, layer: int) -> nn.Module:
+    def build(self, context: LayerContext, layer: int) -> nn.Module:
         with torch.device("meta"):
             return self._module.KimiDecoderLayer(self._config, layer).eval()
 
-    def run(self, module: nn.Module, site: Site, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        with FixedOrder(site.backend):
-            return module(hidden, past_key_values=_Cache(site, self._config.num_hidden_layers), block_residual=blocks)
+    def run(self, module: nn.Module, context: LayerContext, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        with FixedOrder(context.backend):
+            return module(
+                hidden, past_key_values=_Cache(context, self._config.num_hidden_layers), block_residual=blocks
+            )
 
 
 class _Cache:
-    """The parts of `KimiDynamicCache` that a layer touches. The real state is the site's."""
+    """The parts of `KimiDynamicCache` that a layer touches. The real state is the context's."""
 
-    def __init__(self, site: Site, layers: int) -> None:
+    def __init__(self, context: LayerContext, layers: int) -> None:
         self.conv_states = [None] * layers
-        self.recurrent_states = [site] * layers
+        self.recurrent_states = [context] * layers
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
         return keys, values

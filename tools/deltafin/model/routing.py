@@ -1,17 +1,16 @@
 """From the router's choices to the experts' weighted sum, and a guess at the choices before they are made."""
 
-import statistics
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.storage.experts import Expert
 from deltafin.storage.meter import Meter
-
-ExpertMatrices = tuple[Matrix, Matrix, Matrix]  # gate, up, down
 
 
 class Routes:
@@ -20,16 +19,16 @@ class Routes:
     def __init__(self, chosen: np.ndarray) -> None:
         self.chosen = chosen  # [tokens, k], each token's best first
 
-    def by_recency(self, kept: int) -> tuple[list[int], list[int]]:
-        """The experts of the first `kept` tokens, the last token's first; and those that only later tokens use."""
-        recent = dict.fromkeys(self.chosen[:kept][::-1].ravel().tolist())
-        return list(recent), [e for e in dict.fromkeys(self.chosen[kept:].ravel().tolist()) if e not in recent]
+    def by_recency(self, certain_rows: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The experts of those rows, in their order; and the experts that only other rows use."""
+        recent = dict.fromkeys(self.chosen[list(certain_rows)].ravel().tolist())
+        return list(recent), [e for e in dict.fromkeys(self.chosen.ravel().tolist()) if e not in recent]
 
     def mix(
         self,
         backend: Backend,
         meter: Meter,
-        arrivals: Iterable[tuple[int, ExpertMatrices]],
+        for_each_expert: Callable[[Callable[[int, Expert], None]], None],
         x: Tensor,
         shares: Tensor,
         situ: Situ,
@@ -43,11 +42,13 @@ class Routes:
             rows[expert], start = slice(start, start + count), start + count
         token_of_row = torch.from_numpy(order // k).to(x.device)
         results = x.new_empty(tokens * k, x.shape[1])
+
+        def run(number: int, expert: Expert) -> None:
+            inputs = x if tokens == 1 else x.index_select(0, token_of_row[rows[number]])
+            backend.expert(inputs, *expert, situ, results[rows[number]])
+
         with meter("expert matmuls"):
-            for expert, (gate, up, down) in arrivals:
-                own = rows[expert]
-                inputs = x if tokens == 1 else x.index_select(0, token_of_row[own])
-                backend.expert(inputs, gate, up, down, situ, results[own])
+            for_each_expert(run)
         by_token = results.index_select(0, torch.from_numpy(np.argsort(order)).to(x.device))
         return backend.weighted_sum(shares, by_token.view(tokens, k, -1))
 
@@ -56,12 +57,10 @@ class Predictor:
     """Guesses a layer's experts by running its router on the input of the router before it.
 
     That works at most layers and hardly at all at some, so each layer's guesses are scored, and are acted on only
-    while they are right often enough to be worth their reads. Even good guesses can lose where reading takes the
-    processor's time, so now and then passes are timed with and without them, and the faster way is kept.
+    while they are right often enough to be worth their reads.
     """
 
     LEAST_HIT_RATE = 0.2
-    TRIAL_PASSES, TRIAL_EVERY = 8, 128
 
     def __init__(self, backend: Backend, count: int) -> None:
         self._backend = backend
@@ -69,33 +68,18 @@ class Predictor:
         self._last_input: Tensor | None = None
         self._guesses: list[int] = []
         self._hit_rate: dict[int, float] = {}
-        self._passes = 0
-        self._seconds: dict[bool, list[float]] = {}
-        self.active = True
-
-    def timed(self, seconds: float) -> None:
-        """A one-token pass took so long."""
-        turn = self._passes % self.TRIAL_EVERY
-        self._passes += 1
-        if turn == 0:
-            self._seconds = {True: [], False: []}
-        if turn < self.TRIAL_PASSES:
-            self._seconds[self.active].append(seconds)
-            self.active = not self.active
-        if turn == self.TRIAL_PASSES - 1:
-            self.active = statistics.median(self._seconds[True]) < statistics.median(self._seconds[False])
 
     def guess(self, layer: int, router: Matrix, bias: Tensor) -> list[int]:
-        if self._last_input is None or not self.active:
+        if self._last_input is None:
             return []
         scores = self._backend.sigmoid(self._backend.matmul(self._last_input, router))[0] + bias
         self._guesses = np.argsort(-scores.cpu().numpy())[: self._count].tolist()
         return self._guesses if self._hit_rate.get(layer, 0.5) >= self.LEAST_HIT_RATE else []
 
     def observe(self, layer: int, x: Tensor, routes: Routes) -> None:
-        """The router's input and its choices. Guesses are for a pass's first token, the one that is certain."""
+        """The router's input and its choices. Guesses are for a pass's first token."""
         if self._guesses:
-            best = self._guesses[: -(-self._count // 2)]  # idle time rarely reaches the rest
+            best = self._guesses[: math.ceil(self._count / 2)]  # idle time rarely reaches the rest
             hit_rate = len(set(best).intersection(routes.chosen.ravel().tolist())) / len(best)
             self._hit_rate[layer] = 0.75 * self._hit_rate.get(layer, 0.5) + 0.25 * hit_rate
         self._last_input, self._guesses = x[:1].clone(), []

@@ -4,10 +4,14 @@ A state never changes: a call makes the next one. So a snapshot is a list of ref
 cancelled halfway leaves nothing behind.
 """
 
+import itertools
 import math
 import weakref
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,18 +51,24 @@ class StateMemory:
     layer needs a new one for every token, are reused once the last state that holds them has gone.
     """
 
-    SPARE_MATRICES = 3
-
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config = config
         self._backend = backend
-        self._spare: list[np.ndarray] = []
+        self._spare: deque[np.ndarray] = deque()
+        self.expect(sequences=1)
 
-    def empty_states(self) -> list[LayerState]:
+    def expect(self, sequences: int) -> None:
+        """Keep enough spare matrices for a layer of so many sequences."""
+        if self._spare.maxlen != sequences + 2:
+            self._spare = deque(self._spare, sequences + 2)
+
+    @cached_property
+    def empty_states(self) -> tuple[LayerState, ...]:
+        """Before the first token. All sequences share them."""
         c = self._config
         history = torch.zeros(3, c.conv_width - 1, c.kda_heads * c.kda_dim, device=self._backend.device)
         kda, mla = KdaState(self.matrix().zero_(), history), MlaState(self.latents(0), 0)
-        return [mla if layer in c.mla_layers else kda for layer in range(c.layers)]
+        return tuple(mla if layer in c.mla_layers else kda for layer in range(c.layers))
 
     def matrix(self) -> Tensor:
         shape = (self._config.kda_heads, self._config.kda_dim, self._config.kda_dim)
@@ -66,7 +76,7 @@ class StateMemory:
             return torch.empty(shape, device=self._backend.device)
         memory = self._spare.pop() if self._spare else self._backend.host_buffer(4 * math.prod(shape))
         values = memory.view(np.float32)
-        weakref.finalize(values, _recycle, self._spare, memory).atexit = False
+        weakref.finalize(values, _recycle, weakref.ref(self), memory).atexit = False
         return torch.from_numpy(values).view(shape)
 
     def with_room(self, state: MlaState, positions: int) -> MlaState:
@@ -83,13 +93,13 @@ class StateMemory:
         return torch.from_numpy(self._backend.host_buffer(4 * rows * width).view(np.float32)).view(rows, width)
 
 
-def _recycle(spare: list[np.ndarray], memory: np.ndarray) -> None:
-    if len(spare) < StateMemory.SPARE_MATRICES:
-        spare.append(memory)
+def _recycle(owner: "weakref.ref[StateMemory]", memory: np.ndarray) -> None:
+    if (alive := owner()) is not None:
+        alive._spare.append(memory)
 
 
 class KdaCall:
-    """The stateful half of a KDA layer, for one call.
+    """The stateful half of a KDA layer, for one sequence's rows.
 
     `cuts` are the token counts after which the state will be wanted. The call records its inputs, so the state
     after any later count, which is the accepted part of a draft, is a short replay.
@@ -110,7 +120,9 @@ class KdaCall:
 
     def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
         """`inputs` are q, k, v, g and beta, as `Backend.kda` takes them."""
-        self._inputs, self._gate = inputs, (a_log, dt_bias, lower_bound)
+        has_draft = len(inputs[0]) > max(self._cuts)  # then the call is kept, and must not hold other sequences' rows
+        self._inputs = [x.clone() for x in inputs] if has_draft else inputs
+        self._gate = (a_log, dt_bias, lower_bound)
         matrix, start, outputs = self._before.matrix, 0, []
         for stop in sorted({*self._cuts, len(inputs[0])}):
             out, matrix = self._advance(matrix, start, stop)
@@ -135,7 +147,7 @@ class KdaCall:
 
 
 class MlaCall:
-    """The stateful half of an MLA layer, for one call."""
+    """The stateful half of an MLA layer, for one sequence's rows."""
 
     def __init__(self, before: MlaState, backend: Backend, memory: StateMemory) -> None:
         self._buffer, self._start = before.buffer, before.length
@@ -154,6 +166,30 @@ class MlaCall:
 
 
 LayerCall = KdaCall | MlaCall
+
+
+class SharedCall:
+    """One layer's calls for all the sequences of a pass, whose rows lie one after another.
+
+    Only these three operations relate one row to another, so only they need to know where a sequence ends.
+    """
+
+    def __init__(self, calls: Sequence[LayerCall], widths: Sequence[int]) -> None:
+        bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        self._parts = list(zip(calls, itertools.starmap(slice, bounds), strict=True))
+
+    def convolve(self, which: int, x: Tensor, weight: Tensor) -> Tensor:
+        return self._joined(lambda call, rows: call.convolve(which, x[rows], weight))
+
+    def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
+        return self._joined(lambda call, rows: call.recur([x[rows] for x in inputs], a_log, dt_bias, lower_bound))
+
+    def attend(self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float) -> Tensor:
+        return self._joined(lambda call, rows: call.attend(q[rows], latent[rows], rope[rows], kv_b, scale))
+
+    def _joined(self, operation: Callable[[Any, slice], Tensor]) -> Tensor:
+        outputs = [operation(call, rows) for call, rows in self._parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def begin_call(before: LayerState, cuts: Collection[int], backend: Backend, memory: StateMemory) -> LayerCall:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from deltafin.checkpoint.synthetic import k3_config
 from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.model.binding import Template
 from deltafin.model.builtin import BuiltinLayers
-from deltafin.model.routing import ExpertMatrices, Routes
-from deltafin.model.state import StateMemory, begin_call
+from deltafin.model.routing import Routes
+from deltafin.model.state import SharedCall, StateMemory, begin_call
+from deltafin.storage.experts import Expert
 from deltafin.storage.meter import Meter
 
 LAYER = 1  # KDA and MoE, like most
@@ -34,7 +35,7 @@ class Trial:
         if backend not in self._weights:
             self._weights[backend] = _SeededLayer(config, weakref.proxy(backend))
         layer = self._weights[backend]
-        call = begin_call(layer.state, [1], backend, layer.memory)
+        call = SharedCall([begin_call(layer.state, [1], backend, layer.memory)], [1])
         with torch.inference_mode():
             return layer.template.run(LAYER, layer, call, layer.hidden, layer.blocks)[0]
 
@@ -59,33 +60,36 @@ class _SeededLayer:
 
         self.hidden, self.blocks = self._normal(1, config.hidden_size), self._normal(1, 2, config.hidden_size)
         self.memory = StateMemory(config, backend)
-        self.state = self.memory.empty_states()[LAYER]
+        self.state = self.memory.empty_states[LAYER]
         self.template = Template(BuiltinLayers(config), config, LAYER, backend, self._meter)
 
     def vectors(self) -> dict[str, Tensor]:
         return self._vectors
 
     def matmul(self, x: Tensor, key: str) -> Tensor:
-        return self._backend.matmul(x, next(self.whole(key)))
+        return self.apply(key, lambda matrix: self._backend.matmul(x, matrix))
 
-    def whole(self, key: str) -> Iterator[Matrix]:
+    def apply(self, key: str, operation: Callable[[Matrix], Tensor]) -> Tensor:
         rows, columns = self._shapes[key]
-        yield Matrix(Format.BF16, rows, columns, self._spine[: 2 * rows * columns])
+        return operation(Matrix(Format.BF16, rows, columns, self._spine[: 2 * rows * columns]))
 
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         self._routes = Routes(chosen.cpu().numpy())
 
     def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
-        arrivals = ((number, self._expert(number)) for number in self._routes.by_recency(len(x))[0])
-        situ = Situ(self._config.situ_beta, self._config.situ_linear_beta)
-        return self._routes.mix(self._backend, self._meter, arrivals, x, shares, situ)
+        def for_each_expert(use: Callable[[int, Expert], None]) -> None:
+            for number in np.unique(self._routes.chosen).tolist():
+                use(number, self._expert(number))
 
-    def _expert(self, number: int) -> ExpertMatrices:
+        situ = Situ(self._config.situ_beta, self._config.situ_linear_beta)
+        return self._routes.mix(self._backend, self._meter, for_each_expert, x, shares, situ)
+
+    def _expert(self, number: int) -> Expert:
         codes = self._codes[16384 * number :][: 16 * len(self._scales)]
         gate, down, up = (
             Matrix(Format.MXFP4, m.rows, m.columns, codes, self._scales) for m in layout.expert_matrices(self._config)
         )
-        return gate, up, down
+        return Expert(gate, up, down)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(self._backend.device)

@@ -1,5 +1,6 @@
 """The arithmetic: one position's numbers from its logits, and a file's figures from those. All in fp64 and nats."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ def figures(passages: Sequence[Passage], by_setup: dict[str, list[Scores]]) -> d
     for name in by_setup:
         accuracy = float((top[name] == actual).mean())
         report["setups"].append({"name": name, **_likelihood(nll[name].mean()), "top_token_accuracy": accuracy})
+    report["texts"] = _texts(passages, nll)
     if len(by_setup) == 2:
         reference, other = by_setup
         kl = _flat(scores.kl for scores in by_setup[other])
@@ -56,6 +58,7 @@ def as_text(report: dict[str, Any]) -> str:
         rows.insert(0, ("the endpoint", report["recorded"], "-"))
     width = max(len(name) for name, _, _ in rows)
     lines = [
+        *(_text_table(report["texts"]) if len(report["texts"]) > 1 else ()),
         f"Scored {report['tokens']:,} token(s) in {report['passages']:,} passage(s).",
         f"{'':{width}}  {'mean NLL':>10}  {'perplexity':>12}  {'top token right':>15}",
         *(
@@ -75,6 +78,31 @@ def as_text(report: dict[str, Any]) -> str:
             f"The top token is the same at {comparison['top_token_agreement']:.2%} of positions.",
         ]
     return "\n".join(lines)
+
+
+def _texts(passages: Sequence[Passage], nll: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    """A row for each text of the file, whose passages lie one after another."""
+    rows, start = [], 0
+    for origin, parts in itertools.groupby(passages, lambda passage: passage.origin):
+        count = sum(len(passage.targets) for passage in parts)
+        setups = [{"name": name, **_likelihood(values[start : start + count].mean())} for name, values in nll.items()]
+        rows.append({"origin": origin, "tokens": count, "setups": setups})
+        start += count
+    return rows
+
+
+def _text_table(texts: list[dict[str, Any]]) -> list[str]:
+    width = max(len(text["origin"]) for text in texts)
+    names = [setup["name"] for setup in texts[0]["setups"]]
+    titles = [
+        f"{figure} ({name})" if len(names) > 1 else figure for name in names for figure in ("mean NLL", "perplexity")
+    ]
+    rows = [["", "tokens", *titles]]
+    for text in texts:
+        figures = (f for setup in text["setups"] for f in (f"{setup['mean_nll']:.5f}", f"{setup['perplexity']:.4f}"))
+        rows.append([text["origin"], f"{text['tokens']:,}", *figures])
+    widths = [max(12, len(title)) for title in rows[0][1:]]
+    return [*("  ".join([row[0].ljust(width), *map(str.rjust, row[1:], widths)]) for row in rows), ""]
 
 
 def _likelihood(mean_nll: float) -> dict[str, float]:

@@ -1,7 +1,8 @@
 """The OpenAI protocol over the engine.
 
-A request passes `guards`, is parsed by `body` and checked by `orders`, all before it costs any work. `worker` then
-runs its `answers` on the model's thread, while `delivery` keeps the client waiting from the HTTP thread.
+A request passes `guards`, is read by `body` and checked by `parsing`, all before it costs any work. `worker` then
+steps the engine on the model's thread, where `answers` turns tokens into bytes, while `keep_alive` keeps the client
+waiting from the HTTP thread. `body`, `rules`, `parsing` and `answers` need no web framework, and serve batches too.
 """
 
 MODEL_ID = "deltafin-kimi-k3"

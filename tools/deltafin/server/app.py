@@ -1,5 +1,6 @@
 """The routes. Checking and tokenizing run in a thread pool, so that /health and the keep-alives never wait."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -16,12 +17,12 @@ from deltafin import host
 from deltafin.engine.request import Setup
 from deltafin.errors import InputError
 from deltafin.server import MODEL_ID
-from deltafin.server.answers import ChatAnswer, CompletionAnswer
-from deltafin.server.body import Fields, parse_body
-from deltafin.server.delivery import Delivery
+from deltafin.server.answers import Answer
+from deltafin.server.body import Fields, parse_body, to_json
+from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.guards import Access, RequestGuard, SiteGuard
-from deltafin.server.orders import OrderReader
-from deltafin.server.problems import NO_RETRY, Problem, to_json
+from deltafin.server.keep_alive import KeepAliveResponse
+from deltafin.server.parsing import ParsedRequest, RequestParser
 from deltafin.server.worker import Worker
 from deltafin.text.tokenizer import Tokenizer
 
@@ -32,7 +33,8 @@ T = TypeVar("T")
 class Loaded:
     """The parts of a loaded model that other threads may use."""
 
-    reader: OrderReader
+    worker: Worker
+    parser: RequestParser
     tokenizer: Tokenizer
     setup: Setup
     max_context: int
@@ -42,15 +44,15 @@ class Loaded:
 class Service:
     """Written by the model's thread, read by the routes."""
 
-    worker: Worker
     stage: str = "starting"
+    stopping: threading.Event = field(default_factory=threading.Event)
     loaded: Loaded | None = None
     started_at: float = field(default_factory=time.time)
 
     def require_loaded(self) -> Loaded:
         if self.loaded is None:
             message = f"The model is still loading ({self.stage}); try again when /health answers 200."
-            raise Problem(503, message, "model_loading", headers={"retry-after": "5"})
+            raise ApiError(503, message, "model_loading", headers={"retry-after": "5"})
         return self.loaded
 
 
@@ -59,21 +61,17 @@ class _Routes:
         self._service = service
 
     async def chat(self, request: Request) -> Response:
-        loaded = self._service.require_loaded()
-        order = await _read(request, loaded.reader.chat)
-        return Delivery(self._service.worker, ChatAnswer(order, loaded.tokenizer))
+        return await self._answer(request, RequestParser.chat)
 
     async def completion(self, request: Request) -> Response:
-        loaded = self._service.require_loaded()
-        order = await _read(request, loaded.reader.completion)
-        return Delivery(self._service.worker, CompletionAnswer(order, loaded.tokenizer))
+        return await self._answer(request, RequestParser.completion)
 
     async def tokenize(self, request: Request) -> Response:
-        ids = await _read(request, self._service.require_loaded().reader.tokens)
+        ids = await _read(request, self._service.require_loaded().parser.tokens)
         return _json({"tokens": list(ids), "count": len(ids)})
 
     async def detokenize(self, request: Request) -> Response:
-        return _json({"prompt": await _read(request, self._service.require_loaded().reader.text)})
+        return _json({"prompt": await _read(request, self._service.require_loaded().parser.text)})
 
     async def tokenizer_info(self) -> Response:
         """With this and the two routes above, lm-eval needs no tokenizer of its own."""
@@ -92,7 +90,12 @@ class _Routes:
         if service.loaded is None:
             return _json({"status": "loading", "progress": service.stage, **vitals}, 503)
         model = {"model": MODEL_ID, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
-        return _json({"status": "ok", **model, **vitals, **service.worker.status()})
+        return _json({"status": "ok", **model, **vitals, **service.loaded.worker.status()})
+
+    async def _answer(self, request: Request, parse: Callable[[RequestParser, Fields], ParsedRequest]) -> Response:
+        loaded, stopping = self._service.require_loaded(), self._service.stopping
+        answer = await _read(request, lambda body: Answer(parse(loaded.parser, body), loaded.tokenizer, stopping))
+        return KeepAliveResponse(loaded.worker, answer)
 
     def _model_card(self) -> dict[str, Any]:
         return {"id": MODEL_ID, "object": "model", "created": int(self._service.started_at), "owned_by": "deltafin"}
@@ -114,7 +117,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
-    for kind in (Problem, InputError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _report)
     return app
 
@@ -129,14 +132,14 @@ def _json(document: dict[str, Any], status: int = 200) -> Response:
 
 
 async def _report(request: Request, error: Exception) -> Response:
-    if isinstance(error, Problem):
+    if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, InputError):
-        return Problem.of_input(error).response()
+        return ApiError.of_input(error).response()
     if isinstance(error, HTTPException):
         routes = "POST /v1/chat/completions, /v1/completions or /tokenize, or GET /v1/models or /health"
         message = f"There is no {request.method} {request.scope['path']:.200}; use {routes}."
-        return Problem(error.status_code, message, "unknown_url", headers=error.headers).response()
+        return ApiError(error.status_code, message, "unknown_url", headers=error.headers).response()
     if isinstance(error, ClientDisconnect):
-        return Problem(400, "The request was cut short; send it again.").response()
-    return Problem(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY).response()
+        return ApiError(400, "The request was cut short; send it again.").response()
+    return ApiError(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY).response()

@@ -15,6 +15,11 @@ MAX_BRACKETS = 500_000  # parsing millions of tiny lists would hold every other 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
 
 
+def to_json(document: Any) -> bytes:
+    """ASCII only: lone surrogates survive, and no client can take U+2028 for the end of an event's line."""
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
 def parse_body(raw: bytes) -> "Fields":
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise InputError(f"The body has over {MAX_BRACKETS} opening brackets; send a smaller one.")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deltafin.server.problems import Problem
+from deltafin.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20  # K3's whole context is about 4 MB of English
 _DOCKER_HOST = "host.docker.internal"
@@ -41,14 +41,14 @@ class Access:
         name = host_name(authority)
         if not (is_loopback(name) or name in (_DOCKER_HOST, dialled) or name in self.hosts):
             fix = f"start the server with --allow-host {name or 'NAME'}"
-            raise Problem(403, f"The Host {authority!r:.200} is not allowed; {fix}.", "host_not_allowed")
+            raise ApiError(403, f"The Host {authority!r:.200} is not allowed; {fix}.", "host_not_allowed")
 
     def check_origin(self, origin: str) -> None:
         scheme, _, authority = origin.partition("://")
         name = host_name(authority) if scheme in ("http", "https") else None
         if not (is_loopback(name) or name == _DOCKER_HOST or origin.lower() in self.origins):
             fix = f"start the server with --allow-origin {origin:.200}"
-            raise Problem(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
+            raise ApiError(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
 
     def check_key(self, authorization: str) -> None:
         if self.api_key is None:
@@ -57,7 +57,7 @@ class Access:
         matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
         if scheme.lower() != "bearer" or not matches:
             message = "The API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY`."
-            raise Problem(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})
+            raise ApiError(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
 class SiteGuard:
@@ -73,8 +73,8 @@ class SiteGuard:
             self._access.check_host(headers.get("host", ""), scope["server"][0])
             for origin in headers.getlist("origin"):
                 self._access.check_origin(origin)
-        except Problem as problem:
-            await problem.refuse(scope, receive, send)
+        except ApiError as error:
+            await error.refuse(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -103,8 +103,8 @@ class RequestGuard:
             if scope["method"] == "POST":
                 _check_content_type(headers.get("content-type", ""))
                 _check_size(int(headers.get("content-length", 0)))
-        except Problem as problem:
-            await problem.refuse(scope, receive, send)
+        except ApiError as error:
+            await error.refuse(scope, receive, send)
         else:
             await self._app(scope, receive_within_limit, send)
 
@@ -112,10 +112,10 @@ class RequestGuard:
 def _check_content_type(content_type: str) -> None:
     if content_type.partition(";")[0].strip().lower() != "application/json":
         message = f"The Content-Type is {content_type!r:.80}; send the header `Content-Type: application/json`."
-        raise Problem(415, message, "unsupported_media_type")
+        raise ApiError(415, message, "unsupported_media_type")
 
 
 def _check_size(body_bytes: int) -> None:
     if body_bytes > MAX_BODY_BYTES:
         message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send a smaller one."
-        raise Problem(413, message, "request_too_large")
+        raise ApiError(413, message, "request_too_large")

@@ -23,11 +23,12 @@ from deltafin.errors import DeltafinError
 from deltafin.server import MODEL_ID
 from deltafin.server.app import Loaded, Service, build_app
 from deltafin.server.guards import Access, is_loopback
-from deltafin.server.orders import OrderReader
+from deltafin.server.parsing import RequestParser
 from deltafin.server.worker import Worker
 from deltafin.settings import Settings
 from deltafin.text.tokenizer import Tokenizer
 
+DEFAULT_PARALLEL = 8
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -36,6 +37,7 @@ class Options:
     host: str
     port: int
     access: Access
+    parallel: int | None  # None: the default, or fewer if memory is short
     queue_length: int
     greedy: bool
     trust_remote_code: bool
@@ -43,7 +45,7 @@ class Options:
 
 def serve(options: Options, settings: Settings, open_weights: Callable[[], Weights]) -> None:
     """Returns after SIGINT or SIGTERM."""
-    service = Service(Worker(options.queue_length))
+    service = Service()
     with (
         _listen(options) as listener,
         _stop_on_signals(service),
@@ -60,16 +62,23 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
 
         service.stage = "loading the weights"
         with Engine(weights, settings, options.trust_remote_code) as engine:
-            _announce(options, settings, weights, url)
-            reader = OrderReader(engine, tokenizer, options.greedy, settings.server_max_tokens)
-            service.loaded = Loaded(reader, tokenizer, engine.setup, engine.max_context)
+            fitting = engine.budget.planner.most_sequences(options.parallel or DEFAULT_PARALLEL)
+            engine.scheduler.parallel, engine.scheduler.interactive = options.parallel or fitting, True
+            _announce(options, settings, weights, fitting)
+            worker = Worker(engine, options.queue_length, service.stopping)
+            parser = RequestParser(
+                engine.config, tokenizer, engine.max_context, options.greedy, settings.server_max_tokens
+            )
+            service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
             console.say(f"Ready: {MODEL_ID} at {url}")
-            service.worker.run(engine)
+            worker.run()
     console.say("Stopped.")
 
 
-def _announce(options: Options, settings: Settings, weights: Weights, url: str) -> None:
+def _announce(options: Options, settings: Settings, weights: Weights, fitting: int) -> None:
+    wanted = options.parallel or DEFAULT_PARALLEL
     choices = [
+        f"{fitting} at a time" + (f", since memory is too short for {wanted} replies" if fitting < wanted else ""),
         "greedy whatever a request says" if options.greedy else "greedy unless a request sets a temperature",
         f"replies of at most {settings.server_max_tokens} tokens" if settings.server_max_tokens else "no token ceiling",
         f"up to {options.queue_length} requests may wait" if options.queue_length else "no queue",
@@ -111,7 +120,7 @@ def _stop_on_signals(service: Service) -> Iterator[None]:
     def stop(number: int, frame: FrameType | None) -> None:
         for each in _SIGNALS:
             signal.signal(each, signal.SIG_DFL)
-        service.worker.stop()
+        service.stopping.set()
         if service.loaded is None:
             raise KeyboardInterrupt
 
@@ -119,7 +128,7 @@ def _stop_on_signals(service: Service) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, Exception):  # an interrupted import can come out as any error
-        if service.loaded is not None or not service.worker.stopping:
+        if service.loaded is not None or not service.stopping.is_set():
             raise
     finally:
         for number, handler in zip(_SIGNALS, previous, strict=True):
@@ -139,7 +148,7 @@ def _http_thread(app: FastAPI, listener: socket.socket) -> Iterator[None]:
         timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close it first
         timeout_graceful_shutdown=2,
     )
-    # Breaking off a whole reply is how `delivery` reports a late failure.
+    # Breaking off a whole reply is how `keep_alive` reports a late failure.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

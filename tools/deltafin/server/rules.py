@@ -4,8 +4,7 @@ import json
 
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
-from deltafin.text.constraint import ReplyRules, Tool
-from deltafin.text.grammar import Schema
+from deltafin.text.rules import ReplyRules, Schema, Tool
 
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_TOOLS = 1024

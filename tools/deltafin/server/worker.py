@@ -1,23 +1,24 @@
-"""The one slot, the line of jobs that wait for it, and the loop that runs them on the model's thread."""
+"""The requests that the server has accepted, the limit on them, and the loop that steps the engine."""
 
+import contextlib
+import math
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from deltafin import console
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.server.answers import Answer
-from deltafin.server.problems import NO_RETRY, Problem
+from deltafin.server.errors import NO_RETRY, ApiError
 
 if TYPE_CHECKING:
     from deltafin.engine.engine import Engine
 
-_STOP_CHECK_S = 0.2  # a signal handler may not take a lock, so it cannot wake the loop
+_STOP_CHECK_S = 0.2  # a signal handler cannot wake the loop
 
 
 @dataclass(frozen=True)
@@ -25,102 +26,104 @@ class Ending:
     data: bytes
 
 
-Output = bytes | Ending | Problem  # chunks of a stream, then one of the other two
-
-
-@dataclass(eq=False)
-class Job:
-    answer: Answer
-    post: Callable[[Output], None]  # called from the model's thread; never blocks
-    cancel: threading.Event = field(default_factory=threading.Event)
-    progress: Progress | None = None
-    started_at: float = 0.0
-
-    def note_progress(self, progress: Progress) -> None:
-        self.progress = progress
+Output = bytes | Ending | ApiError  # chunks of a stream, then one of the other two
 
 
 class Worker:
-    """`run` is for the model's thread, `stop` is safe in a signal handler, and the rest is for any thread."""
+    """`run` is for the model's thread, and the rest for any. Setting `stopping` interrupts every request."""
 
-    def __init__(self, queue_length: int) -> None:
-        self.stopping = False
+    def __init__(self, engine: "Engine", queue_length: int, stopping: threading.Event) -> None:
+        self.stopping = stopping
+        self._engine = engine
         self._queue_length = queue_length
-        self._changed = threading.Condition()
-        self._waiting: deque[Job] = deque()
-        self._running: Job | None = None
+        self._lock = threading.Lock()
+        self._accepted: dict[Answer, float] = {}  # with the time of arrival, in that order
 
-    def submit(self, job: Job) -> None:
-        with self._changed:
-            if self.stopping:
+    def submit(self, answer: Answer, post: Callable[[Output], None]) -> None:
+        """`post` is called from the model's thread, and must not block."""
+        answer.send, answer.on_end = post, lambda _: self._finish(answer, post)
+        with self._lock:
+            if self.stopping.is_set():
                 raise _shutting_down()
-            # A job whose client has left is stopping, and its retry may well be this one: let it wait.
-            ahead = len(self._waiting) + (self._running is not None and not self._running.cancel.is_set())
-            if ahead > self._queue_length:
-                fix = "a longer --queue" if self._queue_length else "--queue N to let requests wait"
-                message = f"The model is busy with another request; try again later, or start the server with {fix}."
-                raise Problem(429, message, "model_busy")
-            self._waiting.append(job)
-            self._changed.notify()
-
-    def abandon(self, job: Job) -> None:
-        with self._changed:
-            if job is self._running:
-                job.cancel.set()
-            elif job in self._waiting:
-                self._waiting.remove(job)
-
-    def stop(self) -> None:
-        self.stopping = True
-        if job := self._running:
-            job.cancel.set()
+            self._require_room()
+            self._engine.submit(*answer.sequences)
+            self._accepted[answer] = time.monotonic()
 
     def status(self) -> dict[str, Any]:
-        with self._changed:
-            job, waiting = self._running, len(self._waiting)
-        if job is None:
-            return {"busy": waiting > 0, "waiting": waiting, "running": None}
-        progress = job.progress or Progress("prefill", 0, 0, 0, 0, job.answer.prompt_tokens, 0, None)
-        running = {"id": job.answer.id, "seconds": round(time.monotonic() - job.started_at, 1), **asdict(progress)}
-        return {"busy": True, "waiting": waiting, "running": running}
+        with self._lock:
+            requests, busy = self._requests(), bool(self._accepted)
+        running = [request for request in requests if request["state"] == "running"]
+        return {
+            "busy": busy,
+            "waiting": len(requests) - len(running),
+            "running": running[0] if running else None,
+            "parallel": self._engine.scheduler.parallel,
+            "requests": requests,
+        }
 
-    def run(self, engine: "Engine") -> None:
-        """Serve jobs until `stop`."""
-        while not self.stopping:
-            self._serve_next(engine)
-        with self._changed:
-            for job in self._waiting:
-                job.post(_shutting_down())
+    def run(self) -> None:
+        """Until `stopping` is set. Whatever goes wrong in a pass, its requests hear of it and the server lives on."""
+        while not self.stopping.is_set():
+            if self._engine.scheduler.wait(_STOP_CHECK_S):
+                with contextlib.suppress(Exception):
+                    self._engine.step()
+        with self._lock:  # whoever was submitting has now done so, and nobody else will
+            pass
+        self._engine.end_stopped()
 
-    def _serve_next(self, engine: "Engine") -> None:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._waiting, _STOP_CHECK_S):
-                return
-            job = self._running = self._waiting.popleft()
-            job.started_at = time.monotonic()
-        if self.stopping:
-            job.cancel.set()
-        last, verdict = self._attempt(job, engine)
-        self._running = None  # before the last bytes go, so that the client's next request finds the slot free
-        job.post(last)
-        console.say(f"{job.answer.id[:16]}: {verdict} after {console.duration(time.monotonic() - job.started_at)}")
+    def _require_room(self) -> None:
+        """A request whose client has left does not count, since its retry may well be this one."""
+        parallel, requests = self._engine.scheduler.parallel, self._requests()
+        waiting = [request for request in requests if request["state"] == "waiting"]
+        if sum(request["sequences"] for request in requests) < parallel or len(waiting) < self._queue_length:
+            return
+        line = [sequence for sequence in self._engine.scheduler.line() if not sequence.cancelled]
+        retry_s = max(1, math.ceil(self._engine.pace.next_place_s(line, parallel) or 1))
+        fix = "a longer --queue" if self._queue_length else "--queue N to let requests wait"
+        console.say(f"Refused a request with 429: {len(requests) - len(waiting)} running and {len(waiting)} waiting.")
+        message = f"The model is busy with other requests; try again later, or start the server with {fix}."
+        raise ApiError(429, message, "model_busy", headers={"retry-after": str(retry_s)})
 
-    def _attempt(self, job: Job, engine: "Engine") -> tuple[Output, str]:
-        """The job's last output, and a few words for the log. Whatever goes wrong, the server lives on."""
-        answer = job.answer
+    def _requests(self) -> list[dict[str, Any]]:
+        scheduler, now = self._engine.scheduler, time.monotonic()
+        line = [sequence for sequence in scheduler.line() if not sequence.cancelled]
+        waits = dict(zip(line, self._engine.pace.waits(line, scheduler.parallel), strict=True))
+        in_front, requests = set(line[: scheduler.parallel]), []
+        for answer, arrived_at in self._accepted.items():
+            if live := [sequence for sequence in answer.sequences if sequence in waits]:
+                first = live[0]
+                progress = first.progress or Progress("prefill", 0, 0, 0, 0, len(first.request.prompt), 0, None)
+                entry = {"id": answer.id, "state": "running" if first in in_front else "waiting"}
+                wait_s = waits[first] and round(waits[first] or 0, 1)
+                times = {"seconds": round(now - arrived_at, 1), "wait_seconds": wait_s}
+                requests.append(entry | times | {"sequences": len(live)} | asdict(progress))
+        return requests
+
+    def _finish(self, answer: Answer, post: Callable[[Output], None]) -> None:
+        with self._lock:  # before the last bytes go, so that the client's next request finds the place free
+            seconds = time.monotonic() - self._accepted.pop(answer)
         try:
-            ending = Ending(answer.write(engine, job.cancel, job.note_progress, job.post))
-        except Cancelled:
-            return _shutting_down(), "interrupted" if self.stopping else "stopped for a client that left"
-        except InputError as error:
-            return Problem.of_input(error), "refused"
+            last, verdict = self._last_output(answer, answer.error)
         except Exception as error:
-            expected = isinstance(error, (DeltafinError, OSError))
-            message = str(error) if expected else f"The engine failed with {error!r:.300}; see the server's log."
-            console.say(f"error: {message}" if expected else traceback.format_exc())
-            return Problem(500, message, "engine_error", headers=NO_RETRY), "failed"
-        return ending, f"{answer.prompt_tokens} tokens in ({answer.cached_tokens} reused), {answer.new_tokens} out"
+            last, verdict = self._last_output(answer, error)
+        console.say(f"{answer.id[:16]}: {verdict} after {console.duration(seconds)}")
+        post(last)
+
+    def _last_output(self, answer: Answer, error: BaseException | None) -> tuple[Output, str]:
+        """With a few words for the log."""
+        if error is None:
+            usage = answer.usage()
+            tokens_in = f"{usage['prompt_tokens']} tokens in ({usage['prompt_tokens_details']['cached_tokens']} reused)"
+            return Ending(answer.ending()), f"{tokens_in}, {usage['completion_tokens']} out"
+        if isinstance(error, Cancelled):
+            return _shutting_down(), "interrupted" if self.stopping.is_set() else "stopped for a client that left"
+        if isinstance(error, InputError):
+            return ApiError.of_input(error), "refused"
+        expected = isinstance(error, DeltafinError | OSError)
+        message = str(error) if expected else f"The engine failed with {error!r:.300}; see the server's log."
+        console.say(f"error: {message}" if expected else "".join(traceback.format_exception(error)))
+        return ApiError(500, message, "engine_error", headers=NO_RETRY), "failed"
 
 
-def _shutting_down() -> Problem:
-    return Problem(503, "The server is stopping; send the request again once it is back.", "shutting_down")
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is stopping; send the request again once it is back.", "shutting_down")

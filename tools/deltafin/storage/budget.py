@@ -9,18 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from deltafin import host
+from deltafin.checkpoint.weights import Weights
 from deltafin.console import memory_size, say, warn
 from deltafin.kernels.backend import Backend
 from deltafin.settings import GIB, Settings
 from deltafin.storage.experts import Experts
-from deltafin.storage.plan import (
-    MAX_DRAFT_PASS,
-    MemoryPlan,
-    Planner,
-    latent_capacity,
-    machine_budget_bytes,
-    paging_margin_bytes,
-)
+from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
 from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
@@ -79,8 +73,28 @@ class Claim:
         return None
 
 
-def choose_planner(settings: Settings, claim: Claim, process_bytes: int, make: Callable[[int], Planner]) -> Planner:
-    """`make` plans for a given budget."""
+def choose_planner(
+    weights: Weights, settings: Settings, backend: Backend, claim: Claim, cache_experts: bool
+) -> Planner:
+    """The planner of an engine that is starting. Refuses a budget that is too small."""
+    release_memory(backend)
+    process_bytes = held_bytes(backend)
+    device_bytes = None if backend.shares_host_memory else backend.device_memory_bytes()
+    working_set = backend.device_memory_bytes() if device_bytes is None else None
+
+    def plan_for(budget_bytes: int) -> Planner:
+        if working_set and not settings.ram_gb:  # beyond it a Mac pages long before an allocation fails
+            budget_bytes = min(budget_bytes, process_bytes + working_set)
+        return Planner(
+            weights.config, weights.spine, settings, budget_bytes, process_bytes, device_bytes, cache_experts
+        )
+
+    planner = _within_machine(settings, claim, process_bytes, plan_for)
+    planner.check()
+    return planner
+
+
+def _within_machine(settings: Settings, claim: Claim, process_bytes: int, make: Callable[[int], Planner]) -> Planner:
     if settings.ram_gb:
         asked = int(settings.ram_gb * GIB)
         if asked <= host.total_memory_bytes():
@@ -105,26 +119,20 @@ class Budget:
         self._spine = spine
         self._experts = experts
         self._backend = backend
-        self._pass = (1, 1)
-        self._withheld_bytes = 0
+        self._demand = Demand()
+        self.withheld_bytes = 0  # of the budget, given back to a machine that ran short
         self._checked_at = self._pressed_at = time.monotonic()
         self.plan = planner.plan()
         self._apply(self.plan)
 
-    def pass_tokens(self, start: int) -> int:
-        """The longest pass that may begin after `start` positions. Memory pressure makes it shorter, down to a
-        quarter: below that, reading the spine so often costs more than some paging."""
-        usual = self.planner.pass_tokens(start)
-        return max(usual // 4, min(usual, self.planner.pass_tokens(start, self._withheld_bytes)))
-
-    def fit(self, context: int, tokens: int) -> None:
-        """Make room for a pass of `tokens` that ends at `context` positions."""
-        needs = (latent_capacity(context), max(tokens, MAX_DRAFT_PASS))  # the same for hundreds of tokens on end
-        if needs == self._pass:
+    def fit(self, demand: Demand) -> None:
+        """Make room for a pass. Room that drafts took is kept, or layers would be pinned and dropped by turns."""
+        surplus = self.planner.demand_bytes(self._demand) - self.planner.demand_bytes(demand)
+        if 0 <= surplus <= max(0, len(demand.contexts) - 1) * MAX_DRAFT_PASS * self.planner.sizes.draft_token:
             return
-        before, self._pass = self.plan, needs
-        self._apply(self.planner.plan(*needs, self._withheld_bytes))
-        parts = ("working_bytes", "pinned_bytes", "cache_bytes")
+        before, self._demand = self.plan, demand
+        self._apply(self.planner.plan(demand, self.withheld_bytes))
+        parts = ("working_bytes", "state_bytes", "pinned_bytes", "cache_bytes")
         if any(getattr(self.plan, part) < getattr(before, part) for part in parts):
             release_memory(self._backend)
 
@@ -139,10 +147,10 @@ class Budget:
         if available < margin // 2 or host.system_reports_pressure():
             self._pressed_at = now
             self._give_back(max(margin - available, margin // 2))
-        elif self._withheld_bytes and now - self._pressed_at > CALM_S and available > 2 * margin:
+        elif self.withheld_bytes and now - self._pressed_at > CALM_S and available > 2 * margin:
             self._pressed_at = now
-            self._withheld_bytes = max(0, self._withheld_bytes - (available - 2 * margin))
-            self._apply(self.planner.plan(*self._pass, self._withheld_bytes))
+            self.withheld_bytes = max(0, self.withheld_bytes - (available - 2 * margin))
+            self._apply(self.planner.plan(self._demand, self.withheld_bytes))
 
     def _give_back(self, nbytes: int) -> None:
         before = self.plan
@@ -150,8 +158,8 @@ class Budget:
             return
         # Room that was planned and never filled frees nothing, so count from what the process really holds.
         untouched = max(0, min(before.cache_bytes, before.total_bytes - held_bytes(self._backend)))
-        self._withheld_bytes = max(self._withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
-        self._apply(self.planner.plan(*self._pass, self._withheld_bytes))
+        self.withheld_bytes = max(self.withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
+        self._apply(self.planner.plan(self._demand, self.withheld_bytes))
         release_memory(self._backend)
         warn(
             f"the machine is short of memory: gave back {memory_size(before.cache_bytes - self.plan.cache_bytes)} of "

@@ -1,39 +1,31 @@
 """The routed experts of the running layer: from a cache in memory, from the drive, or from the network.
 
-A layer calls `request` as soon as its router has chosen, and then takes each expert from `arrivals` as it lands.
+A layer calls `request` as soon as its router has chosen, and `for_each` when it is ready to use them.
 Each layer has a cache of its own, because one shared LRU would be flushed by every token.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend, Matrix
 from deltafin.storage.drive import Drive
-from deltafin.storage.jobs import Job, JobQueue, Priority
 from deltafin.storage.reader import FileGone, window_bytes
+from deltafin.storage.reads import Priority, Read
 from deltafin.storage.slots import Slots
 
-DOWNLOAD_THREADS = 16
 
-
-@dataclass(frozen=True)
-class Expert:
+class Expert(NamedTuple):
     gate: Matrix
-    down: Matrix
     up: Matrix
-    slot: np.ndarray | None  # the host buffer that the matrices are views of, if they are
+    down: Matrix
 
 
-@dataclass(frozen=True)
-class _Load:
-    job: Job
-    slot: np.ndarray
-    queue: JobQueue
+class _Cached(NamedTuple):
+    expert: Expert
+    read: Read | None  # whose buffer the matrices are views of; None if the device has a copy of its own
 
 
 class Experts:
@@ -44,16 +36,14 @@ class Experts:
         self._backend = backend
         self._matrices = layout.expert_matrices(config)
         self._nbytes = layout.expert_bytes(config)
-        self._slots = Slots(backend.host_buffer, window_bytes(self._nbytes))
-        self._downloads = JobQueue(DOWNLOAD_THREADS, "deltafin-fetch", beside=drive.queue)
-        self._cached: dict[int, dict[int, Expert]] = {layer: {} for layer in config.moe_layers}  # most valued first
+        self.slots = Slots(backend, window_bytes(self._nbytes))
+        self._cached: dict[int, dict[int, _Cached]] = {layer: {} for layer in config.moe_layers}  # most valued first
         self._capacity = dict.fromkeys(config.moe_layers, 0)
         self._layer = -1
         self._needed: Sequence[int] = ()
         self._to_keep: list[int] = []
         self._unstarted: deque[int] = deque()
-        self._loading: dict[int, _Load] = {}
-        self._dropped: list[_Load] = []  # their slots may still be written
+        self._loading: dict[int, Read] = {}
 
     def resize(self, loading_slots: int, cache_slots: int) -> None:
         """Call between layers. The cache is split evenly over them."""
@@ -61,20 +51,19 @@ class Experts:
         for rank, (layer, cached) in enumerate(self._cached.items()):
             self._capacity[layer] = each + (rank < extra)
             self._evict(layer, list(cached)[self._capacity[layer] :])
-        self._slots.resize(loading_slots + (cache_slots if self._backend.shares_host_memory else 0))
+        self.slots.resize(loading_slots + (cache_slots if self._backend.shares_host_memory else 0))
 
     def holds_all(self, layer: int) -> bool:
         return len(self._cached[layer]) == self._drive.weights.config.experts
 
     def prefetch(self, layer: int, guesses: Iterable[int]) -> None:
-        """Read likely experts, likeliest first, while the drive is idle. A guess is never downloaded."""
+        """Read likely experts, likeliest first, behind every read that is needed. A guess is never downloaded."""
         self._turn_to(layer)
-        for expert in guesses:
-            if expert in self._cached[layer] or expert in self._loading or not self._slots.available:
+        for number in guesses:
+            if number in self._cached[layer] or number in self._loading or not self.slots.available:
                 continue
-            if (span := self._drive.weights.locate_expert(layer, expert)) is not None:
-                slot = self._slots.take()
-                self._loading[expert] = _Load(self._drive.submit(span, slot, Priority.GUESS), slot, self._drive.queue)
+            if (span := self._drive.weights.locate_expert(layer, number)) is not None:
+                self._loading[number] = self._drive.read(span, self.slots, Priority.PREFETCH)
 
     def request(self, layer: int, recent: Sequence[int], tentative: Sequence[int]) -> None:
         """Start on the experts of this pass: `recent`, the last token's first, and `tentative`, which only a draft
@@ -85,108 +74,81 @@ class Experts:
         needed = set(self._needed)
         self._to_keep = list(dict.fromkeys([*recent, *cached, *tentative]))[: self._capacity[layer]]
         self._evict(layer, cached.keys() - needed - set(self._to_keep))
-        for expert, guess in list(self._loading.items()):
-            if expert in needed and guess.job.error is None:
-                guess.queue.promote(guess.job)
+        for number in list(self._loading):
+            if number in needed:
+                self._drive.promote(self._loading[number])
             else:
-                self._drop(expert)
+                self._loading.pop(number).release()
         self._unstarted = deque(sorted(needed - cached.keys() - self._loading.keys()))
-        self._start_loads()
+        self._start_reads()
 
-    def arrivals(self) -> Iterator[tuple[int, Expert]]:
-        """Every requested expert, once, in the order in which they are ready. Each is valid until the next."""
+    def for_each(self, use: Callable[[int, Expert], None]) -> None:
+        """Call `use` once on every requested expert, in the order in which they are ready."""
         cached, to_keep = self._cached[self._layer], set(self._to_keep)
         for number in [number for number in self._needed if number in cached]:
-            yield number, cached[number]
+            use(number, cached[number].expert)
             if number not in to_keep:
                 self._evict(self._layer, [number])
-                self._start_loads()
-        while self._loading or self._unstarted:
-            number = self._wait_for_any()
-            load = self._loading[number]
-            expert = self._view(load)
+                self._start_reads()
+        while self._loading:
+            number = self._next_arrival()
+            expert = self._view(self._loading[number])
             self.reads += 1
-            yield number, expert
-            del self._loading[number]
+            use(number, expert)
+            read = self._loading.pop(number)
+            stays = number in to_keep and self._backend.shares_host_memory
             if number in to_keep:
-                cached[number] = expert
-            if number not in to_keep or expert.slot is None:
-                self._release(load.slot)
-            self._start_loads()
+                cached[number] = _Cached(expert, read if stays else None)
+            if not stays:
+                read.release()
+            self._start_reads()
         self._cached[self._layer] = {number: cached[number] for number in self._to_keep}
 
     def reset(self) -> None:
         """Give up whatever is on its way."""
         self._unstarted.clear()
-        for expert in list(self._loading):
-            self._drop(expert)
-
-    def close(self) -> None:
-        self._downloads.close(wait=False)  # a silent socket must not hold up the exit
+        while self._loading:
+            self._loading.popitem()[1].release()
 
     def _turn_to(self, layer: int) -> None:
         if layer != self._layer:
             self.reset()
             self._layer = layer
-        self._reclaim()
 
-    def _start_loads(self) -> None:
-        self._reclaim()
-        while self._unstarted and self._slots.available:
-            expert = self._unstarted.popleft()
-            self._loading[expert] = self._load(self._layer, expert, self._slots.take())
+    def _start_reads(self) -> None:
+        """As many as there are slots for, and one even if abandoned reads still hold every slot."""
+        while self._unstarted and (self.slots.available or not self._loading):
+            number = self._unstarted.popleft()
+            if (span := self._drive.weights.locate_expert(self._layer, number)) is None:
+                self._download(number)
+            else:
+                self._loading[number] = self._drive.read(span, self.slots, Priority.EXPERT)
 
-    def _load(self, layer: int, expert: int, slot: np.ndarray) -> _Load:
-        weights, data = self._drive.weights, slot[: self._nbytes]
-        span = weights.locate_expert(layer, expert)
+    def _download(self, number: int) -> None:
+        self._loading[number] = self._drive.download(self._layer, number, self._nbytes, self.slots)
 
-        def work(job: Job) -> np.ndarray:
-            if span is not None:
-                try:
-                    return self._drive.read(job, span, slot)
-                except FileGone:
-                    pass  # evicted, or deleted by hand; the weights know whether it can be had again
-            weights.fetch_expert(layer, expert, data.data, job.dropped)
-            return data
-
-        queue = self._downloads if span is None else self._drive.queue
-        return _Load(queue.submit(work, Priority.EXPERT), slot, queue)
-
-    def _wait_for_any(self) -> int:
+    def _next_arrival(self) -> int:
         with self._drive.meter("waiting for experts"):
             while True:
-                self._start_loads()
-                for number, load in self._loading.items():
-                    if load.job.done:
-                        return number
-                jobs = [load.job for load in (*self._loading.values(), *self._dropped)]
-                self._drive.queue.wait_any(jobs, self._drive.cancel)
+                self._drive.wait_any(self._loading.values())
+                number = next(number for number, read in self._loading.items() if read.future.done())
+                if not isinstance(self._loading[number].future.exception(), FileGone):
+                    return number
+                # Its file was evicted, or deleted by hand. The weights know whether it can be had again.
+                self._loading.pop(number).release()
+                self._download(number)
 
-    def _view(self, load: _Load) -> Expert:
-        data = self._backend.upload(load.job.result())
+    def _view(self, read: Read) -> Expert:
+        data = self._backend.upload(read.future.result())
         gate, down, up = (
             Matrix(
                 Format.MXFP4, m.rows, m.columns, data[m.packed_offset : m.scale_offset], data[m.scale_offset : m.end]
             )
             for m in self._matrices
         )
-        return Expert(gate, down, up, load.slot if self._backend.shares_host_memory else None)
+        return Expert(gate, up, down)
 
     def _evict(self, layer: int, numbers: Iterable[int]) -> None:
         for number in numbers:
-            if (slot := self._cached[layer].pop(number).slot) is not None:
-                self._release(slot)
-
-    def _drop(self, expert: int) -> None:
-        load = self._loading.pop(expert)
-        load.queue.drop(load.job)
-        self._dropped.append(load)
-
-    def _reclaim(self) -> None:
-        for load in [load for load in self._dropped if load.job.done]:
-            self._dropped.remove(load)
-            self._release(load.slot)
-
-    def _release(self, slot: np.ndarray) -> None:
-        self._backend.finish_reading()
-        self._slots.give_back(slot)
+            if (read := self._cached[layer].pop(number).read) is not None:
+                read.release()

@@ -1,11 +1,12 @@
 """The memory plan: what a budget buys, from a config alone.
 
-Working buffers and the sequence's state come first, then pinned spine layers, then the expert cache. The engine
-plans again before each pass, so a long prefill or a growing context takes its room from the caches.
+Working buffers and the sequences' states come first, then pinned spine layers, then the expert cache. The engine
+plans again before each pass, so a long prefill, a growing context or another sequence takes its room from the caches.
 """
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from deltafin import host
@@ -21,14 +22,26 @@ LATENT_STEP = 256  # latents grow by at least this many positions
 USUAL_PROCESS_BYTES = 450 << 20  # Python, torch, transformers and the tokenizer, where they cannot be measured
 SLACK_BYTES = 64 << 20  # Python objects, stacks, and code that is paged in later
 LEAST_SLOTS = 3
-LEAST_SAVED_STATES = 3  # two that a pass takes on its way, and the one that it started from
+LEAST_SAVED_STATES = 3  # two that a pass takes on its way, and one that is being written
+USEFUL_PASS = 256  # prompt tokens that a pass should still have room for when another sequence joins
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the running sequences and one pass over them need."""
+
+    contexts: tuple[int, ...] = (LATENT_STEP,)  # the positions of each sequence that holds a state
+    tokens: int = 1  # in the pass
+    draft_tokens: int = 0  # those of them in segments that have a draft
+    logit_tokens: int = 1  # those whose logits are wanted
+    stateless: int = 0  # further sequences, which end with this pass and keep no layer's state
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     budget_bytes: int
     working_bytes: int  # the process, read buffers and activations
-    state_bytes: int  # the sequence, and saved states kept in memory
+    state_bytes: int  # the sequences, and saved states kept in memory
     ring_slots: int
     loading_slots: int  # for experts on their way
     pinned_units: tuple[int, ...]  # layers, and perhaps the head, that stay where the device computes
@@ -55,33 +68,35 @@ class Sizes:
         self.units = [sum(s.shape[0] * f.row_bytes(s.shape[1]) for s, f in unit) for unit in matrices]
         self.vectors = 4 * sum(math.prod(s.shape) for unit in units for s in unit if s.role is Role.VECTOR)
         self.ring_slot = window_bytes(max(s.block_rows(f) * f.row_bytes(s.shape[1]) for u in matrices for s, f in u))
-        self.layer_blocks = max(sum(-(-s.shape[0] // s.block_rows(f)) for s, f in unit) for unit in matrices[:-1])
+        self.layer_blocks = max(sum(math.ceil(s.shape[0] / s.block_rows(f)) for s, f in unit) for unit in matrices[:-1])
         self.expert_slot = window_bytes(layout.expert_bytes(c))
 
         kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
         self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
         self.recurrent_state = kda_layers * self.kda_layer + 4 * c.vocab_size
         self.latent_row = 4 * (c.kv_rank + c.rope_dim)
-        self.draft_record = kda_layers * 4 * 8 * kda_width * MAX_DRAFT_PASS
+        self.latent_token = len(c.mla_layers) * self.latent_row
+        self.draft_token = kda_layers * 4 * 8 * kda_width  # the KDA inputs, kept for replaying what is accepted
+        self.logit_token = 4 * c.vocab_size
         self.attention_scratch = 2 * c.mla_heads * self.latent_row  # for each token, up to a limit
 
         # A token's fp32 activations at their widest, counted on Moonshot's layer, which needs more than ours.
-        residuals = c.hidden_size * (-(-c.layers // c.res_block_size) + 1)
+        residuals = c.hidden_size * (math.ceil(c.layers / c.res_block_size) + 1)
         widest_step = max(
             3 * residuals,
             14 * kda_width,
             3 * c.mla_heads * (c.nope_dim + c.rope_dim + c.value_dim),
             5 * c.dense_width * bool(c.dense_layers),
             2 * c.experts_per_token * c.expert_latent + 5 * c.shared_width + 6 * c.experts,
-            c.vocab_size,
         )
-        self.token = 4 * (2 * residuals + 6 * c.hidden_size + widest_step + c.vocab_size)
+        self.residual_token = 4 * residuals
+        self.token = 4 * (2 * residuals + 6 * c.hidden_size + widest_step)
 
 
 def latent_capacity(positions: int) -> int:
     """Rows to allocate for a context: steps of at most a sixteenth, so that copies stay rare and waste small."""
     step = max(LATENT_STEP, 1 << max(0, positions.bit_length() - 5))
-    return -(-positions // step) * step
+    return math.ceil(positions / step) * step
 
 
 class Planner:
@@ -109,15 +124,16 @@ class Planner:
 
         self.ring_slots = self.loading_slots = LEAST_SLOTS
         self.saved_bytes = LEAST_SAVED_STATES * sizes.recurrent_state
-        self.least_bytes = self._host_bytes() + (0 if device_bytes else self._sequence_bytes(LATENT_STEP, 1))
+        self.least_bytes = self._host_bytes() + (0 if device_bytes else self.demand_bytes(Demand()))
         spare = max(0, budget_bytes - self.least_bytes)
         self.ring_slots += min(sizes.layer_blocks, spare // 10 // sizes.ring_slot)
         self.loading_slots += min(2 * config.experts_per_token, spare // 10 // sizes.expert_slot)
-        conversations = 16 * (sizes.recurrent_state + self._latent_bytes(4096))
+        conversations = 16 * (sizes.recurrent_state + self._latent_bytes((4096,)))
         self.saved_bytes = max(self.saved_bytes, min(conversations, (device_bytes or budget_bytes) // 10))
+        self.most_snapshots = self.saved_bytes // sizes.recurrent_state - 1  # inside one pass
 
         positions = range(1, config.max_positions + 1)
-        self.max_context = bisect.bisect(positions, 0, key=lambda context: -self._room(context, 1))
+        self.max_context = bisect.bisect(positions, 0, key=lambda context: -self.room(Demand((context,))))
 
     def check(self) -> None:
         """Refuse a budget that cannot hold the least that works, or the layers that were asked for."""
@@ -138,19 +154,38 @@ class Planner:
                 f"set it to {fit} or less, or raise K3_RAM_GB."
             )
 
-    def pass_tokens(self, start: int, spare_bytes: int | None = None) -> int:
-        """The longest pass after `start` positions. By default it spares a little of the budget, so that a later
-        run, whose budget will differ slightly, can resume it."""
-        spare = self.budget_bytes // 50 if spare_bytes is None else spare_bytes
-        lengths = range(1, min(self._settings.pass_tokens or self.max_context, self.max_context - start) + 1)
-        fitting = bisect.bisect(lengths, 0, key=lambda tokens: spare - self._room(start + tokens, tokens))
-        return max(fitting, min(len(lengths), MAX_DRAFT_PASS), 1)
+    def longest(self, limit: int, demand_of: Callable[[int], Demand], withheld_bytes: int = 0) -> int:
+        """The most tokens, up to `limit`, whose demand fits.
 
-    def plan(self, context: int = LATENT_STEP, tokens: int = 1, withheld_bytes: int = 0) -> MemoryPlan:
-        """For a pass of `tokens` that ends at `context` positions, leaving `withheld_bytes` of RAM to others."""
+        A little of the budget is spared, so that a later run, whose budget will differ slightly, can resume the pass.
+        Memory pressure shortens it, down to a quarter: below that, reading the spine so often costs more than paging.
+        """
+
+        def fitting(spare_bytes: int) -> int:
+            return bisect.bisect(range(1, limit + 1), 0, key=lambda tokens: spare_bytes - self.room(demand_of(tokens)))
+
+        usual = fitting(self.budget_bytes // 50)
+        return max(usual // 4, min(usual, fitting(withheld_bytes))) if withheld_bytes else usual
+
+    def pass_tokens(self, start: int) -> int:
+        """The longest pass of one sequence after `start` positions."""
+        limit = min(self._settings.pass_tokens or self.max_context, self.max_context - start)
+        fitting = self.longest(limit, lambda tokens: Demand((start + tokens,), tokens))
+        return max(fitting, min(limit, MAX_DRAFT_PASS), 1)
+
+    def allows_pass(self, demand: Demand) -> bool:
+        return demand.tokens <= (self._settings.pass_tokens or demand.tokens) and self.room(demand) >= 0
+
+    def most_sequences(self, limit: int) -> int:
+        """How many short sequences, up to `limit`, fit beside a useful pass."""
+        counts = range(2, limit + 1)
+        return 1 + bisect.bisect(counts, 0, key=lambda n: -self.room(Demand((2 * LATENT_STEP,) * n, USEFUL_PASS)))
+
+    def plan(self, demand: Demand = Demand(), withheld_bytes: int = 0) -> MemoryPlan:
+        """`withheld_bytes` of RAM are left to other programs."""
         sizes, asked = self.sizes, self._settings.pin_layers
         wanted = self._pin_order if asked is None or asked >= self._config.layers else self._pin_order[:asked]
-        room = self._room(context, tokens) - (0 if self._device_bytes else withheld_bytes)
+        room = self.room(demand) - (0 if self._device_bytes else withheld_bytes)
         pinned, room = self._fill(wanted, room)
         in_host: tuple[int, ...] = ()
         if self._device_bytes:
@@ -158,10 +193,10 @@ class Planner:
             in_host, _ = self._fill(wanted[len(pinned) :], host_room)
         cache_slots = min(self._most_cached, max(0, room) // sizes.expert_slot)
         pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
-        state_bytes = self._state_bytes(context)
+        state_bytes = self._state_bytes(demand)
         return MemoryPlan(
             budget_bytes=self.budget_bytes,
-            working_bytes=self._host_bytes() + self._sequence_bytes(context, tokens) - state_bytes,
+            working_bytes=self._host_bytes() + self.demand_bytes(demand) - state_bytes,
             state_bytes=state_bytes,
             ring_slots=self.ring_slots,
             loading_slots=self.loading_slots,
@@ -171,9 +206,25 @@ class Planner:
             streamed_bytes=sum(sizes.units) - pinned_bytes,
             cache_slots=cache_slots,
             cache_bytes=cache_slots * sizes.expert_slot,
-            pass_tokens=self.pass_tokens(max(0, context - tokens)),
+            pass_tokens=self.pass_tokens(max(0, max(demand.contexts, default=0) - demand.tokens)),
             max_context=self.max_context,
         )
+
+    def room(self, demand: Demand) -> int:
+        """What is left for the caches, in the memory where the device computes. Negative if the demand does not fit."""
+        return (self._device_bytes or self.budget_bytes - self._host_bytes()) - self.demand_bytes(demand)
+
+    def demand_bytes(self, demand: Demand) -> int:
+        """It always has room for one whole draft, so that one sequence's plan stays the same from pass to pass."""
+        sizes = self.sizes
+        tokens, drafted, scored = (
+            max(count, MAX_DRAFT_PASS) for count in (demand.tokens, demand.draft_tokens, demand.logit_tokens)
+        )
+        activations = (tokens * sizes.token + scored * sizes.logit_token) * 5 // 4  # a quarter for the allocator's gaps
+        longest = latent_capacity(max((tokens, *demand.contexts)))
+        scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))
+        in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
+        return self._state_bytes(demand) + drafted * sizes.draft_token + activations + scratch + in_transit
 
     def _fill(self, units: list[int], room: int) -> tuple[tuple[int, ...], int]:
         """The longest start of `units` that fits. Always a start, so that a change of plan moves few layers."""
@@ -183,31 +234,19 @@ class Planner:
             count += 1
         return tuple(units[:count]), room
 
-    def _room(self, context: int, tokens: int) -> int:
-        """What is left for the caches, in the memory where the device computes."""
-        total = self._device_bytes or self.budget_bytes - self._host_bytes()
-        return total - self._sequence_bytes(context, tokens)
-
     def _host_bytes(self) -> int:
         sizes = self.sizes
         return self._process_bytes + self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
 
-    def _latent_bytes(self, context: int) -> int:
-        """One layer more than there are, for the copy while a layer's buffer grows."""
-        return (len(self._config.mla_layers) + 1) * self.sizes.latent_row * latent_capacity(context)
+    def _latent_bytes(self, contexts: tuple[int, ...]) -> int:
+        """With one more layer of the longest, for the copy while a layer's buffer grows."""
+        rows = [latent_capacity(context) for context in contexts]
+        return (len(self._config.mla_layers) * sum(rows) + max(rows, default=0)) * self.sizes.latent_row
 
-    def _state_bytes(self, context: int) -> int:
-        sizes = self.sizes
-        return sizes.recurrent_state + 4 * sizes.kda_layer + self._latent_bytes(context) + self.saved_bytes
-
-    def _sequence_bytes(self, context: int, tokens: int) -> int:
-        sizes, tokens = self.sizes, max(tokens, MAX_DRAFT_PASS)
-        activations = tokens * sizes.token * 5 // 4  # a quarter more for the allocator's gaps
-        scratch = min(
-            256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * latent_capacity(context))
-        )
-        in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
-        return self._state_bytes(context) + sizes.draft_record + activations + scratch + in_transit
+    def _state_bytes(self, demand: Demand) -> int:
+        sizes, holders = self.sizes, len(demand.contexts)
+        in_a_layer = (2 + 2 * (holders + demand.stateless)) * sizes.kda_layer  # each one's next state, and spares
+        return holders * sizes.recurrent_state + in_a_layer + self._latent_bytes(demand.contexts) + self.saved_bytes
 
 
 def _spread(count: int) -> list[int]:
@@ -235,4 +274,4 @@ def make_plan(
     budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())
     planner = Planner(config, spine, settings, budget)
     planner.check()
-    return planner.plan(context, tokens)
+    return planner.plan(Demand((context,), tokens))

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import math
 import os
 import sys
 import threading
@@ -18,7 +19,6 @@ from deltafin.host import ALIGNMENT, ON_MAC
 F_RDAHEAD, F_NOCACHE = 45, 48  # macOS only
 # Of one system call. macOS refuses a read above 2 GiB, and is fastest at 1 to 8 MB. Linux takes a whole block.
 PIECE_BYTES = 8 << 20 if ON_MAC else 32 << 20
-POLITE_PIECE_BYTES = 1 << 20  # of a read that must be able to step aside
 
 
 class FileGone(DeltafinError):
@@ -27,7 +27,7 @@ class FileGone(DeltafinError):
 
 def window_bytes(length: int) -> int:
     """The buffer that a span of this length needs wherever it starts: direct reads must be aligned at both ends."""
-    return -(-length // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+    return math.ceil(length / ALIGNMENT) * ALIGNMENT + ALIGNMENT
 
 
 class Reader:
@@ -40,14 +40,11 @@ class Reader:
         self._buffered: set[Path] = set()  # folders whose filesystem refuses direct reads
         self._lock = threading.Lock()
 
-    def read(self, span: Span, buffer: np.ndarray, polite: Callable[[], bool] | None = None) -> np.ndarray:
-        """Returns the span's slice of `buffer`.
-
-        `polite` is called before each piece and may wait or raise. While it returns True the pieces are small.
-        """
+    def read(self, span: Span, buffer: np.ndarray) -> np.ndarray:
+        """Returns the span's slice of `buffer`."""
         lead = span.offset % ALIGNMENT
         try:
-            filled = self._fill(span, memoryview(buffer.data), polite)
+            filled = self._fill(span, memoryview(buffer.data))
         except FileNotFoundError:
             raise FileGone(f"{span.path} has gone; reconnect its drive, or {self._repair}.") from None
         except OSError as error:
@@ -61,10 +58,10 @@ class Reader:
             self.bytes_read += span.length
         return data
 
-    def _fill(self, span: Span, buffer: memoryview, polite: Callable[[], bool] | None) -> int:
+    def _fill(self, span: Span, buffer: memoryview) -> int:
         if span.path.parent not in self._buffered:
             try:
-                return _read_window(open_direct(span.path), span, buffer, polite)
+                return _read_window(open_direct(span.path), span, buffer)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EFAULT):
                     raise
@@ -72,7 +69,7 @@ class Reader:
                 if not self._buffered:
                     warn(f"{span.path.parent} refuses direct reads, so weights go through the slower page cache.")
                 self._buffered.add(span.path.parent)
-        return _read_window(os.open(span.path, os.O_RDONLY), span, buffer, polite)
+        return _read_window(os.open(span.path, os.O_RDONLY), span, buffer)
 
 
 def open_direct(path: Path) -> int:
@@ -88,7 +85,7 @@ def open_direct(path: Path) -> int:
     return descriptor
 
 
-def _read_window(descriptor: int, span: Span, buffer: memoryview, polite: Callable[[], bool] | None) -> int:
+def _read_window(descriptor: int, span: Span, buffer: memoryview) -> int:
     """Read the aligned window around the span, which the file's end may cut short, and close the descriptor."""
     start = span.offset - span.offset % ALIGNMENT
     needed = span.offset + span.length - start
@@ -96,8 +93,7 @@ def _read_window(descriptor: int, span: Span, buffer: memoryview, polite: Callab
     filled = 0
     try:
         while filled < needed:
-            piece = POLITE_PIECE_BYTES if polite is not None and polite() else PIECE_BYTES
-            count = os.preadv(descriptor, [buffer[filled : min(window, filled + piece)]], start + filled)
+            count = os.preadv(descriptor, [buffer[filled : min(window, filled + PIECE_BYTES)]], start + filled)
             filled += count
             if count == 0 or (count % 512 and start + filled >= os.fstat(descriptor).st_size):
                 break

@@ -5,8 +5,7 @@ pinned by keeping its blocks as they pass through, so pinning costs no read of i
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -17,16 +16,9 @@ from deltafin.checkpoint.layout import Role
 from deltafin.checkpoint.weights import Block, StoredTensor
 from deltafin.kernels.backend import Backend, Matrix
 from deltafin.storage.drive import Drive
-from deltafin.storage.jobs import Job, Priority
 from deltafin.storage.reader import window_bytes
+from deltafin.storage.reads import Priority, Read
 from deltafin.storage.slots import Slots
-
-
-@dataclass(frozen=True)
-class _Read:
-    place: int  # in the order of use
-    job: Job
-    slot: np.ndarray
 
 
 class Spine:
@@ -41,8 +33,8 @@ class Spine:
         self._unit = {tensor: unit for unit, tensors in enumerate(self.matrices) for tensor in tensors.values()}
         self._order = [(tensor, block) for tensor in self._unit for block in tensor.blocks]
         self._first_place = {tensor: n for n, (tensor, block) in enumerate(self._order) if block.first_row == 0}
-        self._slots = Slots(backend.host_buffer, window_bytes(max(block.span.length for _, block in self._order)))
-        self._ring: deque[_Read] = deque()
+        self.slots = Slots(backend, window_bytes(max(block.span.length for _, block in self._order)))
+        self._ring: deque[tuple[int, Read]] = deque()  # each with its block's place in the order of use
         self._next_place = 0
         self._pinned_units: Collection[int] = ()
         self._host_units: Collection[int] = ()
@@ -53,7 +45,7 @@ class Spine:
     def resize(self, ring_slots: int, pinned_units: Collection[int], host_units: Collection[int]) -> None:
         """Call between layers. What is no longer pinned is freed at once."""
         self._backend.finish_reading()
-        self._slots.resize(ring_slots)
+        self.slots.resize(ring_slots)
         self._pinned_units, self._host_units = frozenset(pinned_units), frozenset(host_units)
         self._pinned = {t: held for t, held in self._pinned.items() if self._unit[t] in self._pinned_units}
         self._in_host = {t: held for t, held in self._in_host.items() if self._unit[t] in self._host_units}
@@ -67,28 +59,27 @@ class Spine:
             if (whole := self._pinned.get(tensor)) is not None:
                 return self._backend.matmul(x, whole)
             out = x.new_empty(x.shape[0], tensor.spec.shape[0])
-            for first_row, rows in self.blocks(tensor):
-                self._backend.matmul(x, rows, out[:, first_row : first_row + rows.rows])
+            self.for_each_block(tensor, lambda first, m: self._backend.matmul(x, m, out[:, first : first + m.rows]))
             return out
 
-    def blocks(self, tensor: StoredTensor) -> Iterator[tuple[int, Matrix]]:
-        """Each block with its first row. A block is valid until the next is asked for."""
+    def for_each_block(self, tensor: StoredTensor, use: Callable[[int, Matrix], object]) -> None:
+        """Call `use` with each block's first row and its rows, which are valid only during the call."""
         if tensor in self._pinned:
-            yield 0, self._pinned[tensor]
+            use(0, self._pinned[tensor])
         elif tensor in self._in_host:
             for block in tensor.blocks:
                 rows = self._backend.upload(self._in_host[tensor][_bytes_of(tensor, block)])
-                yield block.first_row, _matrix(tensor, block.rows, rows)
+                use(block.first_row, _matrix(tensor, block.rows, rows))
         else:
-            yield from self._stream(tensor)
+            self._stream(tensor, use)
 
     def reset(self) -> None:
         """Forget what was read ahead, and any error that came with it."""
         while self._ring:
-            self._discard(self._ring.popleft())
+            self._release_first()
         self._filling = None
 
-    def _stream(self, tensor: StoredTensor) -> Iterator[tuple[int, Matrix]]:
+    def _stream(self, tensor: StoredTensor, use: Callable[[int, Matrix], object]) -> None:
         unit = self._unit[tensor]
         on_device = self._backend.device_buffer(tensor.nbytes) if unit in self._pinned_units else None
         in_host = self._backend.host_buffer(tensor.nbytes) if unit in self._host_units else None
@@ -100,9 +91,8 @@ class Spine:
                 on_device[_bytes_of(tensor, block)].copy_(rows)
             if in_host is not None:
                 in_host[_bytes_of(tensor, block)] = data
-            yield block.first_row, _matrix(tensor, block.rows, rows)
-            self._backend.finish_reading()
-            self._slots.give_back(self._ring.popleft().slot)
+            use(block.first_row, _matrix(tensor, block.rows, rows))
+            self._release_first()
             self._read_ahead(place)
         if on_device is not None:
             self._pinned[tensor] = _matrix(tensor, tensor.spec.shape[0], on_device)
@@ -113,19 +103,19 @@ class Spine:
     def _wait_for(self, place: int) -> np.ndarray:
         """Leaves that block's read at the front of the ring."""
         with self._drive.meter("waiting for spine"):
-            while self._ring and self._ring[0].place != place:
-                self._discard(self._ring.popleft())
+            while self._ring and self._ring[0][0] != place:
+                self._release_first()
             if not self._ring:
                 self._start(place)
                 self._read_ahead(place)
-            job = self._ring[0].job
-            self._drive.queue.wait_any([job], self._drive.cancel)
-            return job.result()
+            _, read = self._ring[0]
+            self._drive.wait_any([read])
+            return read.future.result()
 
     def _read_ahead(self, current: int) -> None:
         """Fill the free slots with what follows `current`, stopping short of a whole lap."""
         current_unit = self._unit[self._order[current][0]]
-        while self._slots.available and self._next_place != current:
+        while self.slots.available and self._next_place != current:
             tensor = self._order[self._next_place][0]
             if not self._preload and self._unit[tensor] != current_unit:
                 break
@@ -136,15 +126,11 @@ class Spine:
                 self._start(self._next_place)
 
     def _start(self, place: int) -> None:
-        slot = self._slots.take()
-        self._ring.append(_Read(place, self._drive.submit(self._order[place][1].span, slot, Priority.SPINE), slot))
+        self._ring.append((place, self._drive.read(self._order[place][1].span, self.slots, Priority.SPINE)))
         self._next_place = (place + 1) % len(self._order)
 
-    def _discard(self, read: _Read) -> None:
-        self._drive.queue.drop(read.job)
-        self._drive.queue.wait_any([read.job])
-        self._backend.finish_reading()
-        self._slots.give_back(read.slot)
+    def _release_first(self) -> None:
+        self._ring.popleft()[1].release()
 
 
 def _bytes_of(tensor: StoredTensor, block: Block) -> slice:

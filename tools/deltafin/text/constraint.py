@@ -5,49 +5,20 @@ one's state. Values are left to llguidance. Each step is a generator that yields
 one that was chosen.
 """
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from deltafin.text import markup
-from deltafin.text.grammar import Compiler, Grammar, Matcher, Members, Schema, Vocabulary
+from deltafin.text.grammar import Compiler, Grammar, Matcher, Members, Vocabulary
+from deltafin.text.rules import ReplyRules
 
 T = TypeVar("T")
 Steps = Generator[np.ndarray, int, T]
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    parameters: Schema
-    strict: bool = False  # its schema holds even when the model is free not to call
-
-
-@dataclass(frozen=True)
-class ReplyRules:
-    answer: Schema | None = None
-    tools: Sequence[Tool] = ()
-    choice: str = "auto"  # or "none" or "required"
-    parallel: bool = True
-
-    @property
-    def fixes_the_ending(self) -> bool:
-        """Whether a reply that stopped early would break them."""
-        return self.answer is not None or self.choice == "required"
-
-    @property
-    def bind(self) -> bool:
-        limits_calls = not self.parallel or any(tool.strict for tool in self.tools)
-        return self.fixes_the_ending or self.choice == "none" or (bool(self.tools) and limits_calls)
-
-
-def constrain(vocabulary: Vocabulary, rules: ReplyRules, thinking: bool) -> "ReplyConstraint | None":
-    """A constraint for one reply, or None if any reply will do. Raises InputError for a schema it cannot enforce."""
-    return ReplyConstraint(vocabulary, rules, thinking) if rules.bind else None
 
 
 class ReplyConstraint:
@@ -63,7 +34,16 @@ class ReplyConstraint:
             enforced = tool.strict or rules.choice == "required"
             self._tools[tool.name] = compiler.parameters(tool.parameters, tool.strict) if enforced else None
         self.key = hashlib.sha256(ascii((rules, thinking)).encode()).hexdigest()
-        self._steps = self._reply(thinking)
+        self._thinking = thinking
+        self._start()
+
+    def fresh(self) -> "ReplyConstraint":
+        other = copy.copy(self)
+        other._start()
+        return other
+
+    def _start(self) -> None:
+        self._steps = self._reply(self._thinking)
         self._allowed: np.ndarray | None = None
         self._last: int | None = None
 

@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from deltafin import console
 from deltafin.errors import DeltafinError, InputError
+from deltafin.text.rules import Schema
 from deltafin.text.tokenizer import Tokenizer
 
 # llguidance recurses over references and over properties, and running out of stack would kill the process.
@@ -24,12 +25,6 @@ _VALUE_TYPES = ("string", "number", "boolean", "null", "object", "array")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema", "$id", "x-guidance"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"} | _ANNOTATIONS
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f\x7f]')
-
-
-@dataclass(frozen=True)
-class Schema:
-    document: dict[str, Any]
-    field: str  # where the request has it
 
 
 @dataclass(frozen=True)

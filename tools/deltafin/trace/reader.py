@@ -14,7 +14,7 @@ import numpy as np
 OLD_FORMAT_K = 16  # the earlier Deltafin wrote no `k`, `run` or `position`
 MAX_LINE_BYTES = 64 << 20
 MAX_LAYERS, MAX_EXPERTS = 1024, 16384  # as in a config
-OPEN_RUNS = 8  # engines that may have been appending at the same time
+OPEN_RUNS = 256  # sequences that may have been running at the same time
 
 
 @dataclass(frozen=True)

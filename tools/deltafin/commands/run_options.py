@@ -15,7 +15,7 @@ from deltafin.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Job:
+class RunOptions:
     """A raw completion has `prompt`; a chat has `messages`."""
 
     prompt: str | list[int]
@@ -37,9 +37,24 @@ class Job:
         return Request(ids, self.max_new, self.sampling, stop_ids, branch_points, keep_logits=self.keep_logits)
 
 
-def read_job(arguments: argparse.Namespace, default_prompt: str) -> Job:
-    chat_options = (arguments.system, arguments.messages, arguments.reasoning_effort)
-    chat = arguments.chat or any(option is not None for option in chat_options)
+def asks_for_chat(arguments: argparse.Namespace) -> bool:
+    implying = (arguments.system, arguments.messages, arguments.reasoning_effort)
+    return arguments.chat or any(option is not None for option in implying)
+
+
+def earlier_messages(arguments: argparse.Namespace) -> Messages:
+    """Those of --messages, with --system in place of their system prompt."""
+    messages = [] if arguments.messages is None else read_messages(arguments.messages)
+    if arguments.system is not None:
+        if messages and messages[0]["role"] in ("system", "developer") and not messages[0].get("tools"):
+            del messages[0]
+        if arguments.system:
+            messages.insert(0, {"role": "system", "content": _typed(arguments.system, "--system")})
+    return messages
+
+
+def read_options(arguments: argparse.Namespace, default_prompt: str) -> RunOptions:
+    chat = asks_for_chat(arguments)
     if chat and arguments.prompt_ids is not None:
         raise DeltafinError("--prompt-ids are fed as they are, so they cannot be a chat message; use --prompt instead.")
     if arguments.messages == arguments.prompt_file == "-":
@@ -53,7 +68,7 @@ def read_job(arguments: argparse.Namespace, default_prompt: str) -> Job:
     if prompt is None and not interactive and arguments.messages is None:
         prompt = default_prompt
         console.say(f'No prompt was given (--prompt TEXT, or --prompt-file - for a pipe), so it is "{prompt}".')
-    return Job(
+    return RunOptions(
         prompt=prompt or "",
         messages=_messages(arguments, prompt, interactive) if chat else None,
         interactive=interactive,
@@ -80,12 +95,7 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> str | list[int] | None
 
 
 def _messages(arguments: argparse.Namespace, prompt: object, interactive: bool) -> Messages:
-    messages = [] if arguments.messages is None else read_messages(arguments.messages)
-    if arguments.system is not None:
-        if messages and messages[0]["role"] in ("system", "developer") and not messages[0].get("tools"):
-            del messages[0]
-        if arguments.system:
-            messages.insert(0, {"role": "system", "content": _typed(arguments.system, "--system")})
+    messages = earlier_messages(arguments)
     if prompt is not None:
         messages.append({"role": "user", "content": prompt})
     elif messages and messages[-1]["role"] == "assistant" and not interactive:

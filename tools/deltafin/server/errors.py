@@ -2,26 +2,20 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deltafin.errors import InputError
+from deltafin.server.body import to_json
 
 NO_RETRY = {"x-should-retry": "false"}  # or OpenAI's SDK sends the request twice more
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _DRAIN_S = 5.0
 
 
-def to_json(document: Any) -> bytes:
-    """ASCII only: lone surrogates survive, and no client can take U+2028 for the end of an event's line."""
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
-
-
-class Problem(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         status: int,
@@ -37,7 +31,7 @@ class Problem(Exception):
         self.body = to_json({"error": {"message": message, "type": kind, "param": param, "code": code}})
 
     @classmethod
-    def of_input(cls, error: InputError) -> "Problem":
+    def of_input(cls, error: InputError) -> "ApiError":
         return cls(400, str(error), error.code, error.field)
 
     def response(self) -> Response:

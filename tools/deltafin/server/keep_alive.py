@@ -1,4 +1,4 @@
-"""Carries one job's output to its client, from the HTTP thread, and never falls silent for long.
+"""Carries one answer to its client, from the HTTP thread, and never falls silent for long.
 
 The status line waits a moment, so that a quick failure gets a real status. After it has gone, a stream reports a
 failure in an error event. A whole reply can only break off: clients take any complete 200 for a success.
@@ -12,33 +12,33 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deltafin.server.answers import Answer, event
-from deltafin.server.problems import NO_RETRY, Problem
-from deltafin.server.worker import Ending, Job, Output, Worker
+from deltafin.server.errors import NO_RETRY, ApiError
+from deltafin.server.worker import Ending, Output, Worker
 
 KEEP_ALIVE_S = 0.25  # a client's timeout counts silence, so this cannot slow down later
 _LONGEST_HOLD_S = 10.0
 
 
-class Delivery(Response):
+class KeepAliveResponse(Response):
     def __init__(self, worker: Worker, answer: Answer) -> None:
         self.background = None
         self._worker = worker
         self._answer = answer
-        self._stream = answer.order.stream
+        self._stream = answer.parsed.stream
         self._outputs: asyncio.Queue[Output] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
 
         def post(output: Output) -> None:
-            loop.call_soon_threadsafe(self._outputs.put_nowait, output)
+            with contextlib.suppress(RuntimeError):  # the HTTP thread has ended
+                loop.call_soon_threadsafe(self._outputs.put_nowait, output)
 
-        job = Job(self._answer, post)
-        self._worker.submit(job)
-        watcher = asyncio.create_task(self._watch_client(job, receive))
+        self._worker.submit(self._answer, post)
+        watcher = asyncio.create_task(self._watch_client(receive))
         try:
             first = await self._next(KEEP_ALIVE_S if self._stream else _hold_s(Headers(scope=scope)))
-            if isinstance(first, Problem):
+            if isinstance(first, ApiError):
                 await first.response()(scope, receive, send)
             elif isinstance(first, Ending) and not self._stream:
                 await Response(first.data, media_type="application/json")(scope, receive, send)
@@ -46,12 +46,12 @@ class Delivery(Response):
                 await self._send_slowly(first, send)
         finally:
             watcher.cancel()
-            self._worker.abandon(job)
+            self._answer.cancel()
 
-    async def _watch_client(self, job: Job, receive: Receive) -> None:
+    async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._worker.abandon(job)
+        self._answer.cancel()
         self._outputs.put_nowait(Ending(b""))
 
     async def _next(self, timeout_s: float) -> Output:

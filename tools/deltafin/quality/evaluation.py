@@ -1,14 +1,15 @@
 """Scores passages under one set-up, or under two, one after the other, and survives being stopped.
 
-Each finished passage is a file in the job's folder. In a comparison the reference also leaves its logits there until
-the other set-up has been through that passage, so the KL is exact and only one engine is ever in memory.
+Passages share passes, and each finished one is a file in the evaluation's folder. In a comparison the reference also
+leaves its logits there until the other set-up has been through that passage, so the KL is exact and only one engine
+is ever in memory.
 """
 
 import contextlib
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from deltafin.checkpoint.weights import Weights
 from deltafin.console import progress, say, size
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Progress, Request
+from deltafin.engine.sequence import Listener, Sequence
 from deltafin.errors import DeltafinError, InputError
-from deltafin.files import atomic_write
+from deltafin.files import atomic_write, sync
 from deltafin.quality.measures import Scores
 from deltafin.quality.passages import Passage
 from deltafin.quality.setups import NamedSetup
@@ -32,13 +34,13 @@ VERSION = 1  # part of the folder's name, so another version's progress is never
 LOGIT = np.dtype("<f4")
 
 
-class Job:
+class Evaluation:
     """A context manager. Leaving it without an error deletes the progress, so use the results inside it."""
 
     def __init__(
         self,
-        passages: Sequence[Passage],
-        setups: Sequence[NamedSetup],
+        passages: list[Passage],
+        setups: list[NamedSetup],
         open_weights: Callable[[Settings], Weights],
         trust_remote_code: bool = False,
     ) -> None:
@@ -55,7 +57,7 @@ class Job:
         self._folder = setups[0].settings.meta_dir / "perplexity" / digest.hexdigest()[:16]
         self._lock = FileLock(self._folder / "lock", timeout=0)
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> "Evaluation":
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # logits give the text away
         try:
             self._lock.acquire()
@@ -87,8 +89,14 @@ class Job:
             self._check_space(side, pending)
             tokens = sum(len(self._passages[number].ids) - 1 for number in pending)
             with self._engine(side) as engine, progress("Scoring", tokens, "token", leave=False) as bar:
-                for number in pending:
-                    results[number] = self._score(engine, side, number, bar)
+                scorers = {number: self._scorer(side, number, bar) for number in pending}
+                for scorer in scorers.values():
+                    engine.submit(scorer.sequence)
+                while next_up := engine.scheduler.candidates():
+                    engine.step()
+                    for error in filter(None, (sequence.error for sequence in next_up)):
+                        raise error
+            results |= {number: scorer.scores for number, scorer in scorers.items()}
         return [results[number] for number in numbers]
 
     @contextlib.contextmanager
@@ -103,21 +111,10 @@ class Job:
                     raise DeltafinError(f"{passage.origin}: {error}{hint}") from None
             yield engine
 
-    def _score(self, engine: Engine, side: int, number: int, bar: tqdm) -> Scores:
-        passage, scores, logits_path = self._passages[number], Scores(), self._logits_path(number)
-        with contextlib.ExitStack() as files:
-            kept = files.enter_context(atomic_write(logits_path)) if self._is_reference(side) else None
-            earlier = files.enter_context(open(logits_path, "rb")) if side == 1 else None
-            for target, logits in _target_logits(engine, passage, bar):
-                reference = np.frombuffer(earlier.read(self._row_bytes), LOGIT) if earlier else None
-                scores.add(logits, passage.ids[target], reference)
-                if kept:
-                    kept.write(logits.astype(LOGIT).tobytes())
-        with atomic_write(self._scores_path(side, number)) as file:
-            file.write(json.dumps(asdict(scores)).encode())
-        if side == 1:
-            logits_path.unlink()
-        return scores
+    def _scorer(self, side: int, number: int, bar: tqdm) -> "_Scorer":
+        logits_path = self._logits_path(number)
+        keeps, compares = logits_path if self._is_reference(side) else None, logits_path if side == 1 else None
+        return _Scorer(self._passages[number], self._scores_path(side, number), keeps, compares, bar)
 
     def _load(self, side: int, number: int) -> Scores | None:
         try:
@@ -151,12 +148,45 @@ class Job:
         return self._folder / f"{number}.logits"
 
 
-def _target_logits(engine: Engine, passage: Passage, bar: tqdm) -> Iterator[tuple[int, np.ndarray]]:
-    """Each target's position, with the logits that predict it."""
-    start, targets, first = bar.n, set(passage.targets), passage.targets[0]
+class _Scorer(Listener):
+    """One passage under one set-up. It `keeps` its logits in a file, or `compares` them with those in one."""
 
-    def show(now: Progress) -> None:
-        bar.update(start + now.prompt_done + now.pass_tokens * now.layer // now.layers - bar.n)
+    def __init__(self, passage: Passage, result: Path, keeps: Path | None, compares: Path | None, bar: tqdm) -> None:
+        self.scores = Scores()
+        self._position = passage.targets[0]  # of the token that the next logits predict
+        self.sequence = Sequence(
+            Request(passage.ids[:-1], 0, prompt_logits=True, first_scored=self._position - 1), self
+        )
+        self._ids, self._targets = passage.ids, set(passage.targets)
+        self._result, self._keeps, self._compares = result, keeps, compares
+        self._bar, self._shown = bar, 0
 
-    rows = (row for rows in engine.forced_logits(passage.ids[:-1], first - 1, on_progress=show) for row in rows)
-    return ((position, row) for position, row in enumerate(rows, first) if position in targets)
+    def on_progress(self, progress: Progress) -> None:
+        done = progress.prompt_done + progress.pass_tokens * progress.layer // progress.layers
+        self._bar.update(done - self._shown)
+        self._shown = done
+
+    def on_prompt_logits(self, logits: np.ndarray) -> None:
+        offset = len(self.scores.nll) * logits.shape[1] * LOGIT.itemsize
+        with contextlib.ExitStack() as files:
+            kept = files.enter_context(open(self._keeps, "ab" if offset else "wb")) if self._keeps else None
+            earlier = files.enter_context(open(self._compares, "rb")) if self._compares else None
+            if earlier:
+                earlier.seek(offset)
+            for position, row in enumerate(logits, self._position):
+                if position in self._targets:
+                    reference = np.frombuffer(earlier.read(len(row) * LOGIT.itemsize), LOGIT) if earlier else None
+                    self.scores.add(row, self._ids[position], reference)
+                    if kept:
+                        kept.write(row.astype(LOGIT).tobytes())
+            if kept:
+                kept.flush()
+                sync(kept.fileno())  # before the result, which vouches for it
+        self._position += len(logits)
+
+    def on_end(self, sequence: Sequence) -> None:
+        if sequence.error is None:
+            with atomic_write(self._result) as file:
+                file.write(json.dumps(asdict(self.scores)).encode())
+            if self._compares:
+                self._compares.unlink()

@@ -1,51 +1,56 @@
-"""A request's body becomes an order for the engine, or a refusal. Nothing here costs the model any work."""
+"""A request's body becomes requests for the engine, or a refusal. Nothing here costs the model any work."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from deltafin.engine.request import Request, Sampling
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.engine.request import Request, Sampling, check_ids
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.rules import read_rules
 from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
-from deltafin.text.constraint import constrain
-from deltafin.text.grammar import Vocabulary
+from deltafin.text.rules import Constraints
 from deltafin.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from deltafin.engine.engine import Engine
 
 COMPLETION_TOKENS = 256  # raw text has no natural end
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
-MAX_PROMPTS = 2048
+MAX_SAMPLES = 128
+MAX_CHOICES = 2048
 
 
 @dataclass(frozen=True)
-class Order:
-    requests: Sequence[Request]  # one for each choice
+class ParsedRequest:
+    requests: Sequence[Request]  # one for each choice: all the samples of a prompt, then those of the next
     thinking: bool | None  # None: a raw completion
     stop: Sequence[str]
     stream: bool
     include_usage: bool
     echo: bool = False
+    samples: int = 1
 
 
-class OrderReader:
+class RequestParser:
     """Its methods may run on any thread."""
 
-    def __init__(self, engine: "Engine", tokenizer: Tokenizer, greedy: bool, token_ceiling: int) -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        max_context: int | None = None,
+        greedy: bool = False,
+        token_ceiling: int = 0,
+    ) -> None:
+        self._config, self._max_context = config, max_context
         self._tokenizer = tokenizer
-        self._vocab_size = engine.config.vocab_size
-        self._vocabulary = Vocabulary(tokenizer, self._vocab_size)
+        self._constraints = Constraints(tokenizer, config.vocab_size)
         self._greedy = greedy
         self._token_ceiling = token_ceiling
 
-    def chat(self, body: Fields) -> Order:
+    def chat(self, body: Fields) -> ParsedRequest:
         top = body.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
         if top and not body.flag("logprobs"):
             raise InputError("`top_logprobs` needs `logprobs`; set that to true.", "top_logprobs")
@@ -53,19 +58,19 @@ class OrderReader:
         rules = read_rules(body)
         prompt = self._render(body, add_generation_prompt=True)
         request = self._with_prompt(request, prompt.ids, "messages")
-        constraint = constrain(self._vocabulary, rules, prompt.thinking)
+        constraint = self._constraints.for_reply(rules, prompt.thinking)
         request = replace(request, branch_points=prompt.branch_points, constraint=constraint)
-        order = _order(body, [request], prompt.thinking)
-        return replace(order, stop=()) if rules.fixes_the_ending else order
+        parsed = _parsed(body, [request], prompt.thinking)
+        return replace(parsed, stop=()) if rules.fixes_the_ending else parsed
 
-    def completion(self, body: Fields) -> Order:
+    def completion(self, body: Fields) -> ParsedRequest:
         if body.text("suffix"):
             raise InputError("`suffix` is not supported, because K3 does not fill in text; leave it out.", "suffix")
         echo = body.flag("echo")
         request = self._request(body, COMPLETION_TOKENS, body.integer("logprobs", 0, MAX_TOP_LOGPROBS))
         request = replace(request, score_prompt=echo and request.top_logprobs is not None)
         requests = [self._with_prompt(request, ids, "prompt") for ids in self._prompts(body)]
-        return replace(_order(body, requests, thinking=None), echo=echo)
+        return replace(_parsed(body, requests, thinking=None), echo=echo)
 
     def tokens(self, body: Fields) -> Sequence[int]:
         """What the model would be fed, even if it is beyond the context."""
@@ -86,8 +91,8 @@ class OrderReader:
     def _prompts(self, body: Fields) -> list[list[int]]:
         given = body.get("prompt")
         several = isinstance(given, list) and given and isinstance(given[0], (str, list))
-        if several and len(given) > MAX_PROMPTS:
-            body.refuse("prompt", f"at most {MAX_PROMPTS} prompts")
+        if several and len(given) > MAX_CHOICES:
+            body.refuse("prompt", f"at most {MAX_CHOICES} prompts")
         return [self._prompt_ids(body, prompt) for prompt in (given if several else [given])]
 
     def _prompt_ids(self, body: Fields, prompt: Any) -> list[int]:
@@ -98,35 +103,24 @@ class OrderReader:
     def _ids(self, body: Fields, name: str, ids: Any, wanted: str) -> list[int]:
         if not isinstance(ids, list) or not all(type(item) is int for item in ids):
             body.refuse(name, wanted)
-        for token_id in ids:
-            self._check_id(token_id, name)
+        check_ids(ids, self._config.vocab_size, name)
         return ids
-
-    def _check_id(self, token_id: int, field: str) -> None:
-        if not 0 <= token_id < self._vocab_size:
-            fix = f"use ids from 0 to {self._vocab_size - 1}"
-            raise InputError(f"`{field}` has the token id {token_id!s:.20}, which is out of range; {fix}.", field)
 
     def _with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
         request = replace(request, prompt_ids=ids)
         try:
-            self._engine.check(request)
+            request.check(self._config, self._max_context)
         except InputError as error:
-            raise InputError(str(error), field, error.code) from None
+            raise InputError(str(error), field if error.field == "prompt" else error.field, error.code) from None
         return request
 
     def _request(self, body: Fields, default_tokens: int | None, top_logprobs: int | None) -> Request:
         """What both routes share. The prompt comes later."""
         body.text("model")
-        for name in ("n", "best_of"):
-            if body.integer(name) not in (None, 1):
-                body.refuse(name, "1, because this server writes one reply for each prompt")
         limits = (body.integer("max_completion_tokens", 0), body.integer("max_tokens", 0), default_tokens)
         max_new = next((limit for limit in limits if limit is not None), None)
         if self._token_ceiling:
             max_new = self._token_ceiling if max_new is None else min(max_new, self._token_ceiling)
-        if max_new is not None and max_new >= self._engine.max_context:
-            max_new = None
         sampling = Sampling() if self._greedy else self._sampling(body)
         return Request((), max_new, sampling, self._tokenizer.stop_ids, top_logprobs=top_logprobs)
 
@@ -145,15 +139,26 @@ class OrderReader:
         for key, bias in body.child("logit_bias").values.items():
             if not re.fullmatch(r"-?[0-9]{1,20}", key) or type(bias) not in (int, float) or not -100 <= bias <= 100:
                 body.refuse("logit_bias", "a map from token ids to numbers from -100 to 100")
-            self._check_id(int(key), "logit_bias")
             biases[int(key)] = float(bias)
         return biases
 
 
-def _order(body: Fields, requests: Sequence[Request], thinking: bool | None) -> Order:
-    return Order(
-        requests, thinking, _stop(body), body.flag("stream"), body.child("stream_options").flag("include_usage")
-    )
+def _parsed(body: Fields, prompts: Sequence[Request], thinking: bool | None) -> ParsedRequest:
+    samples = body.integer("n", 1, min(MAX_SAMPLES, MAX_CHOICES // len(prompts))) or 1
+    if body.integer("best_of") not in (None, 1, samples):
+        body.refuse("best_of", "equal to `n`, because this server returns every reply that it writes")
+    requests = [_sample(request, number) for request in prompts for number in range(samples)]
+    stream, include_usage = body.flag("stream"), body.child("stream_options").flag("include_usage")
+    return ParsedRequest(requests, thinking, _stop(body), stream, include_usage, samples=samples)
+
+
+def _sample(request: Request, number: int) -> Request:
+    """Sample 0 is the reply that `n` = 1 gives, and each further one has the next seed."""
+    if number == 0:
+        return request
+    seed = None if request.sampling.seed is None else request.sampling.seed + number
+    constraint = request.constraint and request.constraint.fresh()
+    return replace(request, sampling=replace(request.sampling, seed=seed), constraint=constraint)
 
 
 def _stop(body: Fields) -> list[str]:

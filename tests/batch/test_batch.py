@@ -1,0 +1,201 @@
+"""The batch command: its results, and going on after any stop."""
+
+import argparse
+import contextlib
+import csv
+import fcntl
+import io
+import json
+import signal
+import subprocess
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+import support
+from deltafin.batch import results
+from deltafin.commands import batch
+from deltafin.engine.sampling import Sampler
+from deltafin.errors import DeltafinError
+from deltafin.settings import Settings
+from runkit import PATIENCE_S, SATURN, json_here, wait_until
+from serving import CHAT, COMPLETIONS, NO_STOP, user
+from textkit import mini_tokenizer
+
+MINI = ("--model", support.MINI)
+GOLDENS = [support.golden_prompts()[name] for name in ("len5", "len17", "len70")]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("K3_MODELING", "builtin")
+    return tmp_path
+
+
+def run_here(*words):
+    """The command in this process. Returns its exit status and its counts."""
+    parser = argparse.ArgumentParser()
+    batch.add_arguments(parser)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = batch.run(parser.parse_args([*map(str, words), "--json"]), Settings.from_env())
+    return status, json.loads(out.getvalue())
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def replies(path):
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert len(lines) == len({line["custom_id"] for line in lines})
+    return {line["custom_id"]: line["response"] and line["response"]["body"] for line in lines}
+
+
+def table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_openais_batch_rows_get_openais_output_in_shared_passes(folder):
+    rows = [
+        {"custom_id": str(n), "method": "POST", "url": COMPLETIONS, "body": {"prompt": g["ids"]}}
+        for n, g in enumerate(GOLDENS)
+    ]
+    rows[0]["body"] |= {"max_tokens": 2, "stream": True}
+    write_lines(
+        folder / "in.jsonl", [*rows, {"custom_id": "chat", "url": CHAT, "body": {"messages": user("Hi"), "n": 2}}]
+    )
+    status, counts = run_here("in.jsonl", "--output", "out.jsonl", "--max-new", 6, *MINI)
+    found = replies(folder / "out.jsonl")
+    for number, (golden, tokens) in enumerate(zip(GOLDENS, (2, 6, 6), strict=True)):
+        assert Completion.model_validate(found[str(number)]).choices[0].text == mini_tokenizer().decode(
+            golden["greedy"][:tokens]
+        )
+    assert len(ChatCompletion.model_validate(found["chat"]).choices) == 2 and next(iter(found)) == "0"
+    assert (status, counts["finished"], counts["completion_tokens"]) == (0, 4, 26)
+    assert counts["passes"] <= 6 and counts["bytes_read"] > 10**6
+    again = run_here("in.jsonl", "--output", "out.jsonl", "--max-new", 6, *MINI)[1]
+    assert (again["already_finished"], again["passes"]) == (4, 0) and replies(folder / "out.jsonl") == found
+
+
+def test_a_text_file_becomes_a_table_with_the_run_commands_answers(folder):
+    prompts = [SATURN, "=1+1", " @SUM(A1)", "Hello!"]
+    (folder / "in.txt").write_text("\n".join(prompts))
+    options = ("--demo", "--system", "Be brief.", "--reasoning-effort", "low", "--max-new", 60)
+    assert run_here("in.txt", "--output", "out.csv", *options)[0] == 0
+    rows = table(folder / "out.csv")
+    assert [row["prompt"] for row in rows] == [SATURN, "'=1+1", "' @SUM(A1)", "Hello!"]
+    alone = json_here("--prompt", SATURN, *options)
+    assert "Titan" in alone["text"] and (rows[0]["answer"], rows[0]["reasoning"]) == (alone["text"], alone["reasoning"])
+    assert rows[0]["prompt_tokens"] == str(len(alone["prompt_ids"]))
+
+
+def test_bad_rows_are_all_named_before_any_work(folder):
+    rows = [
+        {"prompt": "a", "custom_id": "x"},
+        {"prompt": [9999]},
+        {"prompt": "a", "custom_id": "x"},
+        {"messages": [{}]},
+    ]
+    write_lines(folder / "in.jsonl", rows)
+    result = support.run_script("batch.py", "in.jsonl", "--output", "out.jsonl", *MINI)
+    support.assert_refused(result, "3 bad rows", "2, 3, 4")
+    for line, words in ((2, "9999"), (3, "line 1"), (4, "role")):
+        assert words in next(text for text in result.stderr.splitlines() if text.startswith(f"in.jsonl, line {line}:"))
+    assert "Model:" not in result.stderr and not (folder / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_after_a_stop_no_finished_row_and_no_token_is_lost(folder, root, number):
+    sampled = {"prompt": [1, 2, 3], "temperature": 1, "logit_bias": NO_STOP, "logprobs": 0}
+    write_lines(folder / "in.jsonl", [sampled | {"max_tokens": tokens} for tokens in (2, 60, 60)])
+    words = ("in.jsonl", "--output", "out.jsonl", *MINI)
+
+    def journals():
+        return [
+            [json.loads(line[9:]) for line in path.read_bytes().splitlines()[2:]]
+            for path in root.glob("k3-state/*.reply")
+        ]
+
+    with subprocess.Popen(support.script_command("batch.py", *words), stdout=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: (folder / "out.jsonl").exists() and (folder / "out.jsonl").stat().st_size)
+        process.send_signal(number)
+        said = process.communicate(timeout=PATIENCE_S)[0]
+    assert number == signal.SIGKILL or (process.returncode == 130 and "1 of 3 rows" in said)
+    first, begun = replies(folder / "out.jsonl"), [[record["score"][0] for record in journal] for journal in journals()]
+    assert list(first) == ["request-1"] and len(begun) >= 2
+    assert run_here(*words)[1]["finished"] == 2
+    found = replies(folder / "out.jsonl")
+    scores = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in found.values()]
+    assert found["request-1"] == first["request-1"] and list(map(len, scores)) == [2, 60, 60]
+    assert sum(any(whole[: len(start)] == start for start in begun) for whole in scores[1:]) == 2
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_a_result_that_a_crash_cut_anywhere_is_made_again(folder, name):
+    write_lines(folder / "in.jsonl", [{"prompt": 'a "b"\r\nc', "custom_id": "-1"}, {"prompt": "d\r\n", "n": 2}])
+    words = ("in.jsonl", "--output", name, "--max-new", 2, "--parallel", 1, *MINI)
+    run_here(*words)
+    whole, read = (folder / name).read_bytes(), table if name.endswith("csv") else replies
+    expected = len(read(folder / name))
+    last_start = whole.rindex(b'"request-2"' if name.endswith("csv") else b'{"id": "batch')
+    for length, kept in ((5, 0), (last_start, 1), (last_start + 4, 1), (len(whole) - 4, 1)):
+        (folder / name).write_bytes(whole[:length])
+        counts = run_here(*words)[1]
+        assert (counts["already_finished"], counts["finished"], len(read(folder / name))) == (kept, 2 - kept, expected)
+
+
+def test_a_row_that_fails_gets_an_error_and_is_tried_again(folder, monkeypatch):
+    def choose(sampler, logits, position, healthy=Sampler.choose):
+        if position == 7:
+            raise DeltafinError("No token can continue this reply.")
+        return healthy(sampler, logits, position)
+
+    write_lines(folder / "in.jsonl", [{"prompt": [1] * 7}, {"prompt": [2]}])
+    words = ("in.jsonl", "--output", "out.csv", "--max-new", 2, *MINI)
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Sampler, "choose", choose)
+        status, counts = run_here(*words)
+    assert (status, counts["failed"]) == (1, 1)
+    assert [row["error"] for row in table(folder / "out.csv")] == ["No token can continue this reply.", ""]
+    assert run_here(*words)[0] == 0
+    assert [(row["custom_id"], row["error"]) for row in table(folder / "out.csv")] == [
+        ("request-1", ""),
+        ("request-2", ""),
+    ]
+
+
+def test_a_full_disk_stops_the_run_and_the_reply_is_not_computed_again(folder, monkeypatch):
+    def full(descriptor):
+        (folder / "out.jsonl").write_bytes(b'{"id": "batch_req_12')
+        raise OSError(28, "No space left on device")
+
+    (folder / "in.txt").write_text("Hello")
+    words = ("in.txt", "--output", "out.jsonl", "--max-new", 3, "--temperature", 1, *MINI)
+    with monkeypatch.context() as faulty, pytest.raises(DeltafinError, match="No space left"):
+        faulty.setattr(results, "sync", full)
+        run_here(*words)
+    counts = run_here(*words)[1]
+    assert (counts["finished"], counts["passes"]) == (1, 0)
+
+
+def test_nothing_but_this_batchs_own_output_is_written_to(folder):
+    (folder / "in.txt").write_text("Hello")
+    words = ("--max-new", 1, *MINI)
+    run_here("in.txt", "--output", "out.jsonl", *words)
+    (folder / "notes.csv").write_text("my,notes\n")
+    before = {path: path.read_bytes() for path in folder.glob("*.*")}
+    for output, more, complaint in (
+        ("in.txt", (), "not a batch's output"),
+        ("notes.csv", (), "not a batch's output"),
+        ("out.jsonl", ("--chat",), "other options"),
+        (".", (), "not a plain file"),
+    ):
+        with pytest.raises(DeltafinError, match=complaint):
+            run_here("in.txt", "--output", output, *words, *more)
+    with open(folder / "out.jsonl") as held, pytest.raises(DeltafinError, match="Another batch"):
+        fcntl.flock(held, fcntl.LOCK_EX)
+        run_here("in.txt", "--output", "out.jsonl", *words)
+    assert {path: path.read_bytes() for path in folder.glob("*.*")} == before

@@ -1,0 +1,131 @@
+"""Which states are taken, written and evicted."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deltafin.engine import save_policy, trace
+from deltafin.engine.eviction import Candidate, least_valuable_first
+from deltafin.engine.request import Request
+from deltafin.trace.reader import TraceReader
+from engines import assert_equals_cold_run, generate, interrupt, open_engine, prompt
+
+LONG = prompt("len70")
+
+
+def states(root):
+    return sorted(int(path.name.split("-")[0]) for path in root.glob("k3-state/*.state"))
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(0, 500, length).tolist()
+
+
+def reused(engine, ids, max_new=1, **fields):
+    return generate(engine, ids, max_new, **fields)[2].stats.reused_tokens
+
+
+def test_a_changed_date_costs_only_the_prompts_end_and_the_next_day_nothing_before_it():
+    system, question = text(0, 2200), [7, 8, 9]
+    found = []
+    for day in (501, 502, 503):
+        with open_engine() as engine:
+            found.append(reused(engine, [*system, day, *question], branch_points=(2201,)))
+    assert found == [0, 2048, 2200]
+
+
+def test_a_snapshot_at_a_seen_branch_has_the_bits_of_a_cold_run():
+    with open_engine(state_gb=0) as engine:
+        assert [reused(engine, LONG[:37] + [n] * 5) for n in (1, 2)] == [0, 0]
+        result = generate(engine, LONG[:37] + [3], 2)
+    assert result[2].stats.reused_tokens == 37
+    assert_equals_cold_run(result, LONG[:37] + [3])
+
+
+def test_the_system_prompts_state_outlasts_a_long_chat(root):
+    system = text(0, 30)
+    with open_engine() as engine:
+        generate(engine, system, 1)
+    cap_gb = 14 * next(root.glob("k3-state/*.state")).stat().st_size / 1e9
+    history = system
+    with open_engine(state_gb=cap_gb, spec=False) as engine:
+        for turn in range(16):
+            history = history + text(turn + 1, 8)
+            history += generate(engine, history, 2, branch_points=(30, len(history) - 3))[0]
+    assert len(states(root)) <= 14 and states(root)[-1] == len(history) - 1
+    with open_engine(state_gb=cap_gb) as engine:
+        assert reused(engine, system + text(99, 8)) == 30
+
+
+def candidate(name, ids, uses=0, used_at=0.0):
+    return Candidate(name, bytes(ids), len(ids), True, 1000, uses, used_at)
+
+
+@pytest.mark.parametrize(
+    "keep, evict",
+    [
+        (candidate("costly", [1] * 200), candidate("cheap", [2] * 20)),
+        (candidate("used", [1] * 20, uses=3), candidate("unused", [2] * 20)),
+        (candidate("recent", [1] * 20, used_at=86400), candidate("a day old", [2] * 200)),
+        (candidate("the start", [1] * 100), candidate("three tokens on", [1] * 103)),
+    ],
+    ids=lambda one: one.name,
+)
+def test_the_state_that_saves_least_goes_first(keep, evict):
+    assert list(least_valuable_first([keep, evict], now=max(keep.used_at, evict.used_at))) == [evict, keep]
+
+
+@given(st.sets(st.lists(st.integers(0, 1), min_size=1, max_size=6).map(tuple), max_size=20))
+def test_eviction_can_always_go_on_until_nothing_is_left(texts):
+    candidates = [candidate(str(ids), ids) for ids in texts]
+    assert sorted(least_valuable_first(candidates, 0)) == sorted(candidates)
+
+
+@pytest.fixture
+def as_costly_as_k3(monkeypatch):
+    """A state of the mini model then takes minutes' worth of the budget, as one of K3 does."""
+    monkeypatch.setattr(save_policy, "WEAR_BYTES_PER_S", 200)
+    monkeypatch.setattr(save_policy, "FIRST_CREDIT_BYTES", 3200)
+
+
+def test_a_short_chat_writes_only_what_is_worth_its_wear_and_memory_serves_the_rest(root, as_costly_as_k3):
+    with open_engine() as engine:
+        reply = generate(engine, LONG + [1] * 20, 5, branch_points=(70, 85))[0]
+        assert reused(engine, LONG + [1] * 20 + reply + [2]) == 94
+    assert states(root) == [70]
+
+
+def test_a_flood_of_requests_stays_within_the_budget_and_interrupted_work_is_still_saved(root, as_costly_as_k3):
+    with open_engine() as engine:
+        for seed in range(20):
+            generate(engine, text(seed, 64), 1)
+        interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 5)
+    sizes = [path.stat().st_size for path in root.glob("k3-state/64-*.state")]
+    assert 1 < len(sizes) < 20 and sum(sizes[:-2]) < save_policy.CREDIT_LIMIT_S * 200
+    assert states(root)[-1] == 70
+
+
+@pytest.mark.parametrize("max_new", [0, 1, 3])
+def test_scoring_writes_no_state(root, max_new):
+    with open_engine(pass_tokens=30) as engine:
+        generate(engine, LONG, max_new, score_prompt=True, branch_points=(20,))
+        generate(engine, prompt(), max_new, score_prompt=True)
+    assert not list(root.glob("k3-state/*"))
+
+
+def test_the_trace_keeps_to_its_cap_and_to_whole_lines(root, monkeypatch):
+    monkeypatch.setattr(trace, "MOST_BYTES", 5000)
+    with open_engine(spec=False) as engine:
+        generate(engine, [1], 20)
+    with open(root / "k3-meta" / "router_trace.jsonl", "rb") as file:
+        reader = TraceReader(file)
+        assert max(routes.position for routes in reader) == 19 and reader.damaged_lines == 0
+        assert 2000 < file.tell() < 5300
+
+
+@pytest.mark.parametrize("asked", [None, True])
+def test_without_saved_state_nothing_of_a_text_is_written_unless_asked_for(root, asked):
+    with open_engine(state_gb=0, trace=asked) as engine:
+        interrupt(engine, Request(prompt()), lambda progress: progress.new_tokens > 1)
+    assert [path.name for path in root.rglob("*") if path.is_file()] == ["router_trace.jsonl"] * bool(asked)

@@ -1,0 +1,206 @@
+"""A batch's output file, which is also its memory: what it holds is finished, and everything else is still to do.
+
+Each result is appended whole and synced. One that a crash has cut is dropped by the next run, as is a failure.
+"""
+
+import contextlib
+import csv
+import fcntl
+import io
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn
+
+from deltafin.batch.tasks import Task
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write, sync
+
+
+class _Record(NamedTuple):
+    id: str
+    custom_id: str  # as the file spells it
+    succeeded: bool
+    data: bytes
+
+
+class Results(ABC):
+    """Holds the file, and a lock on it, until `close`. `finished` has the ids of the tasks that it has results for."""
+
+    header = b""
+
+    def __init__(self, path: Path, tasks: list[Task]) -> None:
+        self.path = Path(os.path.realpath(path))
+        self._tasks = tasks
+        self._exits = contextlib.ExitStack()
+        if self.path.exists() and not self.path.is_file():
+            raise DeltafinError(f"{path} is not a plain file; give --output a name such as answers.jsonl.")
+        try:
+            with self._writing():
+                self._file = self._locked()
+                kept = self._finished(self._records())
+                self._rewrite(kept)
+        except BaseException:
+            self.close()
+            raise
+        self.finished = {record.id for record in kept}
+
+    def add(self, task: Task, reply: dict[str, Any] | None, error: str | None = None) -> None:
+        """`reply` is the API's whole reply, or None with an `error`."""
+        data = self._encode(task, reply, error)
+        with self._writing():
+            while data:
+                data = data[self._file.write(data) :]
+            sync(self._file.fileno())
+
+    def complete(self) -> None:  # noqa: B027
+        """Every task has been run."""
+
+    def close(self) -> None:
+        self._exits.close()
+
+    @abstractmethod
+    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes: ...
+
+    @abstractmethod
+    def _parse(self, data: bytes) -> Iterator[_Record]:
+        """The whole records of what follows the header."""
+
+    def _spelling(self, custom_id: str) -> str:
+        return custom_id
+
+    def _records_for(self, task: Task) -> int:
+        return 1
+
+    def _records(self) -> list[_Record]:
+        data = self.path.read_bytes()
+        if not (data.startswith(self.header) or self.header.startswith(data)):
+            self._refuse()
+        return list(self._parse(data[len(self.header) :]))
+
+    def _finished(self, records: list[_Record]) -> list[_Record]:
+        """Results of rows that the input no longer has are the user's too, and stay."""
+        tasks = {self._spelling(task.custom_id): task for task in self._tasks}
+        good = [record for record in records if record.succeeded]
+        for record in good:
+            if (task := tasks.get(record.custom_id)) and task.id != record.id:
+                raise DeltafinError(
+                    f"{self.path} has a result for {task.custom_id!r:.60} (line {task.line}) from another prompt, "
+                    "other options or another model; choose another --output, or delete that result."
+                )
+        counts = Counter(record.id for record in good)
+        cut = {task.id for task in self._tasks if counts[task.id] < self._records_for(task)}
+        return [record for record in good if record.id not in cut]
+
+    def _rewrite(self, records: list[_Record]) -> None:
+        old, new = self.path.read_bytes(), self.header + b"".join(record.data for record in records)
+        if old.startswith(new):
+            self._file.truncate(len(new))
+            return
+        mode = self.path.stat().st_mode
+        with atomic_write(self.path, private=True) as file:
+            file.write(new)
+        with contextlib.suppress(OSError):  # exFAT has no modes
+            self.path.chmod(mode)
+        self._file = self._locked()
+
+    def _locked(self) -> IO[bytes]:
+        file = self._exits.enter_context(open(self.path, "ab", buffering=0))  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DeltafinError(f"Another batch is writing {self.path}; wait, or choose another --output.") from None
+        except OSError:
+            pass  # a filesystem without locks
+        return file
+
+    def _refuse(self) -> NoReturn:
+        raise DeltafinError(f"{self.path} exists and is not a batch's output as it was left; choose another --output.")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "put that right and run the same command again"
+            raise DeltafinError(f"Cannot write {self.path} ({error.strerror}); {fix}.") from None
+
+
+class JsonLines(Results):
+    """OpenAI's batch output."""
+
+    _START = b'{"id": "batch_req_'
+
+    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes:
+        record = {
+            "id": task.id,
+            "custom_id": task.custom_id,
+            "response": reply and {"status_code": 200, "request_id": reply["id"], "body": reply},
+            "error": error and {"code": "engine_error", "message": error},
+        }
+        return json.dumps(record).encode() + b"\n"
+
+    def _parse(self, data: bytes) -> Iterator[_Record]:
+        lines = data.split(b"\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+                yield _Record(str(record["id"]), str(record["custom_id"]), not record["error"], line + b"\n")
+            except (ValueError, TypeError, KeyError, RecursionError):
+                was_cut = number == len(lines) and self._START.startswith(line.rstrip(b"\0")[: len(self._START)])
+                if line.strip() and not was_cut:
+                    self._refuse()
+
+
+class Table(Results):
+    """CSV with a row for each choice. It starts with a byte order mark, without which Excel misreads UTF-8."""
+
+    _COLUMNS = "custom_id,prompt,answer,reasoning,tool_calls,finish_reason,prompt_tokens,completion_tokens,error,id"
+    header = f"\ufeff{_COLUMNS}\r\n".encode()
+    # Every cell is quoted, so a record's end cannot be mistaken for a line end inside one.
+    _CELL = rb'"([^"]*+(?:""[^"]*+)*+)"'
+    _RECORD = re.compile(b",".join([_CELL] * len(_COLUMNS.split(","))) + rb"\r\n")
+
+    def complete(self) -> None:
+        """Put the rows in the input's order."""
+        order = {task.id: number for number, task in enumerate(self._tasks)}
+        with self._writing():
+            self._rewrite(sorted(self._records(), key=lambda record: order.get(record.id, -1)))
+
+    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes:
+        text, usage = io.StringIO(), reply["usage"] if reply else {}
+        for choice in reply["choices"] if reply else [{}]:
+            message = choice.get("message", {"content": choice.get("text")})
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            cells = [task.custom_id, task.prompt, message["content"], message.get("reasoning_content")]
+            cells += [json.dumps(calls, ensure_ascii=False) if calls else None, choice.get("finish_reason")]
+            cells += [usage.get("prompt_tokens"), usage.get("completion_tokens"), error, task.id]
+            csv.writer(text, quoting=csv.QUOTE_ALL).writerow("" if c is None else self._spelling(str(c)) for c in cells)
+        return text.getvalue().encode()
+
+    def _parse(self, data: bytes) -> Iterator[_Record]:
+        start = 0
+        while match := self._RECORD.match(data, start):
+            custom_id, *_, error, task_id = (
+                cell.replace(b'""', b'"').decode(errors="replace") for cell in match.groups()
+            )
+            yield _Record(task_id, custom_id, not error, match[0])
+            start = match.end()
+        if re.search(rb'batch_req_[0-9a-f]{24}"?\r?\n', data[start:]):  # more than a last record that was cut
+            self._refuse()
+
+    def _spelling(self, cell: str) -> str:
+        """An apostrophe in front keeps a spreadsheet from running a cell as a formula."""
+        cell = cell.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+        return f"'{cell}" if re.match(r"[\t\r]|\s*[=+\-@＝＋－＠]", cell) else cell
+
+    def _records_for(self, task: Task) -> int:
+        return len(task.parsed.requests)
+
+
+def open_results(path: Path, tasks: list[Task]) -> Results:
+    return (Table if path.suffix.lower() == ".csv" else JsonLines)(path, tasks)

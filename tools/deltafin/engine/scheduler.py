@@ -1,0 +1,186 @@
+"""Who waits, who runs and who joins the next pass. It deals in numbers alone.
+
+Sequences stand in one line. Those at its front that fit in memory run, and the rest wait. So one rule both admits a
+newcomer and, when contexts have grown, sends the youngest back to wait.
+"""
+
+import math
+import threading
+from collections.abc import Iterable, Mapping
+
+from deltafin.engine.sequence import LEAST_SHARED, Segment, Sequence, SnapshotRank
+from deltafin.storage.plan import LATENT_STEP, MAX_DRAFT_PASS, USEFUL_PASS, Demand, Planner
+
+MOST_PARALLEL = 64  # wider passes gain little: they already touch a third of the experts
+PREFILL_BESIDE_DECODE = 256  # prompt tokens in a pass that somebody's next token waits for
+
+
+class Scheduler:
+    """`add`, `line` and `wait` are for any thread, and the rest for the model's.
+
+    `pass_tokens` caps a pass's prompt tokens. An `interactive` scheduler keeps passes short while anyone is decoding.
+    """
+
+    def __init__(self, planner: Planner, pass_tokens: int | None = None) -> None:
+        self.parallel = MOST_PARALLEL
+        self.interactive = False
+        self.running: list[Sequence] = []
+        self._planner = planner
+        self._pass_tokens = pass_tokens or planner.max_context
+        self._line: list[Sequence] = []
+        self._changed = threading.Condition()
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        with self._changed:
+            self._line += sequences
+            self._changed.notify_all()
+
+    def remove(self, sequence: Sequence) -> None:
+        with self._changed:
+            self._line.remove(sequence)
+        self.running = [other for other in self.running if other is not sequence]
+
+    def move_to_front(self, sequence: Sequence) -> None:
+        """A caller is blocked on this one, and those ahead of it may never end."""
+        with self._changed:
+            if sequence not in self.running and sequence in self._line:
+                self._line.remove(sequence)
+                self._line.insert(0, sequence)
+
+    def line(self) -> list[Sequence]:
+        with self._changed:
+            return list(self._line)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Until there is work."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._line, timeout_s))
+
+    def candidates(self) -> list[Sequence]:
+        with self._changed:
+            return self._line[: self.parallel]
+
+    def fits_one_pass(self, sequence: Sequence) -> bool:
+        """Whether it can be scored whole, in a pass that keeps no state."""
+        length = sequence.length
+        limit = min(self._pass_tokens, PREFILL_BESIDE_DECODE) if self.interactive else self._pass_tokens
+        return self._planner.longest(min(length, limit), lambda n: Demand((), n, 0, n, stateless=1)) == length
+
+    def admit(self, candidates: Iterable[Sequence]) -> Demand:
+        """Choose `running`. Each candidate's `place` says where it would go on. Returns the least that they need."""
+        least: dict[Sequence, Segment] = {}
+        for sequence in candidates:
+            segments = least | {sequence: _next_rows(sequence, MAX_DRAFT_PASS)}
+            if least and not self._has_room(sequence, segments):
+                break
+            least = segments
+        self.running = list(least)
+        return _demand(least, least, growth=0)
+
+    def _has_room(self, last: Sequence, least: dict[Sequence, Segment]) -> bool:
+        """A newcomer must fit with room to spare, or it would soon be sent back. One with a long prompt also waits
+        until the prompts ahead of it fit in one pass, since meanwhile its state would only shorten their passes."""
+        if last.resident:
+            return self._planner.room(_demand(least, least, growth=0)) >= 0
+        is_long = last.place.finished and last.length - last.place.start > USEFUL_PASS
+        segments = {s: _next_rows(s, s.length) for s in least} if is_long else least
+        segments = segments | {last: _next_rows(last, USEFUL_PASS)}
+        return self._planner.room(_demand(segments, segments, growth=LATENT_STEP)) >= 0
+
+    def waits_for_prefix(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to compute the start of this one. It is then asked for a snapshot."""
+        text, best, leader = sequence.text, sequence.place.length, None
+        for other in self.running:
+            if other.resident and not other.decoding and not other.place.stateless:
+                shared = min(text.shared_length(other.request.prompt.data), sequence.first_wanted + 1)
+                worthwhile = shared == len(text) or shared - sequence.place.length >= LEAST_SHARED
+                if worthwhile and shared > max(best, other.place.start) and shared >= other.place.length:
+                    best, leader = shared, other
+        if leader is not None:
+            leader.snapshot_at[best] = SnapshotRank.BRANCH
+        return leader is not None
+
+    def next_pass(self, withheld_bytes: int = 0) -> tuple[list[Segment], Demand]:
+        """Decode rows first, then drafts, then as much prefill as fits, the shortest first."""
+        ready = [sequence for sequence in self.running if sequence.resident]
+        segments = {s: _next_rows(s, 1) for s in ready if s.decoding}
+        rows = min(self._pass_tokens, PREFILL_BESIDE_DECODE) if self.interactive and segments else self._pass_tokens
+
+        prefills = sorted((s for s in ready if not s.decoding), key=lambda s: s.length - s.place.start)
+        begun, open_ended = [s for s in prefills if not s.place.finished], [s for s in prefills if s.place.finished]
+        for sequence in begun:  # their rows are fixed, and `admit` has made room for them
+            segment = _next_rows(sequence, 0)
+            if segment.width <= rows or sequence is begun[0]:
+                segments[sequence], rows = segment, rows - segment.width
+
+        for sequence in [s for s in ready if s.decoding and s.draft and s.place.finished]:
+            drafted = segments | {sequence: segments[sequence]._replace(draft=sequence.draft)}
+            if self._planner.room(_demand(ready, drafted)) >= 0:
+                segments = drafted
+
+        for sequence in open_ended:
+            left = sequence.length - sequence.place.start
+            count = self._longest(sequence, min(left, rows), ready, segments, withheld_bytes)
+            if sequence is open_ended[0]:  # `admit` has made room for so many
+                count = max(count, min(left, rows, MAX_DRAFT_PASS))
+            if count <= 0:
+                break
+            if len(prefills) == 1:  # passes of equal length, as few as possible
+                count = math.ceil(left / math.ceil(left / count))
+            segments[sequence], rows = _next_rows(sequence, count), rows - count
+        return self._with_snapshots(list(segments.values())), _demand(ready, segments)
+
+    def _longest(
+        self, sequence: Sequence, limit: int, ready: list[Sequence], others: dict[Sequence, Segment], withheld: int
+    ) -> int:
+        def demand_of(rows: int) -> Demand:
+            return _demand(ready, others | {sequence: _next_rows(sequence, rows)})
+
+        return self._planner.longest(limit, demand_of, withheld)
+
+    def _with_snapshots(self, segments: list[Segment]) -> list[Segment]:
+        """Each takes a state's worth of memory until the pass ends, so the most wanted get the room there is."""
+        room = self._planner.most_snapshots - sum(len(segment.snapshot_at) for segment in segments)
+        wanted = sorted(
+            (rank, index, -length)
+            for index, segment in enumerate(segments)
+            if segment.sequence.place.finished
+            for length, rank in segment.sequence.snapshot_at.items()
+            if segment.start < length < segment.stop
+        )
+        for _, index, negated in wanted[: max(0, room)]:
+            lengths = sorted((*segments[index].snapshot_at, -negated))
+            segments[index] = segments[index]._replace(snapshot_at=tuple(lengths))
+        return segments
+
+
+def _next_rows(sequence: Sequence, most: int) -> Segment:
+    """Up to `most` of its tokens. A pass that it has begun goes on as it was."""
+    place, state = sequence.place, sequence.state
+    if place.finished:
+        return Segment(sequence, place.start, min(sequence.length, place.start + most))
+    taking = state.unfinished.snapshots if state and state.unfinished else ()
+    return Segment(sequence, place.start, place.length, snapshot_at=tuple(taking))
+
+
+def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment], growth: int | None = None) -> Demand:
+    """For a pass of `segments`, while all of `sequences` hold their states.
+
+    With `growth`, each context counts as the sequence's whole length and so much more, however far the pass goes.
+    """
+    contexts, stateless = [], 0
+    for sequence in sequences:
+        segment = segments.get(sequence)
+        if sequence.place.stateless:
+            stateless += 1
+        elif growth is not None:
+            contexts.append(sequence.length + growth)
+        else:
+            contexts.append(sequence.place.length if segment is None else segment.start + segment.width)
+    return Demand(
+        tuple(contexts),
+        tokens=sum(segment.width for segment in segments.values()),
+        draft_tokens=sum(segment.width for segment in segments.values() if segment.draft),
+        logit_tokens=sum(segment.start + segment.width - segment.first_logits for segment in segments.values()),
+        stateless=stateless,
+    )

@@ -1,0 +1,64 @@
+"""What a chat reply is held to, and the constraint that holds it. llguidance is imported only once one is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from deltafin.errors import DeltafinError
+from deltafin.packages import import_problem
+from deltafin.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from deltafin.text.constraint import ReplyConstraint
+    from deltafin.text.grammar import Vocabulary
+
+
+@dataclass(frozen=True)
+class Schema:
+    document: dict[str, Any]
+    field: str  # where the request has it
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    strict: bool = False  # its schema holds even when the model is free not to call
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    answer: Schema | None = None
+    tools: Sequence[Tool] = ()
+    choice: str = "auto"  # or "none" or "required"
+    parallel: bool = True
+
+    @property
+    def fixes_the_ending(self) -> bool:
+        """Whether a reply that stopped early would break them."""
+        return self.answer is not None or self.choice == "required"
+
+    @property
+    def bind(self) -> bool:
+        limits_calls = not self.parallel or any(tool.strict for tool in self.tools)
+        return self.fixes_the_ending or self.choice == "none" or (bool(self.tools) and limits_calls)
+
+
+class Constraints:
+    """One for each model, shared between threads."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._vocabulary: Vocabulary | None = None
+
+    def for_reply(self, rules: ReplyRules, thinking: bool) -> "ReplyConstraint | None":
+        """None if any reply will do. Raises InputError for a schema that cannot be enforced."""
+        if not rules.bind:
+            return None
+        try:
+            from deltafin.text.constraint import ReplyConstraint
+            from deltafin.text.grammar import Vocabulary
+        except ImportError as error:
+            raise DeltafinError(import_problem(error)) from None
+        self._vocabulary = self._vocabulary or Vocabulary(self.tokenizer, self._vocab_size)
+        return ReplyConstraint(self._vocabulary, rules, thinking)
