@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import time
@@ -49,7 +50,7 @@ def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, r
     assert replayed["accepted"] == replayed["drafted"] and min(replayed["accepted"]) > 0
     assert any("upper bound" in note for note in report["notes"])
 
-    assert set(report["ratios"]) == {name for name in TARGETS if "gpu" not in name and "llama" not in name}
+    assert set(report["ratios"]) == {name for name in TARGETS if not re.search("gpu|llama|batch", name)}
     assert all(0 < ratio < math.inf for ratio in report["ratios"].values())
 
 
@@ -59,6 +60,10 @@ def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(root, spine):
     report = json.loads(result.stdout)
     figures = measured(report, "full-size")
     assert figures["8gb"]["peak_rss_gib"] < figures["8gb"]["budget_gib"] != figures["default"]["budget_gib"]
+    assert figures["batch"]["timed_passes"] <= 2 and report["ratios"]["batch8_of_single"] > 0
+    assert report["ratios"]["batch_scoring_of_single"] == pytest.approx(
+        figures["scoring"]["one_by_one_gb"] / figures["scoring"]["together_gb"]
+    )
     assert "mapped onto" in result.stderr and "mapped onto" in report["notes"][-1]
     assert f"9 layers, {spine} spine" in result.stderr
     assert list(root.iterdir()) == []

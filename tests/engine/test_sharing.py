@@ -27,7 +27,7 @@ MOST_NEW = 7
 
 @functools.cache
 def alone(modeling):
-    """For each prompt and sampling: the reply, its logits and the prompt's logits, with no drafts and no saved state."""
+    """For each prompt and sampling: the reply, its logits and the prompt's logits, with nobody else and no draft."""
     runs = {}
     for number, ids in enumerate(PROMPTS):
         with open_engine(modeling=modeling, spec=False, state_gb=0) as engine:
@@ -85,7 +85,7 @@ LIMITS = st.tuples(st.sampled_from([2, 3, 8]), st.sampled_from([None, 9, 30]), s
 
 
 def check_any_schedule(modeling, root, arrivals, limits, restart):
-    """Clients arrive between passes and leave between layers. Those that left then come back, perhaps after a restart."""
+    """Clients arrive between passes and leave between layers. Those come back later, perhaps after a restart."""
     shutil.rmtree(root, ignore_errors=True)
     parallel, pass_tokens, wrong = limits
 

@@ -2,6 +2,9 @@
 
 Each budget runs in a fresh process, so that its peak memory is its own. The prompt runs cold, and pins layers on its
 way. One token after it goes untimed, since it finds the ring full.
+
+Sharing is measured in the small budget. Eight unrelated replies decode together between two runs of one reply, in
+one process. Prompts are scored one by one, and then together in a fresh process, which has nothing pinned yet.
 """
 
 import shutil
@@ -10,15 +13,18 @@ from dataclasses import replace
 
 from deltafin.bench import disk, mapped
 from deltafin.bench.findings import Findings
-from deltafin.bench.runner import UNTIMED_TOKENS, Runner
+from deltafin.bench.runner import UNTIMED_TOKENS, Run, Runner
 from deltafin.bench.sizes import Sizes
 from deltafin.bench.workbench import Workbench, model_bytes, token_bytes
 from deltafin.bench.worker import Worker
 from deltafin.checkpoint import synthetic
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.console import duration, memory_size, say, size
+from deltafin.console import duration, memory_size, progress, say, size
 from deltafin.kernels import native
 from deltafin.settings import GIB, Settings
+
+BATCH = 8
+SCORED_PROMPTS, SCORED_TOKENS = 16, 8
 
 
 def disk_bytes(sizes: Sizes, spine: str) -> int:
@@ -39,24 +45,56 @@ def measure(bench: Workbench) -> Findings:
     disk.require_direct_reads(weights.locate_expert(0, 0).path)
     disk.evict(folder)
     figures: dict[str, object] = {"weights_gb_per_token": token_bytes(config, spine) / 1e9}
-    for name, ram_gb in ((f"{sizes.small_budget_gb:g}gb", sizes.small_budget_gb), ("default", bench.settings.ram_gb)):
-        figures[name] = _at_budget(bench, replace(bench.settings, root=folder / name, ram_gb=ram_gb), weights)
+    small = replace(bench.settings, root=folder / "small", ram_gb=sizes.small_budget_gb)
+    figures["scoring"], scoring_ratio = _scoring(bench, small, weights)
+    with Worker(Runner, small, weights) as engine:
+        figures[f"{sizes.small_budget_gb:g}gb"], single = _one_reply(bench, engine, config)
+        figures["batch"], batch_ratio = _replies_together(bench, engine, single)
+    with Worker(Runner, replace(bench.settings, root=folder / "default"), weights) as engine:
+        figures["default"], _ = _one_reply(bench, engine, config)
     shutil.rmtree(folder)
-    return Findings(figures, notes=[note])
+    return Findings(figures, {"batch8_of_single": batch_ratio, "batch_scoring_of_single": scoring_ratio}, [note])
 
 
 def _config(sizes: Sizes) -> ModelConfig:
     return ModelConfig.parse(synthetic.k3_config(**sizes.full))
 
 
-def _at_budget(bench: Workbench, settings: Settings, weights: mapped.MappedWeights) -> dict[str, object]:
+def _scoring(bench: Workbench, settings: Settings, weights: mapped.MappedWeights) -> tuple[dict[str, object], float]:
+    prompts = [bench.prompt(SCORED_TOKENS) for _ in range(SCORED_PROMPTS)]
+    with Worker(Runner, settings, weights) as engine, progress("Scoring one by one", len(prompts), "prompt") as bar:
+        one_by_one = 0
+        for prompt in prompts:
+            one_by_one += engine.call("scoring_bytes", [prompt])[0]
+            bar.update()
     with Worker(Runner, settings, weights) as engine:
-        run = engine.call("decode", bench.prompt(bench.sizes.prefill_tokens), bench.sizes.full_tokens)
-        setup, plan = engine.call("choices")
+        together, peak_bytes = engine.call("scoring_bytes", prompts)
+    say(f"Scoring read {size(one_by_one)} one by one, and {size(together)} together.")
+    figures = {"one_by_one_gb": one_by_one / 1e9, "together_gb": together / 1e9, "peak_rss_gib": peak_bytes / GIB}
+    return figures, one_by_one / together
+
+
+def _replies_together(bench: Workbench, engine: Worker, before: Run) -> tuple[dict[str, object], float]:
+    shared = engine.call("decode_together", [bench.prompt(1) for _ in range(BATCH)], bench.sizes.full_tokens)
+    single_s = [before.token_s, engine.call("decode", bench.prompt(1), bench.sizes.full_tokens).token_s]
+    say(f"{duration(1 / shared.tokens_per_s)} a token for {BATCH} replies, in {memory_size(shared.peak_rss_bytes)}.")
+    figures = {
+        "single_token_s": single_s,
+        "token_s": 1 / shared.tokens_per_s,
+        "timed_passes": shared.passes,
+        "read_gb_per_pass": shared.bytes_per_pass / 1e9,
+        "peak_rss_gib": shared.peak_rss_bytes / GIB,
+    }
+    return figures, statistics.fmean(single_s) * shared.tokens_per_s
+
+
+def _one_reply(bench: Workbench, engine: Worker, config: ModelConfig) -> tuple[dict[str, object], Run]:
+    run = engine.call("decode", bench.prompt(bench.sizes.prefill_tokens), bench.sizes.full_tokens)
+    setup, plan = engine.call("choices")
     peak = memory_size(run.stats.peak_rss_bytes)
     say(f"{duration(run.seconds[0])} for the prompt and {duration(run.token_s)} a token, in {peak}.")
-    moe_layers = len(weights.config.moe_layers)
-    return {
+    moe_layers = len(config.moe_layers)
+    figures = {
         "modeling": setup.modeling,
         "token_s": run.token_s,
         "prefill_tokens": bench.sizes.prefill_tokens,
@@ -71,3 +109,4 @@ def _at_budget(bench: Workbench, settings: Settings, weights: mapped.MappedWeigh
         },
         "phases_s": run.profile,
     }
+    return figures, run

@@ -4,10 +4,11 @@ Tokens are sampled at temperature 1 from a fixed seed. Greedy text from random w
 would flatter both the expert cache and the drafter.
 """
 
+import contextlib
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +45,16 @@ class Run:
         return statistics.fmean(self.bytes_read[UNTIMED_TOKENS:])
 
 
+@dataclass(frozen=True)
+class SharedRun:
+    """The timed passes of sequences that decode together."""
+
+    tokens_per_s: float
+    bytes_per_pass: float
+    passes: int
+    peak_rss_bytes: int
+
+
 class Runner:
     """Runs `weights`, or else the install. Arguments and results can be pickled, so it may live in a Worker."""
 
@@ -74,6 +85,34 @@ class Runner:
         self._settle()
         seconds, bytes_read, expert_reads = (np.diff(column).tolist() for column in zip(*readings, strict=True))
         return Run(ids, seconds, bytes_read, expert_reads, generation.stats, dict(self.engine.profile))
+
+    def decode_together(self, prompts: Sequence[Sequence[int]], timed_tokens: int) -> SharedRun:
+        """Each reply has a seed of its own, so they stay unrelated."""
+        engine, tokens = self.engine, UNTIMED_TOKENS + timed_tokens
+        with contextlib.ExitStack() as stack:
+            requests = (Request(ids, tokens, replace(SAMPLING, seed=seed)) for seed, ids in enumerate(prompts))
+            generations = [stack.enter_context(engine.generate(request)) for request in requests]
+
+            def reading() -> np.ndarray:
+                made = sum(len(generation.sequence.reply) for generation in generations)
+                return np.array([time.perf_counter(), made, engine.bytes_read, engine.passes])
+
+            for generation in generations * UNTIMED_TOKENS:
+                next(generation)
+            before = reading()
+            for generation in generations:
+                list(generation)
+            seconds, made, bytes_read, passes = (reading() - before).tolist()
+        self._settle()
+        return SharedRun(made / seconds, bytes_read / max(1, passes), int(passes), host.peak_resident_bytes())
+
+    def scoring_bytes(self, prompts: Sequence[Sequence[int]]) -> tuple[int, int]:
+        """What is read to score them all at once, and the process's peak size."""
+        before = self.engine.bytes_read
+        for generation in [self.engine.generate(Request(ids, 0, score_prompt=True)) for ids in prompts]:
+            list(generation)
+        self._settle()
+        return self.engine.bytes_read - before, host.peak_resident_bytes()
 
     def logits(self, prompt: Sequence[int]) -> np.ndarray:
         """Of the token after `prompt`."""

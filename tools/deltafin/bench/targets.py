@@ -29,6 +29,8 @@ TARGETS = {
     "long_decode_of_short": Target("decode speed, long / short context"),
     "long_prefill_of_short": Target("prefill speed, long / short context"),
     "second_turn_of_cold": Target("first token, so many times sooner", 10.0),
+    "batch8_of_single": Target("tokens a second, 8 replies together / 1", 2.2),
+    "batch_scoring_of_single": Target("bytes to score 16 prompts, one by one / together", 3.5),
     "decode_of_llama": Target("speed / llama.cpp's, in RAM", 1.1),
     "prefill_of_llama": Target("speed / llama.cpp's, in RAM", 1.4),
     "limited_decode_of_llama": Target("speed / llama.cpp's, in half the memory", 2.0),

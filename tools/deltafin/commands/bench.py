@@ -13,7 +13,7 @@ sections:
   speculation  drafts that are always right, and always wrong
   context      from 400 to 4,000 tokens of context, and a second turn
   peer         against llama.cpp; only when asked for
-  full-size    all of K3's layers and experts; only when asked for
+  full-size    all of K3's layers and experts, alone and in batches; only when asked for
 """
 
 import argparse
