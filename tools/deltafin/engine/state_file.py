@@ -22,7 +22,7 @@ from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
 MAGIC = b"DFSTATE\n"
-VERSION = 1
+VERSION = 2
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, the header's length
 _MAX_HEADER_BYTES = 1 << 16
 SUFFIXES = (".state", ".pass")  # the second is a stateless pass, whose file has no layers
