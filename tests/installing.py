@@ -212,8 +212,9 @@ def assert_holds_checkpoint(folder=support.MINI, **variables):
             for tensor, original in zip(installed.tensors(unit), source.tensors(unit), strict=True)
             for ours, theirs in zip(tensor.blocks, original.blocks, strict=True)
         ]
-        for layer, expert in itertools.product(source.config.moe_layers, range(source.config.experts)):
-            pairs.append((installed.locate_expert(layer, expert), source.locate_expert(layer, expert)))
+        for layer in source.config.moe_layers:
+            for expert in range(source.config.experts_in(layer)):
+                pairs.append((installed.locate_expert(layer, expert), source.locate_expert(layer, expert)))
     assert all(ours.crc32c is not None and read_span(ours) == read_span(theirs) for ours, theirs in pairs)
 
 

@@ -72,6 +72,23 @@ def test_the_writer_gives_the_real_headers(config):
             assert writer.shard_header(entries)[header.LENGTH_BYTES :] == real_header(number)
 
 
+def test_the_real_config_with_k31s_keys_is_the_generators_k31():
+    document = json.loads((support.REAL / "config.json").read_text())
+    generated = synthetic.k3_config(dsa_config={})
+    document["model_type"], document["text_config"]["dsa_config"] = "kimi_k31", generated["text_config"]["dsa_config"]
+    assert ModelConfig.parse(document) == ModelConfig.parse(generated)
+
+
+@pytest.mark.slow
+def test_the_writer_gives_k31s_published_sizes(shard_sizes):
+    shards = [entries for _, entries in writer.shard_entries(ModelConfig.parse(synthetic.k3_config(dsa_config={})))]
+    headers = [len(writer.shard_header(entries)) for entries in shards[:94]]
+    sizes = [length + sum(entry.nbytes for entry in entries) for length, entries in zip(headers, shards, strict=False)]
+    assert (sizes[3], headers[3] - header.LENGTH_BYTES) == (16_582_379_656, 818_304)
+    assert (sizes[11], headers[11] - header.LENGTH_BYTES) == (16_582_385_056, 823_704)
+    assert sum(sizes) + sum(list(shard_sizes.values())[94:]) == 1_561_293_160_568
+
+
 @pytest.mark.slow
 def test_the_whole_model_opens_and_only_the_first_start_parses_it(tmp_path, config, shard_sizes, monkeypatch):
     model = tmp_path / "model"

@@ -1,33 +1,65 @@
 """`config.json`, checked once: every size that the engine uses comes from here."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from deltafin.errors import DeltafinError
+from deltafin.checkpoint import foreign
+from deltafin.checkpoint.config_keys import Keys
 from deltafin.files import read_json_object
 
-# Where Moonshot's code could build another architecture: the value that K3 has, then the one an absent key means.
-_ARCHITECTURE: dict[str, tuple[Any, Any]] = {
-    "hidden_act": ("situ", "silu"),
-    "mla_use_nope": (True, False),
-    "mla_use_output_gate": (True, False),
-    "latent_moe_use_norm": (True, False),
-    "moe_router_activation_func": ("sigmoid", "sigmoid"),
-    "moe_renormalize": (True, True),
-    "moe_layer_freq": (1, 1),
-    "num_expert_group": (1, 1),
-    "tie_word_embeddings": (False, False),
-    "linear_attn_config.use_full_rank_gate": (True, False),
-    "quantization_config.format": ("mxfp4-pack-quantized", None),
-}
 MXFP4_GROUP = 32
 MLA_NORM_EPS = 1e-6  # Moonshot's code builds the two MLA norms without the config's rms_norm_eps
+MOST_EXPERTS = 16384
+
+# Where a config could describe another architecture, the values that K3 has. The first must be present, since
+# Moonshot's code has other defaults for them.
+_STATED = {"hidden_act": "situ", "mla_use_nope": True, "mla_use_output_gate": True, "latent_moe_use_norm": True}
+_DEFAULTS = {
+    "moe_router_activation_func": "sigmoid",
+    "moe_renormalize": True,
+    "moe_layer_freq": 1,
+    "num_expert_group": 1,
+    "topk_method": "noaux_tc",
+    "attention_bias": False,
+    "is_causal": True,
+}
+_DEFAULTS_AT_BOTH_LEVELS = {
+    "tie_word_embeddings": False,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "pruned_heads": {},
+}
+_INDEXER_DEFAULTS = {
+    "index_rope_dim": 0,
+    "index_k_norm_type": "layernorm",
+    "index_topk_freq": 1,
+    "indexer_use_fp8": False,
+}
+_MXFP4_FORMAT = {"format": "mxfp4-pack-quantized"}
+_MXFP4_WEIGHTS = {
+    "type": "float",
+    "num_bits": 4,
+    "strategy": "group",
+    "group_size": MXFP4_GROUP,
+    "symmetric": True,
+    "dynamic": False,
+}
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """K3.1's sparse attention: in these MLA layers, a position attends only to the `topk` of highest index score."""
+
+    layers: frozenset[int]  # counted from 0, unlike in config.json
+    topk: int
+    heads: int
+    dim: int
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    release: str  # "k3" or "k3.1"; a pruned or edited checkpoint has that of the model it was made from
     vocab_size: int
     hidden_size: int
     layers: int
@@ -42,6 +74,7 @@ class ModelConfig:
     nope_dim: int
     rope_dim: int
     value_dim: int
+    indexer: Indexer | None
 
     kda_heads: int
     kda_dim: int
@@ -50,7 +83,7 @@ class ModelConfig:
 
     dense_layers: int  # the first layers, which have no experts
     dense_width: int
-    experts: int
+    expert_counts: tuple[int, ...]  # for each layer; a pruned checkpoint's may differ, and a dense layer's is 0
     experts_per_token: int
     expert_latent: int
     expert_width: int
@@ -65,6 +98,18 @@ class ModelConfig:
     def moe_layers(self) -> range:
         return range(self.dense_layers, self.layers)
 
+    @property
+    def experts(self) -> int:
+        """The most that any layer has."""
+        return max(self.experts_per_token, *self.expert_counts)
+
+    @property
+    def total_experts(self) -> int:
+        return sum(self.expert_counts)
+
+    def experts_in(self, layer: int) -> int:
+        return self.expert_counts[layer]
+
     @classmethod
     def load(cls, folder: Path) -> "ModelConfig":
         path = folder / "config.json"
@@ -72,38 +117,47 @@ class ModelConfig:
 
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = "config.json") -> "ModelConfig":
-        text = document.get("text_config", document)
-        keys = _Keys(text if isinstance(text, dict) else {}, origin)
-        for key, (wanted, absent) in _ARCHITECTURE.items():
-            keys.require(key, keys.get(key, absent) == wanted, repr(wanted))
+        foreign.refuse_foreign_config(document, origin)
+        outer = Keys(document, origin)
+        keys = outer.section("text_config") if "text_config" in document else outer
+        _require_k3_architecture(outer, keys)
+        kda = keys.section("linear_attn_config")
+        kda.require_values({"use_full_rank_gate": True})
         layers = keys.count("num_hidden_layers", most=1024)
+        mla_layers = _read_mla_layers(kda, layers)
         mla_heads = keys.count("num_attention_heads")
         keys.require("num_key_value_heads", keys.get("num_key_value_heads") in (None, mla_heads), str(mla_heads))
-        experts = keys.count("num_experts", most=16384)
+        indexer = _read_indexer(keys, layers, mla_layers)
+        if document.get("model_type") == "kimi_k31":
+            keys.require("dsa_config", indexer is not None, "the indexer's sizes there for Kimi K3.1")
+        dense_layers = keys.count("first_k_dense_replace", least=0, most=layers, absent=0)
+        per_token = keys.count("num_experts_per_token", most=keys.count("num_experts", most=MOST_EXPERTS))
         for key in ("routed_expert_hidden_size", "moe_intermediate_size"):
             keys.require(key, keys.count(key) % MXFP4_GROUP == 0, f"a multiple of {MXFP4_GROUP}")
-        return cls(
+        config = cls(
+            release="k3.1" if indexer else "k3",
             vocab_size=keys.count("vocab_size", most=1 << 22),
             hidden_size=keys.count("hidden_size"),
             layers=layers,
             max_positions=keys.count("max_position_embeddings", most=1 << 30, absent=4096),
             norm_eps=keys.number("rms_norm_eps", absent=1e-6),
             res_block_size=keys.count("attn_res_block_size"),
-            mla_layers=keys.mla_layers(layers),
+            mla_layers=mla_layers,
             mla_heads=mla_heads,
             q_rank=keys.count("q_lora_rank"),
             kv_rank=keys.count("kv_lora_rank"),
             nope_dim=keys.count("qk_nope_head_dim"),
             rope_dim=keys.count("qk_rope_head_dim"),
             value_dim=keys.count("v_head_dim"),
-            kda_heads=keys.count("linear_attn_config.num_heads"),
-            kda_dim=keys.count("linear_attn_config.head_dim", most=1024),
-            conv_width=keys.count("linear_attn_config.short_conv_kernel_size", least=2, most=64),
-            gate_lower_bound=keys.number("linear_attn_config.gate_lower_bound", sign=-1),
-            dense_layers=keys.count("first_k_dense_replace", least=0, most=layers, absent=0),
+            indexer=indexer,
+            kda_heads=kda.count("num_heads"),
+            kda_dim=kda.count("head_dim", most=1024),
+            conv_width=kda.count("short_conv_kernel_size", least=2, most=64),
+            gate_lower_bound=kda.number("gate_lower_bound", sign=-1),
+            dense_layers=dense_layers,
             dense_width=keys.count("intermediate_size"),
-            experts=experts,
-            experts_per_token=keys.count("num_experts_per_token", most=experts),
+            expert_counts=_read_expert_counts(keys, range(dense_layers, layers), per_token),
+            experts_per_token=per_token,
             expert_latent=keys.count("routed_expert_hidden_size"),
             expert_width=keys.count("moe_intermediate_size"),
             shared_width=keys.count("moe_intermediate_size") * keys.count("num_shared_experts"),
@@ -112,44 +166,62 @@ class ModelConfig:
             situ_linear_beta=keys.number("activation_situ_linear_beta"),
             text_config=keys.values,
         )
+        outer.refuse_unknown()
+        return config
 
 
-@dataclass
-class _Keys:
-    """Reads dotted keys, and refuses a wrong one by name."""
+def _require_k3_architecture(outer: Keys, text: Keys) -> None:
+    text.require_values(_STATED)
+    text.require_values(_DEFAULTS, may_be_absent=True)
+    for key in ("rope_scaling", "rope_parameters"):  # K3 rotates nothing, but a scaled rope also scales the scores
+        text.section(key).require_values({"rope_type": "default"}, may_be_absent=True)
+    for keys in dict.fromkeys([text, outer]):
+        keys.require_values(_DEFAULTS_AT_BOTH_LEVELS, may_be_absent=True)
+        if keys is text or keys.get("quantization_config") is not None:  # saving again copies it to the outer level
+            _require_mxfp4(keys.section("quantization_config"))
 
-    values: dict[str, Any]
-    origin: str
 
-    def get(self, key: str, absent: Any = None) -> Any:
-        value: Any = self.values
-        for part in key.split("."):
-            value = value.get(part, absent) if isinstance(value, dict) else absent
-        return value
+def _require_mxfp4(quantization: Keys) -> None:
+    quantization.require_values(_MXFP4_FORMAT)
+    plain = {"quant_method": "compressed-tensors", "kv_cache_scheme": None}
+    quantization.require_values(plain, may_be_absent=True)
+    for key in ("sparsity_config", "transform_config"):  # newer tools write these, empty
+        quantization.require(key, not quantization.get(key), "none")
+    groups = quantization.section("config_groups")
+    for name in groups.values:
+        group = groups.section(name)
+        group.require("format", group.get("format") in (None, _MXFP4_FORMAT["format"]), repr(_MXFP4_FORMAT["format"]))
+        group.require_values({"input_activations": None, "output_activations": None})
+        group.section("weights").require_values(_MXFP4_WEIGHTS, may_be_absent=True)
 
-    def require(self, key: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise DeltafinError(
-                f"{self.origin} has {key} = {self.get(key)!r:.60}, but Deltafin needs {wanted}; "
-                "use an undamaged checkpoint in Kimi K3's format."
-            )
 
-    def count(self, key: str, least: int = 1, most: int = 1 << 20, absent: int | None = None) -> int:
-        value = self.get(key, absent)
-        self.require(key, type(value) is int and least <= value <= most, f"a whole number from {least} to {most}")
-        return value
+def _read_mla_layers(kda: Keys, layers: int) -> frozenset[int]:
+    """A model that was cut to its first layers may still list the others, here and in the lists below."""
+    mla = [n for n in kda.counts("full_attn_layers") if n <= layers]
+    named = sorted([n for n in kda.counts("kda_layers") if n <= layers] + mla)
+    wanted = f"layers 1 to {layers} once, here or in full_attn_layers"
+    kda.require("kda_layers", named == list(range(1, layers + 1)), wanted)
+    return frozenset(n - 1 for n in mla)
 
-    def number(self, key: str, sign: int = 1, absent: float | None = None) -> float:
-        value = self.get(key, absent)
-        holds = type(value) in (int, float) and 0 < value * sign < 1e30 and math.isfinite(value)
-        self.require(key, holds, f"a {'positive' if sign > 0 else 'negative'} number")
-        return float(value)
 
-    def mla_layers(self, layers: int) -> frozenset[int]:
-        kda, mla = "linear_attn_config.kda_layers", "linear_attn_config.full_attn_layers"
-        for key in (kda, mla):
-            value = self.get(key)
-            self.require(key, isinstance(value, list) and all(type(n) is int for n in value), "a list of layers")
-        named = sorted(n for n in self.get(kda) + self.get(mla) if n <= layers)
-        self.require(kda, named == list(range(1, layers + 1)), f"layers 1 to {layers} once, here or in {mla}")
-        return frozenset(n - 1 for n in self.get(mla) if n <= layers)
+def _read_indexer(text: Keys, layers: int, mla_layers: frozenset[int]) -> Indexer | None:
+    if text.get("dsa_config") is None:
+        return None
+    dsa = text.section("dsa_config")
+    dsa.require_values(_INDEXER_DEFAULTS, may_be_absent=True)
+    indexed = frozenset(n - 1 for n in dsa.counts("dsa_layers") if n <= layers)
+    dsa.require("dsa_layers", indexed <= mla_layers, "only layers that are in full_attn_layers")
+    return Indexer(
+        layers=indexed,
+        topk=dsa.count("index_topk", most=1 << 30),
+        heads=dsa.count("index_num_heads", most=1024),
+        dim=dsa.count("index_head_dim", most=1024),
+    )
+
+
+def _read_expert_counts(text: Keys, moe_layers: range, per_token: int) -> tuple[int, ...]:
+    key, layers = "num_experts_per_layer", moe_layers.stop
+    counts = [text.get("num_experts")] * layers if text.get(key) is None else text.counts(key)
+    holds = len(counts) >= layers and all(per_token <= counts[layer] <= MOST_EXPERTS for layer in moe_layers)
+    text.require(key, holds, f"a number for each of the {layers} layers, and at least {per_token} where it has experts")
+    return tuple(counts[layer] if layer in moe_layers else 0 for layer in range(layers))

@@ -149,7 +149,7 @@ class _Header:
             )
         ]
         offsets = []
-        for expert in range(config.experts):
+        for expert in range(config.experts_in(layer)):
             prefix = layout.expert_prefix(layer, expert)
             starts = {self.place(prefix + key, ("U8",), shape)[1] - offset for key, shape, offset in parts}
             if len(starts) != 1:

@@ -4,10 +4,11 @@ The spine is everything but the routed experts. It comes in units: one for each 
 (the final norms and `lm_head`), then the embedding. A unit is numbered by its place in that list.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
-from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
+from deltafin.checkpoint.config import MXFP4_GROUP, Indexer, ModelConfig
 
 INT8_GROUP = 64
 BLOCK_BYTES = 24 << 20
@@ -28,13 +29,13 @@ class Format(Enum):
 
     def row_bytes(self, columns: int) -> int:
         if self is Format.INT8:
-            return columns + columns % 2 + 2 * -(-columns // INT8_GROUP)
+            return columns + columns % 2 + 2 * math.ceil(columns / INT8_GROUP)
         return columns // 2 if self is Format.MXFP4 else columns * (4 if self is Format.F32 else 2)
 
 
 class Role(Enum):
     VECTOR = "vector"  # small: always in memory, as fp32
-    MATRIX = "matrix"  # streamed or pinned; int8 in the int8 spine
+    MATRIX = "matrix"  # streamed or pinned; int8 in the int8 spine, except for the indexer's
     ROUTER = "router"  # a matrix that stays bf16, because rounding it changes which experts run
     EMBEDDING = "embedding"
 
@@ -52,7 +53,9 @@ class TensorSpec:
         return self.prefix + self.key
 
     def format_in(self, spine: str) -> Format:
-        return Format.INT8 if spine == "int8" and self.role is Role.MATRIX else self.format
+        """The indexer's matrices stay bf16, like the router: rounding them would change which positions are chosen."""
+        is_quantized = self.role is Role.MATRIX and not self.key.startswith("self_attn.indexer.")
+        return Format.INT8 if spine == "int8" and is_quantized else self.format
 
     def block_rows(self, stored_as: Format) -> int:
         """Rows in each block, the piece that is read, checked and multiplied at once."""
@@ -89,10 +92,10 @@ def unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
     rows = [
         *_mix("self_attention_res", hidden),
         _vector("input_layernorm", hidden),
-        *_under("self_attn", _mla(config) if unit in config.mla_layers else _kda(config)),
+        *_under("self_attn", _mla(config, unit) if unit in config.mla_layers else _kda(config)),
         *_mix("mlp_res", hidden),
         _vector("post_attention_layernorm", hidden),
-        *(_moe(config) if unit in config.moe_layers else _under("mlp", _mlp(hidden, config.dense_width))),
+        *(_moe(config, unit) if unit in config.moe_layers else _under("mlp", _mlp(hidden, config.dense_width))),
     ]
     return [TensorSpec(layer_prefix(unit), *row) for row in rows]
 
@@ -170,23 +173,35 @@ def _kda(c: ModelConfig) -> list[_Row]:
     ]
 
 
-def _mla(c: ModelConfig) -> list[_Row]:
+def _mla(c: ModelConfig, layer: int) -> list[_Row]:
+    indexer = _indexer(c, c.indexer) if c.indexer and layer in c.indexer.layers else []
     return [
         _matrix("q_a_proj", c.q_rank, c.hidden_size),
         _vector("q_a_layernorm", c.q_rank),
         _matrix("q_b_proj", c.mla_heads * (c.nope_dim + c.rope_dim), c.q_rank),
         _matrix("kv_a_proj_with_mqa", c.kv_rank + c.rope_dim, c.hidden_size),
         _vector("kv_a_layernorm", c.kv_rank),
+        *_under("indexer", indexer),
         _matrix("kv_b_proj", c.mla_heads * (c.nope_dim + c.value_dim), c.kv_rank),
         _matrix("g_proj", c.mla_heads * c.value_dim, c.hidden_size),
         _matrix("o_proj", c.hidden_size, c.mla_heads * c.value_dim),
     ]
 
 
-def _moe(c: ModelConfig) -> list[_Row]:
+def _indexer(c: ModelConfig, indexer: Indexer) -> list[_Row]:
+    return [
+        _matrix("wq_b", indexer.heads * indexer.dim, c.q_rank),
+        _matrix("wk", indexer.dim, c.hidden_size),
+        _matrix("weights_proj", indexer.heads, c.hidden_size),
+        _vector("k_norm", indexer.dim),
+        ("k_norm.bias", (indexer.dim,), Role.VECTOR, Format.BF16),
+    ]
+
+
+def _moe(c: ModelConfig, layer: int) -> list[_Row]:
     rows = [
-        _matrix("gate", c.experts, c.hidden_size, Role.ROUTER),
-        ("gate.e_score_correction_bias", (c.experts,), Role.VECTOR, Format.F32),
+        _matrix("gate", c.experts_in(layer), c.hidden_size, Role.ROUTER),
+        ("gate.e_score_correction_bias", (c.experts_in(layer),), Role.VECTOR, Format.F32),
         _matrix("routed_expert_down_proj", c.expert_latent, c.hidden_size),
         *_under("shared_experts", _mlp(c.hidden_size, c.shared_width)),  # runs while the routed experts load
         _vector("routed_expert_norm", c.expert_latent),

@@ -54,6 +54,15 @@ _K3_SIZES: dict[str, Any] = {
     "activation_situ_linear_beta": 25.0,
 }
 _K3_KDA = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+_K31_INDEXER = {
+    "index_topk": 2048,
+    "index_num_heads": 32,
+    "index_head_dim": 128,
+    "index_rope_dim": 0,
+    "index_k_norm_type": "layernorm",
+    "index_topk_freq": 1,
+    "index_skip_topk_offset": 1,
+}
 TINY_SIZES: dict[str, Any] = {  # overrides for a model under 1 MB that has every kind of layer
     "vocab_size": 512,
     "hidden_size": 64,
@@ -79,6 +88,7 @@ def k3_config(**overrides: Any) -> dict[str, Any]:
 
     `linear_attn_config` is merged key by key. Unless they are given too, the layer lists follow
     `num_hidden_layers` (MLA in every fourth layer and the last), and the special ids follow `vocab_size`.
+    A `dsa_config`, even an empty one, makes it K3.1's config, and is merged into that one's in the same way.
     """
     text = _K3_SIZES | overrides
     layers = range(1, text["num_hidden_layers"] + 1)
@@ -98,7 +108,10 @@ def k3_config(**overrides: Any) -> dict[str, Any]:
         "quantization_config": {"format": "mxfp4-pack-quantized", "quant_method": "compressed-tensors"},
     }
     text = implied | ids | text | {"linear_attn_config": _K3_KDA | kda | given_kda}
-    return {"model_type": "kimi_k3", **{key: text[key] for key in ids}, "text_config": text}
+    if "dsa_config" in overrides:
+        text["dsa_config"] = {"dsa_layers": mla} | _K31_INDEXER | overrides["dsa_config"]
+    model_type = "kimi_k31" if "dsa_config" in overrides else "kimi_k3"
+    return {"model_type": model_type, **{key: text[key] for key in ids}, "text_config": text}
 
 
 def write_checkpoint(folder: Path, document: dict[str, Any], seed: int = 0) -> None:
@@ -172,6 +185,7 @@ def _distribution(entry: Entry) -> tuple[float, float]:
     """The mean and the standard deviation of a float tensor."""
     for ending, distribution in (
         ("norm.weight", (1.0, 0.1)),
+        ("norm.bias", (0.0, 0.1)),
         ("embed_tokens.weight", (0.0, 1.0)),
         ("A_log", (0.3, 0.3)),
         ("dt_bias", (-3.0, 1.0)),  # some channels forget within a token and some remember for hundreds

@@ -58,7 +58,7 @@ class StoredTensor:
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
-        return tuple(self.block(index) for index in range(-(-self.spec.shape[0] // self.block_rows)))
+        return tuple(self.block(index) for index in range(math.ceil(self.spec.shape[0] / self.block_rows)))
 
 
 class Weights(ABC):

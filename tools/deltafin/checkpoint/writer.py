@@ -109,7 +109,7 @@ def expert_entries(config: ModelConfig, layer: int, expert: int) -> list[Entry]:
 
 def _shard_contents(config: ModelConfig) -> Iterator[list[Entry]]:
     for layer in range(config.layers):
-        experts = range(config.experts if layer in config.moe_layers else 0)
+        experts = range(config.experts_in(layer))
         yield _spine(config, layer) + [entry for n in experts for entry in expert_entries(config, layer, n)]
     yield _spine(config, layout.head_unit(config)) + _spine(config, layout.embedding_unit(config))
     yield [Entry("mm_projector.post_norm.weight", "BF16", (config.hidden_size,))]

@@ -65,7 +65,7 @@ def forecast(case: Case, machine: Machine) -> Forecast:
 
 
 def token_seconds(case: Case, machine: Machine) -> float:
-    cached_share = case.plan.cache_slots / max(1, case.config.experts * len(case.config.moe_layers))
+    cached_share = case.plan.cache_slots / max(1, case.config.total_experts)
     hit_rate = np.interp(cached_share, list(_HIT_RATE_BY_CACHED_SHARE), list(_HIT_RATE_BY_CACHED_SHARE.values()))
     return _pass_seconds(case, machine, 1, case.plan.streamed_bytes, float(hit_rate))
 

@@ -128,7 +128,7 @@ def _read_rate(site: Site, folder: Path, library: Library | None, in_place: bool
         found = (
             site.install.locate_expert(layer, n)
             for layer in site.config.moe_layers[:4]
-            for n in range(site.config.experts)
+            for n in range(site.config.experts_in(layer))
         )
         spans = [span if library else replace(span, crc32c=None) for span in found if span]
         return rates.read_rate(folder, spans, library)

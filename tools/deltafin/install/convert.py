@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deltafin import host
-from deltafin.checkpoint.layout import Format, Role
+from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.weights import Block, StoredTensor
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
@@ -44,7 +44,7 @@ def convert_units(install: Install, units: list[int]) -> Conversion:
     def convert_block(job: tuple[StoredTensor, Block], slot: Slot) -> memoryview:
         tensor, block = job
         data = slot.read(install.reader, block.span)
-        if tensor.spec.role is Role.MATRIX:
+        if _is_quantized(tensor):
             try:
                 data = library.quantize_int8(np.frombuffer(data, np.uint16).reshape(block.rows, -1)).data
             except ValueError:
@@ -65,8 +65,12 @@ def convert_units(install: Install, units: list[int]) -> Conversion:
     return Conversion(total, time.monotonic() - started)
 
 
+def _is_quantized(tensor: StoredTensor) -> bool:
+    return tensor.spec.format_in("int8") is Format.INT8
+
+
 def _as_converted(tensor: StoredTensor) -> StoredTensor:
-    if tensor.spec.role is not Role.MATRIX:
+    if not _is_quantized(tensor):
         return tensor
     return replace(tensor, format=Format.INT8, block_rows=tensor.spec.block_rows(Format.INT8))
 

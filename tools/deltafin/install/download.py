@@ -61,7 +61,8 @@ class Download:
         for file in store.listing(layer).values():
             if file.kind == experts.CACHED:
                 store.relabel(layer, file, experts.KEPT)
-        return sum(file.kind == experts.KEPT for file in store.listing(layer).values()) == self._install.config.experts
+        kept = sum(file.kind == experts.KEPT for file in store.listing(layer).values())
+        return kept == self._install.config.experts_in(layer)
 
     def _fetch_units(self, units: list[int], distrusted: Span | None = None) -> None:
         """Write the units' files, taking from an older copy every block that is still good."""

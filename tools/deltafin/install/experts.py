@@ -59,7 +59,7 @@ class ExpertStore:
             ExpertFile(folder, int(name[1]), int(name[2], 16), name[3])
             for folder in self.folders(layer)
             for name in map(_NAME.fullmatch, filesystem.names_in(folder))
-            if name and int(name[1]) < self._config.experts
+            if name and int(name[1]) < self._config.experts_in(layer)
         ]
 
     def listing(self, layer: int) -> dict[int, ExpertFile]:

@@ -33,8 +33,8 @@ class Sizes:
     @classmethod
     def of(cls, config: ModelConfig) -> "Sizes":
         bf16, int8 = (sum(spine.file_bytes(config, u, kind) for u in layout.units(config)) for kind in ("bf16", "int8"))
-        one_from_each_layer = layout.expert_bytes(config) * len(config.moe_layers)
-        return cls(bf16, int8, one_from_each_layer * config.experts, one_from_each_layer * config.experts_per_token)
+        each, per_token = layout.expert_bytes(config), len(config.moe_layers) * config.experts_per_token
+        return cls(bf16, int8, each * config.total_experts, each * per_token)
 
     @property
     def full(self) -> int:
@@ -126,7 +126,8 @@ def _missing_experts(config: ModelConfig, install: Install | None, layers: Colle
     left = 0
     for layer in config.moe_layers:
         files = install.experts.files(layer) if install else []
-        missing = set(range(config.experts)) - {file.expert for file in files if file.kind != experts.DAMAGED}
+        usable = {file.expert for file in files if file.kind != experts.DAMAGED}
+        missing = set(range(config.experts_in(layer))) - usable
         fetched = missing if layer in layers else missing & {file.expert for file in files}
         wanted.update(fetched)
         left += len(missing) - len(fetched)

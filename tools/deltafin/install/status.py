@@ -85,7 +85,7 @@ def read_status(settings: Settings) -> Status | None:
 
 def install_status(install: Install) -> Status:
     config, manifest, expert_bytes = install.config, install.manifest, install.experts.expert_bytes
-    total = config.experts * len(config.moe_layers)
+    total = config.total_experts
     if isinstance(install, AdoptedInstall):
         install.check_folder()
         count, cached = total, 0

@@ -193,7 +193,7 @@ class AdoptedInstall(Install):
         return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.expert_bytes, checksum)
 
     def count_experts(self, layer: int) -> int:
-        return self.config.experts
+        return self.config.experts_in(layer)
 
     def _rest_spans(self, shard: ShardMap, runs: list[tuple[int, int]]) -> list[Span]:
         checksums = self.sums(shard.name)["rest"]

@@ -87,7 +87,7 @@ class _Verification:
             for file in files:
                 if file.expert not in usable:
                     self._report(file.path, f"(expert {file.expert} of layer {layer}) was found damaged before")
-            lacking = sorted(set(range(install.config.experts)) - {file.expert for file in files})
+            lacking = sorted(set(range(install.config.experts_in(layer))) - {file.expert for file in files})
             if lacking and install.manifest.mode == FULL:
                 named = ", ".join(map(str, lacking[:8])) + (f" and {len(lacking) - 8} more" if lacking[8:] else "")
                 self._report(install.experts.home(layer, lacking[0]), f"lacks experts of layer {layer}: {named}")

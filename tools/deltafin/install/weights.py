@@ -58,7 +58,7 @@ class InstalledWeights(Weights):
             self._download(layer, expert, into, cancel)
 
     def notices(self) -> list[str]:
-        missing, total = sum(self._missing_at_start), self.config.experts * len(self.config.moe_layers)
+        missing, total = self._missing_at_start, self.config.total_experts
         if not missing:
             return self._notices
         cost = missing * self._install.experts.expert_bytes
@@ -71,10 +71,12 @@ class InstalledWeights(Weights):
 
     def download_notice(self, tokens: int) -> str | None:
         """Routing is taken as uniform. Real tokens share more experts than that, so this errs high."""
-        if not any(self._missing_at_start):
+        if not self._missing_at_start:
             return None
-        touched = 1 - (1 - self.config.experts_per_token / self.config.experts) ** tokens
-        nbytes = touched * sum(self._missing()) * self._install.experts.expert_bytes
+        nbytes = 0.0
+        for layer in self.config.moe_layers:
+            touched = 1 - (1 - self.config.experts_per_token / self.config.experts_in(layer)) ** tokens
+            nbytes += touched * self._missing_in(layer) * self._install.experts.expert_bytes
         if not nbytes:
             return None
         prompt = f"{tokens:,} token{'s' * (tokens != 1)}"
@@ -87,11 +89,11 @@ class InstalledWeights(Weights):
             self._cache.trim()
 
     @cached_property
-    def _missing_at_start(self) -> list[int]:
-        return self._missing()
+    def _missing_at_start(self) -> int:
+        return sum(map(self._missing_in, self.config.moe_layers))
 
-    def _missing(self) -> list[int]:
-        return [self.config.experts - self._install.count_experts(layer) for layer in self.config.moe_layers]
+    def _missing_in(self, layer: int) -> int:
+        return self.config.experts_in(layer) - self._install.count_experts(layer)
 
     def _choose_spine(self) -> tuple[str, list[list[StoredTensor]]]:
         install, wanted, convert = self._install, self._install.settings.spine, command_line("convert")

@@ -4,6 +4,7 @@ A layer calls `request` as soon as its router has chosen, and then takes each ex
 Each layer has a cache of its own, because one shared LRU would be flushed by every token.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -56,15 +57,16 @@ class Experts:
         self._dropped: list[_Load] = []  # their slots may still be written
 
     def resize(self, loading_slots: int, cache_slots: int) -> None:
-        """Call between layers. The cache is split evenly over them."""
-        each, extra = divmod(cache_slots, max(1, len(self._cached)))
-        for rank, (layer, cached) in enumerate(self._cached.items()):
-            self._capacity[layer] = each + (rank < extra)
-            self._evict(layer, list(cached)[self._capacity[layer] :])
+        """Call between layers. The cache is split evenly, but no layer gets more slots than it has experts."""
+        experts_in, left = self._drive.weights.config.experts_in, cache_slots
+        for rank, layer in enumerate(sorted(self._cached, key=experts_in)):
+            self._capacity[layer] = min(experts_in(layer), math.ceil(left / (len(self._cached) - rank)))
+            left -= self._capacity[layer]
+            self._evict(layer, list(self._cached[layer])[self._capacity[layer] :])
         self._slots.resize(loading_slots + (cache_slots if self._backend.shares_host_memory else 0))
 
     def holds_all(self, layer: int) -> bool:
-        return len(self._cached[layer]) == self._drive.weights.config.experts
+        return len(self._cached[layer]) == self._drive.weights.config.experts_in(layer)
 
     def prefetch(self, layer: int, guesses: Iterable[int]) -> None:
         """Read likely experts, likeliest first, while the drive is idle. A guess is never downloaded."""

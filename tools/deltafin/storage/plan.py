@@ -104,7 +104,7 @@ class Planner:
         self._settings = settings
         self._process_bytes = process_bytes + SLACK_BYTES + sizes.vectors
         self._device_bytes = device_bytes
-        self._most_cached = config.experts * len(config.moe_layers) if cache_experts else 0
+        self._most_cached = config.total_experts if cache_experts else 0
         self._pin_order = _spread(config.layers) + [layout.head_unit(config)]
 
         self.ring_slots = self.loading_slots = LEAST_SLOTS
