@@ -29,3 +29,28 @@ def split_shard(path):
 def join_shard(path, header, data):
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def write_lfs_pointer(path):
+    """What `git clone` leaves in the file's place when git-lfs is not installed."""
+    path.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize {path.stat().st_size}\n")
+
+
+def save_with_size_limit(folder, limit):
+    """The same tensors, with a new shard begun whenever one would pass `limit` bytes."""
+    shards, weight_map = [({}, bytearray())], {}
+    for path in sorted(folder.glob("*.safetensors")):
+        header, data = split_shard(path)
+        path.unlink()
+        for name, entry in header.items():
+            content = data[slice(*entry["data_offsets"])]
+            if len(shards[-1][1]) + len(content) > limit:
+                shards.append(({}, bytearray()))
+            entries, body = shards[-1]
+            entries[name] = entry | {"data_offsets": [len(body), len(body) + len(content)]}
+            body += content
+    for number, (header, data) in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        join_shard(folder / name, header, data)
+        weight_map |= dict.fromkeys(header, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

@@ -20,7 +20,7 @@ import support
 from deltafin.bench.stand_in import Handler, StandIn
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
-from deltafin.install.setup import Order, set_up
+from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.source import open_weights
 from deltafin.install.store import open_install
 from deltafin.settings import Settings
@@ -152,7 +152,7 @@ def settings(**variables):
 
 
 def install(mode="full", layers=None, **variables):
-    return set_up(settings(**variables), Order(mode, layers, keep_free=0))
+    return set_up(settings(**variables), SetupOptions(mode, layers, keep_free=0))
 
 
 @functools.cache

@@ -96,7 +96,7 @@ def test_a_missing_shard_is_named_unless_only_vision_needs_it(model):
     FolderWeights(model)
     path = shard(model, 5)
     path.unlink()
-    assert f"{path} is missing" in refusal(model)
+    assert f"{path.name} is missing" in refusal(model)
 
 
 @pytest.mark.parametrize("name", ["../model.safetensors", "/model.safetensors", "a\0.safetensors", "config.json", ""])

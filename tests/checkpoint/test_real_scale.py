@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import support
-from deltafin.checkpoint import folder, header, layout, synthetic, writer
+from deltafin.checkpoint import downloads, folder, header, layout, synthetic, writer
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 
@@ -100,6 +100,7 @@ def test_the_whole_model_opens_and_only_the_first_start_parses_it(tmp_path, conf
             with open(model / name, "wb") as file:
                 file.write(writer.shard_header(entries))
                 file.truncate(shard_sizes[name])  # a hole, which takes no space
+        monkeypatch.setattr(downloads, "has_unwritten_parts", lambda *arguments: False)
         first = FolderWeights(model, tmp_path / "cache")
         monkeypatch.delattr(header, "text_shards")
         monkeypatch.delattr(folder, "read_map")

@@ -1,4 +1,4 @@
-"""The hub client: addresses as people write them, credentials, proxies and patience."""
+"""The hub client: addresses as people write them, credentials, proxies and retries."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ from deltafin.hub import retry
 from deltafin.hub.address import Address, authorization
 from deltafin.hub.client import Client
 from deltafin.install.manifest import Manifest
-from deltafin.install.remote import DEFAULT_PATH, source_address
+from deltafin.install.remote import source_address
 from installing import answer, hub, settings  # noqa: F401
 
 # ruff: noqa: F811
@@ -28,6 +28,7 @@ from installing import answer, hub, settings  # noqa: F401
 SHARD = "model-00002-of-000012.safetensors"
 CONTENT = (support.MINI / SHARD).read_bytes()
 NEVER = threading.Event()
+DEFAULT_PATH = "/moonshotai/Kimi-K3/resolve/c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721/"
 TOKEN = "hf_notarealtoken0123"
 
 

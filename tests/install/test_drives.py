@@ -11,7 +11,7 @@ import installing
 import support
 from deltafin.errors import DeltafinError
 from deltafin.install.convert import convert
-from deltafin.install.setup import Order, set_up
+from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.source import open_weights
 from deltafin.install.verify import verify
 from installing import expert_files, given_install, install, settings
@@ -89,9 +89,9 @@ def test_a_root_that_vanishes_during_a_download_is_not_made_again(hub, root, dri
 def test_an_empty_mount_point_is_not_taken_for_a_new_root(hub, small_drive, tmp_path):
     drive = small_drive("8m")
     own = replace(settings(DELTAFIN_ROOT=drive / "k3"), user_cache_dir=tmp_path / "cache")
-    set_up(own, Order(meta_only=True))
+    set_up(own, SetupOptions(meta_only=True))
     subprocess.run(["umount", drive], check=True)
-    for attempt in (open_weights, lambda own: set_up(own, Order(keep_free=0))):
+    for attempt in (open_weights, lambda own: set_up(own, SetupOptions(keep_free=0))):
         with pytest.raises(DeltafinError, match=f"volume {drive} is not there"):
             attempt(own)
     assert list(drive.iterdir()) == []

@@ -9,7 +9,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import DeltafinError
 from deltafin.hub import transport
-from deltafin.install.setup import Order, set_up
+from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.verify import verify
 from installing import answer, edit_body, every, flip_in_transit, given_install, install
 
@@ -200,7 +200,7 @@ def test_a_size_that_the_header_contradicts_is_refused(hub, tmp_path):
     with pytest.raises(DeltafinError, match=f"{SHARD} is too long"):
         install()
     hub.serve(support.MINI)  # a failed start pins nothing
-    assert set_up(installing.settings(), Order(meta_only=True)).manifest.revision == hub.commit
+    assert set_up(installing.settings(), SetupOptions(meta_only=True)).manifest.revision == hub.commit
 
 
 def test_a_passing_refusal_does_not_cost_the_tokenizer(hub, root):

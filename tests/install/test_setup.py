@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -14,13 +15,14 @@ import installing
 import support
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.releases import RELEASES
 from deltafin.checkpoint.synthetic import k3_config
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, remove
 from deltafin.install.convert import convert
 from deltafin.install.layers import parse_layers
 from deltafin.install.plan import Sizes
-from deltafin.install.setup import Order, preview, set_up
+from deltafin.install.setup import SetupOptions, preview, set_up
 from deltafin.install.status import read_status
 from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
 
@@ -64,7 +66,7 @@ def test_moonshots_code_is_downloaded_and_never_run(hub, root, tmp_path):
     for name in ("modeling_kimi_linear.py", "configuration_kimi_k3.py"):
         (source / name).write_text(code)
     hub.serve(source)
-    set_up(settings(), Order(meta_only=True))
+    set_up(settings(), SetupOptions(meta_only=True))
     assert (root / "k3-meta" / "modeling_kimi_linear.py").read_text() == code
     assert not (tmp_path / "ran").exists()
 
@@ -79,7 +81,7 @@ def test_sizes_of_the_real_model():
 def test_no_flag_streams_when_full_does_not_fit_and_says_exactly_what_to_free(monkeypatch):
     def choose(free):
         monkeypatch.setattr(filesystem, "free_bytes", lambda path: free)
-        return preview(settings(K3_CACHE_GB=0), Order(keep_free=1_000_000))
+        return preview(settings(K3_CACHE_GB=0), SetupOptions(keep_free=1_000_000))
 
     short = choose(10_000_000)
     lacking = int(re.search(r"does not fit; for that, free .* \(([\d,]+) bytes", short.notes[0])[1].replace(",", ""))
@@ -95,10 +97,12 @@ def test_what_cannot_fit_is_never_started(root):
 def test_a_rerun_keeps_the_mode_and_a_plan_counts_only_what_is_missing(hub, root):
     given_install("stream")
     hub.forget()
-    assert set_up(settings(), Order(keep_free=10**18)).manifest.mode == "stream"
+    assert set_up(settings(), SetupOptions(keep_free=10**18)).manifest.mode == "stream"
     assert hub.seen == []
     install(None, layers=[1, 2])
-    assert preview(settings(), Order("full")).plan.download_bytes == 6 * 24 * expert_files(root)[0].stat().st_size
+    assert (
+        preview(settings(), SetupOptions("full")).plan.download_bytes == 6 * 24 * expert_files(root)[0].stat().st_size
+    )
 
 
 def test_the_spine_comes_first_so_an_interrupted_full_install_streams(hub, root):
@@ -229,7 +233,7 @@ def test_a_moved_install_with_finder_litter_works_and_keeps_its_identity(hub, ro
 
 def test_a_newer_format_is_refused_and_a_newer_pin_downloads_nothing(hub, root, monkeypatch):
     given_install()
-    monkeypatch.setattr("deltafin.install.remote.DEFAULT_PATH", "/moonshotai/Kimi-K3/resolve/later/")
+    monkeypatch.setitem(RELEASES, "k3", replace(RELEASES["k3"], revision="later"))
     install(None)
     assert hub.seen == []
     path = root / "k3-meta" / "manifest.json"
@@ -252,5 +256,5 @@ def test_filesystem_is_found_from_either_systems_mount_table(path, kind):
 
 def test_exfat_gets_a_warning(root, monkeypatch, capsys):
     monkeypatch.setattr(filesystem, "_mount_table", lambda: f"/dev/sdb1 on {root.resolve()} type exfat (rw)")
-    set_up(settings(), Order(meta_only=True))
+    set_up(settings(), SetupOptions(meta_only=True))
     assert "exFAT" in capsys.readouterr().err

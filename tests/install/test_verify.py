@@ -1,9 +1,16 @@
 """A flipped bit gives an error and never other text; --verify names it, and setup fetches only that again."""
 
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 import installing
+import support
 from deltafin.errors import DeltafinError
+from deltafin.install import remove
+from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
 from installing import NO_FLOOR, expert_files, flip_bit, given_install, install, settings, setup_script
@@ -95,3 +102,46 @@ def test_damage_met_while_finishing_a_shard_is_mended_on_the_way(root):
     install()
     installing.assert_holds_checkpoint()
     assert len(expert_files(root)) == 192
+
+
+def test_all_is_well_only_when_every_shard_matched_the_source(tmp_path):
+    given_install()
+    assert verify(settings()).summary().startswith("All is well")
+    remove.remove_experts(settings(), [1, 2, 3])
+    findings = verify(settings())
+    assert 0 < findings.bytes_unmatched < findings.bytes_read and "All is well" not in findings.summary()
+    assert findings.summary().endswith("could not be checked against the source, because 3 shards are not all here.")
+    adopt(settings(DELTAFIN_ROOT=tmp_path / "other"), support.MINI)
+    summary = verify(settings(DELTAFIN_ROOT=tmp_path / "other")).summary()
+    assert summary.endswith(
+        "3.6 MB could not be checked against the source, because 10 shards have no published sha256."
+    )
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
+def test_a_root_that_cannot_be_written_is_verified_and_its_damage_named(root, monkeypatch, code):
+    """Permissions do not bind the superuser, who may be running this, so the two calls that write are refused here."""
+    given_install()
+    real_open = os.open
+
+    def refuse(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    def open_for_reading(path, flags, *arguments, **options):
+        writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) and str(path).startswith(str(root))
+        return (refuse if writes else real_open)(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_for_reading)
+    monkeypatch.setattr(Path, "replace", refuse)
+    assert verify(settings()).summary().startswith("All is well")
+    flip_bit(victim := expert_files(root)[5])
+    findings = verify(settings())
+    assert findings.read_only and [str(victim) in problem for problem in findings.problems] == [True]
+
+
+def test_verify_works_on_a_read_only_mount(small_drive, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_ROOT", str(small_drive("32m") / "k3"))
+    given_install()
+    small_drive("32m,ro")
+    result = setup_script("--verify")
+    assert result.returncode == 0 and result.stdout.startswith("All is well"), result.stderr

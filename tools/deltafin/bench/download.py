@@ -14,7 +14,7 @@ from pathlib import Path
 from deltafin.checkpoint import synthetic
 from deltafin.errors import DeltafinError
 from deltafin.install.manifest import FULL
-from deltafin.install.setup import Order, set_up
+from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.status import install_status
 from deltafin.settings import PACKAGE_DIR, Settings
 
@@ -35,9 +35,9 @@ def measure(settings: Settings, scratch: Path, experts: int = 96) -> dict[str, f
         with _stand_in(folder / "source") as url, contextlib.redirect_stderr(io.StringIO()):
             own = replace(settings, root=folder / "root", spine_dir=None, expert_dirs=())
             own = replace(own, hf_host=url, hf_path="/", hf_offline=False)
-            set_up(own, Order(meta_only=True)).crc32c(b"")  # builds the C library outside the timing
+            set_up(own, SetupOptions(meta_only=True)).crc32c(b"")  # builds the C library outside the timing
             started = time.perf_counter()
-            install = set_up(own, Order(FULL, keep_free=0))
+            install = set_up(own, SetupOptions(FULL, keep_free=0))
             seconds = time.perf_counter() - started
         status = install_status(install)
     finally:

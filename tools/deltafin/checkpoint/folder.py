@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from deltafin.checkpoint import header, layout
+from deltafin.checkpoint import downloads, foreign, header, layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights
@@ -21,8 +21,11 @@ class FolderWeights(Weights):
     """`cache_dir` keeps the reduced headers, so that only the first run parses K3's 497,220 entries."""
 
     def __init__(self, folder: Path, cache_dir: Path | None = None, label: str | None = None) -> None:
+        if not (folder / header.INDEX_NAME).exists():
+            foreign.refuse_gguf_files(folder)
         if not folder.is_dir():
             raise DeltafinError(f"{folder} is not a folder; give the one that holds config.json and the shards.")
+        foreign.refuse_nvfp4_files(folder)
         self.config = ModelConfig.load(folder)
         self.folder = folder
         self.spine = "bf16"
@@ -48,22 +51,36 @@ class FolderWeights(Weights):
 
 def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tuple[list[ShardMap], str]:
     index = folder / header.INDEX_NAME
+    if not index.exists() and (folder / "model.safetensors").exists():
+        raise header.unsupported_layout(f"{folder} has all its tensors in one file")
+    vocabulary = [path.name for path in folder.glob("tiktoken.model")]  # a model can run without one
+    downloads.require_files(config, folder, [header.INDEX_NAME, *vocabulary])
     cache = None
     if cache_dir is not None and _stat(index).st_size >= WORTH_CACHING_BYTES:
         cache = cache_dir / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"
         if cached := _read_cache(cache, folder):
+            downloads.require_files(config, folder, [shard.name for shard in cached[0]])
             return cached
     names = header.text_shards(index)
+    downloads.require_files(config, folder, names)
     identity = _identity(folder, names)
-    shards = []
-    with progress("Reading shard headers", len(names), "shard", delay=1.0, leave=False) as bar:
-        for name in names:
-            shards.append(read_map(config, folder / name))
-            bar.update()
+    shards = _read_maps(config, folder, names)
     header.check_complete(config, shards, folder)
     if cache is not None:
         _write_cache(cache, shards, identity)
     return shards, identity
+
+
+def _read_maps(config: ModelConfig, folder: Path, names: list[str]) -> list[ShardMap]:
+    shards, short = [], []
+    for name in progress("Reading shard headers", len(names), "shard", iterable=names, delay=1.0, leave=False):
+        try:
+            shards.append(read_map(config, folder / name))
+        except header.CutShort:
+            short.append(name)
+    if short:
+        raise downloads.incomplete(config, folder, short, "cut short or unfinished")
+    return shards
 
 
 def read_map(config: ModelConfig, path: Path) -> ShardMap:
@@ -71,7 +88,10 @@ def read_map(config: ModelConfig, path: Path) -> ShardMap:
     try:
         with open(path, "rb") as file:
             length = header.header_length(file.read(header.LENGTH_BYTES), size, path)
-            return header.map_shard(config, path.name, file.read(length), size)
+            shard = header.map_shard(config, path.name, file.read(length), size)
+            if downloads.has_unwritten_parts(config, shard, file.fileno()):
+                raise header.CutShort(f"{path} is still partly zeros; {header.REFETCH}.")
+            return shard
     except OSError as error:
         raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None
 
@@ -80,8 +100,7 @@ def _stat(path: Path) -> os.stat_result:
     try:
         return path.stat()
     except OSError as error:
-        problem = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
-        raise DeltafinError(f"{path} {problem}; download it into that folder.") from None
+        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None
 
 
 def _identity(folder: Path, shard_names: list[str]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from deltafin.errors import DeltafinError
 
 _MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear", None)  # the third is K3's text model, saved by itself
+_NVFP4 = "an NVFP4 build, which is for NVIDIA's engines"
 _GGUF = "a GGUF build, which is for llama.cpp"
 
 
@@ -21,6 +22,13 @@ def refuse_foreign_config(document: dict[str, Any], origin: object) -> None:
         raise _refusal(f"{origin} belongs to Kimi Linear, an earlier model with other layers")
     if model_type not in _MODEL_TYPES:
         raise _refusal(f"{origin} belongs to a model of type {model_type!a:.60}")
+
+
+def refuse_nvfp4_files(folder: Path) -> None:
+    """NVIDIA's quantizer may describe its work in a file of its own, and leave config.json as it was."""
+    with contextlib.suppress(OSError), open(folder / "hf_quant_config.json", "rb") as file:
+        if b"nvfp4" in file.read(1 << 20).lower():
+            raise _refusal(f"{folder} is {_NVFP4}")
 
 
 def refuse_gguf_files(path: Path) -> None:
@@ -49,7 +57,7 @@ def _other_quantization(part: dict[str, Any]) -> str | None:
         return "an MLX build, which is for mlx-lm"
     labels = [method, stored_as, described.get("quant_algo"), described.get("quantized_layers")]
     if "nvfp4" in repr(labels).lower():
-        return "an NVFP4 build, which is for NVIDIA's engines"
+        return _NVFP4
     if method not in (None, "compressed-tensors"):
         return f"a build that was quantized with {method!a:.40}"
     return None

@@ -24,6 +24,10 @@ _SHARD_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,200}\.safetensors")
 _ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
 
 
+class CutShort(DeltafinError):
+    """The shard does not hold all that its header describes."""
+
+
 @dataclass(frozen=True)
 class ShardMap:
     """Offsets count from the start of the file."""
@@ -55,23 +59,36 @@ def text_shards(index_path: Path) -> list[str]:
             raise DeltafinError(f"{index_path} names the shard {name!r:.80}, which is no plain file name; {REFETCH}.")
     if not names:
         raise DeltafinError(f"{index_path} lists no language_model tensors; use a checkpoint in Kimi K3's format.")
+    shard_of_layer: dict[str, str] = {}
+    for tensor, shard in weight_map.items():
+        layer, is_expert, _ = tensor.partition(".block_sparse_moe.experts.")
+        if is_expert and shard_of_layer.setdefault(layer, shard) != shard:
+            raise unsupported_layout(f"{index_path} spreads the experts of {layer!a:.60} over several shards")
     return names
+
+
+def unsupported_layout(finding: str) -> DeltafinError:
+    return DeltafinError(
+        f"{finding}, and that layout is not supported; use the shards as they were released, "
+        "or save them again with an index and one shard for each layer."
+    )
 
 
 def header_length(first_bytes: bytes, file_size: int, shard: object) -> int:
     """The length of the JSON that follows a shard's first LENGTH_BYTES."""
     length = int.from_bytes(first_bytes, "little")
     if len(first_bytes) < LENGTH_BYTES or not 2 <= length <= min(MAX_HEADER_BYTES, file_size - LENGTH_BYTES):
-        raise DeltafinError(f"{shard} is cut short or damaged (its header does not fit in it); {REFETCH}.")
+        raise CutShort(f"{shard} is cut short or damaged (its header does not fit in it); {REFETCH}.")
     return length
 
 
 def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int) -> ShardMap:
     header = _Header(name, parse_json_object(header_json, f"The header of {name}", REFETCH), len(header_json))
     size = header.file_size()
-    if file_size != size:
-        problem = "cut short" if file_size < size else "too long"
-        raise DeltafinError(f"{name} is {problem} ({file_size:,} bytes, not {size:,}); {REFETCH}.")
+    if file_size < size:
+        raise CutShort(f"{name} is cut short ({file_size:,} bytes, not {size:,}); {REFETCH}.")
+    if file_size > size:
+        raise DeltafinError(f"{name} is too long ({file_size:,} bytes, not {size:,}); {REFETCH}.")
     tensors = {}
     for unit in layout.units(config):
         for spec in layout.unit_specs(config, unit):
@@ -153,9 +170,7 @@ class _Header:
             prefix = layout.expert_prefix(layer, expert)
             starts = {self.place(prefix + key, ("U8",), shape)[1] - offset for key, shape, offset in parts}
             if len(starts) != 1:
-                raise DeltafinError(
-                    f"{prefix}* in {self.shard} is not one run of bytes; use a checkpoint in Kimi K3's released format."
-                )
+                raise unsupported_layout(f"{prefix}* in {self.shard} is not one run of bytes")
             offsets.append(starts.pop())
         return offsets
 

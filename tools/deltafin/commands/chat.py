@@ -24,7 +24,7 @@ from deltafin.engine.reply import Reply
 from deltafin.errors import DeltafinError
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, parse_path
-from deltafin.text.conversation import Messages, read_messages, write_messages
+from deltafin.text.conversation import Messages, is_saved_conversation, read_messages, write_messages
 from deltafin.text.tokenizer import Tokenizer
 
 HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D leaves.
@@ -174,7 +174,7 @@ def _path(command: str, argument: str) -> Path:
 
 def _may_replace(path: Path) -> bool:
     try:
-        return path.is_file() and (path.stat().st_size == 0 or read_messages(path) is not None)
+        return path.is_file() and (path.stat().st_size == 0 or is_saved_conversation(path))
     except DeltafinError:
         return False
 

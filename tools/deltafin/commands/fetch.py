@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.layers import parse_layers
     from deltafin.install.manifest import FULL
-    from deltafin.install.setup import Order, set_up
+    from deltafin.install.setup import SetupOptions, set_up
     from deltafin.install.status import install_status
     from deltafin.install.store import require_manifest
 
@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if folder := require_manifest(settings).folder:
         print(f"Nothing to fetch: every expert is read from {folder}.")
         return 0
-    order = Order(FULL if layers is None else None, layers, arguments.min_free_gb)
+    options = SetupOptions(FULL if layers is None else None, layers, arguments.min_free_gb)
     if arguments.dry_run:
-        return show_plan(settings, order)
-    print("\n".join(install_status(set_up(settings, order)).lines()))
+        return show_plan(settings, options)
+    print("\n".join(install_status(set_up(settings, options)).lines()))
     return 0

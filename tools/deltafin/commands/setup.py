@@ -1,4 +1,4 @@
-"""Install Kimi K3 under DELTAFIN_ROOT. Stop it whenever you like: the same command goes on from there.
+"""Install Kimi K3 or K3.1 under DELTAFIN_ROOT. Stop it whenever you like: the same command goes on from there.
 
 With no flag it keeps the mode of an earlier run, or else makes a full install if that fits and a streaming one if not.
 """
@@ -8,12 +8,14 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import say, size
 from deltafin.errors import DeltafinError
 from deltafin.settings import GB, Settings, command_line, parse_gigabytes, parse_path
 
 if TYPE_CHECKING:
-    from deltafin.install.setup import Order
+    from deltafin.install.setup import SetupOptions
+    from deltafin.install.store import Install
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one("--status", action="store_true", help="show what is installed")
     one("--verify", action="store_true", help="read everything again, and name what is damaged")
     one("--remove", metavar="PART", help="free space: experts, experts:LAYERS (such as 1-40), int8 or state")
+    parser.add_argument(
+        "--release",
+        type=str.lower,
+        choices=list(RELEASES),
+        help=f"the model to install (default: the one that is installed, or else {DEFAULT_RELEASE})",
+    )
     parser.add_argument("--meta-only", action="store_true", help="stop after the config, tokenizer, code and headers")
     add_download_arguments(parser)
 
@@ -37,41 +45,40 @@ def add_download_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.adopt import adopt
-    from deltafin.install.setup import Order, set_up
+    from deltafin.install.setup import SetupOptions, set_up
 
-    if (arguments.dry_run or arguments.meta_only) and (arguments.verify or arguments.remove is not None):
-        raise DeltafinError("--dry-run and --meta-only go with installing only; leave them out.")
+    has_install_flag = arguments.dry_run or arguments.meta_only or arguments.release
+    if has_install_flag and (arguments.verify or arguments.remove is not None):
+        raise DeltafinError("--dry-run, --meta-only and --release go with installing only; leave them out.")
     if arguments.status:
         return _show_status(settings)
     if arguments.verify:
         return _verify(settings)
     if arguments.remove is not None:
         return _remove(settings, arguments.remove)
-    order = Order(arguments.mode, keep_free=arguments.min_free_gb, meta_only=arguments.meta_only)
+    options = SetupOptions(
+        arguments.mode, keep_free=arguments.min_free_gb, meta_only=arguments.meta_only, release=arguments.release
+    )
     if arguments.dry_run:
-        return show_plan(settings, order, arguments.folder)
-    if arguments.folder:
-        adopt(settings, arguments.folder)
-    else:
-        set_up(settings, order)
+        return show_plan(settings, options, arguments.folder)
+    install = adopt(settings, arguments.folder, arguments.release) if arguments.folder else set_up(settings, options)
     _show_status(settings)
-    _show_next_steps(settings, arguments.meta_only and not arguments.folder)
+    _show_next_steps(install, arguments.meta_only and not arguments.folder)
     return 0
 
 
-def show_plan(settings: Settings, order: "Order", folder: Path | None = None) -> int:
-    from deltafin.checkpoint.folder import FolderWeights
-    from deltafin.install.adopt import find_snapshot
+def show_plan(settings: Settings, options: "SetupOptions", folder: Path | None = None) -> int:
+    from deltafin.install.adopt import open_folder
     from deltafin.install.manifest import Manifest
     from deltafin.install.setup import preview
 
     manifest = Manifest.load(settings)
-    if folder := folder or (manifest.folder if manifest and order.mode is None else None):
-        weights = FolderWeights(find_snapshot(folder))
+    if folder := folder or (manifest.folder if manifest and options.mode is None else None):
+        weights = open_folder(folder, options.release)
         nbytes = sum(shard.size for shard in weights.shards)
         print(f"Mode: adopted folder\nDownload: 0 B\nRead in place: {size(nbytes)} in {weights.folder}")
         return 0
-    choice = preview(settings, order)
+    choice = preview(settings, options)
     print("\n".join(choice.lines()))
     if choice.plan.shortfalls(with_allowance=False):
         print(f"This does not fit; free {choice.plan.to_free(with_allowance=False)}, or lower --min-free-gb.")
@@ -96,12 +103,17 @@ def _show_status(settings: Settings) -> int:
     return 0
 
 
-def _show_next_steps(settings: Settings, meta_only: bool) -> None:
+def _show_next_steps(install: "Install", meta_only: bool) -> None:
+    from deltafin.install.first_check import suggest_known_answer
+
+    settings = install.settings
     if meta_only:
         print(f"\nFor the weights, run: {command_line('setup')}")
     else:
         print(f"\nTo generate, run: {command_line('run')} --chat")
         print(f"To halve what the spine reads, run once: {command_line('convert')}")
+        if suggestion := suggest_known_answer(install):
+            print(suggestion)
     if not settings.root_is_default:
         print("Put this line in your shell's profile (~/.zshrc or ~/.bashrc):")
         print(f"export DELTAFIN_ROOT={shlex.quote(str(settings.root))}")
@@ -112,11 +124,12 @@ def _verify(settings: Settings) -> int:
 
     findings = verify(settings)
     if not findings.problems:
-        matched = f"{findings.shards_matched} shards match the source's sha256"
-        print(f"All is well: {size(findings.bytes_read)} match their checksums, and {matched}.")
+        print(findings.summary())
         return 0
     print("\n".join(findings.problems))
     fix = "download any shard named above into its folder again, then run" if findings.adopted else "run"
+    if findings.read_only:
+        fix = f"make its drive writable, verify again, then {fix}"
     say(f"error: The install is not intact; {fix} `{command_line('setup')}`, which mends only what is named above.")
     return 1
 

@@ -3,17 +3,18 @@
 import contextlib
 import hashlib
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from deltafin.checkpoint import downloads
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.header import REFETCH, ShardMap
 from deltafin.checkpoint.layout import expert_bytes
+from deltafin.checkpoint.releases import require_release
 from deltafin.checkpoint.weights import Span
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
@@ -29,9 +30,15 @@ from deltafin.settings import Settings, command_line
 from deltafin.storage.reader import Reader
 
 
-def adopt(settings: Settings, folder: Path, same_weights: bool = False) -> Install:
+def open_folder(folder: Path, release: str | None = None) -> FolderWeights:
+    source = FolderWeights(downloads.find_snapshot(folder))
+    require_release(release, source.config.release, source.folder, "leave --release out, or give --from another folder")
+    return source
+
+
+def adopt(settings: Settings, folder: Path, release: str | None = None, same_weights: bool = False) -> Install:
     """Make `folder` the install. With `same_weights`, refuse a shard that differs from when it was first adopted."""
-    source = FolderWeights(find_snapshot(folder))
+    source = open_folder(folder, release)
     if settings.meta_dir.resolve().is_relative_to(source.folder.resolve()):
         raise DeltafinError(f"{source.folder} is never written to; set DELTAFIN_ROOT to a folder outside it.")
     if settings.expert_dirs:
@@ -44,7 +51,7 @@ def adopt(settings: Settings, folder: Path, same_weights: bool = False) -> Insta
                 f"{settings.root} holds a downloaded install already; set DELTAFIN_ROOT to another folder for --from."
             )
         manifest = Manifest(FOLDER, folder=source.folder, spine_dir=old.spine_dir, former_dirs=old.former_dirs)
-        manifest.revision = source.folder.name if re.fullmatch(r"[0-9a-f]{40}", source.folder.name) else None
+        manifest.revision = downloads.revision(source.folder)
         sums = _record_shards(settings, manifest, source, same_weights)
         _copy_small_files(settings, manifest, source.folder)
         manifest.checkpoint = records.digest([manifest.files["config.json"], sums])
@@ -57,19 +64,6 @@ def adopt(settings: Settings, folder: Path, same_weights: bool = False) -> Insta
         return install
 
 
-def find_snapshot(folder: Path) -> Path:
-    """`folder` itself or, given a model's folder in the Hugging Face cache, its current snapshot."""
-    if (folder / "config.json").exists():
-        return folder
-    snapshots = [name for name in filesystem.names_in(folder / "snapshots") if not name.startswith(".")]
-    with contextlib.suppress(OSError, ValueError):
-        main = (folder / "refs" / "main").read_text().strip()
-        snapshots = [main] if main in snapshots else snapshots
-    if len(snapshots) > 1:
-        raise DeltafinError(f"{folder} holds several revisions; give one of the folders in {folder / 'snapshots'}.")
-    return folder / "snapshots" / snapshots[0] if snapshots else folder
-
-
 def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights, same_weights: bool) -> list[str]:
     """Write each shard's checksums and the layout, and return a digest of each shard's checksums."""
     (settings.meta_dir / "shards").mkdir(exist_ok=True)
@@ -78,7 +72,7 @@ def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights
     with progress("Recording checksums", sum(shard.size for shard in source.shards)) as bar:
         for shard in source.shards:
             path, record_path = source.folder / shard.name, settings.meta_dir / sums_name(shard.name)
-            sha256, stamp, record = _published_sha256(path), _stamp(path), {}
+            sha256, stamp, record = downloads.published_sha256(path), _stamp(path), {}
             with contextlib.suppress(DeltafinError):
                 record = records.read_record(record_path, "")
             if record.get("stamp") == stamp and record["sha256"] == sha256:
@@ -130,16 +124,8 @@ def _read_sums(
     }
 
 
-def _published_sha256(path: Path) -> str | None:
-    """The cache names a blob by its sha256, and `hf download --local-dir` notes it beside the files."""
-    names = [os.path.basename(os.readlink(path))] if path.is_symlink() else []
-    with contextlib.suppress(OSError, ValueError):
-        names += (path.parent / ".cache/huggingface/download" / f"{path.name}.metadata").read_text().split()[1:2]
-    return next((name for name in names if re.fullmatch(r"[0-9a-f]{64}", name)), None)
-
-
 def _stamp(path: Path) -> list[Any]:
-    """Equal for a shard that has only moved, so that it need not be read again."""
+    """The size, the time and a sample. Moving a shard changes none of them, so it need not be read again."""
     stat = path.stat()
     with open(path, "rb") as file:
         offset, length = shards.sample_run(stat.st_size)

@@ -1,12 +1,14 @@
 """Fetching all but the weights, where it is not intact: config, tokenizer, Moonshot's code and shard headers."""
 
+import contextlib
 import hashlib
 import io
 import threading
 from collections.abc import Iterator
 
-from deltafin.checkpoint import header
+from deltafin.checkpoint import foreign, header
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.downloads import LFS_POINTER_START, MAX_LFS_POINTER_BYTES
 from deltafin.checkpoint.header import ShardMap
 from deltafin.console import progress, say, warn
 from deltafin.errors import DeltafinError
@@ -33,6 +35,11 @@ def fetch_small(remote: Remote, name: str, sha256: str | None = None, most_bytes
         body = io.BytesIO()
         with progress(name, file.size, delay=1.0, leave=False) as bar:
             remote.client.download(name, body, most_bytes, _NEVER, bar.update)
+        if body.getbuffer()[: len(LFS_POINTER_START)] == LFS_POINTER_START:
+            raise DeltafinError(
+                f"{remote.address} serves a git-lfs pointer in place of {name}; run `git lfs pull` in the folder that "
+                "it serves or, on a Hub, write /resolve/ and not /raw/ in K3_HF_PATH."
+            )
         if (sha256 or file.sha256) in (None, hashlib.sha256(body.getbuffer()).hexdigest()):
             return body.getvalue()
     if sha256:
@@ -41,8 +48,20 @@ def fetch_small(remote: Remote, name: str, sha256: str | None = None, most_bytes
 
 
 def peek_config(remote: Remote) -> ModelConfig:
-    """For a plan that writes nothing."""
-    return _parse_config(remote, fetch_small(remote, "config.json"))
+    """Fetch the config without storing it, for a dry run."""
+    with _recognising_gguf(remote):
+        return _parse_config(remote, fetch_small(remote, "config.json"))
+
+
+@contextlib.contextmanager
+def _recognising_gguf(remote: Remote) -> Iterator[None]:
+    """If the source lacks one of K3's files because it is a GGUF repository, say that instead."""
+    try:
+        yield
+    except Unavailable as refusal:
+        if refusal.status == 404:
+            foreign.refuse_gguf_address(str(remote.address))
+        raise
 
 
 def _parse_config(remote: Remote, data: bytes) -> ModelConfig:
@@ -63,8 +82,9 @@ class Metadata:
         manifest = self._manifest
         if manifest.checkpoint is None:
             before = manifest.host, manifest.path, manifest.revision
-            self._remote.pin(_NEVER)
-            if before != (manifest.host, manifest.path, manifest.revision):  # no weights depend on it yet
+            with _recognising_gguf(self._remote):
+                self._remote.pin(_NEVER)
+            if before != (manifest.host, manifest.path, manifest.revision):  # a new source: start afresh
                 for name in SMALL_FILES:
                     (self._folder / name).unlink(missing_ok=True)
                 manifest.files, manifest.shards = {}, {}
@@ -77,7 +97,8 @@ class Metadata:
 
     def fetch_others(self, config: ModelConfig) -> None:
         manifest, is_new = self._manifest, self._manifest.checkpoint is None
-        self._fetch_small_files(is_new)
+        with _recognising_gguf(self._remote):
+            self._fetch_small_files(config, is_new)
         names = header.text_shards(self._folder / header.INDEX_NAME) if is_new else list(manifest.shards)
         maps = self.fetch_rests(config, [name for name in names if not self._is_intact(rest_name(name))])
         if is_new or not self._is_intact(LAYOUT_NAME):
@@ -105,11 +126,12 @@ class Metadata:
                         bar.update()
         return maps
 
-    def _fetch_small_files(self, is_new: bool) -> None:
+    def _fetch_small_files(self, config: ModelConfig, is_new: bool) -> None:
+        unused = CODE_FILES if config.indexer else ()  # Moonshot has published no layer with an indexer
         absent = []
-        for name in (*SMALL_FILES, header.INDEX_NAME):
+        for name in (header.INDEX_NAME, *SMALL_FILES):
             sha256 = self._manifest.files.get(name)
-            if (is_new or sha256) and not self._is_intact(name):
+            if (sha256 or (is_new and name not in unused)) and not self._is_intact(name):
                 most_bytes = header.MAX_INDEX_BYTES if name == header.INDEX_NAME else _MAX_FILE_BYTES
                 try:
                     self._store(name, fetch_small(self._remote, name, sha256, most_bytes))
@@ -144,6 +166,8 @@ class Metadata:
         file = self._remote.describe(name, cancel)
         if file.size is None or file.size <= header.LENGTH_BYTES:
             raise DeltafinError(f"{self._remote.address} gives no usable size for {name}; use another source.")
+        if file.size <= MAX_LFS_POINTER_BYTES:
+            fetch_small(self._remote, name)  # refuses it if it is a git-lfs pointer
         return ShardRecord(file.size, file.sha256, file.etag, self._remote.sample(name, file.size, cancel))
 
     def _fetch_header(self, config: ModelConfig, name: str, size: int, slot: Slot) -> tuple[bytes, ShardMap]:
@@ -158,7 +182,7 @@ class Metadata:
             return fetch()
         except (GaveUp, RangesIgnored):
             raise
-        except DeltafinError:  # a header that makes no sense may only have arrived wrong
+        except DeltafinError:  # try once more, since the header may have been damaged on its way
             return fetch()
 
     def _stored_map(self, config: ModelConfig, name: str) -> ShardMap:

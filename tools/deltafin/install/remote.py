@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
@@ -18,25 +19,29 @@ from deltafin.install import filesystem, shards
 from deltafin.install.manifest import Manifest
 from deltafin.settings import Settings
 
-REVISION = "c5d1dd4c428bd1ce8b88c5044f3b6ccde9e3b721"  # of new installs only: an existing one keeps its own
-DEFAULT_PATH = f"/moonshotai/Kimi-K3/resolve/{REVISION}/"
 WHOLE_FOLDER = "whole-shards"
 
 
-def source_address(settings: Settings, manifest: Manifest) -> Address:
-    """Each part from the settings, or else as recorded, or else Moonshot's repository."""
+def source_address(settings: Settings, manifest: Manifest, release: str | None = None) -> Address:
+    """Each part from the settings, or else as recorded, or else Moonshot's repository.
+
+    `release` outranks the recorded path only while the metadata is unfinished, when no weights depend on that path.
+    """
     variable = "K3_HF_HOST" if settings.hf_host else "HF_ENDPOINT"
     address = Address.parse(settings.hf_host or settings.hf_endpoint or manifest.host or HUB, "/", variable)
     if settings.hf_path is None and (whole := re.fullmatch(r"(\w+://[^/]+)(/.*/resolve/.+)", address.host)):
         return replace(address, host=whole[1], path=clean_path(whole[2]))
-    return replace(address, path=clean_path(settings.hf_path or manifest.path or DEFAULT_PATH))
+    recorded = manifest.path if manifest.checkpoint or release is None else None
+    return replace(address, path=clean_path(settings.hf_path or recorded or RELEASES[release or DEFAULT_RELEASE].path))
 
 
 class Remote:
     """Opens no connection until it is asked for something. Every method may be called from any thread."""
 
-    def __init__(self, settings: Settings, manifest: Manifest, outage_s: float = math.inf) -> None:
-        self.address = source_address(settings, manifest)
+    def __init__(
+        self, settings: Settings, manifest: Manifest, outage_s: float = math.inf, release: str | None = None
+    ) -> None:
+        self.address = source_address(settings, manifest, release)
         self.whole_keep_free: int | None = None  # if set, whole shards may be fetched from a server without ranges
         self.ignores_ranges = False
         self._settings = settings
@@ -76,7 +81,7 @@ class Remote:
                 self._client, manifest.pinned_path = pinned, pinned_path
 
     def describe(self, name: str, cancel: threading.Event) -> RemoteFile:
-        """For a file that is not recorded yet, where only the commit can show a change."""
+        """Describe a file that has no recorded hash yet, and refuse it if it comes from another commit."""
         file = self.client.describe(name, cancel)
         if file.commit and self._manifest.revision not in (None, file.commit):
             raise self.client.changed(name)

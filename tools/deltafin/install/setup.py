@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.releases import require_release
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, locks, spine, volumes
@@ -17,7 +18,7 @@ from deltafin.install.manifest import FOLDER, FULL, STREAM, Manifest
 from deltafin.install.metadata import Metadata, peek_config
 from deltafin.install.move import misplaced, move_into_place
 from deltafin.install.plan import Plan, make_plan
-from deltafin.install.remote import Remote
+from deltafin.install.remote import Remote, source_address
 from deltafin.install.store import Install
 from deltafin.settings import GB, Settings, command_line
 
@@ -25,13 +26,14 @@ DEFAULT_KEEP_FREE = 100 * GB
 
 
 @dataclass(frozen=True)
-class Order:
+class SetupOptions:
     """What the user asked for."""
 
     mode: str | None = None  # None: as recorded, or else by the free space
     layers: Collection[int] | None = None  # only the experts of these, in an install that stays streaming
     keep_free: int = DEFAULT_KEEP_FREE
     meta_only: bool = False
+    release: str | None = None  # None: as installed, or else the default
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Choice:
             self.plan.require_fit("those layers" if self.layers else "a streaming install", "choose another drive, ")
 
 
-def preview(settings: Settings, order: Order) -> Choice:
+def preview(settings: Settings, options: SetupOptions) -> Choice:
     """The plan, with nothing written and at most config.json downloaded."""
     manifest = Manifest.load(settings) or Manifest()
     _refuse_adopted(manifest)
@@ -62,30 +64,33 @@ def preview(settings: Settings, order: Order) -> Choice:
     if manifest.checkpoint:
         drives.check()
         install = Install(settings, manifest, drives)
-        return _choose(settings, order, manifest, install.config, drives, install)
+        _require_release(settings, options, manifest, install.config)
+        return _choose(settings, options, manifest, install.config, drives, install)
     volumes.refuse_unmounted_root(settings)
-    with contextlib.closing(Remote(settings, Manifest())) as remote:
-        return _choose(settings, order, manifest, peek_config(remote), drives, None)
+    with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
+        config = peek_config(remote)
+    _require_release(settings, options, manifest, config)
+    return _choose(settings, options, manifest, config, drives, None)
 
 
-def set_up(settings: Settings, order: Order) -> Install:
+def set_up(settings: Settings, options: SetupOptions) -> Install:
     manifest = Manifest.load(settings)
-    if manifest and manifest.folder and order.mode is None and order.layers is None:
-        return _refresh_adopted(settings, manifest)
+    if manifest and manifest.folder and options.mode is None and options.layers is None:
+        return _refresh_adopted(settings, manifest, options.release)
     _refuse_adopted(manifest or Manifest())
     filesystem.prepare_root(settings)
     with locks.working_on(settings, locks.DOWNLOAD):
         manifest = Manifest.load(settings) or Manifest()
         _refuse_adopted(manifest)
-        with contextlib.closing(Remote(settings, manifest)) as remote:
-            install = _install_metadata(settings, order, manifest, remote)
-            if not order.meta_only:
+        with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
+            install = _install_metadata(settings, options, manifest, remote)
+            if not options.meta_only:
                 with install.drives.watching():
-                    _install_weights(install, order, remote)
+                    _install_weights(install, options, remote)
             return install
 
 
-def _install_metadata(settings: Settings, order: Order, manifest: Manifest, remote: Remote) -> Install:
+def _install_metadata(settings: Settings, options: SetupOptions, manifest: Manifest, remote: Remote) -> Install:
     drives = Drives.wanted(settings, manifest)
     if manifest.checkpoint:
         drives.check()
@@ -93,14 +98,15 @@ def _install_metadata(settings: Settings, order: Order, manifest: Manifest, remo
             warn(f"this install keeps the revision it began with, from {manifest.path}; another needs its own root.")
     metadata = Metadata(settings, manifest, remote)
     config = metadata.fetch_config()
-    if not order.meta_only and order.layers is None and (order.mode or manifest.mode) != STREAM:
-        fits = not make_plan(settings, config, drives, None, config.moe_layers, order.keep_free).shortfalls(True)
-        remote.whole_keep_free = order.keep_free if fits or manifest.checkpoint else None
+    _require_release(settings, options, manifest, config)
+    if not options.meta_only and options.layers is None and (options.mode or manifest.mode) != STREAM:
+        fits = not make_plan(settings, config, drives, None, config.moe_layers, options.keep_free).shortfalls(True)
+        remote.whole_keep_free = options.keep_free if fits or manifest.checkpoint else None
     metadata.fetch_others(config)
     return Install(settings, manifest, drives.claim(settings, manifest))
 
 
-def _install_weights(install: Install, order: Order, remote: Remote) -> None:
+def _install_weights(install: Install, options: SetupOptions, remote: Remote) -> None:
     settings, manifest = install.settings, install.manifest
     install.bf16.tidy()
     for layer in install.config.moe_layers:
@@ -108,13 +114,13 @@ def _install_weights(install: Install, order: Order, remote: Remote) -> None:
     if manifest.former_dirs or misplaced(install):
         with locks.working_on(settings, locks.CONVERT):
             move_into_place(install)
-    choice = _choose(settings, order, manifest, install.config, install.drives, install)
+    choice = _choose(settings, options, manifest, install.config, install.drives, install)
     if choice.plan.download_bytes:
         say("\n".join(choice.lines()))
     choice.require_fit()
     manifest.mode = choice.mode
     manifest.save(settings)
-    Download(install, remote, order.keep_free).run(choice.layers, choice.plan.download_bytes)
+    Download(install, remote, options.keep_free).run(choice.layers, choice.plan.download_bytes)
     if remote.was_used and (remote.address.host, remote.address.path) != (manifest.host, manifest.path):
         manifest.host, manifest.path, manifest.pinned_path = remote.address.host, remote.address.path, None
         manifest.save(settings)
@@ -122,17 +128,22 @@ def _install_weights(install: Install, order: Order, remote: Remote) -> None:
 
 
 def _choose(
-    settings: Settings, order: Order, manifest: Manifest, config: ModelConfig, drives: Drives, install: Install | None
+    settings: Settings,
+    options: SetupOptions,
+    manifest: Manifest,
+    config: ModelConfig,
+    drives: Drives,
+    install: Install | None,
 ) -> Choice:
     def choice(mode: str, layers: list[int], *notes: str) -> Choice:
-        plan = make_plan(settings, config, drives, install, layers, order.keep_free)
+        plan = make_plan(settings, config, drives, install, layers, options.keep_free)
         if plan.shortfalls(True) and not plan.shortfalls(False):
             notes += (f"To have room for the int8 spine and a working cache as well, free {plan.to_free(True)}.",)
         return Choice(mode, layers, plan, list(notes))
 
-    if order.layers is not None:
-        return choice(manifest.mode or STREAM, choose_layers(config, order.layers))
-    mode = order.mode or manifest.mode
+    if options.layers is not None:
+        return choice(manifest.mode or STREAM, choose_layers(config, options.layers))
+    mode = options.mode or manifest.mode
     if mode == STREAM:
         return choice(STREAM, [])
     full = choice(FULL, list(config.moe_layers))
@@ -153,16 +164,25 @@ def _mend_int8(install: Install) -> None:
             convert_units(install, spoiled())
 
 
-def _refresh_adopted(settings: Settings, manifest: Manifest) -> Install:
+def _refresh_adopted(settings: Settings, manifest: Manifest, release: str | None) -> Install:
     assert manifest.folder is not None
     if not (manifest.folder / "config.json").exists():
         raise DeltafinError(
             f"The volume with {manifest.folder} is not there, and nothing is downloaded in its place; reconnect it, "
             f"or give its new place to `{command_line('setup')} --from`."
         )
-    install = adopt(settings, manifest.folder, same_weights=True)
+    install = adopt(settings, manifest.folder, release, same_weights=True)
     _mend_int8(install)
     return install
+
+
+def _require_release(settings: Settings, options: SetupOptions, manifest: Manifest, config: ModelConfig) -> None:
+    if manifest.checkpoint:
+        fix = "set DELTAFIN_ROOT to another folder to have both, or leave --release out to go on with this one"
+        require_release(options.release, config.release, settings.root, fix)
+    else:
+        fix = "leave --release out, or unset K3_HF_PATH"
+        require_release(options.release, config.release, source_address(settings, manifest, options.release), fix)
 
 
 def _refuse_adopted(manifest: Manifest) -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from deltafin.checkpoint.downloads import find_snapshot
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import warn
@@ -19,7 +20,7 @@ def open_weights(settings: Settings, model_dir: Path | None = None, demo: bool =
             warn("K3_SPINE=int8 is ignored, since the demo has only a bf16 spine.")
         return FolderWeights(PACKAGE_DIR / "demo", label=DEMO_LABEL)
     if model_dir is not None:
-        folder = parse_path(str(model_dir))
+        folder = find_snapshot(parse_path(str(model_dir)))
         if settings.spine != "int8":
             return FolderWeights(folder, cache_dir=settings.meta_dir / "folders")
         _require_adopted(settings, folder)
@@ -36,7 +37,7 @@ def _require_adopted(settings: Settings, folder: Path) -> None:
 
 
 def _open_installed(settings: Settings) -> Weights:
-    # Late, since a folder and the demo need no HTTP client.
+    # Imported here, so that running a folder or the demo does not load the HTTP client.
     from deltafin.install.store import open_install
     from deltafin.install.weights import InstalledWeights
 

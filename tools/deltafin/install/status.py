@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.releases import RELEASES
 from deltafin.console import size
 from deltafin.install import experts, filesystem, spine
 from deltafin.install.manifest import FOLDER, FULL, STREAM
@@ -57,6 +58,7 @@ class Status:
         cached = f", of which {size(self.cached_bytes)} is cache" if self.cached_bytes else ""
         rows = {
             "root": str(self.root),
+            "model": RELEASES[self.config.release].title,
             "mode": f"{_MODES[self.mode]}, {'complete' if self.complete else 'incomplete'}",
             "source": self.source,
             "revision": self.revision or "not given by the source",

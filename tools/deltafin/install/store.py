@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from deltafin.checkpoint import layout
+from deltafin.checkpoint import downloads, layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Span, StoredTensor
@@ -60,10 +60,10 @@ def require_manifest(settings: Settings) -> Manifest:
 
 
 @contextlib.contextmanager
-def locked_install(settings: Settings, *jobs: str) -> Iterator["Install"]:
+def locked_install(settings: Settings, *jobs: str, reading: bool = False) -> Iterator["Install"]:
     """The install as it is once the jobs' locks are held."""
     require_manifest(settings)
-    with locks.working_on(settings, *jobs):
+    with locks.working_on(settings, *jobs, reading=reading):
         install = open_install(settings)
         if install is None:
             raise DeltafinError(f"The install in {settings.root} has barely begun; {rerun_setup()} first.")
@@ -140,7 +140,7 @@ class Install:
 
     def parts(self, shard: ShardMap) -> list[Part]:
         for layer in shard.experts:
-            self.count_experts(layer)  # lists it afresh
+            self.count_experts(layer)  # refreshes the listing that locate_expert uses
         units = {unit for unit, _ in shards.spine_tensors(self.config, shard, Path())}
         stored = {tensor.spec.name: tensor for unit in units for tensor in self.bf16_tensors(unit) or []}
         rest = self._rest_spans(shard, shards.rest_runs(self.config, shard))
@@ -163,16 +163,15 @@ class AdoptedInstall(Install):
         self._sums: dict[str, dict[str, Any]] = {}
 
     def check_folder(self) -> None:
-        absent = [name for name in self.manifest.shards if not (self.folder / name).exists()]
-        if len(absent) == len(self.manifest.shards):
+        adopted = self.manifest.shards
+        if not any((self.folder / name).exists() for name in adopted):
             raise DeltafinError(
                 f"The volume with {self.folder} is not there; reconnect it, or, if the folder has moved, "
                 f"run `{command_line('setup')} --from` with its new place."
             )
-        for name, record in self.manifest.shards.items():
-            if name in absent or (self.folder / name).stat().st_size != record.size:
-                problem = "is missing" if name in absent else "has changed its size"
-                raise DeltafinError(f"{self.folder / name} {problem}; download it into that folder again.")
+        downloads.require_files(self.config, self.folder, adopted)
+        if resized := [name for name in adopted if (self.folder / name).stat().st_size != adopted[name].size]:
+            raise downloads.incomplete(self.config, self.folder, resized, "of another size than when adopted")
 
     def sums(self, shard: str) -> dict[str, Any]:
         if shard not in self._sums:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Span
-from deltafin.console import progress
+from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, locks, records, spine
 from deltafin.install.manifest import FULL
@@ -25,15 +25,36 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     bytes_read: int = 0
     shards_matched: int = 0  # against the source's sha256
+    shards_without_sha256: int = 0
+    shards_in_part: int = 0  # not all here, as in a streaming install, so their sha256 cannot be computed
+    bytes_unmatched: int = 0  # of those two kinds of shard: checked only against the install's own checksums
     adopted: bool = False
+    read_only: bool = False  # damaged files could not be set aside
+
+    def summary(self) -> str:
+        """For an install with no problems."""
+        checked = f"{size(self.bytes_read)} match their checksums"
+        matched = f"{self.shards_matched} shards match the source's sha256"
+        causes = {"have no published sha256": self.shards_without_sha256, "are not all here": self.shards_in_part}
+        if not any(causes.values()):
+            return f"All is well: {checked}, and {matched}."
+        because = " and ".join(f"{count} shards {cause}" for cause, count in causes.items() if count)
+        return (
+            f"Nothing has changed since it was stored: {checked}, and {matched}. "
+            f"{size(self.bytes_unmatched)} could not be checked against the source, because {because}."
+        )
 
 
 def seal(parts: list[Part]) -> str:
+    """A digest of the parts' checksums. While it stays the same, a shard need not be hashed again."""
     return records.digest([part.span and part.span.crc32c for part in parts])
 
 
 def set_aside(install: Install, path: Path) -> None:
-    """Metadata needs no mark, since setup always hashes it, and an adopted folder is never written to."""
+    """Rename a damaged spine file or expert, so that it counts as missing.
+
+    Other files are left as they are: setup always hashes the metadata, and an adopted folder is never written to.
+    """
     with contextlib.suppress(FileNotFoundError):
         if path.parent in install.bf16.folders + install.int8.folders:
             path.replace(path.with_name(path.name + spine.DAMAGED))
@@ -42,7 +63,7 @@ def set_aside(install: Install, path: Path) -> None:
 
 
 def verify(settings: Settings) -> Findings:
-    with locked_install(settings, locks.DOWNLOAD, locks.CONVERT) as install:
+    with locked_install(settings, locks.DOWNLOAD, locks.CONVERT, reading=True) as install:
         return _Verification(install).run()
 
 
@@ -69,9 +90,14 @@ class _Verification:
                 self._check_shard(shard)
             for unit in install.units:
                 self._check_spine_files(unit)
-        install.drives.check()  # a drive that has gone is not a drive full of damage
+        install.drives.check()  # if a drive has gone, say that, and do not mark its files as damaged
         for path in self._damaged:
-            set_aside(install, path)
+            try:
+                set_aside(install, path)
+            except OSError as error:
+                if error.errno not in locks.READ_ONLY:
+                    raise
+                self._findings.read_only = True
         return self._findings
 
     def _report_absent(self) -> None:
@@ -101,7 +127,12 @@ class _Verification:
                     if part.span.path.stat().st_size != part.length:
                         self._report_damage(part.span.path, "has the wrong size")
         spans = [part.span for part in parts if part.span]
-        sha256 = self._read(spans, hashing=record.sha256 is not None and len(spans) == len(parts))
+        can_match = record.sha256 is not None and len(spans) == len(parts)
+        if not can_match:
+            self._findings.shards_without_sha256 += record.sha256 is None
+            self._findings.shards_in_part += record.sha256 is not None
+            self._findings.bytes_unmatched += sum(span.length for span in spans)
+        sha256 = self._read(spans, hashing=can_match)
         rest_is_suspect = any(str(spans[0].path) in problem for problem in self._findings.problems)
         if sha256 is not None and not rest_is_suspect:
             record.failed = sha256 != record.sha256

@@ -9,7 +9,10 @@ from deltafin.errors import DeltafinError
 
 MAX_TEXT_BYTES = 256 << 20
 
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
+_SAMPLE_BYTES = 4096
+_CONTROLS = frozenset(range(0x20)) - frozenset(b"\a\b\t\n\v\f\r\x1b")  # those that not even a terminal's log has
+_MARKS = (  # UTF-32 before UTF-16, since its little-endian mark starts with that one's
+    (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -40,23 +43,40 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def _decode(data: bytearray, name: str) -> str:
-    encoding = _encoding(data)
+    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    encoding = marked or _wide_encoding(bytes(data[:_SAMPLE_BYTES]), len(data)) or "utf-8"
+    doubt = "" if marked or len(data) % 2 else ", and may be UTF-16 without a byte order mark"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
-        raise DeltafinError(f"{name} is not {encoding.upper()} text (see line {line}); save it as UTF-8.") from None
-    if "\0" in text:
-        raise DeltafinError(f"{name} is not text (it has NUL characters); save it as plain UTF-8 text.")
+        cause = f"is not {encoding.upper()} text (see line {line}){doubt if encoding == 'utf-8' else ''}"
+        raise DeltafinError(f"{name} {cause}; save it as UTF-8.") from None
+    start = text[:_SAMPLE_BYTES]
+    if "\0" in text or sum(ord(character) in _CONTROLS for character in start) > len(start) / 4:
+        raise DeltafinError(f"{name} is not text (it has control characters){doubt}; save it as plain UTF-8 text.")
     return text
 
 
-def _encoding(data: bytearray) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: the zero halves of its ASCII characters all fall on one side.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(len(data[:4096]) // 8, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _wide_encoding(sample: bytes, total_bytes: int) -> str | None:
+    """UTF-16 or UTF-32 without a mark, known by the high bytes of its characters, which no UTF-8 text has so often."""
+    if not sample or total_bytes % 2:
+        return None
+    if total_bytes % 4 == 0:
+        for encoding, top, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
+            if not any(sample[top::4]) and max(sample[plane::4]) <= 2:
+                return encoding
+    little, big = _high_bytes(sample[1::2]), _high_bytes(sample[0::2])
+    if little == big or max(little, big) <= len(sample) / 2 / 3:
+        return None
+    return "utf-16-le" if little > big else "utf-16-be"
+
+
+def _high_bytes(side: bytes) -> int:
+    """How many of these bytes would be the high byte of ASCII, or of one other alphabet, in UTF-16.
+
+    For Greek, Cyrillic, Hebrew, Arabic or Thai that byte is a control character. For the Indian scripts it is a tab
+    or a line end, and for kana the digit 0, so those count only if a zero byte shows that the file is not UTF-8.
+    """
+    alphabets = [*range(1, 0x20), 0x30] if 0 in side else _CONTROLS
+    return side.count(0) + max(side.count(byte) for byte in alphabets)

@@ -1,0 +1,138 @@
+"""What download tools leave in a folder: where the files came from, and the signs that they are not all there."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.header import ShardMap
+from deltafin.checkpoint.releases import RELEASES
+from deltafin.errors import DeltafinError
+
+LFS_POINTER_START = b"version https://git-lfs."
+MAX_LFS_POINTER_BYTES = 1024
+# aria2, axel and lftp give a file its full size at once, and keep one of these beside it until they have filled it.
+_PROGRESS_ENDINGS = (".aria2", ".st", ".lftp-pget-status")
+# Browsers and torrent clients write under such a name, and rename the file at the end.
+_PARTIAL_ENDINGS = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".!qB")
+_NOTES_FOLDER = ".cache/huggingface/download"  # `hf download --local-dir` notes each file's commit and hash here
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_MOST_NAMED = 12
+
+
+def find_snapshot(folder: Path) -> Path:
+    """`folder` itself or, given a model's folder in the Hugging Face cache, its current snapshot."""
+    if (folder / "config.json").exists():
+        return folder
+    snapshots = [path.name for path in folder.glob("snapshots/[!.]*")]
+    with contextlib.suppress(OSError, ValueError):
+        main = (folder / "refs" / "main").read_text().strip()
+        snapshots = [main] if main in snapshots else snapshots
+    if len(snapshots) > 1:
+        raise DeltafinError(f"{folder} holds several revisions; give one of the folders in {folder / 'snapshots'}.")
+    return folder / "snapshots" / snapshots[0] if snapshots else folder
+
+
+def cached_repository(folder: Path) -> str | None:
+    """`org/name`, if the folder is a snapshot in the Hugging Face cache."""
+    found = re.fullmatch(r"models--([\w.-]+?)--([\w.-]+)", folder.parent.parent.name)
+    return f"{found[1]}/{found[2]}" if found and folder.parent.name == "snapshots" else None
+
+
+def revision(folder: Path) -> str | None:
+    return _first_hash([folder.name, *_notes(folder / "config.json")[:1]], digits=40)
+
+
+def published_sha256(path: Path) -> str | None:
+    """The cache names a blob by its sha256, and `hf download --local-dir` notes it beside the files."""
+    blob = [os.path.basename(os.readlink(path))] if path.is_symlink() else []
+    return _first_hash(blob + _notes(path)[1:2], digits=64)
+
+
+def require_files(config: ModelConfig, folder: Path, names: Collection[str]) -> None:
+    """Refuse unless every one of `names` is there, as far as can be told without reading weights."""
+    beside = set(os.listdir(folder))
+    sizes = {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
+    for name in names:
+        endings = _PROGRESS_ENDINGS if sizes.get(name) else _PROGRESS_ENDINGS + _PARTIAL_ENDINGS
+        if sign := next((name + ending for ending in endings if name + ending in beside), None):
+            raise DeltafinError(
+                f"The download in {folder} is unfinished, as {sign} shows; let it finish, "
+                "or run the same download command again."
+            )
+    small = [name for name, size in sizes.items() if size <= MAX_LFS_POINTER_BYTES]
+    if pointers := [name for name in small if (folder / name).read_bytes().startswith(LFS_POINTER_START)]:
+        raise DeltafinError(
+            f"{folder} holds git-lfs pointers in place of {_listed(pointers)}; install git-lfs, then run "
+            f"`cd {shlex.quote(str(folder))} && git lfs install --local && git lfs pull`."
+        )
+    if missing := [name for name in names if name not in sizes]:
+        raise incomplete(config, folder, missing, "missing")
+
+
+def incomplete(config: ModelConfig, folder: Path, names: Sequence[str], state: str) -> DeltafinError:
+    """The error that names every file in `state`, with a command that fetches them."""
+    cached, release = cached_repository(folder), RELEASES[config.release]
+    words = ["hf", "download", cached or release.repository]
+    if state != "missing":
+        words += [*names, "--force-download"]
+    elif len(names) <= _MOST_NAMED:  # with no names, it fetches whatever is missing
+        words += names
+    words += ["--revision", revision(folder) or release.revision]
+    words += ["--cache-dir", str(folder.parents[2])] if cached else ["--local-dir", str(folder)]
+    doubt = "" if cached else " (change the repository and the revision if the other files came from elsewhere)"
+    return DeltafinError(
+        f"In {folder}, {_listed(names)} {'is' if len(names) == 1 else 'are'} {state}; run `{shlex.join(words)}`{doubt}."
+    )
+
+
+def has_unwritten_parts(config: ModelConfig, shard: ShardMap, descriptor: int) -> bool:
+    """Whether a shard of the right size is still partly zeros, judged by the ends of a few matrices and experts.
+
+    One end of zeros is let pass, since an edited model may have had a matrix or an expert switched off.
+    """
+    length = layout.expert_bytes(config)
+    runs = [(offset, length) for offsets in shard.experts.values() for offset in offsets]
+    for layer in range(config.layers):
+        for spec in _matrices(config, layer, shard):
+            runs.append((shard.tensors[spec.name][1], spec.shape[0] * spec.format.row_bytes(spec.shape[1])))
+    runs.sort(reverse=True)
+    empty = 0
+    for offset, length in runs[:: max(1, len(runs) // _SAMPLES)]:
+        count = min(length, _SAMPLE_BYTES)
+        empty += not any(os.pread(descriptor, count, offset + length - count))
+    return empty > 1
+
+
+def _matrices(config: ModelConfig, layer: int, shard: ShardMap) -> list[layout.TensorSpec]:
+    if not any(name.startswith(layout.layer_prefix(layer)) for name in shard.tensors):
+        return []
+    return [s for s in layout.unit_specs(config, layer) if s.role is layout.Role.MATRIX and s.name in shard.tensors]
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Every name or, where there are many numbered shards, their numbers: "shards 3-40 and 94"."""
+    numbered = [re.fullmatch(r"model-([0-9]+)-of-[0-9]+\.safetensors", name) for name in names]
+    if len(names) <= _MOST_NAMED or not all(numbered):
+        return _joined(names)
+    numbers = sorted(int(found[1]) for found in numbered if found)
+    firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    return "shards " + _joined([str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)])
+
+
+def _joined(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _notes(path: Path) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        return (path.parent / _NOTES_FOLDER / f"{path.name}.metadata").read_text().split()
+    return []
+
+
+def _first_hash(words: list[str], digits: int) -> str | None:
+    return next((word for word in words if re.fullmatch(f"[0-9a-f]{{{digits}}}", word)), None)
