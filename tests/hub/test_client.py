@@ -17,10 +17,11 @@ import support
 from deltafin.errors import DeltafinError
 from deltafin.hub import client as client_module
 from deltafin.hub import retry
-from deltafin.hub.address import Address, authorization
+from deltafin.hub.address import Address
 from deltafin.hub.client import Client
+from deltafin.hub.credentials import find_credentials
 from deltafin.install.manifest import Manifest
-from deltafin.install.remote import source_address
+from deltafin.install.remote import Remote, source_address
 from installing import answer, hub, settings  # noqa: F401
 
 # ruff: noqa: F811
@@ -85,11 +86,55 @@ def test_the_token_goes_to_the_endpoint_alone_and_is_never_written(source, hub, 
 
 
 def test_a_mirror_gets_its_own_login_and_never_the_token(hub, root):
-    assert authorization(Address.parse(hub.url, "/"), settings(HF_TOKEN=TOKEN)) is None
+    assert find_credentials(Address.parse(hub.url, "/"), settings(HF_TOKEN=TOKEN)) is None
     installing.install("stream", K3_HF_HOST=hub.url.replace("//", "//me:secret@"), HF_TOKEN=TOKEN)
     sent = {(seen.server, seen.headers.get("Authorization")) for seen in hub.seen}
     assert sent == {("hub", "Basic bWU6c2VjcmV0"), ("cdn", None)}
     assert "secret" not in (root / "k3-meta" / "manifest.json").read_text()
+
+
+@pytest.fixture
+def token_file(hub, tmp_path, monkeypatch):
+    """The stand-in is the user's Hub, and like the real one it answers 401 to any request with a stale token."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    refuse = answer(401, {"X-Error-Message": f"Invalid credentials in Authorization header: {TOKEN}"})
+    hub.fault = lambda request: "Authorization" in request.headers and refuse(request)
+    return tmp_path / "token"
+
+
+def pin_source(**variables):
+    with contextlib.closing(Remote(settings(K3_HF_PATH="/org/k3/resolve/main/", **variables), Manifest())) as remote:
+        remote.pin(NEVER)
+        return remote.describe(SHARD, NEVER).size
+
+
+@pytest.mark.parametrize("source", ["file", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+def test_a_stale_token_is_named_once_and_the_download_goes_on_without_it(source, hub, token_file, monkeypatch, capsys):
+    token_file.write_text(f"{TOKEN}\n") if source == "file" else monkeypatch.setenv(source, TOKEN)
+    assert pin_source() == len(CONTENT)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"token in {token_file if source == 'file' else source} (401 Invalid credentials" in warning
+    assert TOKEN not in warning and sum("Authorization" in seen.headers for seen in hub.seen) == 1
+
+
+@pytest.mark.parametrize("content", [b"two words", b"\xff\xfeh\0f\0"])
+def test_a_token_file_that_holds_no_token_is_named_and_passed_over(content, token_file, capsys):
+    token_file.write_bytes(content)
+    assert pin_source() == len(CONTENT) and f"the token in {token_file} " in capsys.readouterr().err
+
+
+def test_no_token_is_sent_when_the_implicit_token_is_disabled(hub, token_file):
+    token_file.write_text(TOKEN)
+    pin_source(HF_HUB_DISABLE_IMPLICIT_TOKEN=1)
+    assert not any("Authorization" in seen.headers for seen in hub.seen)
+
+
+def test_the_hubs_reason_for_a_refusal_is_shown(hub):
+    hub.fault = answer(403, {"X-Error-Message": "Access to this model is restricted in your region."})
+    with pytest.raises(DeltafinError, match="403 Access to this model is restricted"):
+        read(hub.url)
 
 
 def test_proxies_are_honoured(hub, monkeypatch):

@@ -116,7 +116,7 @@ def test_the_spine_comes_first_so_an_interrupted_full_install_streams(hub, root)
     with pytest.raises(DeltafinError, match="404"):
         install()
     hub.fault = None
-    assert len(expert_files(root)) < 24
+    assert not read_status(settings()).experts.complete
     installing.assert_golden()
 
 

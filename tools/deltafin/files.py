@@ -1,4 +1,4 @@
-"""Small files, read with bounds and written whole or not at all."""
+"""Files that are written whole or not at all, and JSON that is read with bounds."""
 
 import contextlib
 import fcntl
@@ -6,9 +6,12 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from deltafin.errors import DeltafinError
 
@@ -19,7 +22,7 @@ MAX_JSON_VALUES = 1 << 22  # a parsed value can take 50 times its text; K3's ind
 def sync(descriptor: int) -> None:
     """Return once the file's data would survive a power cut."""
     if sys.platform == "darwin":
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # some filesystems, such as SMB, only have fsync
             fcntl.fcntl(descriptor, F_FULLFSYNC)
             return
     os.fsync(descriptor)
@@ -28,17 +31,87 @@ def sync(descriptor: int) -> None:
 @contextlib.contextmanager
 def atomic_write(path: Path, private: bool = False, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a file that takes `path`'s name only when the block ends without an error."""
+    with _temporary_beside(path, private) as (file, temporary):
+        yield file
+        file.flush()
+        if durable:
+            sync(file.fileno())
+        file.close()
+        os.replace(temporary, path)
+
+
+class _Pending(NamedTuple):
+    temporary: str
+    path: Path
+    on_done: Callable[[bool], object]
+
+
+class WriteBatch:
+    """Many atomic, durable writes that share one flush of the drive's cache. Safe from any thread.
+
+    On a Mac that flush takes about 20 ms, and covers every file on the drive that was given to fsync before it. A
+    file takes its name only after the flush, so a power cut can lose a batch but never leaves a named file unfinished.
+    Leaving a `with` block commits what is whole, after an error too.
+    """
+
+    MOST_FILES = 64
+    LONGEST_S = 5.0  # about how much work a killed process loses
+
+    def __init__(self) -> None:
+        self._pending: deque[_Pending] = deque()
+        self._committing = threading.Lock()
+        self._committed_at = time.monotonic()
+
+    def __enter__(self) -> "WriteBatch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.commit()
+
+    @contextlib.contextmanager
+    def write(self, path: Path, on_done: Callable[[bool], object] = bool) -> Iterator[IO[bytes]]:
+        """Yield a file that takes `path`'s name at a later commit. `on_done` is told once whether it did."""
+        try:
+            with _temporary_beside(path) as (file, temporary):
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+        except BaseException:
+            on_done(False)
+            raise
+        self._pending.append(_Pending(temporary, path, on_done))
+        if len(self._pending) >= self.MOST_FILES or time.monotonic() - self._committed_at > self.LONGEST_S:
+            self.commit()
+
+    def commit(self) -> None:
+        """Return once every file written so far has its name."""
+        with self._committing:
+            self._committed_at = time.monotonic()
+            batch = deque(self._pending.popleft() for _ in range(len(self._pending)))
+            try:
+                for temporary in {os.stat(each.temporary).st_dev: each.temporary for each in batch}.values():
+                    with open(temporary, "r+b") as file:
+                        sync(file.fileno())
+                while batch:
+                    os.replace(batch[0].temporary, batch[0].path)
+                    batch.popleft().on_done(True)
+            finally:
+                for unnamed in batch:
+                    with contextlib.suppress(OSError):
+                        os.unlink(unnamed.temporary)
+                    unnamed.on_done(False)
+
+
+@contextlib.contextmanager
+def _temporary_beside(path: Path, private: bool = False) -> Iterator[tuple[IO[bytes], str]]:
+    """Yield a new hidden file and its name. It is deleted if the block ends with an error."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
     try:
         with open(descriptor, "wb") as file:
             if not private:
                 with contextlib.suppress(OSError):  # exFAT has no modes
                     os.fchmod(descriptor, 0o644)
-            yield file
-            file.flush()
-            if durable:
-                sync(descriptor)
-        os.replace(temporary, path)
+            yield file, temporary
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

@@ -120,6 +120,7 @@ class Settings:
     hf_path: str | None = _from("K3_HF_PATH", str)
     hf_endpoint: str | None = _from("HF_ENDPOINT", str, secret=True)
     hf_token: str | None = _from("HF_TOKEN", str, secret=True)
+    hf_no_token: bool = _from("HF_HUB_DISABLE_IMPLICIT_TOKEN", _switch, False)
     hf_offline: bool = _from("HF_HUB_OFFLINE", _switch, False)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""How fast setup downloads when the link is no limit: a full install from a stand-in Hub in another process."""
+"""How fast setup downloads: a full install from a stand-in Hub in another process."""
 
 import contextlib
 import hashlib
@@ -10,10 +10,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from deltafin.checkpoint import synthetic
 from deltafin.errors import DeltafinError
 from deltafin.install.manifest import FULL
+from deltafin.install.pipeline import CONNECTIONS
 from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.status import install_status
 from deltafin.settings import PACKAGE_DIR, Settings
@@ -24,37 +26,66 @@ _SIZES = synthetic.TINY_SIZES | {
     "routed_expert_hidden_size": 3584,
     "moe_intermediate_size": 3072,
 }
+# Three layers of experts that are a fortieth of the real size. How many there are matters, and their size does not.
+_UNEVEN_SIZES = synthetic.TINY_SIZES | {"routed_expert_hidden_size": 512, "moe_intermediate_size": 512}
+_CONNECTION_BYTES_PER_S = 5e6  # low enough that the link is the limit, and not the processor or the drive
+_SLOWDOWN = 10
 
 
 def measure(settings: Settings, scratch: Path, experts: int = 96) -> dict[str, float]:
-    """The rate includes CRC32C, sha256 and a synced file for each expert. One core's sha256 is its ceiling."""
-    folder = scratch / "download"
-    try:
-        (folder / "source").mkdir(parents=True)
-        synthetic.write_checkpoint(folder / "source", synthetic.k3_config(**_SIZES | {"num_experts": experts}))
-        with _stand_in(folder / "source") as url, contextlib.redirect_stderr(io.StringIO()):
-            own = replace(settings, root=folder / "root", spine_dir=None, expert_dirs=())
-            own = replace(own, hf_host=url, hf_path="/", hf_offline=False)
-            set_up(own, SetupOptions(meta_only=True)).crc32c(b"")  # builds the C library outside the timing
-            started = time.perf_counter()
-            install = set_up(own, SetupOptions(FULL, keep_free=0))
-            seconds = time.perf_counter() - started
-        status = install_status(install)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    if not status.complete or status.shards_checked != status.shards:
-        raise DeltafinError("The benchmark's download did not end complete and checked; please report this.")
+    """The rate when the link is no limit. It includes CRC32C and syncing, and one core's sha256 is its ceiling."""
+    with _source(scratch, _SIZES | {"num_experts": experts}) as source:
+        nbytes, seconds = _time_install(settings, source)
     return {
-        "bytes": status.weight_bytes,
+        "bytes": nbytes,
         "seconds": seconds,
-        "download_mb_s": status.weight_bytes / seconds / 1e6,
+        "download_mb_s": nbytes / seconds / 1e6,
         "sha256_mb_s": _sha256_rate() / 1e6,
     }
 
 
+def measure_uneven(settings: Settings, scratch: Path, experts: int = 896) -> dict[str, float]:
+    """The rate over 12 equal connections, and with one at a tenth of the speed, which leaves 0.925 of the link."""
+    rate = _CONNECTION_BYTES_PER_S
+    with _source(scratch, _UNEVEN_SIZES | {"num_experts": experts}) as source:
+        nbytes, even_s = _time_install(settings, source, rate)
+        _, uneven_s = _time_install(settings, source, rate, rate / _SLOWDOWN)
+    return {
+        "even_link_mb_s": CONNECTIONS * rate / 1e6,
+        "even_download_mb_s": nbytes / even_s / 1e6,
+        "uneven_download_mb_s": nbytes / uneven_s / 1e6,
+    }
+
+
 @contextlib.contextmanager
-def _stand_in(folder: Path) -> Iterator[str]:
-    command = [sys.executable, "-m", "deltafin.bench.stand_in", str(folder.resolve())]
+def _source(scratch: Path, sizes: dict[str, Any]) -> Iterator[Path]:
+    folder = scratch / "download"
+    try:
+        synthetic.write_checkpoint(folder / "source", synthetic.k3_config(**sizes))
+        yield folder / "source"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _time_install(settings: Settings, source: Path, *rates: float) -> tuple[int, float]:
+    """The bytes and the seconds of a full install beside `source`, from a stand-in with these rates."""
+    root = source.with_name("root")
+    with _stand_in(source, *rates) as url, contextlib.redirect_stderr(io.StringIO()):
+        own = replace(settings, root=root, spine_dir=None, expert_dirs=(), hf_host=url, hf_path="/", hf_offline=False)
+        set_up(own, SetupOptions(meta_only=True)).crc32c(b"")  # builds the C library outside the timing
+        started = time.perf_counter()
+        install = set_up(own, SetupOptions(FULL, keep_free=0))
+        seconds = time.perf_counter() - started
+    status = install_status(install)
+    shutil.rmtree(root)
+    if not status.complete or status.shards_checked != status.shards:
+        raise DeltafinError("The benchmark's download did not end complete and checked; please report this.")
+    return status.weight_bytes, seconds
+
+
+@contextlib.contextmanager
+def _stand_in(folder: Path, *rates: float) -> Iterator[str]:
+    command = [sys.executable, "-m", "deltafin.bench.stand_in", str(folder.resolve()), *map(str, rates)]
     with subprocess.Popen(command, cwd=PACKAGE_DIR.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdout is not None
         url = server.stdout.readline().decode().strip()

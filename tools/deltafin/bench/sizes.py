@@ -24,6 +24,7 @@ class Sizes:
     kernel_s: float = 20.0
     kernel_bytes: int = 512 << 20  # of each format
     download_experts: int = 96
+    uneven_experts: int = 896  # in each of three layers
     most_rounds: int = 7
     prefill_tokens: int = 64
     resident_tokens: int = 8  # timed in each round
@@ -53,6 +54,7 @@ TINY = Sizes(
     kernel_s=0.0,
     kernel_bytes=1,
     download_experts=2,
+    uneven_experts=2,
     most_rounds=2,
     prefill_tokens=32,
     resident_tokens=3,

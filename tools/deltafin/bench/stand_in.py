@@ -2,6 +2,7 @@
 
 Like the Hub, it answers a shard's name with a redirect to a signed URL on another port, and small files directly.
 Run as a module, it prints its URL and serves the folder given until its standard input closes.
+After the folder may come a rate for each connection, and then a lower one for a single connection, in bytes a second.
 """
 
 import hashlib
@@ -9,10 +10,13 @@ import secrets
 import socket
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+_PACED_PIECE_BYTES = 128 << 10
 
 
 class StandIn:
@@ -47,7 +51,7 @@ class _Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def server_bind(self) -> None:
-        """Without the base class's name look-up, which can take seconds on a Mac."""
+        """Bind without the base class's name look-up, which can take seconds on a Mac."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
@@ -124,6 +128,34 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def paced_handler(bytes_per_s: float, slow_bytes_per_s: float | None = None) -> type[Handler]:
+    """Limits each connection's rate. One connection to the CDN gets the slow rate for as long as it stays open.
+
+    When that one closes, the next to send a range takes its place, so a client gains nothing by reconnecting.
+    """
+    slow_place = threading.Lock()
+
+    class PacedHandler(Handler):
+        is_slow = False
+
+        def send_body(self, path: Path, offset: int, length: int) -> None:
+            if slow_bytes_per_s and not self.is_slow and self.server is self.server.stand_in.cdn:
+                self.is_slow = slow_place.acquire(blocking=False)
+            rate, started = slow_bytes_per_s if slow_bytes_per_s and self.is_slow else bytes_per_s, time.monotonic()
+            for sent in range(0, length, _PACED_PIECE_BYTES):
+                piece = min(_PACED_PIECE_BYTES, length - sent)
+                time.sleep(max(0.0, started + (sent + piece) / rate - time.monotonic()))
+                super().send_body(path, offset + sent, piece)
+
+        def finish(self) -> None:
+            if self.is_slow:
+                slow_place.release()
+            super().finish()
+
+    return PacedHandler
+
+
 if __name__ == "__main__":
-    print(StandIn(Path(sys.argv[1])).url, flush=True)
+    rates = [float(word) for word in sys.argv[2:]]
+    print(StandIn(Path(sys.argv[1]), paced_handler(*rates) if rates else None).url, flush=True)
     sys.stdin.read()

@@ -40,8 +40,14 @@ def _gpu(bench: Workbench) -> Findings:
 
 
 def _download(bench: Workbench) -> Findings:
-    figures = download.measure(replace(bench.settings, hf_token=None), bench.folder, bench.sizes.download_experts)
-    return Findings(figures, {"download_of_400_mb_s": figures["download_mb_s"] / 400})
+    settings = replace(bench.settings, hf_token=None)
+    figures = download.measure(settings, bench.folder, bench.sizes.download_experts)
+    figures |= download.measure_uneven(settings, bench.folder, bench.sizes.uneven_experts)
+    ratios = {
+        "download_of_400_mb_s": figures["download_mb_s"] / 400,
+        "uneven_download_of_even": figures["uneven_download_mb_s"] / figures["even_download_mb_s"],
+    }
+    return Findings(figures, ratios)
 
 
 def _convert(bench: Workbench) -> Findings:

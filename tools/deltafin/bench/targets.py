@@ -21,6 +21,7 @@ TARGETS = {
         for stored in ("mxfp4", "int8", "bf16")
     },
     "download_of_400_mb_s": Target("hashed download from the stand-in / 400 MB/s", 1.0),
+    "uneven_download_of_even": Target("download rate, 1 connection of 12 at a tenth / none", 0.85),
     "resident_decode_of_floor": Target("matmuls alone / whole token, in RAM", 0.85),
     "streamed_decode_of_disk": Target("bare reads / whole token, streamed", 0.87),
     "prefetch_of_plain": Target("speed, K3_PREFETCH on / off"),

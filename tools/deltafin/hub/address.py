@@ -1,12 +1,10 @@
-"""Where a repository's files are, and who may see the user's credentials."""
+"""Where a repository's files are."""
 
-import base64
 import re
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, urlsplit
 
 from deltafin.errors import DeltafinError
-from deltafin.settings import Settings
 
 HUB = "https://huggingface.co"
 
@@ -53,17 +51,3 @@ def clean_path(path: str) -> str:
 def origin(url: str) -> tuple[str, str | None, int]:
     parts = urlsplit(url)
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-
-
-def authorization(address: Address, settings: Settings) -> str | None:
-    """The header for `address`'s own host. The Hub's token is for the Hub or HF_ENDPOINT, never for another mirror."""
-    if address.login:
-        return f"Basic {base64.b64encode(address.login.encode()).decode()}"
-    if origin(address.host) != origin(Address.parse(settings.hf_endpoint or HUB, "/", "HF_ENDPOINT").host):
-        return None
-    from huggingface_hub import get_token
-
-    token = settings.hf_token or get_token()
-    if token and not re.fullmatch(r"[!-~]+", token):
-        raise DeltafinError("The Hugging Face token holds a blank or an odd character; copy it into HF_TOKEN again.")
-    return f"Bearer {token}" if token else None

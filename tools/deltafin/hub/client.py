@@ -15,7 +15,8 @@ from typing import IO
 
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.hub.address import Address, origin
-from deltafin.hub.retry import GaveUp, Patience
+from deltafin.hub.credentials import Credentials
+from deltafin.hub.retry import GaveUp, RetryPolicy
 from deltafin.hub.transport import Reply, Retry, Transport, body
 
 LINK_LIFE_S = 3300.0  # signed URLs last an hour
@@ -59,10 +60,10 @@ class _Link:
 
 
 class Client:
-    def __init__(self, address: Address, authorization: str | None = None, outage_s: float = math.inf) -> None:
+    def __init__(self, address: Address, credentials: Credentials | None = None, outage_s: float = math.inf) -> None:
         self.address = address
-        self._transport = Transport(address.host, authorization)
-        self._patience = Patience(address.host, self._transport, outage_s)
+        self._transport = Transport(address.host, credentials)
+        self._retries = RetryPolicy(address.host, self._transport, outage_s)
         self._links: dict[str, _Link] = {}
         self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._refused_links = 0
@@ -70,7 +71,7 @@ class Client:
         self._has_served_range = False
 
     def describe(self, name: str, cancel: threading.Event) -> RemoteFile:
-        return self._patience.persist(lambda: self._link(name).file, cancel)
+        return self._retries.call(lambda: self._link(name).file, cancel)
 
     def read(self, name: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes = int) -> None:
         """Fill `into` with one range request. If the connection breaks, ask only for the rest."""
@@ -81,7 +82,7 @@ class Client:
             first = done = min(done, len(into) - 1)
             reply = self._get(name, offset + first, offset + len(into))
             with reply.response:
-                if reply.response.status_code == 200:  # closed unread: it may be 16 GB
+                if reply.response.status_code == 200:  # the whole file, which may be 16 GB: close it unread
                     whole_replies += 1
                     if whole_replies > 1 and not self._has_served_range:
                         raise self._ranges_ignored()
@@ -100,7 +101,7 @@ class Client:
                 raise Retry("sends a body of the wrong length")
 
         try:
-            self._patience.persist(attempt, cancel, lambda: done)
+            self._retries.call(attempt, cancel, lambda: done)
         except GaveUp as error:
             raise (self._ranges_ignored() if isinstance(error.last, _WholeFile) else error) from None
 
@@ -131,7 +132,7 @@ class Client:
                 file.seek(0)
                 raise Retry("sends a body of the wrong length")
 
-        self._patience.persist(attempt, cancel, file.tell)
+        self._retries.call(attempt, cancel, file.tell)
 
     def close(self) -> None:
         self._transport.close()
@@ -142,14 +143,15 @@ class Client:
             if old and time.time() - old.made_at < LINK_LIFE_S:
                 return old
             reply = self._transport.request("HEAD", self.address.url(name))
-            self._transport.excerpt(reply.response)
+            reason = self._transport.excerpt(reply.response)
             if reply.response.status_code in (405, 501) or self._is_refusal_elsewhere(reply):
                 reply = self._transport.request("GET", self.address.url(name))
                 reply.response.close()
+                reason = ""
             if reply.response.status_code >= 400:
-                if old and reply.response.status_code == 403:  # it served this file before, so this may pass
+                if old and reply.response.status_code == 403:  # it served this file before, so try again
                     raise Retry(f"refuses {name} (403)")
-                raise self._refusal(name, reply, "")
+                raise self._refusal(name, reply, reason)
             link = _Link(reply.url, self._file(reply), time.time())
             if old:
                 self._require_same(name, old.file, link.file)
@@ -184,12 +186,12 @@ class Client:
 
     def _failed_get(self, name: str, link: _Link, reply: Reply, signed: bool) -> Exception:
         text = self._transport.excerpt(reply.response)
-        if signed and link.made_at:  # the first thread to find that this URL has stopped working
+        if signed and link.made_at:  # count a refused URL once, however many threads were using it
             self._refused_links += not link.has_served
             if self._refused_links >= 2:
                 self._unsigned_until = time.monotonic() + _RESOLVE_EACH_RANGE_S
         if signed:
-            link.made_at = 0.0
+            link.made_at = 0.0  # expired, so the next attempt resolves the name again
         if reply.url == self.address.url(name) and reply.response.status_code in (401, 404):
             return self._refusal(name, reply, text)
         return Retry(f"refuses {name} ({f'{reply.response.status_code} {text}'.strip()})")
@@ -199,7 +201,7 @@ class Client:
         size = linked.get("X-Linked-Size") or headers.get("Content-Length", "")
         etag = linked.get("X-Linked-Etag") or headers.get("ETag") or headers.get("Last-Modified", "")
         etag = etag.removeprefix("W/").strip('"')[:200]
-        # A CDN's own ETag can look like a sha256 and be another hash.
+        # Trust only the Hub's or the mirror's own ETag, since a CDN's can look like a sha256 and be another hash.
         is_hash = "X-Linked-Etag" in linked or origin(reply.url) == self._transport.home
         commit = linked.get("X-Repo-Commit", "")
         return RemoteFile(

@@ -13,8 +13,8 @@ from deltafin.hub.transport import Outage, RateLimited, Retry, Transport
 
 T = TypeVar("T")
 
-FIRST_CONTACT_S = 15.0  # a host that has never answered is more likely mistyped than down
-MAX_FAULTS = 8  # wrong answers in a row, which waiting will not mend
+FIRST_CONTACT_S = 15.0  # how long to try a host that has never answered, which is probably mistyped
+MAX_FAULTS = 8  # wrong answers in a row, as opposed to outages, before giving up
 _MAX_RATE_LIMIT_S = 330.0  # the Hub's windows last five minutes
 _MAX_PAUSE_S = 10.0
 _MAX_GRACE_S = 900.0
@@ -27,8 +27,8 @@ class GaveUp(DeltafinError):
         self.last = last
 
 
-class Patience:
-    """Waits out an outage for `outage_s` without progress, which may be for ever. One serves all threads."""
+class RetryPolicy:
+    """Backs off and tries again, through an outage of up to `outage_s`, which may be infinite. Threads share one."""
 
     def __init__(self, host: str, transport: Transport, outage_s: float) -> None:
         self._host = host
@@ -38,7 +38,7 @@ class Patience:
         self._noticed_at = -math.inf
         self._working_since = math.inf
 
-    def persist(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = int) -> T:
+    def call(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = int) -> T:
         """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
         failures, faults, reached, since = 0, 0, progress(), time.monotonic()
         pause_s = 0.0
@@ -54,7 +54,8 @@ class Patience:
                 faults += not isinstance(failure, Outage | RateLimited)
                 pause_s = min(_MAX_PAUSE_S, 0.025 * 2 ** min(failures, 10)) * random.uniform(0.5, 1)
                 left_s = self._limit_s(failure) - (time.monotonic() - since)
-                # A source that has worked for hours is borne with for minutes, and a new one hardly at all.
+                # Bear wrong answers for a tenth of the time that the source has worked. After hours of good
+                # answers they will probably pass, while from a new source they mean a wrong address.
                 grace_s = min(_MAX_GRACE_S, (since - self._working_since) / 10)
                 if (faults >= MAX_FAULTS and time.monotonic() - since >= grace_s) or left_s <= 0:
                     message = f"{self._host} {failure}; check the network and K3_HF_HOST, then try again."

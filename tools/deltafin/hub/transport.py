@@ -16,6 +16,7 @@ from requests.adapters import HTTPAdapter
 
 from deltafin.errors import DeltafinError
 from deltafin.hub.address import origin
+from deltafin.hub.credentials import Credentials
 
 TIMEOUT_S = 15.0  # of silence, after which a connection counts as dead
 CHUNK_BYTES = 256 << 10  # stays in the CPU's cache on its way to the buffer
@@ -46,12 +47,13 @@ class Reply:
 
 
 class Transport:
-    """`authorization` goes to the origin of `home` and nowhere else."""
+    """`credentials` go to the origin of `home` and nowhere else."""
 
-    def __init__(self, home: str, authorization: str | None) -> None:
+    def __init__(self, home: str, credentials: Credentials | None) -> None:
         self.home = origin(home)
         self.has_answered = False
-        self._authorization = authorization
+        self._home_url = home
+        self._credentials = credentials
         # A bare adapter, because a Session would follow redirects, keep cookies and send logins from ~/.netrc.
         self._adapter = HTTPAdapter(pool_maxsize=_POOLED_CONNECTIONS)
         self._options: dict[object, Mapping[str, Any]] = {}
@@ -74,24 +76,35 @@ class Transport:
         raise Retry("redirects in a circle")
 
     def excerpt(self, response: requests.Response) -> str:
-        """Finish with a reply that holds no file, and return the start of its text, fit to print."""
+        """Close a reply that holds no file, and return its reason or the start of its text, with no secret in it."""
+        text = ""
         with response, contextlib.suppress(Outage), _network_errors():
             text = response.raw.read(4096).decode(errors="replace")
-            secrets = [(self._authorization or "").partition(" ")[2], *re.split("[&=]", urlsplit(response.url).query)]
-            for secret in secrets:
-                text = text.replace(secret, "...") if len(secret) > 5 else text
-            return " ".join(re.sub(r"<[^>]*>|\?\S+|[^ -~]", " ", text).split())[:160]
-        return ""
+        text = response.headers.get("X-Error-Message", text)  # the Hub's reason, which the reply to a HEAD has too
+        own = self._credentials.header.partition(" ")[2] if self._credentials else ""
+        for secret in (own, *re.split("[&=]", urlsplit(response.url).query)):
+            text = text.replace(secret, "...") if len(secret) > 5 else text
+        return " ".join(re.sub(r"<[^>]*>|\?\S+|[^ -~]", " ", text).split())[:160]
 
     def close(self) -> None:
         self._adapter.close()
 
     def _send(self, method: str, url: str, byte_range: str | None) -> requests.Response:
+        """With the credentials if the URL may have them, and again without if they are a token that is refused."""
+        credentials = self._credentials
+        if credentials and not credentials.is_refused and origin(url) == self.home:
+            response = self._exchange(method, url, byte_range, credentials.header)
+            if response.status_code != 401 or credentials.token_source is None:
+                return response
+            credentials.give_up(self._home_url, f"401 {self.excerpt(response)}".strip())
+        return self._exchange(method, url, byte_range, None)
+
+    def _exchange(self, method: str, url: str, byte_range: str | None, authorization: str | None) -> requests.Response:
         headers = {"User-Agent": "deltafin", "Accept-Encoding": "identity"}  # with gzip, a CDN may ignore Range
         if byte_range:
             headers["Range"] = byte_range
-        if self._authorization and origin(url) == self.home:
-            headers["Authorization"] = self._authorization
+        if authorization:
+            headers["Authorization"] = authorization
         request = requests.PreparedRequest()
         request.prepare_method(method)
         request.prepare_headers(headers)

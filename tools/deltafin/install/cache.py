@@ -4,21 +4,24 @@ A file's modification time is its last use, so the order of eviction outlives th
 """
 
 import contextlib
+import functools
 import math
 import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 from deltafin.console import warn
+from deltafin.files import WriteBatch
 from deltafin.install import filesystem
 from deltafin.install.experts import CACHED, ExpertFile
 from deltafin.install.store import Install
 from deltafin.settings import GB
 
 LOW_DISK_BYTES = 5 * GB
-_SCAN_LIFE_S = 30.0  # another process may be filling the same cache
+_SCAN_LIFE_S = 30.0  # how long a scan is trusted, since another process may be filling the same cache
 _ABANDONED_S = 3600.0  # a half-written file of this age belongs to no running process
 
 
@@ -33,7 +36,9 @@ class ExpertCache:
         self._lock = threading.Lock()
         self._by_age: OrderedDict[tuple[int, ExpertFile], None] = OrderedDict()
         self._scanned_at = -math.inf
-        self._writing = 0
+        self._batch = WriteBatch()
+        self._fetching = 0
+        self._writing = 0  # experts that have room reserved, and no file under its final name yet
         self._tidied: set[Path] = set()
         self._has_warned = False
 
@@ -43,34 +48,54 @@ class ExpertCache:
         with self._lock, contextlib.suppress(KeyError):
             self._by_age.move_to_end((layer, file))
 
-    def add(self, layer: int, expert: int, data: memoryview) -> None:
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Put this around a fetch and its `add`. Fetches that overlap, as a layer's do, are committed together."""
+        with self._lock:
+            self._fetching += 1
         try:
-            if self._capacity and self._reserve(self._store.home(layer, expert)):
-                self._write(layer, expert, data)
-        except FileNotFoundError:
-            pass  # setup has just tidied this folder
-        except OSError as error:
-            self._warn_once(f"cannot cache experts in {self._store.home(layer, expert).parent} ({error.strerror})")
+            yield
+        finally:
+            with self._lock:
+                self._fetching -= 1
+                is_last = not self._fetching
+            if is_last:
+                with self._tolerating_failure():
+                    self._batch.commit()
+
+    def add(self, layer: int, expert: int, data: memoryview) -> None:
+        if not self._capacity:
+            return
+        with self._tolerating_failure():
+            file = self._store.new_file(layer, expert, self._install.crc32c(data), CACHED)
+            if file.folder not in self._tidied:
+                self._tidied.add(file.folder)
+                filesystem.remove_leftovers(file.folder, _ABANDONED_S)
+            if self._reserve(file.folder):
+                self._store.write(self._batch, layer, file, data, functools.partial(self._written, layer, file))
 
     def trim(self) -> None:
-        """Come under the cap, which may be lower than in the run that filled the cache."""
+        """Evict down to the cap, which may be lower than in the run that filled the cache."""
         if self._capacity < math.inf:
             with self._lock, contextlib.suppress(OSError):
                 self._scan()
                 self._evict_down_to(self._capacity)
 
-    def _write(self, layer: int, expert: int, data: memoryview) -> None:
-        file = None
+    @contextlib.contextmanager
+    def _tolerating_failure(self) -> Iterator[None]:
         try:
-            if (home := self._store.home(layer, expert)) not in self._tidied:
-                self._tidied.add(home)
-                filesystem.remove_leftovers(home, _ABANDONED_S)
-            file = self._store.write(layer, expert, data, self._install.crc32c(data), CACHED)
-        finally:
-            with self._lock:
-                self._writing -= 1
-                if file is not None:
-                    self._by_age[layer, file] = None
+            yield
+        except FileNotFoundError:
+            pass  # a setup that runs beside this process has just removed the unfinished file
+        except OSError as error:
+            folders = ", ".join(map(str, self._install.drives.expert_dirs))
+            self._warn_once(f"cannot cache experts in {folders} ({error.strerror})")
+
+    def _written(self, layer: int, file: ExpertFile, is_stored: bool) -> None:
+        with self._lock:
+            self._writing -= 1
+            if is_stored:
+                self._by_age[layer, file] = None
 
     def _reserve(self, home: Path) -> bool:
         with self._lock:
@@ -79,7 +104,8 @@ class ExpertCache:
                 self._evict_down_to(self._capacity - self._writing - 1)
                 if len(self._by_age) + self._writing >= self._capacity:
                     return False
-            # Two at most for each new expert: where snapshots hold on to deleted files, evicting frees nothing.
+            # Evict at most two for each new expert. Where snapshots hold on to deleted files, evicting frees
+            # nothing, and going on until there is room would empty the cache.
             for _ in range(2):
                 if self._is_low(home):
                     self._scan_if_stale()

@@ -10,7 +10,7 @@ from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.weights import Block, StoredTensor
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, locks, spine
+from deltafin.install import backups, filesystem, locks, spine
 from deltafin.install.pipeline import Slot, in_order
 from deltafin.install.store import AdoptedInstall, Install, locked_install, rerun_setup
 from deltafin.kernels import native
@@ -39,6 +39,7 @@ def convert_units(install: Install, units: list[int]) -> Conversion:
         raise DeltafinError(f"The bf16 spine is incomplete, so it cannot be converted yet; {rerun_setup()} first.")
     install.int8.tidy()
     _require_room(install, units)
+    backups.exclude(install.int8.folders[:1])
     library, started = native.load(install.settings), time.monotonic()
 
     def convert_block(job: tuple[StoredTensor, Block], slot: Slot) -> memoryview:

@@ -46,7 +46,7 @@ class Drives:
 
     @classmethod
     def for_reading(cls, settings: Settings, manifest: Manifest) -> "Drives":
-        """The settings may name a remounted drive, but only setup takes in a new one."""
+        """The settings' folders if they hold this install, as after a remount. Only setup may add a new folder."""
         drives = cls.wanted(settings, manifest)
         if not drives.new_dirs:
             return drives
@@ -63,6 +63,11 @@ class Drives:
 
     def expert_folders(self) -> list[Path]:
         return [each / EXPERTS_FOLDER for each in dict.fromkeys([*self.expert_dirs, *self.former_dirs, self.root])]
+
+    def weight_folders(self) -> list[Path]:
+        """Every folder that new weights may be written to."""
+        spines = [self.spine_dir / name for name in SPINE_FOLDERS.values()]
+        return spines + [each / EXPERTS_FOLDER for each in self.expert_dirs]
 
     def expert_home(self, expert: int) -> Path:
         return self.expert_dirs[expert % len(self.expert_dirs)] / EXPERTS_FOLDER
@@ -85,7 +90,7 @@ class Drives:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Blame a failure on a volume that has gone, if one has."""
+        """If the block fails and a volume has gone, report the volume in place of the error that it caused."""
         try:
             yield
         except (OSError, DeltafinError):
@@ -93,7 +98,7 @@ class Drives:
             raise
 
     def claim(self, settings: Settings, manifest: Manifest) -> "Drives":
-        """Take in the new folders, and have the install remember them all."""
+        """Mark the new folders as this install's, and record every folder in the manifest."""
         self.check()
         for folder in self.in_use[1:]:
             filesystem.prepare(folder)

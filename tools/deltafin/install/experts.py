@@ -8,19 +8,20 @@ import contextlib
 import math
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Span
-from deltafin.files import atomic_write
+from deltafin.files import WriteBatch
 from deltafin.install import filesystem
 from deltafin.install.drives import Drives
 
 KEPT, CACHED, DAMAGED = "bin", "cached", "damaged"
 _NAME = re.compile(rf"([0-9]{{1,5}})\.([0-9a-f]{{8}})\.({KEPT}|{CACHED}|{DAMAGED})")
-_LISTING_LIFE_S = 1.0  # a missing expert may have been added by another process since
+_LISTING_LIFE_S = 1.0  # after this, a miss lists the folder again, since another process may have added to it
 
 
 class ExpertFile(NamedTuple):
@@ -70,7 +71,7 @@ class ExpertStore:
         return usable
 
     def find(self, layer: int, expert: int) -> ExpertFile | None:
-        """Quick, so the file may have gone since."""
+        """The expert's file, from a remembered listing. That is quick, but the file may have gone since."""
         listed_at, usable = self._listings.get(layer, (-math.inf, {}))
         if expert not in usable and time.monotonic() - listed_at > _LISTING_LIFE_S:
             usable = self.listing(layer)
@@ -79,22 +80,34 @@ class ExpertStore:
     def span(self, file: ExpertFile) -> Span:
         return Span(file.path, 0, self.expert_bytes, file.crc32c)
 
-    def write(self, layer: int, expert: int, data: memoryview, crc32c: int, kind: str) -> ExpertFile:
-        file = ExpertFile(self.make_home(layer, expert), expert, crc32c, kind)
-        with atomic_write(file.path) as output:
-            filesystem.write_uncached(output.fileno(), data)
-        self._remember(layer, file)
-        return file
+    def write(
+        self,
+        batch: WriteBatch,
+        layer: int,
+        file: ExpertFile,
+        data: memoryview,
+        on_done: Callable[[bool], object] = bool,
+    ) -> None:
+        """`file` is from `new_file`. It appears when the batch is committed, and `on_done` is told whether it did."""
 
-    def make_home(self, layer: int, expert: int) -> Path:
+        def done(is_stored: bool) -> None:
+            if is_stored:
+                self._remember(layer, file)
+            on_done(is_stored)
+
+        with batch.write(file.path, done) as output:
+            filesystem.write_uncached(output.fileno(), data)
+
+    def new_file(self, layer: int, expert: int, crc32c: int, kind: str) -> ExpertFile:
+        """Where such a file belongs, with its folder made."""
         self._drives.check()
         home = self.home(layer, expert)
-        home.parent.mkdir(exist_ok=True)  # never its parents, which would stand in for an unplugged drive
+        home.parent.mkdir(exist_ok=True)  # without parents=True, which could recreate an unplugged drive's path
         home.mkdir(exist_ok=True)
-        return home
+        return ExpertFile(home, expert, crc32c, kind)
 
     def relabel(self, layer: int, file: ExpertFile, kind: str) -> None:
-        """If another process has just evicted the file, it is simply missing."""
+        """Rename the file to another kind. If another process has just evicted it, it stays missing."""
         self._forget(layer, file)
         with contextlib.suppress(FileNotFoundError):
             file.path.replace(file._replace(kind=kind).path)
@@ -132,7 +145,7 @@ class ExpertStore:
 
 
 def _is_same_file(one: Path, other: Path) -> bool:
-    """Two of the install's folders may be one folder, through a link. When in doubt, nothing is a spare."""
+    """Two of the install's folders may be one, through a link. True on an error too, so that nothing is deleted."""
     try:
         return one.samefile(other)
     except OSError:

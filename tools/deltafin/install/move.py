@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from deltafin.console import progress
-from deltafin.files import atomic_write
-from deltafin.install import filesystem, volumes
+from deltafin.files import WriteBatch
+from deltafin.install import backups, filesystem, volumes
 from deltafin.install.store import Install
 
 
@@ -31,12 +31,15 @@ def misplaced(install: Install) -> list[tuple[Path, Path]]:
 def move_into_place(install: Install) -> None:
     moves = misplaced(install)
     _require_room(moves)
-    for path, folder in progress("Moving files", len(moves), "file", iterable=moves, disable=not moves):
-        install.drives.check()
-        folder.parent.mkdir(exist_ok=True)
-        folder.mkdir(exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # a generation has just evicted it
-            _move(path, folder / path.name)
+    if moves:
+        backups.exclude(install.drives.weight_folders())
+    with WriteBatch() as batch:
+        for path, folder in progress("Moving files", len(moves), "file", iterable=moves, disable=not moves):
+            install.drives.check()
+            folder.parent.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # a generation has just evicted it
+                _move(batch, path, folder / path.name)
     install.drives.check()
     if install.manifest.former_dirs and all(map(install.drives.is_there, install.manifest.former_dirs)):
         install.manifest.former_dirs = []
@@ -57,15 +60,25 @@ def _require_room(moves: list[tuple[Path, Path]]) -> None:
         filesystem.require_room(folder, growth[drive])
 
 
-def _move(path: Path, target: Path) -> None:
-    if target.exists() and path.samefile(target):  # one folder, mounted twice
+def _move(batch: WriteBatch, path: Path, target: Path) -> None:
+    if target.exists() and path.samefile(target):  # the two folders are one, mounted in two places
         return
     try:
         path.replace(target)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        filesystem.require_room(target.parent, path.stat().st_size)
-        with open(path, "rb") as original, atomic_write(target) as copy:
-            shutil.copyfileobj(original, copy, 8 << 20)
-        path.unlink()
+        _copy_then_delete(batch, path, target)
+
+
+def _copy_then_delete(batch: WriteBatch, path: Path, target: Path) -> None:
+    def delete_original(is_copied: bool) -> None:
+        if is_copied:
+            path.unlink(missing_ok=True)
+
+    nbytes = path.stat().st_size
+    if filesystem.free_bytes(target.parent) < nbytes:
+        batch.commit()  # deletes the originals of earlier copies, some of which may be on this drive
+    filesystem.require_room(target.parent, nbytes)
+    with open(path, "rb") as original, batch.write(target, delete_original) as copy:
+        shutil.copyfileobj(original, copy, 8 << 20)

@@ -1,16 +1,17 @@
 """Work done in parallel and taken in order, in a fixed number of reused buffers.
 
-Taking results in order is what lets files be written without holes, and shards be hashed as they arrive.
+Taking results in order is what lets files be written without holes, and shards be hashed as they arrive. The cost is
+that results pile up behind a slow item. A download therefore gives a way to spill them to disk, so that the other
+connections keep going with no more memory.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -23,20 +24,9 @@ Result = TypeVar("Result")
 
 CONNECTIONS = 12
 DISK_READERS = 6
-
-
-def in_background(work: Callable[[], Result]) -> "Future[Result]":
-    """On a daemon thread. An executor's threads would hold up Ctrl-C until a dead socket timed out."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+MOST_AHEAD = 1024  # items past the slowest one: 18 GB of experts, or three minutes of a gigabit link
+_SPARE_SLOTS = 6  # with spilling, room for results that are only a little early, so that those stay in memory
+_EXIT_WAIT_S = 2.0  # long enough for a worker to finish a write, and too short to wait for a dead socket
 
 
 class Slot:
@@ -58,23 +48,123 @@ class Slot:
         return self._buffer
 
 
+# Makes sure that an item's result is on disk, and returns the function that reads it back into a slot.
+Spill = Callable[[Item, Result], Callable[[Slot], Result]]
+
+
 @contextlib.contextmanager
-def in_order(work: Callable[[Item, Slot], Result], items: Iterable[Item], width: int) -> Iterator[Iterator[Result]]:
-    """Yield an iterator over `work(item, slot)`, with up to `width` items under way or waiting to be taken."""
-    cancel = threading.Event()
-    slots = [Slot(cancel) for _ in range(width)]
-    running: deque[Future[Result]] = deque()
-
-    def results() -> Iterator[Result]:
-        for index, item in enumerate(items):
-            if len(running) == width:
-                yield running.popleft().result()
-            running.append(in_background(functools.partial(work, item, slots[index % width])))
-        while running:
-            yield running.popleft().result()
-
+def in_order(
+    work: Callable[[Item, Slot], Result], items: Sequence[Item], width: int, spill: Spill[Item, Result] | None = None
+) -> Iterator[Iterator[Result]]:
+    """Yield an iterator over `work(item, slot)`, which `width` threads compute ahead of it."""
+    pipeline = _Pipeline(work, items, width, spill)
+    # Daemon threads, because an executor's would hold up Ctrl-C until a dead socket timed out.
+    workers = [threading.Thread(target=pipeline.run_worker, daemon=True) for _ in range(min(width, len(items)))]
     try:
-        yield results()
+        for worker in workers:
+            worker.start()
+        yield pipeline.results()
     finally:
-        cancel.set()
-        concurrent.futures.wait(running, timeout=2.0)  # long enough to finish a write, not to wait for a dead socket
+        pipeline.stop()
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        for worker in filter(threading.Thread.is_alive, workers):
+            worker.join(max(0.0, deadline - time.monotonic()))
+
+
+@dataclass(frozen=True)
+class _Held(Generic[Result]):
+    result: Result
+    slot: Slot
+
+
+class _Pipeline(Generic[Item, Result]):
+    """Items are known by their index. Each goes from `_running` to `_held`, and perhaps from there to `_spilled`."""
+
+    def __init__(
+        self, work: Callable[[Item, Slot], Result], items: Sequence[Item], width: int, spill: Spill[Item, Result] | None
+    ) -> None:
+        self._work, self._items, self._spill = work, items, spill
+        self._cancel = threading.Event()
+        self._changed = threading.Condition()  # guards everything below
+        self._slot_count = width + (_SPARE_SLOTS if spill else 0)
+        self._free = [Slot(self._cancel) for _ in range(self._slot_count)]
+        self._started = self._taken = 0
+        self._running: set[int] = set()
+        self._held: dict[int, _Held[Result]] = {}
+        self._spilled: dict[int, Callable[[Slot], Result]] = {}
+        self._errors: dict[int, BaseException] = {}
+
+    def results(self) -> Iterator[Result]:
+        reading_back = Slot(self._cancel)
+        for index in range(len(self._items)):
+            with self._changed:
+                while not (index in self._held or index in self._spilled or index in self._errors):
+                    self._changed.wait()
+                if index in self._errors:
+                    raise self._errors[index]
+                held = self._held.pop(index, None)
+                read_back = self._spilled.pop(index, None)
+            if held is not None:
+                yield held.result
+            elif read_back is not None:
+                yield read_back(reading_back)
+            with self._changed:
+                self._taken += 1
+                if held is not None:
+                    self._free.append(held.slot)
+                self._changed.notify()
+
+    def run_worker(self) -> None:
+        while task := self._next_task():
+            task()
+
+    def stop(self) -> None:
+        self._cancel.set()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _next_task(self) -> Callable[[], None] | None:
+        """Wait until the next item can be started, or a slot can be freed for it. None when there is no more to do."""
+        with self._changed:
+            while self._started < len(self._items) and not self._errors and not self._cancel.is_set():
+                has_room_ahead = self._started - self._taken < MOST_AHEAD
+                if has_room_ahead and self._free:
+                    self._running.add(self._started)
+                    self._started += 1
+                    return functools.partial(self._run, self._started - 1, self._free.pop())
+                if has_room_ahead and self._should_spill():
+                    latest = max(self._held)
+                    return functools.partial(self._spill_result, latest, self._held.pop(latest))
+                self._changed.wait()
+        return None
+
+    def _should_spill(self) -> bool:
+        """Only behind an item that a whole window has overtaken, since spilling cannot help a slow consumer."""
+        is_held_up = self._started - min(self._running, default=self._started) >= self._slot_count
+        return self._spill is not None and is_held_up and bool(self._held)
+
+    def _run(self, index: int, slot: Slot) -> None:
+        with self._reporting(index):
+            result = self._work(self._items[index], slot)
+            with self._changed:
+                self._running.remove(index)
+                self._held[index] = _Held(result, slot)
+
+    def _spill_result(self, index: int, held: _Held[Result]) -> None:
+        assert self._spill is not None
+        with self._reporting(index):
+            read_back = self._spill(self._items[index], held.result)
+            with self._changed:
+                self._spilled[index] = read_back
+                self._free.append(held.slot)
+
+    @contextlib.contextmanager
+    def _reporting(self, index: int) -> Iterator[None]:
+        """Keep an error for when the item's turn comes, and wake every thread that waits."""
+        try:
+            yield
+        except BaseException as error:
+            with self._changed:
+                self._errors[index] = error
+        with self._changed:
+            self._changed.notify_all()

@@ -7,15 +7,17 @@ import shutil
 import threading
 from collections import defaultdict
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
-from deltafin.hub.address import HUB, Address, authorization, clean_path
+from deltafin.hub.address import HUB, Address, clean_path
 from deltafin.hub.client import Client, OnBytes, RangesIgnored, RemoteFile, Unavailable
-from deltafin.install import filesystem, shards
+from deltafin.hub.credentials import Credentials, find_credentials
+from deltafin.install import backups, filesystem, shards
 from deltafin.install.manifest import Manifest
 from deltafin.settings import Settings
 
@@ -113,7 +115,12 @@ class Remote:
         if self._settings.hf_offline:
             raise DeltafinError("Something must be downloaded, but HF_HUB_OFFLINE is set; unset it and try again.")
         address = replace(self.address, path=path or self.address.path)
-        return Client(address, authorization(address, self._settings), self._outage_s)
+        return Client(address, self._credentials, self._outage_s)
+
+    @cached_property
+    def _credentials(self) -> Credentials | None:
+        """One for all connections, so that a refused token is reported and tried only once."""
+        return find_credentials(self.address, self._settings)
 
     def _confirm(self, shard: str, cancel: threading.Event) -> None:
         record, file = self._manifest.shards[shard], self.client.describe(shard, cancel)
@@ -154,6 +161,7 @@ class Remote:
     def _fetch_whole(self, shard: str, cancel: threading.Event) -> None:
         path, size = self.whole_path(shard), self.client.describe(shard, cancel).size or 0
         path.parent.mkdir(exist_ok=True)
+        backups.exclude([path.parent])
         filesystem.require_room(path.parent, size, self.whole_keep_free or 0)
         with atomic_write(path) as file, progress(shard, size, leave=False, delay=1.0) as bar:
             self.client.download(shard, file, size, cancel, bar.update)

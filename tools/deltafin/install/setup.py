@@ -8,7 +8,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.releases import require_release
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, locks, spine, volumes
+from deltafin.install import backups, filesystem, locks, spine, volumes
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert_units
 from deltafin.install.download import Download
@@ -118,6 +118,7 @@ def _install_weights(install: Install, options: SetupOptions, remote: Remote) ->
     if choice.plan.download_bytes:
         say("\n".join(choice.lines()))
     choice.require_fit()
+    backups.exclude(install.drives.weight_folders())
     manifest.mode = choice.mode
     manifest.save(settings)
     Download(install, remote, options.keep_free).run(choice.layers, choice.plan.download_bytes)

@@ -55,7 +55,8 @@ class InstalledWeights(Weights):
             self._install.check_folder()
             return super().fetch_expert(layer, expert, into, cancel)
         if not self._read_if_arrived(layer, expert, into):
-            self._download(layer, expert, into, cancel)
+            with self._cache.fetching():
+                self._download(layer, expert, into, cancel)
 
     def notices(self) -> list[str]:
         missing, total = self._missing_at_start, self.config.total_experts
@@ -131,7 +132,7 @@ class InstalledWeights(Weights):
         self._cache.add(layer, expert, data)
 
     def _read_if_arrived(self, layer: int, expert: int, into: memoryview) -> bool:
-        """Another process may have fetched, renamed or moved it since the layer was listed."""
+        """Look on disk once more, since another process may have fetched, renamed or moved the expert."""
         store = self._install.experts
         if file := store.listing(layer).get(expert):
             with contextlib.suppress(OSError):

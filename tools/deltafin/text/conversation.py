@@ -49,7 +49,8 @@ def write_messages(path: Path, messages: Messages) -> None:
 
 def _read_values(path: str | os.PathLike[str]) -> list[Any]:
     """Every JSON value in the file, one after another."""
-    text, values = read_text(path), []
+    text = read_text(path)
+    values: list[Any] = []
     decoder = json.JSONDecoder(strict=False)  # people type line breaks inside strings
     position = len(text) - len(text.lstrip())
     try:

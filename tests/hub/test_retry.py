@@ -12,8 +12,8 @@ def test_a_burst_of_wrong_answers_ends_only_a_download_that_has_hardly_worked(wo
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(retry, "_MAX_PAUSE_S", 0)
-    patience = retry.Patience("host", SimpleNamespace(has_answered=True), float("inf"))
-    patience.persist(lambda: None, threading.Event())
+    policy = retry.RetryPolicy("host", SimpleNamespace(has_answered=True), float("inf"))
+    policy.call(lambda: None, threading.Event())
     clock.now = worked_s
 
     def refused_for_a_minute():
@@ -23,7 +23,7 @@ def test_a_burst_of_wrong_answers_ends_only_a_download_that_has_hardly_worked(wo
         return "served"
 
     if survives:
-        assert patience.persist(refused_for_a_minute, threading.Event()) == "served"
+        assert policy.call(refused_for_a_minute, threading.Event()) == "served"
     else:
         with pytest.raises(retry.GaveUp, match="403"):
-            patience.persist(refused_for_a_minute, threading.Event())
+            policy.call(refused_for_a_minute, threading.Event())
