@@ -1,5 +1,6 @@
 """A slow or stalled connection holds up no other, in bounded memory, and results still come in order."""
 
+import itertools
 import threading
 import time
 
@@ -64,6 +65,20 @@ def test_the_others_go_past_a_stalled_item_up_to_a_limit(monkeypatch):
 
     with in_order(work, range(300), 3, spill_to({})) as results:
         assert [int.from_bytes(data) for data in results] == list(range(300))
+
+
+def test_the_workers_go_on_while_the_consumer_catches_up(monkeypatch):
+    monkeypatch.setattr(pipeline, "MOST_AHEAD", 100)
+    reached = {item: threading.Event() for item in (99, 130)}
+
+    def work(item, slot):
+        reached.get(item, threading.Event()).set()
+        assert item > 0 or reached[99].wait(TIMEOUT_S)
+        return put(item, slot)
+
+    with in_order(work, range(300), 2, spill_to({})) as results:
+        assert len(list(itertools.islice(results, 80))) == 80
+        assert reached[130].wait(TIMEOUT_S)  # far more items past 99 than there are buffers
 
 
 def test_nothing_is_spilled_for_a_slow_consumer():

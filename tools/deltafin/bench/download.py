@@ -28,7 +28,7 @@ _SIZES = synthetic.TINY_SIZES | {
 }
 # Three layers of experts that are a fortieth of the real size. How many there are matters, and their size does not.
 _UNEVEN_SIZES = synthetic.TINY_SIZES | {"routed_expert_hidden_size": 512, "moe_intermediate_size": 512}
-_CONNECTION_BYTES_PER_S = 5e6  # low enough that the link is the limit, and not the processor or the drive
+_CONNECTION_BYTES_PER_S = 4e6  # low enough that the link is the limit, and not the processor or the drive
 _SLOWDOWN = 10
 
 

@@ -104,7 +104,7 @@ def _stat(path: Path) -> os.stat_result:
 
 
 def _identity(folder: Path, shard_names: list[str]) -> str:
-    """From the config and each resolved file's size, inode and modification time."""
+    """A hash of the config and of each resolved file's size, inode and modification time."""
     stats = [_stat(folder / name) for name in (header.INDEX_NAME, *shard_names)]
     stamps = repr([(stat.st_size, stat.st_ino, stat.st_mtime_ns) for stat in stats])
     return hashlib.sha256((folder / "config.json").read_bytes() + stamps.encode()).hexdigest()

@@ -67,7 +67,7 @@ def prepare(folder: Path) -> None:
 
 
 def filesystem_type(path: Path, mount_table: str) -> str:
-    """From the output of `mount`, in Linux's form or the Mac's."""
+    """The type of the filesystem under `path`, from the output of `mount` on Linux or on a Mac."""
     mounts = re.findall(r"^.+? on (/.*?)(?: type (\S+) \(| \((\w+)[,)])", mount_table, re.MULTILINE)
     above = {Path(point): linux or mac for point, linux, mac in mounts if path.is_relative_to(point)}
     return above[max(above, key=lambda point: len(point.parts))] if above else ""
@@ -81,7 +81,7 @@ def _mount_table() -> str:
 
 
 def write_uncached(descriptor: int, data: memoryview) -> None:
-    """Past the page cache where the buffer and the filesystem allow: 1.4 TB through it would displace all else."""
+    """Write past the page cache where that is possible, since 1.4 TB through it would displace everything else."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     with contextlib.suppress(OSError):  # the plain write below reports whatever is a real failure
         if sys.platform == "darwin":

@@ -22,7 +22,7 @@ class ShardRecord:
     etag: str | None = None
     sample: str | None = None  # the sha256 of a few bytes, to recognise the shard on a server that gives no hash
     seal: str | None = None  # the digest of its parts' checksums, when they last added up to `sha256`
-    failed: bool = False  # they did not, and the repair has not finished
+    failed: bool = False  # the parts did not match `sha256`, and the repair has not finished
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Manifest:
 
 
 def _known(kind: type, record: dict[str, Any]) -> dict[str, Any]:
-    """A later release may add keys without raising the version."""
+    """The record without unknown keys, since a later release may add some without raising the version."""
     return {spec.name: record[spec.name] for spec in fields(kind) if spec.name in record}
 
 

@@ -136,7 +136,7 @@ class Metadata:
                 try:
                     self._store(name, fetch_small(self._remote, name, sha256, most_bytes))
                 except Unavailable as refusal:
-                    # A Hub says 404 of a file that it lacks. A plain server, which has no revisions, may say 403.
+                    # Take 404 as absent, and from a plain server (one with no revisions) any refusal, as some say 403.
                     is_lacking = refusal.status == 404 or self._manifest.revision is None
                     if sha256 or name == header.INDEX_NAME or not is_lacking:
                         raise

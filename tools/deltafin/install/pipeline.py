@@ -26,6 +26,7 @@ CONNECTIONS = 12
 DISK_READERS = 6
 MOST_AHEAD = 1024  # items past the slowest one: 18 GB of experts, or three minutes of a gigabit link
 _SPARE_SLOTS = 6  # with spilling, room for results that are only a little early, so that those stay in memory
+_SPILLS_PER_READ_BACK = 0.75  # keeps the workers going while the consumer catches up; below 1, so that it does
 _EXIT_WAIT_S = 2.0  # long enough for a worker to finish a write, and too short to wait for a dead socket
 
 
@@ -89,6 +90,7 @@ class _Pipeline(Generic[Item, Result]):
         self._slot_count = width + (_SPARE_SLOTS if spill else 0)
         self._free = [Slot(self._cancel) for _ in range(self._slot_count)]
         self._started = self._taken = 0
+        self._spill_credit = 0.0
         self._running: set[int] = set()
         self._held: dict[int, _Held[Result]] = {}
         self._spilled: dict[int, Callable[[Slot], Result]] = {}
@@ -112,6 +114,9 @@ class _Pipeline(Generic[Item, Result]):
                 self._taken += 1
                 if held is not None:
                     self._free.append(held.slot)
+                self._spill_credit += _SPILLS_PER_READ_BACK * (read_back is not None)
+                if not self._spilled:
+                    self._spill_credit = 0.0
                 self._changed.notify()
 
     def run_worker(self) -> None:
@@ -133,15 +138,19 @@ class _Pipeline(Generic[Item, Result]):
                     self._started += 1
                     return functools.partial(self._run, self._started - 1, self._free.pop())
                 if has_room_ahead and self._should_spill():
+                    self._spill_credit = max(0.0, self._spill_credit - 1)
                     latest = max(self._held)
                     return functools.partial(self._spill_result, latest, self._held.pop(latest))
                 self._changed.wait()
         return None
 
     def _should_spill(self) -> bool:
-        """Only behind an item that a whole window has overtaken, since spilling cannot help a slow consumer."""
+        """Spill behind an item that a whole window has overtaken, and while the consumer catches up after one.
+
+        At other times full slots mean that the consumer is the slow part, and reading back would only slow it more.
+        """
         is_held_up = self._started - min(self._running, default=self._started) >= self._slot_count
-        return self._spill is not None and is_held_up and bool(self._held)
+        return self._spill is not None and bool(self._held) and (is_held_up or self._spill_credit >= 1)
 
     def _run(self, index: int, slot: Slot) -> None:
         with self._reporting(index):

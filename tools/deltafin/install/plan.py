@@ -56,7 +56,7 @@ class Plan:
     keep_free: int
 
     def shortfalls(self, with_allowance: bool) -> list[tuple[Path, int]]:
-        """How much to free on each drive that lacks it. A drive that takes no download is bound by nothing."""
+        """How much to free on each drive that lacks room. Drives that take no download are left out."""
         lacking = [
             (need.folder, need.download + need.allowance * with_allowance + self.keep_free - need.free)
             for need in self.needs

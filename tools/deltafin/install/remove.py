@@ -21,9 +21,9 @@ def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
                 "delete that folder yourself if you no longer need it."
             )
         chosen, freed = choose_layers(install.config, layers), 0
-        if install.manifest.mode == FULL:  # or the next setup would fetch them all again
+        if install.manifest.mode == FULL:  # make it streaming, or the next setup would fetch them all again
             install.manifest.mode = STREAM
-            with contextlib.suppress(OSError):  # the drive may be too full even for this
+            with contextlib.suppress(OSError):  # if the drive is too full for this, it is saved again below
                 install.manifest.save(settings)
         for layer in chosen:
             for folder in install.experts.folders(layer):

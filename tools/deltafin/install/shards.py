@@ -9,7 +9,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Span, StoredTensor
 
-REST_BLOCK_BYTES = 16 << 20  # this and the next are part of the stored format
+REST_BLOCK_BYTES = 16 << 20  # both numbers are part of the stored format, so they must not change
 SAMPLE_BYTES = 1024
 
 

@@ -1,6 +1,6 @@
 """Telling a root on an unplugged drive from one that is merely new, so that nothing is made in the drive's place.
 
-Such a root cannot speak for itself, so the mount points that have held one are noted in the user's cache folder.
+An unplugged root leaves no file to look at, so each mount point that has held one is noted in the user's cache folder.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def refuse_unmounted(path: Path) -> None:
 
 
 def refuse_unmounted_root(settings: Settings) -> None:
-    """For a root that holds no install."""
+    """Refuse a root that shows no install if that may be because its drive is not mounted."""
     refuse_unmounted(settings.root)
     root = settings.root.resolve()
     for folder in (root, *root.parents):

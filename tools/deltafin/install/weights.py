@@ -71,7 +71,7 @@ class InstalledWeights(Weights):
         ]
 
     def download_notice(self, tokens: int) -> str | None:
-        """Routing is taken as uniform. Real tokens share more experts than that, so this errs high."""
+        """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
         if not self._missing_at_start:
             return None
         nbytes = 0.0

@@ -61,7 +61,7 @@ class ChatPrompt:
 
 
 def with_k3_effort(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The request with any of `EFFORTS` put in K3's terms. Its own `thinking` field, if it has one, stands."""
+    """The request with any of `EFFORTS` put in K3's terms. A `thinking` field that it has already is kept."""
     effort = request.get("reasoning_effort")
     if effort is None:
         return dict(request)
