@@ -58,7 +58,7 @@ def test_a_shard_that_is_half_zeros_is_unfinished_with_no_other_sign(model, numb
     assert f"{path.name} is cut short or unfinished" in refusal(model)
 
 
-@pytest.mark.parametrize("pattern", ["*.safetensors", INDEX_NAME, "tiktoken.model"])
+@pytest.mark.parametrize("pattern", ["*.safetensors", INDEX_NAME, "tiktoken.model", "config.json"])
 def test_git_lfs_pointers_are_named_with_the_command(model, pattern):
     for path in model.glob(pattern):
         write_lfs_pointer(path)

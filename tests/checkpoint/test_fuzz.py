@@ -148,5 +148,5 @@ def test_refusing_a_file_takes_bounded_memory(model, name, kind):
 def test_what_a_failed_download_leaves_is_named(model, name, content):
     with restoring(model / name):
         (model / name).write_bytes(content)
-        with pytest.raises(DeltafinError, match=f"{name}.*download that file again"):
+        with pytest.raises(DeltafinError, match=f"{name}.*(download that file again|hf download|git lfs pull)"):
             FolderWeights(model)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from deltafin.checkpoint import layout
@@ -64,14 +64,17 @@ def require_files(config: ModelConfig, folder: Path, names: Collection[str]) -> 
                 f"The download in {folder} is unfinished, as {sign} shows; let it finish, "
                 "or run the same download command again."
             )
-    small = [name for name, size in sizes.items() if size <= MAX_LFS_POINTER_BYTES]
-    if pointers := [name for name in small if (folder / name).read_bytes().startswith(LFS_POINTER_START)]:
+    refuse_lfs_pointers(folder, sizes)
+    if missing := [name for name in names if name not in sizes]:
+        raise incomplete(config, folder, missing, "missing")
+
+
+def refuse_lfs_pointers(folder: Path, names: Iterable[str]) -> None:
+    if pointers := [name for name in names if _is_lfs_pointer(folder / name)]:
         raise DeltafinError(
             f"{folder} holds git-lfs pointers in place of {_listed(pointers)}; install git-lfs, then run "
             f"`cd {shlex.quote(str(folder))} && git lfs install --local && git lfs pull`."
         )
-    if missing := [name for name in names if name not in sizes]:
-        raise incomplete(config, folder, missing, "missing")
 
 
 def incomplete(config: ModelConfig, folder: Path, names: Sequence[str], state: str) -> DeltafinError:
@@ -106,6 +109,12 @@ def has_unwritten_parts(config: ModelConfig, shard: ShardMap, descriptor: int) -
         count = min(length, _SAMPLE_BYTES)
         empty += not any(os.pread(descriptor, count, offset + length - count))
     return empty > 1
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size <= MAX_LFS_POINTER_BYTES and path.read_bytes().startswith(LFS_POINTER_START)
+    return False
 
 
 def _matrices(config: ModelConfig, layer: int, shard: ShardMap) -> list[layout.TensorSpec]:

@@ -26,6 +26,7 @@ class FolderWeights(Weights):
         if not folder.is_dir():
             raise DeltafinError(f"{folder} is not a folder; give the one that holds config.json and the shards.")
         foreign.refuse_nvfp4_files(folder)
+        downloads.refuse_lfs_pointers(folder, ["config.json", "tokenizer_config.json", "tiktoken.model"])
         self.config = ModelConfig.load(folder)
         self.folder = folder
         self.spine = "bf16"
@@ -53,8 +54,7 @@ def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tup
     index = folder / header.INDEX_NAME
     if not index.exists() and (folder / "model.safetensors").exists():
         raise header.unsupported_layout(f"{folder} has all its tensors in one file")
-    vocabulary = [path.name for path in folder.glob("tiktoken.model")]  # a model can run without one
-    downloads.require_files(config, folder, [header.INDEX_NAME, *vocabulary])
+    downloads.require_files(config, folder, [header.INDEX_NAME])
     cache = None
     if cache_dir is not None and _stat(index).st_size >= WORTH_CACHING_BYTES:
         cache = cache_dir / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"
