@@ -20,7 +20,7 @@ import support
 from deltafin.bench.stand_in import Handler, StandIn
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
-from deltafin.install.setup import Order, set_up
+from deltafin.install.setup import SetupOptions, set_up
 from deltafin.install.source import open_weights
 from deltafin.install.store import open_install
 from deltafin.settings import Settings
@@ -152,7 +152,7 @@ def settings(**variables):
 
 
 def install(mode="full", layers=None, **variables):
-    return set_up(settings(**variables), Order(mode, layers, keep_free=0))
+    return set_up(settings(**variables), SetupOptions(mode, layers, keep_free=0))
 
 
 @functools.cache
@@ -212,8 +212,9 @@ def assert_holds_checkpoint(folder=support.MINI, **variables):
             for tensor, original in zip(installed.tensors(unit), source.tensors(unit), strict=True)
             for ours, theirs in zip(tensor.blocks, original.blocks, strict=True)
         ]
-        for layer, expert in itertools.product(source.config.moe_layers, range(source.config.experts)):
-            pairs.append((installed.locate_expert(layer, expert), source.locate_expert(layer, expert)))
+        for layer in source.config.moe_layers:
+            for expert in range(source.config.experts_in(layer)):
+                pairs.append((installed.locate_expert(layer, expert), source.locate_expert(layer, expert)))
     assert all(ours.crc32c is not None and read_span(ours) == read_span(theirs) for ours, theirs in pairs)
 
 

@@ -26,7 +26,7 @@ from deltafin.errors import DeltafinError
 from deltafin.files import keep_newest_lines
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, parse_path
-from deltafin.text.conversation import Messages, read_messages, write_messages
+from deltafin.text.conversation import Messages, is_saved_conversation, read_messages, write_messages
 from deltafin.text.tokenizer import Tokenizer
 
 HISTORY_BYTES = 1_000_000
@@ -176,7 +176,7 @@ def _path(command: str, argument: str) -> Path:
 
 def _may_replace(path: Path) -> bool:
     try:
-        return path.is_file() and (path.stat().st_size == 0 or read_messages(path) is not None)
+        return path.is_file() and (path.stat().st_size == 0 or is_saved_conversation(path))
     except DeltafinError:
         return False
 
