@@ -10,16 +10,16 @@ import torch
 
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
-from deltafin.kernels.gpu import MATMULS
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe_cases import CASES, Inputs, Shapes
+from deltafin.kernels.probe_cases import CASES, MATMULS, Inputs, Shapes
 from deltafin.settings import Settings
+from foreign_device import ForeignDevice
 from metal_emulation import EmulatedMps
 
 # Awkward where K3's are round, and small enough to emulate.
 SMALL = Shapes(
     tokens=5, hidden=547, dense_width=1100, block_bytes=12000, expert_latent=96, expert_width=64, experts=37,
-    mixed=3, heads=3, head_dim=40, rope_dim=6, kv_rank=72, context=70,
+    mixed=3, heads=3, head_dim=40, rope_dim=6, kv_rank=72, context=70, prefill_tokens=3,
 )  # fmt: skip
 
 
@@ -28,7 +28,7 @@ def launch_everything(backend, shapes):
     for name, case in CASES.items():
         step = case(Inputs(backend), shapes)
         for tokens, fp16_from in [(1, None), (shapes.tokens, None)] + [(1, 1)] * (name in MATMULS.values()):
-            backend.place(fp16_from=fp16_from)
+            backend.use_fp16_from(fp16_from)
             step(tokens)
 
 
@@ -104,6 +104,10 @@ def opened(kind, mps=None):
         if kind == "emulated-metal":
             mps = stack.enter_context(contextlib.closing(mps or EmulatedMps()))
             yield MetalBackend(cpu, mps, "cpu")
+        elif kind == "foreign-metal":  # also with tensors of its own, and with torch's operations in its batches
+            mps = stack.enter_context(contextlib.closing(mps or EmulatedMps()))
+            stack.enter_context(ForeignDevice(mps))
+            yield MetalBackend(cpu, mps, "meta")
         elif kind == "interpreted-triton":
             require_interpreter()
             yield CudaBackend(cpu, 0, EmulatedCuda(), "cpu")

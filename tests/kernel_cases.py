@@ -1,9 +1,16 @@
-"""Random weights in each stored format, and what they mean in fp64, worked out without the C library."""
+"""Random weights in each stored format, and what they mean in fp64, worked out without the C library.
+
+Also the check that a compiler's programs run at all.
+"""
 
 import dataclasses
 import functools
+import math
+import subprocess
+import tempfile
 
 import numpy as np
+import pytest
 import torch
 
 from deltafin.checkpoint.layout import INT8_GROUP, Format
@@ -14,6 +21,28 @@ from deltafin.settings import Settings
 
 FORMATS = [Format.BF16, Format.INT8, Format.MXFP4]
 MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+BUILD_TIMEOUT_S = 900
+START_TIMEOUT_S = 20
+
+
+@functools.cache
+def _why_it_does_not_run(command, program, timeout_s):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            build = [*command, "-", "-o", f"{folder}/empty"]
+            subprocess.run(build, input=program, capture_output=True, text=True, timeout=BUILD_TIMEOUT_S, check=True)
+            subprocess.run([f"{folder}/empty"], capture_output=True, timeout=timeout_s, check=True)
+        except subprocess.TimeoutExpired:
+            return "an empty program hangs"
+        except (OSError, subprocess.CalledProcessError):
+            return "an empty program does not build and run"
+    return None
+
+
+def skip_unless_it_runs(command, what, program="int main(void) { return 0; }", timeout_s=START_TIMEOUT_S):
+    """Building is not enough: on macOS 26.3, a program with the ASan of an Xcode before 26.4 spins before `main`."""
+    if why := _why_it_does_not_run(tuple(command), program, timeout_s):
+        pytest.skip(f"needs {what}: {why}")
 
 
 def library():
@@ -88,6 +117,6 @@ def random_matrix(stored_as, rows, columns, seed=0, offset=0):
         values = from_bf16(stored)
     else:
         codes = rng.integers(-128, 128, (rows, columns), np.int8)
-        scales = to_bf16(rng.uniform(2e-4, 1e-3, (rows, -(-columns // INT8_GROUP))))
+        scales = to_bf16(rng.uniform(2e-4, 1e-3, (rows, math.ceil(columns / INT8_GROUP))))
         stored, values = int8_rows(codes, scales), codes * np.repeat(from_bf16(scales), INT8_GROUP, axis=1)[:, :columns]
     return Matrix(stored_as, rows, columns, placed(stored, offset)), torch.from_numpy(values)

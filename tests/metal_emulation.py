@@ -2,8 +2,12 @@
 
 Arguments and grids are bound as torch/csrc/mps/Module.cpp binds them. What this cannot show is whether Apple's
 compiler accepts the source, how its GPU rounds, and how fast anything is.
+
+Kernels run at once, but belong to a command buffer that ends at the next wait. `EmulatedMps.abort` loses the rest of
+one in silence, as macOS does. Within `foreign_device.ForeignDevice(mps)`, torch's own operations belong to it too.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,12 +18,17 @@ import shutil
 import struct
 import subprocess
 import tempfile
+import threading
+import time
 from pathlib import Path
 
-import pytest
 import torch
 from filelock import FileLock
 
+from kernel_cases import BUILD_TIMEOUT_S, skip_unless_it_runs
+
+LAUNCH_TIMEOUT_S = 300
+STALE = 0.25  # what a lost command leaves in its result: finite, like the last values in a reused buffer
 STAND_IN = Path(__file__).with_name("metal")
 COMPILER = shutil.which("clang++") or shutil.which("g++")
 LANGUAGE = ["-std=c++17", f"-I{STAND_IN}", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-pass-failed"]
@@ -29,15 +38,12 @@ NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []  # fma and 
 
 def compile_source(source, *flags, compiler=COMPILER):
     command = [compiler, *LANGUAGE, *flags, "-x", "c++", "-"]
-    return subprocess.run(command, input=source, capture_output=True, text=True)
+    return subprocess.run(command, input=source, capture_output=True, text=True, timeout=BUILD_TIMEOUT_S)
 
 
-@functools.cache
 def require_sanitizers():
-    with tempfile.TemporaryDirectory() as folder:
-        program = "#include <sanitizer/asan_interface.h>\nint main() {}"
-        if not COMPILER or compile_source(program, *SANITIZED, "-o", f"{folder}/empty").returncode:
-            pytest.skip("needs a C++ compiler with ASan and UBSan")
+    command = COMPILER or "c++", *SANITIZED, "-include", "sanitizer/asan_interface.h", "-xc++"
+    skip_unless_it_runs(command, "a C++ compiler with ASan and UBSan")
 
 
 @functools.cache
@@ -47,7 +53,7 @@ def build(source):
     digest = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:16]
     folder = Path(tempfile.gettempdir()) / f"deltafin-metal-{os.getuid()}-{digest}"
     folder.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(folder / "lock"):
+    with FileLock(folder / "lock", timeout=2 * BUILD_TIMEOUT_S):
         if not (folder / "runner").exists():
             names = re.findall(r'extern "C" void (\w+)\([^;{]*\[\[', compile_source(source, "-E").stdout)
             (folder / "shaders.metal").write_text(source)
@@ -77,11 +83,45 @@ def encode(argument):
     raise RuntimeError("Unsupported argument type")
 
 
+class Runner:
+    """The process that runs the kernels. One that gives no answer is killed, which ends any wait on its pipes."""
+
+    def __init__(self, command, timeout_s=LAUNCH_TIMEOUT_S):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self.asked_at = None
+        self.closed = threading.Event()
+        threading.Thread(target=self.watch, args=(timeout_s,), daemon=True).start()
+
+    def watch(self, timeout_s):
+        while not self.closed.wait(timeout_s / 10):
+            if (asked_at := self.asked_at) and time.monotonic() - asked_at > timeout_s:
+                self.process.kill()
+
+    def run(self, name, arguments, threads, group_size):
+        header = struct.pack("64s7q", name.encode(), *threads, *group_size, len(arguments))
+        self.asked_at = time.monotonic()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(header + b"".join(map(encode, arguments)))
+            self.process.stdin.flush()
+        reply = self.process.stdout.read(8)
+        if not reply:
+            raise RuntimeError(f"{name} stopped the runner: {self.process.stderr.read().decode() or 'no answer'}")
+        for index, argument in enumerate(arguments):
+            if int.from_bytes(reply, "little") >> index & 1:
+                self.process.stdout.readinto(reachable_bytes(argument))
+        self.asked_at = None
+
+    def close(self):
+        self.closed.set()
+        self.process.kill()
+        self.process.communicate()
+
+
 class Library:
     def __init__(self, source, mps):
-        runner, self.names = build(source)
+        program, self.names = build(source)
         self.mps = mps
-        self.process = subprocess.Popen([runner], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self.runner = Runner([program])
 
     def __getattr__(self, name):
         if name not in self.names:
@@ -92,37 +132,49 @@ class Library:
         assert len(threads) == len(group_size) == 3
         assert min(threads) > 0
         arguments = [getattr(argument, "payload", argument) for argument in arguments]  # see foreign_device.py
-        header = struct.pack("64s7q", name.encode(), *threads, *group_size, len(arguments))
-        self.process.stdin.write(header + b"".join(map(encode, arguments)))
-        self.process.stdin.flush()
-        reply = self.process.stdout.read(8)
-        if not reply:
-            raise RuntimeError(f"{name} stopped the runner: {self.process.stderr.read().decode()}")
-        for index, argument in enumerate(arguments):
-            if int.from_bytes(reply, "little") >> index & 1:
-                self.process.stdout.readinto(reachable_bytes(argument))
+        if self.mps.queue(name):
+            self.runner.run(name, arguments, threads, group_size)
+        elif arguments[0].is_floating_point():
+            arguments[0].fill_(STALE)
         self.mps.launched.add(name)
-        self.mps.queued += 1
 
 
 class EmulatedMps:
-    """Its "device" tensors are CPU tensors. Kernels run at once; `queued` counts those not yet waited for."""
+    """Its "device" tensors are CPU tensors, unless `foreign_device` wraps them."""
 
     def __init__(self):
         require_sanitizers()
         self.libraries = []
         self.launched = set()
-        self.queued = 0
+        self.commands = 0  # kernels and torch operations so far
+        self.queued = []  # the names of those in the open command buffer
+        self.aborts = 0  # that have happened
+        self.unguarded_copies = []  # where torch was asked to copy between the host and the device
+        self._abort_at = set()
+        self._losing = False
+
+    def abort(self, after=0):
+        """Let so many more commands run, and then lose the rest of that command buffer. Calls add up."""
+        self._abort_at.add(self.commands + after)
+
+    def queue(self, name):
+        """Whether this command runs."""
+        if self.commands in self._abort_at and not self._losing:
+            self._losing = True
+            self.aborts += 1
+        self.commands += 1
+        self.queued.append(name)
+        return not self._losing
 
     def compile_shader(self, source):
         self.libraries.append(Library(source, self))
         return self.libraries[-1]
 
     def synchronize(self):
-        self.queued = 0
+        self.queued, self._losing = [], False
 
     def _host_alias_storage(self, storage):
-        assert self.queued == 0, "the host must wait for the GPU before it touches shared memory"
+        assert not self.queued, "the host must wait for the GPU before it touches shared memory"
         return storage
 
     def recommended_max_memory(self):
@@ -136,4 +188,4 @@ class EmulatedMps:
 
     def close(self):
         for library in self.libraries:
-            library.process.communicate()
+            library.runner.close()

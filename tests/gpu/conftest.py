@@ -19,8 +19,8 @@ def any_gpu(request):
 
 @pytest.fixture
 def gpu(any_gpu):
-    """Each GPU backend in turn, with every operation on it."""
-    any_gpu.place()
+    """Each GPU backend in turn, with its exact kernels."""
+    any_gpu.use_fp16_from(None)
     return any_gpu
 
 

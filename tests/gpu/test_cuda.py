@@ -36,7 +36,7 @@ def test_every_kernel_compiles_in_fp32_and_reads_weights_with_vector_loads(archi
     changes = {"PYTHONPATH": os.pathsep.join([str(TOOLS), *sys.path]), "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, REPO / "tests" / "triton_compile.py", str(architecture)]
     environment = os.environ | changes | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} == set(TILES) - {"matvec"}

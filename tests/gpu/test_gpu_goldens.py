@@ -1,20 +1,16 @@
 """The whole engine on a GPU backend, against Moonshot's logits on the mini checkpoint."""
 
-import contextlib
 import dataclasses
 
 import numpy as np
 import pytest
 
-import foreign_device
 import gpus
 from deltafin import host
 from deltafin.engine.draft import Draft, PassCosts
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.install.source import open_weights
-from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe_cases import CASES
 from deltafin.settings import Settings
 from metal_emulation import EmulatedMps
 from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_prompts, golden_tensors, run_script
@@ -90,40 +86,27 @@ def continued(backend, **changes):
 
 
 @QUICK_GPUS
-def test_saved_state_changes_no_bit_and_is_not_used_under_another_placement(gpu):
+def test_saved_state_changes_no_bit_and_is_not_used_with_other_arithmetic(gpu):
     fresh, _ = continued(gpu)
     with engine_on(gpu, state_gb=1) as engine:
         generated(engine, "len5", 3)
     restored, reused = continued(gpu, state_gb=1)
     assert reused > 0
     assert np.array_equal(restored, fresh)
-    gpu.place(["kda"])
+    gpu.use_fp16_from(1000)
     assert continued(gpu, state_gb=1)[1] == 0
-
-
-def test_weights_that_are_read_straight_into_metal_buffers_give_the_same_bits(metal):
-    with engine_on(metal, pin_layers=3) as engine:
-        copied, _ = generated(engine, "len5", 2)
-    metal.shares_host_memory = True
-    with engine_on(metal, pin_layers=3) as engine:
-        assert np.array_equal(generated(engine, "len5", 2)[0], copied)
 
 
 def test_a_macs_budget_stays_within_metals_working_set():
     mps = EmulatedMps()
     mps.recommended_max_memory = lambda: 200 << 20
-    with gpus.opened("emulated-metal", mps) as metal:
-        metal.shares_host_memory = True
-        with engine_on(metal, ram_gb=None) as engine:
-            assert engine.plan.budget_bytes <= host.peak_resident_bytes() + (200 << 20)
+    with gpus.opened("emulated-metal", mps) as metal, engine_on(metal, ram_gb=None) as engine:
+        assert engine.plan.budget_bytes <= host.peak_resident_bytes() + (200 << 20)
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-@pytest.mark.parametrize("on_cpu", [[], pytest.param(list(CASES), marks=pytest.mark.slow)], ids=["GPU", "handed back"])
-def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(metal, modeling, on_cpu):
-    with contextlib.closing(EmulatedMps()) as mps, foreign_device.ForeignDevice():
-        backend = MetalBackend(metal.cpu, mps, "meta")
-        backend.place(on_cpu)
+def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
+    with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
             engine.drafter = HalfRightDrafter("len5")
             generated(engine, "len5", 4)
@@ -132,7 +115,7 @@ def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(metal, modeling, 
 
 @QUICK_GPUS
 def test_fp16_meets_the_lossy_bound(gpu):
-    gpu.place(fp16_from=1)
+    gpu.use_fp16_from(1)
     with engine_on(gpu, approx=True) as engine:
         logits, golden = (np.concatenate(x) for x in zip(forced(engine, "len17"), forced(engine, "len70"), strict=True))
     assert 1e-5 < np.median(np.linalg.norm(logits - golden, axis=1) / np.linalg.norm(golden, axis=1)) < 0.04

@@ -1,6 +1,7 @@
 """Every kernel, launched by the real dispatch code, against the C kernels."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -47,13 +48,13 @@ def test_operation_matches_the_cpu_and_a_token_has_the_same_bits_in_any_pass(gpu
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_operation_placed_on_the_cpu_has_the_bits_of_the_cpu(gpu, name):
-    everywhere = gpu.arithmetic
-    gpu.place([name])
-    results, expected = (CASES[name](Inputs(backend), gpus.SMALL)(3) for backend in (gpu, gpu.cpu))
-    assert all(same_bits(a.cpu(), b) for a, b in zip(results, expected, strict=True))
-    assert gpu.arithmetic != everywhere
-    assert f"except {name} on the CPU" in gpu.description
+def test_an_operation_cut_into_the_smallest_pieces_keeps_its_bits(gpu, name, monkeypatch):
+    shapes = dataclasses.replace(gpus.SMALL, tokens=3, hidden=40, block_bytes=400, dense_width=33, mixed=2, experts=5)
+    shapes = dataclasses.replace(shapes, expert_latent=32, expert_width=32, heads=2, head_dim=8, kv_rank=8, context=4)
+    step = CASES[name](Inputs(gpu), shapes)
+    whole = [result.cpu().clone() for result in step(3)]
+    monkeypatch.setattr(gpu, "batch_work", 700)
+    assert all(same_bits(a.cpu(), b) for a, b in zip(step(3), whole, strict=True))
 
 
 @pytest.mark.parametrize("stored_as", FORMATS)
@@ -62,7 +63,7 @@ def test_operation_placed_on_the_cpu_has_the_bits_of_the_cpu(gpu, name):
 @example(rows=1, columns=1, tokens=1, offset=1)
 @example(rows=17, columns=1024, tokens=5, offset=0)
 def test_matmul_is_right_at_any_size_and_ignores_address_and_neighbours(gpu, stored_as, rows, columns, tokens, offset):
-    columns = -(-columns // 32) * 32 if stored_as is Format.MXFP4 else columns
+    columns = math.ceil(columns / 32) * 32 if stored_as is Format.MXFP4 else columns
     matrix, values = random_matrix(stored_as, rows, columns, offset=2 * offset)
     x = normal(tokens, 2 * columns + 1)[:, 1::2]
     wide = torch.full((tokens, rows + 5), 7.0, device=gpu.device)
@@ -141,7 +142,7 @@ def test_fp16_matmul_takes_activations_beyond_fp16s_range_in_pieces(gpu, stored_
     matrix, values = random_matrix(stored_as, 11, 160, offset=2)
     x = normal(3, 160) * torch.tensor([[1e-9], [0], [1e9]])
     exact = gpu.matmul(x.to(gpu.device), moved(gpu, matrix)).cpu()
-    gpu.place(fp16_from=3)
+    gpu.use_fp16_from(3)
     result = gpu.matmul(x.to(gpu.device), moved(gpu, matrix)).cpu()
     assert all(1e-6 < relative_error(result[row], x[row].double() @ values.T) < 2e-3 for row in (0, 2))
     assert not result[1].any()

@@ -1,5 +1,6 @@
 """What is particular to Metal: the shader source, the emulation's own checks, shared memory and the one thread."""
 
+import contextlib
 import gc
 import re
 import shutil
@@ -13,7 +14,7 @@ import gpus
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.metal import shader_source
 from deltafin.kernels.probe_cases import Inputs
-from metal_emulation import EmulatedMps, compile_source
+from metal_emulation import EmulatedMps, Runner, compile_source
 
 STRICT = "-DCHECK_ADDRESS_SPACES", "-fsyntax-only", "-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion", "-Werror"
 
@@ -70,20 +71,16 @@ def test_a_tensor_of_another_device_is_refused(metal):
         metal.sigmoid(torch.ones(2, device="meta"))
 
 
-def test_without_shared_memory_an_upload_is_a_finished_copy(metal):
-    buffer = metal.host_buffer(100)
-    buffer[:] = 5
-    uploaded = metal.upload(buffer[6:40])
-    buffer[:] = 0
-    assert uploaded.tolist() == [5] * 34
-    assert metal.device_memory_bytes() is None
+def test_a_runner_that_gives_no_answer_is_an_error_and_not_a_hang():
+    runner = Runner(["sleep", "600"], timeout_s=0.1)
+    with contextlib.closing(runner), pytest.raises(RuntimeError, match="no answer"):
+        runner.run("sigmoid", [torch.zeros(1 << 20)], (32, 1, 1), (32, 1, 1))  # more than a pipe holds
 
 
 def test_shared_buffers_are_not_copied_are_waited_for_and_go_with_their_last_slice():
     mps = EmulatedMps()
     mps.driver_allocated_memory = lambda: 1 << 20
     with gpus.opened("emulated-metal", mps) as metal:
-        metal.shares_host_memory = True
         metal.sigmoid(torch.ones(2))  # queued work may still use the memory that the allocator hands out next
         buffer = metal.host_buffer(100_000)
         assert (buffer.ctypes.data % 16384, len(buffer)) == (0, 100_000)

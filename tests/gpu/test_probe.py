@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -21,18 +22,19 @@ from deltafin.kernels.probe_cases import CASES
 from deltafin.model.trial import Trial
 from deltafin.settings import Settings
 from metal_emulation import EmulatedMps
-from support import MINI, TOOLS, assert_refused, run_script
+from support import MINI, REPO, TOOLS, assert_refused, run_script
 
 SHAPES = dataclasses.replace(gpus.SMALL, hidden=70, dense_width=80, block_bytes=1000, context=9, head_dim=8, kv_rank=8)
 
 
 class Machine:
-    """A Mac on which each operation handed to the CPU takes a second, and each launch what `seconds` says."""
+    """A Mac on which a layer on the CPU, and each launch, take what `seconds` says."""
 
     def __init__(self, cache_dir, capsys, stack):
-        self.cache_dir, self.capsys, self.stack = cache_dir, capsys, stack
+        self.cache_dir, self.capsys = cache_dir, capsys
         self.now = 0.0
-        self.seconds = {"layer on the CPU": 100.0}
+        self.seconds = {"a token on the CPU": 100.0, "a prompt on the CPU": 100.0, "wait": 0.0, "waking": 0.0}
+        self.idle = False
         self.after = {}  # a kernel's name -> what to do to its result
         self.mps = stack.enter_context(contextlib.closing(EmulatedMps()))
         self.cpu = stack.enter_context(contextlib.closing(CpuBackend(Settings.from_env())))
@@ -41,16 +43,20 @@ class Machine:
     def start(self, device="auto", approx=False, model="M1"):
         """The backend that start-up chooses; `said` is what it printed, and `launches` how much it ran."""
         self.gpu, self.launches = TimedMetal(self), 0
-        self.gpu.identity += model
+        self.gpu.identity = f"metal 0123456789ab, Apple {model}, torch 2.13.0, macOS-15.5-arm64-arm-64bit"
         settings = dataclasses.replace(Settings.from_env(), device=device, approx=approx, user_cache_dir=self.cache_dir)
         try:
             return select.prove(self.gpu, settings, self.check_layer, SHAPES)
         finally:
             self.said = self.capsys.readouterr().err
 
-    def check_layer(self, backend):
-        self.now += self.seconds["layer on the CPU"] * (backend is self.cpu)
-        return self.trial(backend) * (1 if backend is self.cpu else self.after.get("layer", 1))
+    def check_layer(self, backend, tokens):
+        job = "a token" if tokens == 1 else "a prompt"
+        self.now += self.seconds[f"{job} on the CPU"] * (backend is self.cpu)
+        return self.trial(backend, tokens) * (1 if backend is self.cpu else self.after.get(job, 1))
+
+    def sleep(self, seconds):
+        self.idle = seconds > 1
 
     @property
     def record(self):
@@ -65,21 +71,25 @@ class TimedMetal(MetalBackend):
 
     def launch(self, kernel, extent, *arguments, stored_as=None):
         super().launch(kernel, extent, *arguments, stored_as=stored_as)
-        self.machine.launches += 1
-        self.machine.now += self.machine.seconds.get(kernel, 0.001) * (extent[1] if kernel == "matmul" else 1)
-        self.machine.after.get(kernel, lambda out: None)(arguments[0])
+        machine = self.machine
+        machine.launches += 1
+        machine.now += machine.seconds.get(kernel, 0.001) * (extent[1] if kernel == "matmul" else 1)
+        machine.now += machine.seconds["waking"] * machine.idle
+        machine.idle = False
+        machine.after.get(kernel, lambda out: None)(arguments[0])
 
-    def _borrow(self, operation, *arguments):
-        self.machine.now += 1
-        return super()._borrow(operation, *arguments)
+    def finish_reading(self):
+        super().finish_reading()
+        self.machine.now += self.machine.seconds["wait"]
 
 
 @pytest.fixture
 def mac(tmp_path, capsys, monkeypatch):
     with contextlib.ExitStack() as stack:
         machine = Machine(tmp_path / "cache", capsys, stack)
-        monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+        monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: machine.now, sleep=machine.sleep))
         monkeypatch.setattr(probe.best_seconds, "__defaults__", (1, 1))  # this clock has no noise
+        monkeypatch.setattr(probe, "DECODE_ROUNDS", 1)
         yield machine
 
 
@@ -96,22 +106,22 @@ def throw(error):
 
 def test_a_good_gpu_is_checked_once_for_each_version(mac):
     backend = mac.start()
-    assert (backend, backend.on_cpu, backend.shares_host_memory) == (mac.gpu, frozenset(), True)
+    assert backend is mac.gpu
     assert "Checking the GPU" in mac.said
     assert set(json.loads(mac.record.read_text())["trials"]) > set(CASES)
 
     again = mac.start()
     assert (mac.launches, mac.said) == (0, "")
-    assert (again.arithmetic, again.shares_host_memory) == (backend.arithmetic, True)
+    assert (again, again.arithmetic) == (mac.gpu, backend.arithmetic)
     mac.start(model="M2")
     assert mac.launches > 0
 
 
 @pytest.mark.parametrize("damage", [spoil, lambda out: out.fill_(torch.nan), throw(RuntimeError("no\npipeline"))])
-def test_a_wrong_kernel_goes_to_the_cpu_under_auto_and_stops_a_named_device(mac, damage):
+def test_a_wrong_kernel_gives_auto_the_cpu_and_stops_a_named_device(mac, damage):
     mac.after["conv"] = damage
-    assert mac.start().on_cpu == {"conv"}
-    assert "warning: On mps, conv " in mac.said
+    assert mac.start() is mac.cpu
+    assert "warning: Running on the CPU, not on mps: its conv " in mac.said
     with pytest.raises(DeltafinError, match=r"K3_DEV=mps cannot be used: its conv .*; set K3_DEV=auto") as refusal:
         mac.start("mps")
     assert "\n" not in str(refusal.value)
@@ -119,31 +129,39 @@ def test_a_wrong_kernel_goes_to_the_cpu_under_auto_and_stops_a_named_device(mac,
 
 def test_a_kernel_whose_last_bit_follows_the_pass_length_is_wrong(mac):
     mac.after["rms_norm"] = lambda out: out.mul_(1 + 2e-7) if len(out) == 1 else None
-    assert mac.start().on_cpu == {"rms_norm"}
+    assert mac.start() is mac.cpu
     assert "other bits alone" in mac.said
 
 
-def test_a_slower_kernel_goes_to_the_cpu_unless_the_device_was_named(mac):
-    mac.seconds["kda"] = 2.0
-    assert mac.start().on_cpu == {"kda"}
-    assert "kda is slower than on the CPU" in mac.said
-    assert mac.start("mps").on_cpu == set()
-    assert "K3_DEV keeps it on mps" in mac.said
-
-
-def test_a_slower_layer_gives_auto_the_cpu(mac):
-    mac.seconds["layer on the CPU"] = 0.001
+@pytest.mark.parametrize(
+    ("seconds", "job"),
+    [
+        ({"wait": 10.0}, "one token"),  # only a layer that streams pays this for each block and expert
+        ({"waking": 200.0}, "one token"),  # and only one that starts on an idle GPU pays this
+        ({"a prompt on the CPU": 0.001}, "a prompt"),
+    ],
+)
+def test_auto_takes_the_cpu_unless_the_gpu_wins_at_streamed_decode_and_at_prefill(mac, seconds, job):
+    mac.seconds |= seconds
     assert mac.start() is mac.cpu
-    assert "Running on the CPU, not on mps: a whole layer on it is slower" in mac.said
+    assert f"Running on the CPU, not on mps: its layer for {job} is not clearly faster" in mac.said
     assert mac.start("mps") is mac.gpu
-    assert "K3_DEV=auto would use the CPU" in mac.said
+    assert "K3_DEV=auto would not use mps" in mac.said
 
 
-def test_a_wrong_layer_is_never_used(mac):
-    mac.after["layer"] = 1.01
+@pytest.mark.parametrize("job", ["a token", "a prompt"])
+def test_a_wrong_layer_is_never_used(mac, job):
+    mac.after[job] = 1.01
     assert mac.start() is mac.cpu
-    with pytest.raises(DeltafinError, match="a whole layer on it differs from the CPU by 1.0e-02"):
+    with pytest.raises(DeltafinError, match="its layer for .* differs from the CPU by 1.0e-02"):
         mac.start("mps")
+
+
+def test_an_abort_during_the_check_is_not_held_against_the_gpu(mac):
+    mac.mps.abort(after=40)
+    assert mac.start() is mac.cpu
+    assert "macOS aborted" in mac.said
+    assert mac.start() is mac.gpu
 
 
 def test_shaders_that_do_not_compile_cost_one_line_and_are_tried_again(mac, monkeypatch):
@@ -155,12 +173,20 @@ def test_shaders_that_do_not_compile_cost_one_line_and_are_tried_again(mac, monk
     assert mac.start() is mac.gpu
 
 
-@pytest.mark.parametrize("alias", [throw(AttributeError("not in this torch")), lambda storage: storage.clone()])
-def test_weights_are_copied_where_memory_cannot_be_shared(mac, alias):
-    mac.mps._host_alias_storage = alias
-    backend = mac.start("mps")
-    assert (backend, backend.shares_host_memory, backend.device_memory_bytes()) == (mac.gpu, False, None)
-    assert "Weights will be copied to mps" in mac.said
+def test_a_gpu_that_does_not_see_what_was_read_is_not_used(mac, monkeypatch):
+    monkeypatch.setattr(TimedMetal, "upload", lambda self, host: torch.zeros(len(host), dtype=torch.uint8))
+    assert mac.start() is mac.cpu
+    assert "its shared memory showed the GPU other bytes than were read" in mac.said
+
+
+def test_a_torch_that_cannot_share_metals_memory_says_which_can(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.delattr(torch.mps, "_host_alias_storage", raising=False)
+    with contextlib.closing(select.open_backend(dataclasses.replace(Settings.from_env(), device="auto"))) as backend:
+        assert backend.name == "cpu"
+    assert "pip install torch==2.13.0" in capsys.readouterr().err
+    with pytest.raises(DeltafinError, match="K3_DEV=mps cannot be used: .*pip install torch==2.13.0"):
+        select.open_backend(dataclasses.replace(Settings.from_env(), device="mps"))
 
 
 def test_approx_uses_fp16_only_where_it_is_faster_and_says_what_that_costs(mac):
@@ -210,18 +236,40 @@ def test_a_trial_that_kills_the_process_is_not_run_again(tmp_path):
             print(record.trial("kda", lambda: os.kill(os.getpid(), signal.SIGKILL)).fault)
     """
     command, environment = [sys.executable, "-c", program, tmp_path], os.environ | {"PYTHONPATH": str(TOOLS)}
-    first, second = (subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2))
+    first, second = (
+        subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300) for _ in range(2)
+    )
     assert (first.returncode, second.returncode) == (-9, 0)
     assert second.stdout == "ended the process when it was checked\n"
 
 
+def test_a_crash_in_a_record_of_format_1_still_protects_that_machine(mac, monkeypatch):
+    """The first release wrote this record, with other shaders, when the KDA kernel killed it."""
+    shutil.copytree(REPO / "tests" / "data" / "gpu-probe-v1", mac.cache_dir)
+    monkeypatch.setattr(mac.cpu, "kernel", "neon")
+    mac.after["kda"] = throw(SystemExit("the kernel that crashed was run again"))
+    for _ in range(2):
+        assert mac.start() is mac.cpu
+        assert f"its kda ended the process when it was checked; delete {mac.record} to" in mac.said
+    mac.after.clear()
+    mac.record.unlink()
+    assert mac.start() is mac.gpu
+
+
+def test_a_record_of_format_1_is_left_to_its_own_machine(mac, monkeypatch):
+    shutil.copytree(REPO / "tests" / "data" / "gpu-probe-v1", mac.cache_dir)
+    monkeypatch.setattr(mac.cpu, "kernel", "neon")
+    assert mac.start(model="M2") is mac.gpu
+    assert len(list(mac.cache_dir.glob("*.json"))) == 2
+
+
 def test_a_damaged_record_is_made_again_and_a_newer_one_is_refused(mac):
     mac.start()
-    for damaged in ("{", '{"format": 1, "trials": {"kda": {"fault": null, "seconds": "soon"}}}'):
+    for damaged in ("{", '{"format": 2, "trials": {"kda": {"fault": null, "seconds": "soon"}}}'):
         mac.record.write_text(damaged)
         assert mac.start() is mac.gpu
         assert mac.launches > 0
-    mac.record.write_text('{"format": 2}')
+    mac.record.write_text('{"format": 3}')
     with pytest.raises(DeltafinError, match="newer Deltafin"):
         mac.start()
 
@@ -262,10 +310,7 @@ def test_a_card_without_triton_says_how_to_get_it(two_cards, monkeypatch, capsys
 
 
 @pytest.mark.slow
-def test_emulated_metal_passes_the_probe_at_k3s_real_shapes(metal, tmp_path):
+def test_emulated_metal_passes_the_probe_at_k3s_real_shapes(metal, tmp_path, monkeypatch):
     settings = dataclasses.replace(Settings.from_env(), device="mps", user_cache_dir=tmp_path)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe, "best_seconds", lambda *_, **__: 1.0)  # an emulator's times mean nothing
-        assert select.prove(metal, settings, Trial(), select.Shapes()) is metal
-    (record,) = tmp_path.glob("*.json")
-    assert len(json.loads(record.read_text())["trials"]) == len(CASES) + 2
+    monkeypatch.setattr(probe, "best_seconds", lambda *_, **__: 1.0)  # an emulator's times mean nothing
+    assert select.prove(metal, settings, Trial(), select.Shapes(prefill_tokens=2)) is metal

@@ -11,7 +11,16 @@ import pytest
 from deltafin.kernels import build, native
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
-from kernel_cases import FORMATS, backend, library, normal, random_matrix, same_bits
+from kernel_cases import (
+    BUILD_TIMEOUT_S,
+    FORMATS,
+    backend,
+    library,
+    normal,
+    random_matrix,
+    same_bits,
+    skip_unless_it_runs,
+)
 from support import TOOLS
 
 SOURCE = TOOLS / "fused_gemv.c"
@@ -27,18 +36,9 @@ def needs(*programs):
 
 
 def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=BUILD_TIMEOUT_S, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def skip_unless_it_builds(tmp_path, command, what):
-    program = "int main(void) { return 0; }"
-    probe = subprocess.run(
-        [*command, "-xc", "-", "-o", tmp_path / "probe"], input=program.encode(), capture_output=True
-    )
-    if probe.returncode:
-        pytest.skip(f"needs {what}")
 
 
 def self_test(tmp_path, command, emulator=()):
@@ -74,7 +74,7 @@ def test_the_self_test_is_clean_under_asan_and_ubsan(tmp_path):
     command = [COMPILER, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     if shutil.which("gcc") and platform.system() == "Linux":  # there clang's sanitizers are a package apart
         command[0] = "gcc"
-    skip_unless_it_builds(tmp_path, command, "ASan and UBSan")
+    skip_unless_it_runs([*command, "-xc"], "ASan and UBSan")
     assert self_test(tmp_path, command) == set(library().kernels)
 
 
@@ -93,7 +93,7 @@ def test_neon_as_clang_builds_it_for_an_m1_gives_the_same_bits(tmp_path):
 def test_avx512_gives_the_same_bits_through_simde(tmp_path):
     if "avx2" not in library().kernels:
         pytest.skip("needs AVX2 and FMA, which SIMDe builds on")
-    skip_unless_it_builds(tmp_path, [COMPILER, "-include", "simde/x86/sse.h"], "SIMDe")
+    skip_unless_it_runs([COMPILER, "-include", "simde/x86/sse.h", "-xc"], "SIMDe")
     command = [COMPILER, "-O0", "-mavx2", "-mfma", "-include", Path(__file__).with_name("simde_avx512.h")]
     assert self_test(tmp_path, command) == {"scalar", "avx2", "avx512"}
 
@@ -108,10 +108,17 @@ def test_no_compiler_fuses_what_the_source_does_not(tmp_path, compiler):
 @pytest.mark.slow
 def test_the_pool_is_clean_under_tsan(tmp_path):
     command = [COMPILER, "-O1", "-fsanitize=thread"]
-    skip_unless_it_builds(tmp_path, command, "ThreadSanitizer")
+    skip_unless_it_runs([*command, "-xc"], "ThreadSanitizer")
     assert self_test(tmp_path, command) == set(library().kernels)
 
 
+def test_a_compiler_whose_programs_never_start_means_a_skip_and_not_a_hang():
+    spins = "__attribute__((constructor)) void spin(void) { for (volatile int on = 1; on;); } int main(void) {}"
+    with pytest.raises(pytest.skip.Exception, match="needs ASan: an empty program hangs"):
+        skip_unless_it_runs([COMPILER, "-xc"], "ASan", spins, timeout_s=0.1)
+
+
 def test_fast_math_is_refused():
-    result = subprocess.run([COMPILER, "-ffast-math", "-E", SOURCE], capture_output=True, text=True)
+    command = [COMPILER, "-ffast-math", "-E", SOURCE]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=BUILD_TIMEOUT_S)
     assert result.returncode != 0 and "reorders sums" in result.stderr

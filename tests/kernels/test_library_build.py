@@ -35,7 +35,7 @@ def edit(source, mark, version=build.VERSION):
 
 def build_by_hand(source, name="libmxfp4gemv.dylib", age_s=0):
     path = source.with_name(name)
-    subprocess.run([shutil.which("clang") or "cc", "-shared", "-fPIC", "-o", path, source], check=True)
+    subprocess.run([shutil.which("clang") or "cc", "-shared", "-fPIC", "-o", path, source], check=True, timeout=300)
     os.utime(path, (0, path.stat().st_mtime - age_s))
     return path
 

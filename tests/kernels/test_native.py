@@ -94,5 +94,5 @@ def test_the_binding_works_without_torch():
         "import sys; from deltafin.kernels import native; from deltafin.settings import Settings;"
         "print(native.load(Settings.from_env()).crc32c(b'123456789'), 'torch' in sys.modules)"
     )
-    result = subprocess.run([sys.executable, "-c", program], cwd=TOOLS, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", program], cwd=TOOLS, capture_output=True, text=True, timeout=300)
     assert result.stdout.split() == [str(0xE3069283), "False"], result.stderr

@@ -14,5 +14,9 @@ class InputError(DeltafinError):
         self.code = code
 
 
+class DeviceAborted(DeltafinError):
+    """The system stopped work on the GPU, so no result since the last `Backend.confirm` can be trusted."""
+
+
 class Cancelled(Exception):
     """Work stopped because its caller asked for that."""

@@ -9,14 +9,18 @@ import os
 import resource
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from deltafin.console import warn
+
 ALIGNMENT = 16384  # Apple Silicon's page, and a multiple of every drive's sector
 HUGE_PAGE = 2 << 20
 ON_MAC = sys.platform == "darwin"
+MAC_BUDGET_SHARE = 0.7  # of RAM; others report heavy swapping from about 0.75 on
 
 
 def aligned_buffer(nbytes: int) -> np.ndarray:
@@ -30,7 +34,8 @@ def aligned_buffer(nbytes: int) -> np.ndarray:
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Advice for a part splits a mapping, and Linux limits their number. Wholly advised neighbours merge into one.
+        # Advise the whole mapping where the size allows it. Advice for a part splits the mapping, and Linux limits a
+        # process's mappings, whereas wholly advised neighbours merge into one.
         part = (start, nbytes - nbytes % HUGE_PAGE) if nbytes % HUGE_PAGE else ()
         with contextlib.suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE, *part)
@@ -42,9 +47,19 @@ def most_mappings() -> int:
     return int(_read(Path("/proc/sys/vm/max_map_count")) or sys.maxsize)
 
 
-def release_pages(buffer: np.ndarray) -> None:
-    """Give an aligned part of a buffer back to the system while the rest of its mapping stays in use."""
-    _libc().madvise(ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes), mmap.MADV_DONTNEED)
+def lock_in_ram(buffer: np.ndarray, until_dropped: object = None) -> None:
+    """Keep macOS from compressing or paging `buffer`, as it does to weights that lie idle for the length of a token.
+
+    The lock ends with the buffer's mapping. If that outlives the buffer, name an object whose end is to unlock it.
+    Linux is left alone: it pages only when memory is short, and by default allows a process to lock a few megabytes.
+    """
+    if not ON_MAC:
+        return
+    pages = ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes)
+    if _libc().mlock(*pages):
+        _warn_of_refused_lock()
+    elif until_dropped is not None:
+        weakref.finalize(until_dropped, _libc().munlock, *pages).atexit = False
 
 
 def default_threads() -> int:
@@ -77,8 +92,13 @@ def available_memory_bytes() -> int:
     return max(0, min([free, *(limit - used for limit, used in _cgroup_memory())]))
 
 
+def most_budget_bytes() -> int:
+    """The ceiling of a default budget. A Mac counts memory as available long after it has begun to compress it."""
+    return int(total_memory_bytes() * (MAC_BUDGET_SHARE if ON_MAC else 1))
+
+
 def system_reports_pressure() -> bool:
-    """macOS compresses and pages before its free count shows it, and says so here."""
+    """Whether macOS says that memory is short. It compresses and pages before its count of free memory shows that."""
     return ON_MAC and _sysctl("kern.memorystatus_vm_pressure_level") > 1
 
 
@@ -126,6 +146,11 @@ def keep_awake() -> Iterator[None]:
         if guard is not None:
             guard.terminate()
             guard.wait()
+
+
+@functools.cache
+def _warn_of_refused_lock() -> None:
+    warn("macOS refused to lock more weights in RAM, so it may compress them; if tokens slow down, lower K3_RAM_GB.")
 
 
 @functools.cache

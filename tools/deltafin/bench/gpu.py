@@ -24,8 +24,8 @@ def measure(settings: Settings) -> dict[str, Any]:
 
 
 def measure_backend(gpu: GpuBackend, shapes: Shapes, weight_bytes: int) -> dict[str, Any]:
-    """The exact kernels, all on the GPU, wherever the probe placed them."""
-    gpu.place()
+    """Measures the exact kernels, whatever K3_APPROX says."""
+    gpu.use_fp16_from(None)
     read_gb_s = _read_rate(gpu, weight_bytes)
     kernels = {}
     for stored_as in (Format.BF16, Format.INT8, Format.MXFP4):
@@ -46,14 +46,14 @@ def measure_backend(gpu: GpuBackend, shapes: Shapes, weight_bytes: int) -> dict[
 
 
 def _read_rate(gpu: GpuBackend, nbytes: int) -> float:
-    """The better of torch's two ways to add up a buffer, so that a slow one does not flatter our kernels."""
+    """Takes the faster of torch's two ways to add up a buffer, because a slow one would flatter our kernels."""
     values = torch.ones(nbytes // 4096, 1024, device=gpu.device)
     seconds = min(best_seconds(gpu, values.sum), best_seconds(gpu, lambda: values.sum(1)))
     return values.nbytes / seconds / GB
 
 
 def _kernel_rates(gpu: GpuBackend, stored_as: Format, s: Shapes, nbytes: int) -> tuple[float, float]:
-    """All the weights in one launch; and in launches of one K3 matrix each, which pay Python's overhead."""
+    """GB/s for all the weights in one call, and for calls of one K3 matrix each, which pay Python's overhead."""
     is_expert = stored_as is Format.MXFP4
     step, columns = (s.expert_width, s.expert_latent) if is_expert else (s.heads * s.head_dim, s.hidden)
     inputs, rows = Inputs(gpu), nbytes // stored_as.row_bytes(columns)
@@ -66,7 +66,7 @@ def _kernel_rates(gpu: GpuBackend, stored_as: Format, s: Shapes, nbytes: int) ->
 
 
 def _upload_rate(gpu: GpuBackend, block_bytes: int) -> float:
-    """Blocks as the ring sends them: each is waited for before its slot would be read into again."""
+    """GB/s with a wait after each block, as in the ring, which must not refill a slot that is still being copied."""
     slots = [gpu.host_buffer(block_bytes) for _ in range(4)]
     for slot in slots:
         slot[:] = 1

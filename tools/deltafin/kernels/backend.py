@@ -3,6 +3,10 @@
 Every operation sums in one fixed order, so a row of its result depends on that row's inputs alone: not on how
 many other rows or tokens are in the call, nor on threads or alignment. Activations are fp32 tensors on `device`;
 they may be strided views, and no operation changes its inputs. One thread owns a backend.
+
+macOS may abort work on its GPU without telling torch, which leaves old and plausible values in the results. So nothing
+that a device computed or copied may be kept until `confirm` has returned, and tensors cross between the host and the
+device only through `to_device` and `to_host`.
 """
 
 from abc import ABC, abstractmethod
@@ -48,7 +52,7 @@ class Backend(ABC):
 
     @abstractmethod
     def host_buffer(self, nbytes: int) -> np.ndarray:
-        """uint8 memory for file reads to land in, aligned to 16 KiB. Dropping it returns it to the system."""
+        """uint8 memory for file reads to land in, aligned to 16 KiB. Dropping it frees it."""
 
     @abstractmethod
     def upload(self, host: np.ndarray) -> Tensor:
@@ -59,13 +63,13 @@ class Backend(ABC):
 
     @abstractmethod
     def device_buffer(self, nbytes: int) -> Tensor:
-        """uint8 memory on the device, for weights that stay. Dropping it returns it to the system."""
+        """uint8 memory on the device, for weights that stay. Dropping it frees it."""
 
     def finish_reading(self) -> None:  # noqa: B027
         """Return once nothing started so far still reads a host buffer, so that one may be written again."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Return once everything started so far has run. For timing."""
+        """Return once everything started so far has ended. This is for timing, and proves nothing."""
 
     def device_memory_bytes(self) -> int | None:
         """The most that this process should keep on the device, or None if only the host's budget limits it."""
@@ -75,11 +79,39 @@ class Backend(ABC):
         """Host memory that the device's driver holds for us outside the process's resident set."""
         return 0
 
+    def stranded_bytes(self) -> int:
+        """Weight buffers that were dropped, but cannot go back to the system until their neighbours are dropped too."""
+        return 0
+
     def release_cached(self) -> None:  # noqa: B027
         """Give memory that was freed, but is kept for reuse, back to the system."""
 
     def close(self) -> None:  # noqa: B027
         """Stop threads and free buffers."""
+
+    # Results
+
+    def to_device(self, x: Tensor) -> Tensor:
+        """A CPU tensor's values on the device. On the CPU this is `x` itself."""
+        return x.to(self.device)
+
+    def to_host(self, x: Tensor) -> Tensor:
+        """A device tensor's values on the CPU, once `confirm` has passed. On the CPU this is `x` itself."""
+        return x.cpu()
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raise DeviceAborted if any work started so far was silently lost, and go on raising it until `recover`.
+
+        `to_host` and the operations may raise it too. The methods for weight buffers never do, so that cleaning up
+        cannot fail. Only Metal has anything to check: CUDA reports a failure itself, before any result is read.
+        """
+
+    def recover(self) -> None:  # noqa: B027
+        """After DeviceAborted, prepare to redo the work in smaller pieces, which gives the same bits.
+
+        The caller drops whatever it put on the device since the last `confirm`. If the pieces can get no smaller this
+        raises DeltafinError, and the backend is still fit for the next request.
+        """
 
     # Operations
 

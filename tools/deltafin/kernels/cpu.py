@@ -31,13 +31,15 @@ class CpuBackend(Backend):
         self.description = f"CPU, {self.kernel} kernel, {self.threads} thread{'s' if self.threads > 1 else ''}"
 
     def host_buffer(self, nbytes: int) -> np.ndarray:
-        return host.aligned_buffer(nbytes)
+        buffer = host.aligned_buffer(nbytes)
+        host.lock_in_ram(buffer)
+        return buffer
 
     def upload(self, host: np.ndarray) -> Tensor:
         return torch.from_numpy(host)
 
     def device_buffer(self, nbytes: int) -> Tensor:
-        return torch.from_numpy(host.aligned_buffer(nbytes))
+        return torch.from_numpy(self.host_buffer(nbytes))
 
     def release_cached(self) -> None:
         self.context.release_scratch()
@@ -202,8 +204,8 @@ def _stored(data: Tensor | None, nbytes: int) -> int:
 
 
 def _described(weights: Matrix) -> tuple[int, ...]:
-    """The format's code, two pointers, rows and columns. Checked once: a matrix has just flushed the CPU's caches
-    when the next is asked for, and so every line of Python between them is slow."""
+    """The format's code, two pointers, rows and columns. They are checked once and kept with the matrix, because
+    each matmul flushes the CPU's caches, which makes every line of Python between two of them slow."""
     if "cpu" not in weights.memo:
         weights.memo["cpu"] = native.FORMAT_CODES[weights.format], *_pointers(weights), weights.rows, weights.columns
     return weights.memo["cpu"]

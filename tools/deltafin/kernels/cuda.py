@@ -6,6 +6,7 @@ the block before it is multiplied. A host buffer is free again when its copy end
 
 import contextlib
 import hashlib
+import math
 import platform
 import weakref
 from collections import deque
@@ -62,11 +63,11 @@ class CudaBackend(GpuBackend):
         source = b"".join(Path(module.__file__ or "").read_bytes() for module in (triton_weights, triton_activations))
         versions = f"torch {torch.__version__}, triton {triton.__version__}, {platform.platform()}"
         self.identity = f"triton {hashlib.sha256(source).hexdigest()[:12]}, {self.model}, {versions}"
-        self.place()
+        self.use_fp16_from(None)
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
         across, down = self.tiles[kernel]
-        counts = -(-extent[0] // across), -(-extent[1] // down)
+        counts = math.ceil(extent[0] / across), math.ceil(extent[1] / down)
         constants: dict[str, Any] = {"ACROSS": across}
         if stored_as is not None:
             constants |= {"DOWN": down, "FORMAT": stored_as.name}
@@ -79,7 +80,7 @@ class CudaBackend(GpuBackend):
     # Memory
 
     def host_buffer(self, nbytes: int) -> np.ndarray:
-        """Pinned in place: torch's own pinned memory is rounded up to a power of two, and is never given back."""
+        """Registers our own mapping with CUDA, because torch rounds pinned memory up to a power of two and keeps it."""
         buffer = host.aligned_buffer(nbytes)
         if self._pinning:
             runtime, address = self._cuda.cudart(), buffer.ctypes.data
@@ -100,7 +101,7 @@ class CudaBackend(GpuBackend):
             uploaded = self.device_buffer(host.nbytes).copy_(host_tensor(host), non_blocking=True)
         self._compute.wait_stream(self._copies)
         if uploaded.is_cuda:
-            uploaded.record_stream(self._compute)  # or the next copy could reuse it before the kernels have run
+            uploaded.record_stream(self._compute)  # keeps the next copy out of it until the kernels have run
         return uploaded
 
     def device_buffer(self, nbytes: int) -> Tensor:

@@ -1,10 +1,12 @@
 """The GPU of an Apple Silicon Mac: the kernels in shaders/, compiled and launched by PyTorch's MPS backend.
 
-Copies to the device always block, because MPS reads a non-blocking copy's source whenever it likes. Once the probe
-allows it, host buffers are Metal buffers seen from the CPU, and weights are not copied at all.
+The CPU reads and writes the Metal buffers directly, so weights are never copied. Work goes to the GPU in short
+batches, because macOS aborts a long one while the display is on. torch does not report an abort, so a kernel that adds
+one to a counter follows each of our launches and ends each batch. If the counter falls short, work was lost.
 """
 
 import hashlib
+import math
 import platform
 import threading
 import weakref
@@ -17,11 +19,18 @@ from torch import Tensor
 
 from deltafin import host
 from deltafin.checkpoint.layout import Format
+from deltafin.console import warn
+from deltafin.errors import DeltafinError, DeviceAborted
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.gpu import MAX_KDA_DIM, Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
+from deltafin.kernels.slabs import Slabs
 
-PAGE_BYTES = 16384
+# The work of a batch, at first and after each abort. The first is 50 ms at 200 billion multiply-adds a second, which
+# is our estimate for the slowest M1.
+BATCH_WORK = (10e9, 2.5e9, 0.6e9)
+COUNTER_MODULUS = 1 << 32
+
 LANES = 32  # threads in a simdgroup
 GROUP_THREADS = 128  # four simdgroups, which share a tile's activations in their core's cache
 ROWS = TOKENS = 4  # a simdgroup's tile of a matmul
@@ -45,31 +54,42 @@ def shader_source() -> str:
 class MetalBackend(GpuBackend):
     name = "mps"
     kernel = "metal"
-    can_share_memory = True
-    shares_host_memory = False  # until the probe allows it: an upload is a copy, though within the same RAM
+    shares_host_memory = True
 
     def __init__(self, cpu: Backend, mps: Any = torch.mps, device: str = "mps") -> None:
         """`mps` and `device` are other than these only in emulation."""
         super().__init__(cpu, torch.device(device))
+        self.batch_work = BATCH_WORK[0]
         self._mps = mps
         self._thread = threading.get_ident()
         self._kernels: dict[str, Any] = {}
         self._library: Any = None
+        self._slabs = Slabs(self.device)
         self._shared: dict[int, Tensor] = {}  # a host buffer's address -> the same bytes on the device
+        self._queued_work = 0
+        self._aborted = False
+
+        mps.synchronize()
+        self._counter = torch.empty(1, dtype=torch.int32, device=self.device)
+        self._counted = self._seen_from_host(self._counter).numpy().view(np.uint32)
+        self._counted[0] = self._expected = 0
+
         self.model = getattr(torch._C, "_mps_get_name", lambda: "Apple GPU")()
         digest = hashlib.sha256(shader_source().encode()).hexdigest()[:12]
         self.identity = f"metal {digest}, {self.model}, torch {torch.__version__}, {platform.platform()}"
-        self.place()
+        self.use_fp16_from(None)
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
         self._check_thread()
+        self._check_nothing_lost()
         if any(isinstance(a, Tensor) and a.device.type != self.device.type for a in arguments):
             raise ValueError(f"{kernel} was given a tensor that is not on {self.device}")
         across, down = TILES.get(kernel, (LANES, 1))
-        groups = -(-extent[0] // (across * GROUP_THREADS // LANES))
-        threads = groups * GROUP_THREADS, -(-extent[1] // down), extent[2]  # torch counts threads, not groups
+        groups = math.ceil(extent[0] / (across * GROUP_THREADS // LANES))
+        threads = groups * GROUP_THREADS, math.ceil(extent[1] / down), extent[2]  # torch counts threads, not groups
         name = kernel if stored_as is None else f"{kernel}_{stored_as.name.lower()}"
         self._compiled(name)(*arguments, threads=threads, group_size=(GROUP_THREADS, 1, 1))
+        self._count()  # here too, because torch may commit what is queued before we end the batch
 
     def _compiled(self, name: str) -> Any:
         if name not in self._kernels:
@@ -82,52 +102,108 @@ class MetalBackend(GpuBackend):
         if threading.get_ident() != self._thread:
             raise RuntimeError("MPS was used from a second thread, which would kill the process")
 
+    # Batches
+
+    def make_room(self, work: int) -> None:
+        if self._queued_work and self._queued_work + work > self.batch_work:
+            self.synchronize()
+        self._queued_work += work
+
+    def synchronize(self) -> None:
+        """End the batch, and note whether all of it ran. torch's own operations lie before the last count too."""
+        self._check_thread()
+        self._count()
+        self._queued_work = 0
+        try:
+            self._mps.synchronize()
+        except RuntimeError:  # an abort can surface here, as an index out of range among its stale values
+            if self._counted[0] == self._expected:
+                raise
+        self._aborted |= bool(self._counted[0] != self._expected)
+
+    def confirm(self) -> None:
+        self.synchronize()
+        self._check_nothing_lost()
+
+    def recover(self) -> None:
+        self.synchronize()
+        self._counted[0], self._aborted = self._expected, False
+        smaller = [work for work in BATCH_WORK if work < self.batch_work]
+        if not smaller:
+            raise DeltafinError(
+                "macOS keeps aborting the GPU's work, even in the smallest pieces; "
+                "close other programs that use the GPU, or set K3_DEV=cpu."
+            )
+        self.batch_work = smaller[0]
+        warn("macOS aborted some of the GPU's work, so it is done again in smaller pieces; the result is the same.")
+
+    def _count(self) -> None:
+        self._compiled("count_one")(self._counter, threads=(LANES, 1, 1), group_size=(LANES, 1, 1))
+        self._expected = (self._expected + 1) % COUNTER_MODULUS
+
+    def _check_nothing_lost(self) -> None:
+        if self._aborted:
+            raise DeviceAborted("macOS aborted some of the GPU's work; try again, or set K3_DEV=cpu.")
+
+    # Crossing between the host and the device. The CPU does the copying, because torch commits each copy of its own
+    # at once, which leaves no place for a count after it.
+
+    def to_device(self, x: Tensor) -> Tensor:
+        out = torch.empty(x.shape, dtype=x.dtype, device=self.device)
+        if x.numel():
+            self.synchronize()  # kernels that are still queued may use this memory under its last name
+            self._seen_from_host(out).copy_(x)
+        return out
+
+    def to_host(self, x: Tensor) -> Tensor:
+        self.confirm()
+        out = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+        return out.copy_(self._seen_from_host(x)) if x.numel() else out
+
+    def _seen_from_host(self, x: Tensor) -> Tensor:
+        """The same memory as a CPU tensor. Touch it only while no queued work uses it."""
+        storage = self._mps._host_alias_storage(x.untyped_storage())
+        return torch.empty(0, dtype=x.dtype, device="cpu").set_(storage, x.storage_offset(), x.shape, x.stride())
+
     # Memory
 
     def host_buffer(self, nbytes: int) -> np.ndarray:
-        if not self.shares_host_memory:
-            return host.aligned_buffer(nbytes)
-        on_device = self.device_buffer(nbytes + PAGE_BYTES)
-        whole = self.weights_on_host(on_device).numpy()
+        on_device = self._locked_buffer(nbytes + host.ALIGNMENT, kind=nbytes)
+        whole = self._seen_from_host(on_device).numpy()
         address = whole.ctypes.data
         self._shared[address] = on_device
         weakref.finalize(whole, self._shared.pop, address, None)
-        return whole[-address % PAGE_BYTES :][:nbytes]
-
-    def weights_on_host(self, data: Tensor) -> Tensor:
-        if not self.shares_host_memory:
-            return data.cpu()
-        self.synchronize()  # even for new memory: kernels that are still queued may use it under its last name
-        storage = self._mps._host_alias_storage(data.untyped_storage())
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, data.storage_offset(), data.shape, (1,))
+        return whole[-address % host.ALIGNMENT :][:nbytes]
 
     def upload(self, host: np.ndarray) -> Tensor:
         self._check_thread()
         address = owner(host).ctypes.data
         if address not in self._shared:
-            return host_tensor(host).to(self.device, copy=True)
-        self.synchronize()  # torch asks for this between the host's writes and the kernels that read them
+            return self.to_device(host_tensor(host))
         start = host.ctypes.data - address
         return self._shared[address][start : start + host.nbytes]
 
     def device_buffer(self, nbytes: int) -> Tensor:
-        self._check_thread()
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        return self._locked_buffer(nbytes, kind="pinned")
+
+    def _locked_buffer(self, nbytes: int, kind: object) -> Tensor:
+        self.synchronize()  # as in `to_device`
+        buffer = self._slabs.take(nbytes, kind)
+        host.lock_in_ram(self._seen_from_host(buffer).numpy(), until_dropped=buffer)
+        return buffer
 
     def finish_reading(self) -> None:
-        if self._shared:
-            self.synchronize()
+        self.synchronize()
 
-    def synchronize(self) -> None:
-        self._check_thread()
-        self._mps.synchronize()
-
-    def device_memory_bytes(self) -> int | None:
-        return self._mps.recommended_max_memory() if self.shares_host_memory else None
+    def device_memory_bytes(self) -> int:
+        return self._mps.recommended_max_memory()
 
     def hidden_bytes(self) -> int:
         touched_by_host = sum(len(buffer) for buffer in list(self._shared.values()))
         return max(0, self._mps.driver_allocated_memory() - touched_by_host)
+
+    def stranded_bytes(self) -> int:
+        return self._slabs.stranded_bytes()
 
     def release_cached(self) -> None:
         self.synchronize()

@@ -1,6 +1,7 @@
-"""A GPU proves itself before it is trusted: each operation and one whole layer, compared with the CPU and timed."""
+"""A GPU proves itself before it is trusted: each operation is compared with the CPU's, and a layer is timed too."""
 
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,40 +13,49 @@ import torch
 from torch import Tensor
 
 from deltafin.kernels.backend import Backend
-from deltafin.kernels.gpu import MATMULS, GpuBackend
-from deltafin.kernels.probe_cases import CASES, Inputs, Shapes, Step
-from deltafin.kernels.probe_record import Record, Trial
+from deltafin.kernels.gpu import GpuBackend
+from deltafin.kernels.probe_cases import CASES, MATMULS, Inputs, Shapes
+from deltafin.kernels.probe_record import DECODE, PREFILL, Record, Trial
 
 # Largest differences from the CPU, as a share of the largest value.
 OPERATION_BOUND = 2e-5
 LAYER_BOUND = 1e-3
 FP16_BOUND = 5e-3
 FP16_TOKENS = (1, 8, 64)
+DECODE_ROUNDS = 3
+IDLE_S = 1.5  # a GPU that has waited for a second has slowed its clock, and macOS has unwired its memory
+
+CheckLayer = Callable[[Backend, int], Tensor]  # runs one whole streamed layer on so many tokens
 
 
 def best_seconds(backend: Backend, work: Callable[[], object], calls: int = 4, rounds: int = 3) -> float:
-    """For one call, among several that are queued together as a layer's are."""
+    """The best time of one call. Several are queued together, as in a layer, so that they share one wait."""
     best = math.inf
     for _ in range(rounds):
         backend.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             work()
-        backend.synchronize()
+        backend.confirm()
         best = min(best, (time.perf_counter() - start) / calls)
     return best
 
 
-def _difference(results: list[Tensor], references: list[Tensor], bound: float) -> str | None:
-    for result, reference in zip(results, references, strict=True):
-        error = float((result.cpu() - reference).abs().max() / reference.abs().max())
-        if not error <= bound:
-            return f"differs from the CPU by {error:.1e} (the bound is {bound:.0e})"
-    return None
+def _cold_seconds(backend: Backend, work: Callable[[], object]) -> float:
+    """The usual time of one call that follows a wait for the drive."""
+    times = []
+    for _ in range(DECODE_ROUNDS):
+        time.sleep(IDLE_S)
+        times.append(_warm_seconds(backend, work))
+    return statistics.median(times)
+
+
+def _warm_seconds(backend: Backend, work: Callable[[], object]) -> float:
+    return best_seconds(backend, work, calls=1, rounds=1)
 
 
 class Probe:
-    """Each method gives a recorded trial or runs it, and may leave any placement on the backend."""
+    """Each method gives the recorded result of a trial, or runs the trial."""
 
     def __init__(self, gpu: GpuBackend, record: Record, shapes: Shapes) -> None:
         self._gpu = gpu
@@ -55,14 +65,17 @@ class Probe:
     def shared_memory(self) -> Trial:
         return self._record.trial("shared memory", self._try_shared_memory)
 
-    def operations(self) -> dict[str, Trial]:
-        """Each one's rival is the same call handed to the CPU, with the copies that this takes."""
-        return {name: self._record.trial(name, partial(self._try_operation, name)) for name in CASES}
+    def operation(self, name: str) -> Trial:
+        return self._record.trial(name, partial(self._try_operation, name))
 
-    def layer(self, check_layer: Callable[[Backend], Tensor], on_cpu: list[str]) -> Trial:
-        """Its rival is the CPU alone."""
-        name = f"layer with {', '.join(on_cpu) or 'nothing'} on the CPU"
-        return self._record.trial(name, partial(self._try_layer, check_layer, on_cpu))
+    def decode(self, check_layer: CheckLayer) -> Trial:
+        """One token through a layer. Its rival is the CPU."""
+        return self._record.trial(DECODE, partial(self._try_layer, check_layer, 1, _cold_seconds))
+
+    def prefill(self, check_layer: CheckLayer) -> Trial:
+        """A short prompt through a layer. Its rival is the CPU."""
+        tokens = self._shapes.prefill_tokens
+        return self._record.trial(PREFILL, partial(self._try_layer, check_layer, tokens, _warm_seconds))
 
     def fp16(self) -> dict[int, Trial]:
         """The matmuls by token count. Their rivals are the exact ones."""
@@ -71,7 +84,6 @@ class Probe:
     def _try_shared_memory(self) -> Trial:
         """Read a file into one buffer again and again, as the ring does, and see that the GPU sees each version."""
         gpu, nbytes = self._gpu, self._shapes.block_bytes
-        gpu.shares_host_memory = True
         block, random = gpu.host_buffer(nbytes + 2)[2:], np.random.default_rng(0)
         with tempfile.TemporaryFile(buffering=0) as file:
             for _ in range(3):
@@ -83,46 +95,45 @@ class Probe:
                 seen = torch.bitwise_not(gpu.upload(block))
                 gpu.finish_reading()
                 block[:] = 0
-                if not np.array_equal(seen.cpu().numpy(), ~written):
+                if not np.array_equal(gpu.to_host(seen).numpy(), ~written):
                     return Trial("showed the GPU other bytes than were read")
         return Trial()
 
     def _try_operation(self, name: str) -> Trial:
         gpu, tokens = self._gpu, self._shapes.tokens
         references = CASES[name](Inputs(gpu.cpu), self._shapes)(tokens)
-        gpu.place()
         step = CASES[name](Inputs(gpu), self._shapes)
         results = step(tokens)
-        if fault := _difference(results, references, OPERATION_BOUND):
+        if fault := self._difference(results, references, OPERATION_BOUND):
             return Trial(fault)
-        if not torch.equal(step(1)[0].cpu(), results[0][:1].cpu()):
+        if not torch.equal(gpu.to_host(step(1)[0]), gpu.to_host(results[0][:1])):
             return Trial("gives a token other bits alone than among others")
-        seconds = self._time(step, 1, tokens)
-        gpu.place([name])
-        return Trial(None, seconds, self._time(step, 1, tokens))
+        return Trial()
 
-    def _try_layer(self, check_layer: Callable[[Backend], Tensor], on_cpu: list[str]) -> Trial:
+    def _try_layer(self, check_layer: CheckLayer, tokens: int, seconds: Callable[..., float]) -> Trial:
         gpu = self._gpu
-        gpu.place(on_cpu)
-        reference = check_layer(gpu.cpu)
-        cpu_seconds = best_seconds(gpu.cpu, partial(check_layer, gpu.cpu), calls=1)
-        if fault := _difference([check_layer(gpu)], [reference], LAYER_BOUND):
+        on_gpu, on_cpu = partial(check_layer, gpu, tokens), partial(check_layer, gpu.cpu, tokens)
+        if fault := self._difference([on_gpu()], [on_cpu()], LAYER_BOUND):
             return Trial(fault)
-        return Trial(None, best_seconds(gpu, partial(check_layer, gpu), calls=1), cpu_seconds)
+        return Trial(None, seconds(gpu, on_gpu), seconds(gpu.cpu, on_cpu))
 
     def _try_fp16(self, tokens: int) -> Trial:
         gpu, shapes = self._gpu, replace(self._shapes, tokens=tokens)
         seconds = exact_seconds = 0.0
         for name in MATMULS.values():
             references = CASES[name](Inputs(gpu.cpu), shapes)(tokens)
-            step = CASES[name](Inputs(gpu), shapes)
-            gpu.place(fp16_from=1)
-            if fault := _difference(step(tokens), references, FP16_BOUND):
+            step = partial(CASES[name](Inputs(gpu), shapes), tokens)
+            gpu.use_fp16_from(1)
+            if fault := self._difference(step(), references, FP16_BOUND):
                 return Trial(fault)
-            seconds += self._time(step, tokens)
-            gpu.place()
-            exact_seconds += self._time(step, tokens)
+            seconds += best_seconds(gpu, step)
+            gpu.use_fp16_from(None)
+            exact_seconds += best_seconds(gpu, step)
         return Trial(None, seconds, exact_seconds)
 
-    def _time(self, step: Step, *token_counts: int) -> float:
-        return best_seconds(self._gpu, lambda: [step(tokens) for tokens in token_counts])
+    def _difference(self, results: list[Tensor], references: list[Tensor], bound: float) -> str | None:
+        for result, reference in zip(results, references, strict=True):
+            error = float((self._gpu.to_host(result) - reference).abs().max() / reference.abs().max())
+            if not error <= bound:
+                return f"differs from the CPU by {error:.1e} (the bound is {bound:.0e})"
+        return None

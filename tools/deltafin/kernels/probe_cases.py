@@ -11,11 +11,11 @@ from torch import Tensor
 from deltafin.checkpoint.config import MXFP4_GROUP
 from deltafin.checkpoint.layout import BLOCK_BYTES, Format
 from deltafin.kernels.backend import Backend, Matrix, Situ
-from deltafin.kernels.gpu import MATMULS
 
-# Runs the first so many tokens. Its first result has a row for each of them.
+# Runs an operation on its first n tokens. The first of its results has a row for each token.
 Step = Callable[[int], list[Tensor]]
 SITU = Situ(4.0, 25.0)
+MATMULS = {Format.BF16: "bf16 matmul", Format.INT8: "int8 matmul", Format.MXFP4: "MXFP4 matmul"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Shapes:
     rope_dim: int = 64
     kv_rank: int = 512
     context: int = 1100
+    prefill_tokens: int = 256
 
 
 class Inputs:
@@ -44,7 +45,7 @@ class Inputs:
 
     def floats(self, *shape: int, spread: float = 1.0) -> Tensor:
         values = self._random.standard_normal(shape, dtype=np.float32) * np.float32(spread)
-        return torch.from_numpy(values).to(self.backend.device)
+        return self.backend.to_device(torch.from_numpy(values))
 
     def matrix(self, stored_as: Format, rows: int, columns: int, offset: int = 0) -> Matrix:
         """Weights of about 0.03, uploaded from `offset` in a host buffer as a streamed block is."""
@@ -121,7 +122,7 @@ def attention(inputs: Inputs, s: Shapes) -> Step:
     return lambda n: [inputs.backend.latent_attention(q[:n], kv_b, latents[: s.context + n], scale) for kv_b in both]
 
 
-# By the names that `GpuBackend.on_cpu` holds.
+# The names are those of the trials in the probe's record.
 CASES: dict[str, Callable[[Inputs, Shapes], Step]] = {
     MATMULS[Format.BF16]: partial(matmul, Format.BF16),
     MATMULS[Format.INT8]: partial(matmul, Format.INT8),

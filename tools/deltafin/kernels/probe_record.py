@@ -1,7 +1,7 @@
 """The probe's results for one GPU and one set of versions, kept between runs.
 
 A driver can kill the process without an exception. So a trial is first recorded as having done that, and the record
-is put right when the trial ends: the next start then goes on without it, instead of dying in the same place.
+is put right when the trial ends: the next start then takes the CPU, instead of dying in the same place.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -18,8 +19,10 @@ from deltafin.console import progress, say, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, read_json_object
 
-FORMAT_VERSION = 1
-SLOWER = 1.15  # a smaller difference between two timings may be noise
+FORMAT_VERSION = 2
+FASTER = 1.15  # a smaller difference between two timings may be noise
+DECODE, PREFILL = "layer for one token", "layer for a prompt"
+CRASHED = "ended the process when it was checked"
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,8 @@ class Trial:
     rival_seconds: float = 0.0  # of the other way to do the same
 
     @property
-    def slower(self) -> bool:
-        return self.seconds > SLOWER * self.rival_seconds
-
-    @property
     def faster(self) -> bool:
-        return SLOWER * self.seconds < self.rival_seconds
+        return FASTER * self.seconds < self.rival_seconds
 
 
 def first_line(error: Exception) -> str:
@@ -51,7 +50,7 @@ class Record:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """One process probes at a time: a second would spoil the timings, and take a running trial for a crash."""
+        """Locks the record, since a second process would spoil the timings and take a running trial for a crash."""
         with contextlib.ExitStack() as held:
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,8 +61,9 @@ class Record:
                     say("Waiting for another Deltafin process to finish checking the GPU.")
                     held.enter_context(lock)
             except (OSError, NotImplementedError):
-                pass  # _save says so, if there is anything to save
+                pass  # go on without a lock; `_save` warns of a folder that cannot be written
             self._load()
+            self._take_over_format_1()
             try:
                 yield
             finally:
@@ -78,7 +78,7 @@ class Record:
             say("Checking the GPU against the CPU; this is done once for each version of the software.")
             self._bar = progress("GPU check", None, " trials", leave=False)
         self._bar.set_postfix_str(name)
-        self._save(self._trials | {name: Trial("ended the process when it was checked")})
+        self._save(self._trials | {name: Trial(CRASHED)})
         try:
             self._trials[name] = measure()
             return self._trials[name]
@@ -89,18 +89,31 @@ class Record:
             self._bar.update()
 
     def _load(self) -> None:
-        try:
-            document = read_json_object(self.path, "it will be made again")
-        except DeltafinError:
-            return
+        document = _read(self.path)
         version = document.get("format")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise DeltafinError(f"{self.path} was written by a newer Deltafin; update Deltafin, or delete that file.")
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):  # damaged: measure again
-            self._trials = {
-                name: Trial(t["fault"] and str(t["fault"]), float(t["seconds"]), float(t["rival_seconds"]))
-                for name, t in document["trials"].items()
-            }
+        if version == FORMAT_VERSION:
+            self._trials = _trials_of(document)
+
+    def _take_over_format_1(self) -> None:
+        """Keep the crashes that a record of format 1 holds for this machine, and delete that record.
+
+        Its other trials are run again, because they timed another job. It was made with other kernels, so its
+        identity is compared without their digest.
+        """
+        machine = self._identity.partition(", ")[2]
+        for path in self.path.parent.glob("gpu-probe-*.json"):
+            document = _read(path)
+            if document.get("format") != 1 or str(document.get("for")).partition(", ")[2] != machine:
+                continue
+            for name, trial in _trials_of(document).items():
+                if trial.fault == CRASHED:
+                    self._trials[DECODE if name.startswith("layer with") else name] = trial
+            self._save(self._trials)
+            if self._writable and path != self.path:
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def _save(self, trials: dict[str, Trial]) -> None:
         if not self._writable:
@@ -116,3 +129,21 @@ class Record:
         except OSError as error:
             self._writable = False
             warn(f"Cannot write {self.path} ({error.strerror}), so the GPU will be checked again at every start.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """Nothing, if the file is absent or damaged: the trials are then run again."""
+    try:
+        return read_json_object(path, "it will be made again")
+    except DeltafinError:
+        return {}
+
+
+def _trials_of(document: dict[str, Any]) -> dict[str, Trial]:
+    try:
+        return {
+            name: Trial(t["fault"] and str(t["fault"]), float(t["seconds"]), float(t["rival_seconds"]))
+            for name, t in document["trials"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {}

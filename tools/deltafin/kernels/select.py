@@ -1,13 +1,10 @@
-"""Which device runs the model, and which of its operations. The choice is made once, before any weight is loaded.
+"""Which device runs the model. The choice is made once, before any weight is loaded.
 
-With K3_DEV=auto, whatever the probe finds wrong or slower goes to the CPU. A device that was named keeps what is
-only slower, and is refused if anything on it is wrong.
+K3_DEV=auto takes a GPU only if the probe finds all of it right, and faster than the CPU both for a token and for a
+prompt. A device that was named is kept if it is only slower, and is refused if anything on it is wrong.
 """
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor
 
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
@@ -16,13 +13,11 @@ from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
 from deltafin.kernels.gpu import GpuBackend
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe import Probe
-from deltafin.kernels.probe_cases import Shapes
-from deltafin.kernels.probe_record import Record, Trial, first_line
-from deltafin.packages import import_problem
+from deltafin.kernels.probe import CheckLayer, Probe
+from deltafin.kernels.probe_cases import CASES, Shapes
+from deltafin.kernels.probe_record import DECODE, PREFILL, Record, Trial, first_line
+from deltafin.packages import import_problem, pip_command
 from deltafin.settings import Settings
-
-CheckLayer = Callable[[Backend], Tensor]
 
 
 class _Unfit(Exception):
@@ -61,18 +56,19 @@ def find_gpu(wanted: str) -> str | None:
 
 
 def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, shapes: Shapes) -> Backend:
-    """`gpu` with its placement fixed, or its CPU backend."""
+    """`gpu` if it passes the probe, or else its CPU backend."""
     record = Record(settings.user_cache_dir, f"{gpu.identity}; against {gpu.cpu.kernel}")
     probe, named = Probe(gpu, record, shapes), settings.device != "auto"
     try:
         with record.opened():
-            _share_memory(gpu, probe)
-            on_cpu = _place_operations(gpu.name, probe.operations(), named)
+            if gpu.shares_host_memory:
+                _require_right("shared memory", probe.shared_memory())
+            for name in CASES:
+                _require_right(name, probe.operation(name))
             if check_layer is not None:
-                _judge_layer(gpu.name, probe.layer(check_layer, on_cpu), named)
-            gpu.place(on_cpu, _choose_fp16(gpu.name, probe.fp16(), named) if settings.approx else None)
-        if on_cpu:
-            say(f"To check {gpu.name} again, delete {record.path}.")
+                _judge_layer(gpu.name, DECODE, probe.decode(check_layer), named)
+                _judge_layer(gpu.name, PREFILL, probe.prefill(check_layer), named)
+            gpu.use_fp16_from(_choose_fp16(gpu.name, probe.fp16(), named) if settings.approx else None)
     except _Unfit as why:
         _give_up(gpu.name, str(why), settings, f"delete {record.path} to check it again")
         _release(gpu)
@@ -82,6 +78,10 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
 
 
 def _open_gpu(name: str, cpu: Backend, settings: Settings) -> GpuBackend | None:
+    if name == "mps" and not hasattr(torch.mps, "_host_alias_storage"):
+        why = f"torch {torch.__version__} cannot show Metal's memory to the CPU, so an abort could go unnoticed"
+        _give_up(name, why, settings, f"run `{pip_command(['torch==2.13.0'])}`")
+        return None
     try:
         return MetalBackend(cpu) if name == "mps" else CudaBackend(cpu, int(name.removeprefix("cuda:")))
     except Exception as error:
@@ -103,7 +103,7 @@ def _give_up(name: str, why: str, settings: Settings, fix: str) -> None:
 def _release(gpu: GpuBackend) -> None:
     try:
         gpu.release_cached()
-    except RuntimeError:  # a device that failed the probe may refuse even this
+    except Exception:  # a device that failed the probe may refuse even this
         return
 
 
@@ -113,38 +113,20 @@ def _on_cpu(cpu: Backend, settings: Settings) -> Backend:
     return cpu
 
 
-def _share_memory(gpu: GpuBackend, probe: Probe) -> None:
-    if gpu.can_share_memory:
-        fault = probe.shared_memory().fault
-        gpu.shares_host_memory = fault is None
-        if fault:
-            warn(f"Weights will be copied to {gpu.name}, because sharing memory with it {fault}.")
+def _require_right(name: str, trial: Trial) -> None:
+    if trial.fault:
+        raise _Unfit(f"its {name} {trial.fault}")
 
 
-def _slowdown(trial: Trial) -> str:
-    return f"is slower than on the CPU ({trial.seconds * 1e3:.3g} ms against {trial.rival_seconds * 1e3:.3g} ms)"
-
-
-def _place_operations(device: str, trials: dict[str, Trial], named: bool) -> list[str]:
-    """The operations that go to the CPU."""
-    wrong = {name: trial.fault for name, trial in trials.items() if trial.fault}
-    slower = {name: _slowdown(trial) for name, trial in trials.items() if trial.slower}
-    dropped = wrong if named else wrong | slower
-    if dropped and (named or len(dropped) == len(trials)):
-        name, why = next(iter(dropped.items()))
-        others = f", and {len(dropped) - 1} more operations are unfit" if len(dropped) > 1 else ""
-        raise _Unfit(f"its {name} {why}{others}")
-    for name, why in (wrong | slower).items():
-        outcome = f"K3_DEV keeps it on {device}" if named else "it runs on the CPU"
-        (warn if name in wrong else say)(f"On {device}, {name} {why}; {outcome}.")
-    return sorted(dropped)
-
-
-def _judge_layer(device: str, trial: Trial, named: bool) -> None:
-    if trial.fault or (trial.slower and not named):
-        raise _Unfit(f"a whole layer on it {trial.fault or _slowdown(trial)}")
-    if trial.slower:
-        say(f"On {device}, a whole layer {_slowdown(trial)}; K3_DEV=auto would use the CPU.")
+def _judge_layer(device: str, name: str, trial: Trial, named: bool) -> None:
+    _require_right(name, trial)
+    if trial.faster:
+        return
+    times = f"{trial.seconds * 1e3:,.0f} ms against {trial.rival_seconds * 1e3:,.0f} ms"
+    why = f"its {name} is not clearly faster than the CPU's ({times})"
+    if not named:
+        raise _Unfit(why)
+    say(f"K3_DEV=auto would not use {device}: {why}.")
 
 
 def _choose_fp16(device: str, trials: dict[int, Trial], named: bool) -> int | None:

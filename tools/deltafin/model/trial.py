@@ -1,6 +1,10 @@
-"""One whole layer at K3's real shapes on seeded weights, for comparing a GPU with the CPU before it is trusted."""
+"""One whole layer at K3's real shapes on seeded weights, for comparing a GPU with the CPU before it is trusted.
 
-import math
+The weights stream as a real run's do, but without the drive: each block and each expert is uploaded from the next of
+several host buffers, and the device is waited for before that buffer could be filled again.
+"""
+
+import itertools
 import weakref
 from collections.abc import Iterator
 
@@ -20,75 +24,120 @@ from deltafin.model.state import StateMemory, begin_call
 from deltafin.storage.meter import Meter
 
 LAYER = 1  # KDA and MoE, like most
+SLOTS = 12  # for blocks, and as many for experts: 0.5 GB in all, which no processor's cache holds
 
 
 class Trial:
-    """Call it with a backend for the layer's output on one token. Later calls reuse the weights, so can be timed."""
+    """Call it with a backend for the layer's output. Later calls reuse the weights, so they can be timed."""
 
     def __init__(self, config: ModelConfig | None = None) -> None:
         self._config = config or ModelConfig.parse(k3_config())
         self._weights: weakref.WeakKeyDictionary[Backend, _SeededLayer] = weakref.WeakKeyDictionary()
 
-    def __call__(self, backend: Backend) -> Tensor:
-        config = self._config
+    def __call__(self, backend: Backend, tokens: int = 1) -> Tensor:
         if backend not in self._weights:
-            self._weights[backend] = _SeededLayer(config, weakref.proxy(backend))
-        layer = self._weights[backend]
-        call = begin_call(layer.state, [1], backend, layer.memory)
-        with torch.inference_mode():
-            return layer.template.run(LAYER, layer, call, layer.hidden, layer.blocks)[0]
+            self._weights[backend] = _SeededLayer(self._config, weakref.proxy(backend))
+        return self._weights[backend].run(tokens)
 
 
 class _SeededLayer:
-    """To stay small, all matrices are views of one random buffer, and all experts of another."""
-
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config, self._backend, self._meter = config, backend, Meter()
         self._random = np.random.default_rng(0)
         specs = layout.unit_specs(config, LAYER)
-        self._shapes = {spec.key: spec.shape for spec in specs if spec.role is not Role.VECTOR}
-        self._vectors = {spec.key: self._normal(*spec.shape) / 2 for spec in specs if spec.role is Role.VECTOR}
+        self._matrices = {spec.key: spec for spec in specs if spec.role is not Role.VECTOR}
+        self._vectors = {spec.key: self._vector(spec) for spec in specs if spec.role is Role.VECTOR}
+        self._block_slots = self._slots_like(self._random_block())
+        self._expert_slots = self._slots_like(self._random_expert())
+        self._inputs: dict[int, tuple[Tensor, Tensor]] = {}  # hidden and blocks, by the number of tokens
+        self._memory = StateMemory(config, backend)
+        self._state = self._memory.empty_states()[LAYER]
+        self._template = Template(BuiltinLayers(config), config, LAYER, backend, self._meter)
 
-        bf16 = self._random.integers(0, 1 << 16, max(math.prod(shape) for shape in self._shapes.values()), np.uint16)
-        bf16 &= 0x80FF
-        bf16 |= 0x3C00  # either sign, between 1/128 and 1/32
-        self._spine = self._on_device(bf16.view(np.uint8))
-        packed_bytes = config.expert_width * config.expert_latent // 2
-        self._codes = self._on_device(self._random.integers(0, 256, packed_bytes + 16384 * config.experts, np.uint8))
-        self._scales = self._on_device(self._random.integers(119, 122, packed_bytes // 16, np.uint8))
+    def run(self, tokens: int) -> Tensor:
+        if tokens not in self._inputs:
+            values = np.random.default_rng(tokens).standard_normal((tokens, 3, self._config.hidden_size), np.float32)
+            self._inputs[tokens] = self._on_device(values[:, 0].copy()), self._on_device(values[:, 1:].copy())
+        self._next_blocks = itertools.cycle(self._block_slots)
+        call = begin_call(self._state, [tokens], self._backend, self._memory)
+        with torch.inference_mode():
+            return self._template.run(LAYER, self, call, *self._inputs[tokens])[0]
 
-        self.hidden, self.blocks = self._normal(1, config.hidden_size), self._normal(1, 2, config.hidden_size)
-        self.memory = StateMemory(config, backend)
-        self.state = self.memory.empty_states()[LAYER]
-        self.template = Template(BuiltinLayers(config), config, LAYER, backend, self._meter)
+    # What the layer asks of its weights
 
     def vectors(self) -> dict[str, Tensor]:
         return self._vectors
 
     def matmul(self, x: Tensor, key: str) -> Tensor:
-        return self._backend.matmul(x, next(self.whole(key)))
+        out, first_row = x.new_empty(len(x), self._matrices[key].shape[0]), 0
+        for block in self._blocks(key):
+            self._backend.matmul(x, block, out[:, first_row : first_row + block.rows])
+            first_row += block.rows
+        return out
 
     def whole(self, key: str) -> Iterator[Matrix]:
-        rows, columns = self._shapes[key]
-        yield Matrix(Format.BF16, rows, columns, self._spine[: 2 * rows * columns])
+        return self._blocks(key)
 
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
-        self._routes = Routes(chosen.cpu().numpy())
+        """The bias makes every token choose alike, so each token's choices are shifted to spread them."""
+        shifts = np.arange(len(x))[:, None]
+        self._routes = Routes((self._backend.to_host(chosen).numpy() + shifts) % self._config.experts)
 
     def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
-        arrivals = ((number, self._expert(number)) for number in self._routes.by_recency(len(x))[0])
         situ = Situ(self._config.situ_beta, self._config.situ_linear_beta)
-        return self._routes.mix(self._backend, self._meter, arrivals, x, shares, situ)
+        return self._routes.mix(self._backend, self._meter, self._arrivals(len(x)), x, shares, situ)
 
-    def _expert(self, number: int) -> ExpertMatrices:
-        codes = self._codes[16384 * number :][: 16 * len(self._scales)]
-        gate, down, up = (
-            Matrix(Format.MXFP4, m.rows, m.columns, codes, self._scales) for m in layout.expert_matrices(self._config)
-        )
-        return gate, up, down
+    # Streaming
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(self._backend.device)
+    def _blocks(self, key: str) -> Iterator[Matrix]:
+        spec = self._matrices[key]
+        (rows, columns), step = spec.shape, spec.block_rows(Format.INT8)
+        for first_row in range(0, rows, step):
+            count = min(step, rows - first_row)
+            stored = next(self._next_blocks)[: count * Format.INT8.row_bytes(columns)]
+            yield Matrix(Format.INT8, count, columns, self._backend.upload(stored))
+            self._backend.finish_reading()
 
-    def _on_device(self, data: np.ndarray) -> Tensor:
-        return self._backend.device_buffer(len(data)).copy_(torch.from_numpy(data))
+    def _arrivals(self, tokens: int) -> Iterator[tuple[int, ExpertMatrices]]:
+        for number in self._routes.by_recency(tokens)[0]:
+            data = self._backend.upload(self._expert_slots[number % SLOTS])
+            gate, down, up = (
+                Matrix(
+                    Format.MXFP4,
+                    m.rows,
+                    m.columns,
+                    data[m.packed_offset : m.scale_offset],
+                    data[m.scale_offset : m.end],
+                )
+                for m in layout.expert_matrices(self._config)
+            )
+            yield number, (gate, up, down)
+            self._backend.finish_reading()
+
+    # Seeded values
+
+    def _vector(self, spec: layout.TensorSpec) -> Tensor:
+        if spec.key.endswith("e_score_correction_bias"):  # far apart, so that rounding cannot change a choice
+            return self._on_device(2 * self._random.permutation(spec.shape[0]).astype(np.float32))
+        return self._on_device(self._random.standard_normal(spec.shape, np.float32) / 2)
+
+    def _random_block(self) -> np.ndarray:
+        """Int8 rows of any width: each pair of bytes can be two codes, or a scale of about 0.0003 and either sign."""
+        nbytes = max(s.block_rows(Format.INT8) * Format.INT8.row_bytes(s.shape[1]) for s in self._matrices.values())
+        return (self._random.integers(0, 1 << 16, nbytes // 2, np.uint16) & 0x80FF | 0x3900).view(np.uint8)
+
+    def _random_expert(self) -> np.ndarray:
+        data = self._random.integers(0, 256, layout.expert_bytes(self._config), np.uint8)
+        for m in layout.expert_matrices(self._config):
+            data[m.scale_offset : m.end] = self._random.integers(119, 122, m.end - m.scale_offset, np.uint8)
+        return data
+
+    def _slots_like(self, data: np.ndarray) -> list[np.ndarray]:
+        """Copies of `data`. Every other one has its bytes' low bits flipped, so that reading a wrong slot shows."""
+        slots = [self._backend.host_buffer(len(data)) for _ in range(SLOTS)]
+        for number, slot in enumerate(slots):
+            np.bitwise_xor(data, number % 2, out=slot)
+        return slots
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return self._backend.to_device(torch.from_numpy(values))

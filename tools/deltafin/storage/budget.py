@@ -24,6 +24,7 @@ from deltafin.storage.plan import (
 from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
+MOST_STRANDED_BYTES = 512 << 20
 CALM_S = 120.0  # without pressure, before memory that was given back is taken again
 
 
@@ -162,4 +163,11 @@ class Budget:
         self.plan = plan
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
+            say("To free the GPU's memory, the cached weights are dropped; those that still fit will be read again.")
+            self._experts.resize(0, 0)
+            self._spine.resize(plan.ring_slots, (), ())
+            release_memory(self._backend)
+            self._experts.resize(plan.loading_slots, plan.cache_slots)
+            self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))

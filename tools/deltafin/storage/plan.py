@@ -57,6 +57,8 @@ class Sizes:
         self.ring_slot = window_bytes(max(s.block_rows(f) * f.row_bytes(s.shape[1]) for u in matrices for s, f in u))
         self.layer_blocks = max(sum(-(-s.shape[0] // s.block_rows(f)) for s, f in unit) for unit in matrices[:-1])
         self.expert_slot = window_bytes(layout.expert_bytes(c))
+        self.card_units = [sum(card_bytes(s.shape[0] * f.row_bytes(s.shape[1])) for s, f in u) for u in matrices]
+        self.card_expert = card_bytes(layout.expert_bytes(c))
 
         kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
         self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
@@ -76,6 +78,11 @@ class Sizes:
             c.vocab_size,
         )
         self.token = 4 * (2 * residuals + 6 * c.hidden_size + widest_step + c.vocab_size)
+
+
+def card_bytes(nbytes: int) -> int:
+    """What a buffer takes on an NVIDIA card: torch rounds one of 10 MiB or more up to a multiple of 2 MiB."""
+    return nbytes if nbytes < 10 << 20 else math.ceil(nbytes / (2 << 20)) * (2 << 20)
 
 
 def latent_capacity(positions: int) -> int:
@@ -151,12 +158,14 @@ class Planner:
         sizes, asked = self.sizes, self._settings.pin_layers
         wanted = self._pin_order if asked is None or asked >= self._config.layers else self._pin_order[:asked]
         room = self._room(context, tokens) - (0 if self._device_bytes else withheld_bytes)
-        pinned, room = self._fill(wanted, room)
+        unit_bytes = sizes.card_units if self._device_bytes else sizes.units
+        expert_bytes = sizes.card_expert if self._device_bytes else sizes.expert_slot
+        pinned, room = _fill(wanted, unit_bytes, room)
         in_host: tuple[int, ...] = ()
         if self._device_bytes:
             host_room = self.budget_bytes - self._host_bytes() - withheld_bytes - self.saved_bytes
-            in_host, _ = self._fill(wanted[len(pinned) :], host_room)
-        cache_slots = min(self._most_cached, max(0, room) // sizes.expert_slot)
+            in_host, _ = _fill(wanted[len(pinned) :], sizes.units, host_room)
+        cache_slots = min(self._most_cached, max(0, room) // expert_bytes)
         pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
         state_bytes = self._state_bytes(context)
         return MemoryPlan(
@@ -170,18 +179,10 @@ class Planner:
             pinned_bytes=pinned_bytes,
             streamed_bytes=sum(sizes.units) - pinned_bytes,
             cache_slots=cache_slots,
-            cache_bytes=cache_slots * sizes.expert_slot,
+            cache_bytes=cache_slots * expert_bytes,
             pass_tokens=self.pass_tokens(max(0, context - tokens)),
             max_context=self.max_context,
         )
-
-    def _fill(self, units: list[int], room: int) -> tuple[tuple[int, ...], int]:
-        """The longest start of `units` that fits. Always a start, so that a change of plan moves few layers."""
-        count = 0
-        while count < len(units) and self.sizes.units[units[count]] <= room:
-            room -= self.sizes.units[units[count]]
-            count += 1
-        return tuple(units[:count]), room
 
     def _room(self, context: int, tokens: int) -> int:
         """What is left for the caches, in the memory where the device computes."""
@@ -210,6 +211,15 @@ class Planner:
         return self._state_bytes(context) + sizes.draft_record + activations + scratch + in_transit
 
 
+def _fill(units: list[int], unit_bytes: list[int], room: int) -> tuple[tuple[int, ...], int]:
+    """The longest start of `units` that fits. Always a start, so that a change of plan moves few layers."""
+    count = 0
+    while count < len(units) and unit_bytes[units[count]] <= room:
+        room -= unit_bytes[units[count]]
+        count += 1
+    return tuple(units[:count]), room
+
+
 def _spread(count: int) -> list[int]:
     """0 to count - 1 in an order whose every start is evenly spread, so the drive has work during a pinned layer."""
     bits = max(1, (count - 1).bit_length())
@@ -225,7 +235,8 @@ def paging_margin_bytes() -> int:
 
 def machine_budget_bytes(process_bytes: int) -> int:
     """What a process that already holds `process_bytes` may grow to."""
-    return max(0, host.available_memory_bytes() + process_bytes - paging_margin_bytes())
+    free = host.available_memory_bytes() + process_bytes - paging_margin_bytes()
+    return max(0, min(free, host.most_budget_bytes()))
 
 
 def make_plan(

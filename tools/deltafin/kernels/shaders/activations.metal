@@ -11,6 +11,11 @@ inline float sum_of_squares(device const float* x, uint n, uint lane) {
   return simd_sum(sum);
 }
 
+// Proves that the work queued before it ran; see metal.py.
+kernel void count_one(device uint* counter, POSITION) {
+  if (at.x == 0) counter[0] += 1u;
+}
+
 kernel void sigmoid(device float* out, device const float* x, constant long& count, POSITION) {
   if (at.x < count) out[at.x] = logistic(x[at.x]);
 }
