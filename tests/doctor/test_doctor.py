@@ -1,15 +1,22 @@
+import argparse
+import contextlib
 import json
 import os
+import re
 import shutil
 import socket
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.synthetic import k3_config
+from deltafin.commands import doctor
 from deltafin.doctor import checks, known_answer, rates, report
 from deltafin.doctor.examination import examine
-from deltafin.doctor.known_answer import KnownAnswer
+from deltafin.doctor.known_answer import K3_ANSWER, KnownAnswer
 from deltafin.errors import DeltafinError
 from deltafin.install.adopt import adopt
 from deltafin.kernels import native
@@ -59,6 +66,8 @@ def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp
         "8gb": 8 << 30,
         "default": 4 << 30,
     }
+    for row in document["forecasts"]:
+        assert set(row["first_token_s"]) == {"64", "2000"} and set(row["task_s"]) == set(document["tasks"])
     assert list(tmp_path.iterdir()) == []
 
 
@@ -68,7 +77,9 @@ def test_without_torch_or_a_compiler_it_names_both_and_still_forecasts(tmp_path)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "torch is not installed" in result.stdout and "transformers 5.1.0 is too new" in result.stdout
     assert "no-such-compiler" in result.stdout
-    assert "full, int8 spine" in result.stdout
+    for wait in ("Short answer, effort low", "Short answer, effort max", "Coding agent"):
+        assert re.search(rf"{wait}.* [0-9.]+ (s|min|h)\n", result.stdout), result.stdout
+    assert all(words in result.stdout for words in ("300 tokens of thinking", "2,000 at max", "7,000 tokens"))
     assert "What would help most: Put right the problem with the packages" in result.stdout
 
 
@@ -191,6 +202,52 @@ def test_a_bad_known_answer_is_refused_before_any_measuring():
     result = run_script("doctor.py", "--known-answer", "-", stdin="{}")
     assert_refused(result, "prompt_ids")
     assert "Checking" not in result.stderr
+
+
+def known_answer_line(capsys, *arguments):
+    """The command's exit status, and its line on the known answer."""
+    parser = argparse.ArgumentParser()
+    doctor.add_arguments(parser)
+    status = doctor.run(parser.parse_args(arguments), Settings.from_env())
+    return status, next(line for line in capsys.readouterr().out.splitlines() if "known answer" in line)
+
+
+def test_with_no_file_another_model_is_told_that_the_answer_is_k3s(examined, capsys):
+    adopt(Settings.from_env(), MINI)
+    status, line = known_answer_line(capsys, "--known-answer")
+    assert status == 1 and "The built-in answer is Kimi K3's" in line
+
+
+@pytest.mark.parametrize(
+    "changes", [{"num_experts": 448}, {"num_hidden_layers": 61}, {"dsa_config": {"index_topk": 2048}}]
+)
+def test_a_pruned_checkpoint_and_k31_are_not_taken_for_k3(changes):
+    sizes = {key: value for key, value in changes.items() if key != "dsa_config"}
+    config = ModelConfig.parse(k3_config(**sizes))
+    config.text_config.update(changes)
+    assert not known_answer.is_k3(config)
+
+
+@pytest.mark.parametrize(("error", "status", "verdict"), [(0.001, 0, "ok"), (-3.0, 1, "problem")])
+def test_with_no_file_k3_is_held_to_its_five_largest_logits(error, status, verdict, examined, monkeypatch, capsys):
+    """K3 cannot run here, so an engine that answers with those logits stands in for it."""
+    config, asked = ModelConfig.parse(k3_config()), []
+    logits = np.zeros((1, config.vocab_size), np.float32)
+    logits[0, K3_ANSWER.top_ids] = np.add(K3_ANSWER.top_logits, error)
+    engine = SimpleNamespace(config=config, setup=SimpleNamespace(spine="bf16"))
+    engine.forced_logits = lambda ids, first, on_progress: asked.append((ids, first)) or [logits]
+    monkeypatch.setattr(known_answer, "open_weights", lambda settings: engine)
+    monkeypatch.setattr("deltafin.engine.engine.Engine", lambda weights, settings: contextlib.nullcontext(weights))
+    monkeypatch.setenv("K3_RAM_GB", "4")
+    exit_status, line = known_answer_line(capsys, "--known-answer")
+    assert (exit_status, line.split()[0], asked) == (status, verdict, [([3, 4, 5, 6, 7], 4)])
+
+
+@needs_real
+def test_the_built_in_answer_is_the_recorded_one_and_k3s_real_config_is_k3():
+    recorded = KnownAnswer.load(str(REAL / "known-answer.json"))
+    assert KnownAnswer(recorded.prompt_ids, recorded.top_ids[:5], recorded.top_logits[:5]) == K3_ANSWER
+    assert known_answer.is_k3(ModelConfig.load(REAL))
 
 
 @needs_real

@@ -1,6 +1,7 @@
 """The forecast and the advice, on machines whose rates are given."""
 
 import functools
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from deltafin import host
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.synthetic import k3_config
+from deltafin.doctor import report
 from deltafin.doctor.advice import best_change
-from deltafin.doctor.forecast import Case, Machine, experts_touched, forecast, token_seconds
+from deltafin.doctor.examination import Findings
+from deltafin.doctor.forecast import Case, Machine, forecast, token_seconds
+from deltafin.doctor.location import find_location
 from deltafin.doctor.rates import ComputeRate, DriveRate
-from deltafin.doctor.site import find_site
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
+from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
 from support import MINI
 
@@ -72,8 +76,27 @@ def test_a_streaming_token_waits_for_its_download():
     )
 
 
-def test_passes_touch_as_many_experts_as_k3s_are_reported_to():
-    assert [experts_touched(K3, tokens) for tokens in (1, 8, 32, 1500)] == pytest.approx([16, 75, 190, 770])
+def test_an_answer_takes_its_prompt_and_then_each_token_of_its_thinking_and_reply():
+    expected = forecast(case(ram_gb=64), machine(5, compute_gb_s=40))
+    low, most, agent = (expected.task_s[name] for name in ("chat_low", "chat_max", "agent_first_prompt"))
+    assert expected.first_token_s[64] < low - 299 * expected.token_s < expected.first_token_s[2000]
+    assert most - low == pytest.approx(1700 * expected.token_s)
+    assert agent > 3 * expected.first_token_s[2000]
+
+
+def test_a_task_that_the_memory_cannot_hold_gets_no_time_and_the_report_says_why():
+    least = next(gb / 20 for gb in range(60, 100) if fits(gb / 20))
+    expected = forecast(case(least), machine())
+    assert expected.plan.max_context < 7000 and expected.task_s["agent_first_prompt"] is None
+    text = report.as_text(Findings([], modes={("full", "int8"): expected}))
+    assert re.search(r"Coding agent.* no room\n", text) and '"no room" means' in text
+
+
+def fits(ram_gb):
+    try:
+        return bool(case(ram_gb).plan)
+    except DeltafinError:
+        return False
 
 
 @given(st.floats(0.1, 20), st.floats(1, 200), st.sampled_from([4, 16, 64, 256]))
@@ -91,8 +114,8 @@ def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
 @pytest.mark.parametrize(
     ("now", "hardware", "words"),
     [
-        ({"ram_gb": 56, "local_share": 0.0}, (5, 40), "to have every expert on disk"),
-        ({"ram_gb": 56, "spine": "bf16"}, (5, 40), "For the int8 spine"),
+        ({"ram_gb": 56, "local_share": 0.0}, (5, 40), "to have the whole model on disk"),
+        ({"ram_gb": 56, "spine": "bf16"}, (5, 40), "For the smaller int8 weights"),
         ({"ram_gb": 8}, (5, 40), "Unset K3_RAM_GB"),
         ({"ram_gb": 56}, (0.5, 40), "Move the install to a drive"),
         ({"ram_gb": 56}, (6, 2), "processor twice as fast"),
@@ -101,5 +124,5 @@ def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
 )
 def test_the_advice_names_what_holds_this_machine_back(now, hardware, words, monkeypatch):
     monkeypatch.setattr(host, "total_memory_bytes", lambda: 64 * GIB)
-    site, _ = find_site(Settings.from_env())
-    assert words in best_change(site, case(**now), machine(*hardware))
+    location, _ = find_location(Settings.from_env())
+    assert words in best_change(location, case(**now), machine(*hardware))

@@ -15,16 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--known-answer",
         metavar="FILE",
-        help="also run the installed model, and compare it with this JSON file's prompt_ids, top_ids and top_logits",
+        nargs="?",
+        const=True,
+        help="also run the installed model once, and compare it with Kimi K3's known answer, "
+        "or with this JSON file's prompt_ids, top_ids and top_logits",
     )
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.doctor import report
     from deltafin.doctor.examination import examine
-    from deltafin.doctor.known_answer import KnownAnswer
+    from deltafin.doctor.known_answer import K3_ANSWER, KnownAnswer
 
-    answer = None if arguments.known_answer is None else KnownAnswer.load(arguments.known_answer)
+    answer = K3_ANSWER if arguments.known_answer is True else None
+    if isinstance(arguments.known_answer, str):
+        answer = KnownAnswer.load(arguments.known_answer)
     findings = examine(settings, answer)
     print(json.dumps(report.as_json(findings, settings), indent=1) if arguments.json else report.as_text(findings))
     return 1 if findings.problems else 0

@@ -6,8 +6,8 @@ from dataclasses import replace
 from deltafin import host
 from deltafin.console import duration, memory_size, size
 from deltafin.doctor.forecast import Case, Machine, token_seconds
+from deltafin.doctor.location import InstallLocation, shortfall
 from deltafin.doctor.rates import DriveRate
-from deltafin.doctor.site import Site, shortfall
 from deltafin.settings import GIB, command_line
 from deltafin.storage.plan import paging_margin_bytes
 
@@ -17,10 +17,10 @@ WORTH_DOING = 1.15  # a change that costs nothing comes before any purchase, if 
 Change = tuple[str, Case, Machine]
 
 
-def best_change(site: Site, case: Case, machine: Machine) -> str:
+def best_change(location: InstallLocation, case: Case, machine: Machine) -> str:
     """`case` is how the model runs now, or would after a plain install."""
     now_s = token_seconds(case, machine)
-    for changes in (_free_changes(site, case, machine), _purchases(case, machine)):
+    for changes in (_free_changes(location, case, machine), _purchases(case, machine)):
         outcomes = [(token_seconds(changed, hardware), text) for text, changed, hardware in changes]
         if outcomes and now_s >= WORTH_DOING * min(outcomes)[0]:
             then_s, text = min(outcomes)
@@ -28,19 +28,18 @@ def best_change(site: Site, case: Case, machine: Machine) -> str:
     return "None: no single change would make a token much faster."
 
 
-def _free_changes(site: Site, case: Case, machine: Machine) -> Iterator[Change]:
+def _free_changes(location: InstallLocation, case: Case, machine: Machine) -> Iterator[Change]:
     if case.local_share < 1:
-        lacking = shortfall(site.download_plan(full=True))
-        finish = f"`{command_line('fetch')}`" if site.has_weights else f"`{command_line('setup')} --full`"
+        lacking = shortfall(location.download_plan(full=True))
+        finish = f"`{command_line('fetch')}`" if location.has_weights else f"`{command_line('setup')} --full`"
         text = f"Find {lacking} more space, here or on another drive, and run {finish}" if lacking else f"Run {finish}"
-        yield f"{text} to have every expert on disk", replace(case, local_share=1.0), machine
+        yield f"{text} to have the whole model on disk", replace(case, local_share=1.0), machine
     if case.spine == "bf16":
-        converted = site.status is not None and site.status.int8.complete
-        steps = [f"run `{command_line('convert')}`"] * (not converted) + ["unset K3_SPINE"] * (
-            case.settings.spine == "bf16"
-        )
-        yield f"For the int8 spine, {' and '.join(steps)}", replace(case, spine="int8"), machine
-    all_memory_gb = (host.total_memory_bytes() - 2 * paging_margin_bytes()) / GIB
+        steps = [] if location.status and location.status.int8.complete else [f"run `{command_line('convert')}`"]
+        if case.settings.spine == "bf16":
+            steps.append("unset K3_SPINE")
+        yield f"For the smaller int8 weights, {' and '.join(steps)}", replace(case, spine="int8"), machine
+    all_memory_gb = min(host.total_memory_bytes() - 2 * paging_margin_bytes(), host.most_budget_bytes()) / GIB
     if all_memory_gb * GIB > case.plan.budget_bytes:
         text = "Unset K3_RAM_GB and close other programs" if case.settings.ram_gb else "Close other programs"
         yield text, _with_budget(case, all_memory_gb), machine
@@ -60,7 +59,7 @@ def _purchases(case: Case, machine: Machine) -> Iterator[Change]:
     yield "Add a drive as fast as the spine's, and put experts on it with K3_EXPERT_DIRS", case, added
 
     total = host.total_memory_bytes()
-    doubled_gb = (case.plan.budget_bytes + total) / GIB
+    doubled_gb = (case.plan.budget_bytes + host.most_budget_bytes()) / GIB
     yield f"Double the memory to {memory_size(2 * total)}", _with_budget(case, doubled_gb), machine
 
     if compute := machine.compute:

@@ -41,7 +41,7 @@ def installed_packages() -> Check:
 
 
 def compiler(settings: Settings) -> Check:
-    """Only a warning, because a kernel that is already built needs none."""
+    """A missing compiler is only a warning, because a kernel that is already built needs none."""
     try:
         command = [*build.find_compilers(settings)[0], "--version"]
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

@@ -12,7 +12,7 @@ from deltafin.doctor import advice, checks, known_answer, rates
 from deltafin.doctor.checks import PROBLEM, WARNING, Check
 from deltafin.doctor.forecast import Case, Forecast, Machine, forecast
 from deltafin.doctor.known_answer import KnownAnswer
-from deltafin.doctor.site import Site, check_space, find_site, measure_drives
+from deltafin.doctor.location import InstallLocation, check_space, find_location, measure_drives
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
 from deltafin.storage.plan import make_plan
@@ -44,13 +44,13 @@ def examine(settings: Settings, answer: KnownAnswer | None) -> Findings:
         Check("gpu", WARNING, "Not checked, because of a problem above.") if findings.problems else checks.device()
     )
 
-    site, install_check = find_site(settings)
-    planned, memory_check = _check_memory(site)
+    location, install_check = find_location(settings)
+    planned, memory_check = _check_memory(location)
     compute = rates.compute_rate(library, settings) if library else None
-    findings.machine, drive_checks = measure_drives(site, library, compute)
-    findings.checks += [memory_check, *drive_checks, check_space(site), install_check]
+    findings.machine, drive_checks = measure_drives(location, library, compute)
+    findings.checks += [memory_check, *drive_checks, check_space(location), install_check]
     if findings.machine and planned:
-        _add_forecasts(findings, site, planned, findings.machine)
+        _add_forecasts(findings, location, planned, findings.machine)
     if answer:
         findings.checks.append(_check_answer(answer, settings, findings))
     if findings.problems:
@@ -58,36 +58,40 @@ def examine(settings: Settings, answer: KnownAnswer | None) -> Findings:
     return findings
 
 
-def _check_memory(site: Site) -> tuple[Settings | None, Check]:
-    """The settings that an engine would plan with, if it could."""
-    settings = site.settings
+def _check_memory(location: InstallLocation) -> tuple[Settings | None, Check]:
+    """Also gives the settings that an engine would plan with, or None if no plan fits."""
+    settings = location.settings
     if settings.ram_gb and settings.ram_gb * GIB > host.total_memory_bytes():
         settings = replace(settings, ram_gb=None)
     try:
-        plan = make_plan(site.config, site.spine, settings)
+        plan = make_plan(location.config, location.spine, settings)
     except DeltafinError as refusal:
         return None, checks.memory(str(refusal), fits=False)
-    pinned = sum(unit < site.config.layers for unit in plan.pinned_units)
+    pinned = sum(unit < location.config.layers for unit in plan.pinned_units)
     detail = (
-        f"A budget of {memory_size(plan.budget_bytes)} pins {pinned} of {site.config.layers} {site.spine} layers "
-        f"and allows a context of {plan.max_context:,} tokens."
+        f"A budget of {memory_size(plan.budget_bytes)} keeps {pinned} of {location.config.layers} {location.spine} "
+        f"layers in RAM and allows a context of {plan.max_context:,} tokens."
     )
-    ignored = " K3_RAM_GB is more than there is, and is ignored." * (settings is not site.settings)
+    ignored = " K3_RAM_GB is more than there is, and is ignored." * (settings is not location.settings)
     return settings, checks.memory(detail + ignored, fits=True)
 
 
-def _add_forecasts(findings: Findings, site: Site, settings: Settings, machine: Machine) -> None:
-    complete = site.status is not None and site.status.experts.complete
-    shares = {"full": 1.0} if complete else {"full": 1.0, "streaming": site.local_share}
+def _add_forecasts(findings: Findings, location: InstallLocation, settings: Settings, machine: Machine) -> None:
+    complete = location.status is not None and location.status.experts.complete
+    shares = {"full": 1.0} if complete else {"full": 1.0, "streaming": location.local_share}
     cases = {
-        (mode, spine): Case(site.config, settings, spine, shares[mode]) for mode in shares for spine in ("int8", "bf16")
+        (mode, spine): Case(location.config, settings, spine, shares[mode])
+        for mode in shares
+        for spine in ("int8", "bf16")
     }
     for key, case in cases.items():
         with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spine
             findings.modes[key] = forecast(case, machine)
-    will_be_full = complete or not (site.has_weights or site.download_plan(full=True).shortfalls(with_allowance=True))
-    findings.current_mode = ("full" if will_be_full else "streaming", site.spine)
-    findings.advice = advice.best_change(site, cases[findings.current_mode], machine)
+    will_be_full = complete or not (
+        location.has_weights or location.download_plan(full=True).shortfalls(with_allowance=True)
+    )
+    findings.current_mode = ("full" if will_be_full else "streaming", location.spine)
+    findings.advice = advice.best_change(location, cases[findings.current_mode], machine)
 
     k3 = ModelConfig.parse(k3_config())
     for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):

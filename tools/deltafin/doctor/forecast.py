@@ -1,4 +1,4 @@
-"""Seconds for a token and for a prompt, from the engine's memory plan and the measured rates.
+"""Seconds for a token, a prompt and a whole answer, from the engine's memory plan and the measured rates.
 
 Reads overlap arithmetic, so a pass takes as long as the slowest of three things: the busiest drive; the processor,
 which also checks every byte read; and the chain in which a layer's experts cannot be read until its attention has run.
@@ -21,6 +21,17 @@ from deltafin.settings import Settings
 from deltafin.storage.plan import MemoryPlan, make_plan
 
 PROMPT_TOKENS = (64, 2000)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Something that people wait for. Its lengths are assumptions, and the report states them."""
+
+    prompt_tokens: int
+    output_tokens: int  # thinking and answer
+
+
+TASKS = {"chat_low": Task(100, 300), "chat_max": Task(100, 2000), "agent_first_prompt": Task(7000, 1)}
 
 # What other projects have measured on the real model, which chooses 16 of 896 experts and has 1,446 GB of them.
 _EXPERTS_BY_PASS_LENGTH = {1: 16, 2: 26.5, 4: 44, 8: 75, 32: 190, 1500: 770}  # in one layer
@@ -56,12 +67,14 @@ class Forecast:
     plan: MemoryPlan
     token_s: float
     first_token_s: dict[int, float]  # by the prompt's length, in a new process
+    task_s: dict[str, float | None]  # None for a task that is longer than the memory allows
 
 
 def forecast(case: Case, machine: Machine) -> Forecast:
     """Raises DeltafinError if the memory budget is too small."""
     first_token_s = {tokens: _prompt_seconds(case, machine, tokens) for tokens in PROMPT_TOKENS}
-    return Forecast(case.plan, token_seconds(case, machine), first_token_s)
+    task_s = {name: _task_seconds(case, machine, task) for name, task in TASKS.items()}
+    return Forecast(case.plan, token_seconds(case, machine), first_token_s, task_s)
 
 
 def token_seconds(case: Case, machine: Machine) -> float:
@@ -94,17 +107,28 @@ def _pass_seconds(case: Case, machine: Machine, tokens: int, spine_read: int, hi
 
 
 def experts_touched(config: ModelConfig, tokens: int) -> float:
-    """In one layer, by one pass. Tokens share experts, so they count as fewer tokens that choose at random."""
+    """How many of a layer's experts one pass uses.
+
+    Real tokens favour the same experts. So the measured counts are turned into the number of tokens that would touch
+    as many by choosing at random, and that number carries over to other pass lengths and other models.
+    """
     at_random = [math.log(1 - n / 896) / math.log(1 - 16 / 896) for n in _EXPERTS_BY_PASS_LENGTH.values()]
     independent = math.exp(np.interp(math.log(tokens), np.log(list(_EXPERTS_BY_PASS_LENGTH)), np.log(at_random)))
     return config.experts * (1 - (1 - config.experts_per_token / config.experts) ** independent)
 
 
+def _task_seconds(case: Case, machine: Machine, task: Task) -> float | None:
+    if task.prompt_tokens + task.output_tokens > case.plan.max_context:
+        return None
+    return _prompt_seconds(case, machine, task.prompt_tokens) + (task.output_tokens - 1) * token_seconds(case, machine)
+
+
 def _prompt_seconds(case: Case, machine: Machine, tokens: int) -> float:
-    passes = -(-tokens // case.plan.pass_tokens)
-    length = -(-tokens // passes)
-    seconds = _pass_seconds(case, machine, length, case.spine_bytes, 0.0)  # no layer has been loaded yet
-    if machine.compute is not None:  # so those that stay are copied into fresh memory on the way
+    """In a new process, whose first pass reads the whole spine and copies the pinned layers into fresh memory."""
+    passes = math.ceil(tokens / case.plan.pass_tokens)
+    length = math.ceil(tokens / passes)
+    seconds = _pass_seconds(case, machine, length, case.spine_bytes, 0.0)
+    if machine.compute is not None:
         plan = make_plan(case.config, case.spine, case.settings, length, length)
         seconds += plan.pinned_bytes * machine.compute.first_touch_s
     if passes > 1:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.synthetic import k3_config
 from deltafin.console import progress
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.engine.request import Progress
@@ -34,10 +36,28 @@ class KnownAnswer:
         return cls(ids, top, logits)
 
 
+# The five largest logits of the released Kimi K3, with the bf16 spine and fp32 arithmetic. They were recorded by the
+# authors of kimi-k3-in-c (github.com/FareedKhan-dev/kimi-k3-in-c, Apache-2.0), and are taken from the fixtures of
+# github.com/undeemed/kimi-k3-in-rust at 32474ab3. Neither program is Moonshot's.
+K3_ANSWER = KnownAnswer([3, 4, 5, 6, 7], [2494, 220, 15, 382, 16], [15.02195, 12.80881, 12.72965, 12.63853, 12.29995])
+
+
+def is_k3(config: ModelConfig) -> bool:
+    """K3.1 has all of K3's sizes, and is known by its sparse attention."""
+    return config == ModelConfig.parse(k3_config()) and not config.text_config.get("dsa_config")
+
+
 def check(answer: KnownAnswer, settings: Settings) -> Check:
     from deltafin.engine.engine import Engine
 
-    with Engine(open_weights(settings), settings) as engine:
+    weights = open_weights(settings)
+    if answer is K3_ANSWER and not is_k3(weights.config):
+        weights.close()
+        raise DeltafinError(
+            "The built-in answer is Kimi K3's, and the installed model is another; "
+            "give an answer for that model with --known-answer FILE."
+        )
+    with Engine(weights, settings) as engine:
         if not all(0 <= n < engine.config.vocab_size for n in answer.top_ids + answer.prompt_ids):
             raise DeltafinError(
                 "The known answer has ids beyond the installed model's vocabulary; it is another model's."

@@ -63,7 +63,7 @@ def read_rate(folder: Path, spans: Sequence[Span], library: native.Library | Non
     turns = itertools.cycle(spans)
     buffers = [host.aligned_buffer(window_bytes(max(span.length for span in spans))) for _ in range(READER_THREADS)]
     for buffer in buffers:
-        buffer.fill(0)  # the engine's buffers are reused, so their first touch is no part of a read
+        buffer.fill(0)  # touch it before the timing, because the engine reads into buffers that it reuses
 
     def read_until_the_end(buffer: np.ndarray) -> None:
         reader.read(next(turns), buffer)
@@ -80,7 +80,7 @@ def read_rate(folder: Path, spans: Sequence[Span], library: native.Library | Non
 @contextlib.contextmanager
 def scratch_spans(folder: Path, library: native.Library | None) -> Iterator[list[Span]]:
     """A temporary file of random bytes in `folder`, on the drive and not in the page cache."""
-    for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):  # of a doctor that was killed
+    for leftover in folder.glob(f"{SCRATCH_PREFIX}*"):  # remove what a doctor that was killed left behind
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > 3600:
                 leftover.unlink()
@@ -90,17 +90,17 @@ def scratch_spans(folder: Path, library: native.Library | None) -> Iterator[list
     data = host.aligned_buffer(SPAN_BYTES)
     data[:] = np.random.default_rng().integers(0, 1 << 64, SPAN_BYTES // 8, np.uint64).view(np.uint8)
     with tempfile.NamedTemporaryFile(dir=folder, prefix=SCRATCH_PREFIX) as file:
-        if sys.platform == "darwin":  # there, even a direct read is served from the cache if the pages are in it
+        if sys.platform == "darwin":  # write past the cache, because macOS serves even direct reads from it
             fcntl.fcntl(file, F_NOCACHE, 1)
         spans: list[Span] = []
         start = time.perf_counter()
         while len(spans) < count and (not spans or time.perf_counter() - start < MOST_WRITING_S):
-            data += 1  # no two spans are alike, for a filesystem that shares equal blocks
+            data += 1  # make each span differ, because some filesystems store equal blocks once
             span = Span(Path(file.name), len(spans) * SPAN_BYTES, SPAN_BYTES)
             spans.append(replace(span, crc32c=library.crc32c(data)) if library else span)
             file.write(data.data)
             file.flush()
-            os.fsync(file)  # so that a slow drive's time is counted as it goes
+            os.fsync(file)  # wait for each write, so that the time limit holds on a slow drive
         sync(file.fileno())
         yield spans
 

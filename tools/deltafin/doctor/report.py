@@ -10,11 +10,17 @@ import deltafin
 from deltafin import host, packages
 from deltafin.console import duration, size
 from deltafin.doctor.examination import Findings
-from deltafin.doctor.forecast import PROMPT_TOKENS, Forecast
+from deltafin.doctor.forecast import TASKS, Forecast
 from deltafin.install.plan import LINK_BYTES_PER_S
 from deltafin.settings import Settings
 
-_PRIVATE = ("K3_HF_PATH",)  # beside those that the settings mark secret: a mirror's path can be its key
+_PRIVATE = ("K3_HF_PATH",)  # hidden like the settings that are marked secret, because a mirror's path can be its key
+_TASK_NAMES = {
+    "chat_low": "Short answer, effort low",
+    "chat_max": "Short answer, effort max (the default)",
+    "agent_first_prompt": "Coding agent, until it starts to reply",
+}
+_COLUMN = 12
 
 
 def as_text(findings: Findings) -> str:
@@ -27,23 +33,44 @@ def as_text(findings: Findings) -> str:
 
 
 def _forecast_lines(findings: Findings) -> list[str]:
-    prompts = "".join(f"{f'{tokens:,}-token prompt':>21}" for tokens in PROMPT_TOKENS)
-    lines = [f"{'Forecast':<24}{'a token':>9}{prompts}"]
-    for (mode, spine), expected in findings.modes.items():
-        name = f"{'*' if (mode, spine) == findings.current_mode else ' '} {mode}, {spine} spine"
-        waits = "".join(f"{duration(seconds):>21}" for seconds in expected.first_token_s.values())
-        lines.append(f"{name:<24}{duration(expected.token_s):>9}{waits}")
-    lines.append("* is how it runs, or would run, here. A prompt's time is the wait for the first token.")
+    forecasts = findings.modes.values()
+    rows = {
+        "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in findings.modes],
+        "": [spine for _, spine in findings.modes],
+        **{words: [_wait(expected.task_s[name]) for expected in forecasts] for name, words in _TASK_NAMES.items()},
+        "Each token (about 3/4 of a word)": [duration(expected.token_s) for expected in forecasts],
+    }
+    table = [f"{name:<38}" + "".join(f"{cell:>{_COLUMN}}" for cell in cells) for name, cells in rows.items()]
+    return [*table, "", *_assumptions(findings)]
+
+
+def _wait(seconds: float | None) -> str:
+    return "no room" if seconds is None else duration(seconds)
+
+
+def _assumptions(findings: Findings) -> list[str]:
+    low, most, agent = TASKS["chat_low"], TASKS["chat_max"], TASKS["agent_first_prompt"]
+    lines = [
+        "* is how it runs, or would run, here. A full install has the whole model on disk.",
+        "int8 shrinks the weights that every token reads, at a small cost in accuracy; bf16 keeps them as released.",
+        f"The model thinks before it answers. We assume a question of {low.prompt_tokens} tokens, then "
+        f"{low.output_tokens} tokens of thinking and answer at",
+        f"--reasoning-effort low and {most.output_tokens:,} at max; a hard question takes many more. "
+        f"An agent's first prompt is {agent.prompt_tokens:,} tokens.",
+    ]
+    if any(mode == "streaming" for mode, _ in findings.modes):
+        rate = size(LINK_BYTES_PER_S)
+        lines.append(f"A streaming install downloads what it lacks as it answers; we assume {rate}/s, unmeasured.")
+    if any(None in expected.task_s.values() for expected in findings.modes.values()):
+        lines.append('"no room" means that so long a text does not fit in the memory, or in this model.')
     if findings.machine and findings.machine.compute is None:
         lines.append("Without a kernel only the drives are counted, so it will be slower, above all for prompts.")
     else:
-        lines.append("These are for the CPU, without drafts; a GPU is used where it is faster.")
+        lines.append("These times are for the processor. A GPU is used only if it proves faster.")
     if findings.load > host.default_threads():
         lines.append(
             f"The machine was busy (load {findings.load:.1f}), so these are too slow; try again when it is idle."
         )
-    if any(mode == "streaming" for mode, _ in findings.modes):
-        lines.append(f"Streaming assumes a download of {size(LINK_BYTES_PER_S)}/s, which is not measured.")
     return lines
 
 
@@ -64,6 +91,7 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
             {"mode": mode, "spine": spine, "current": (mode, spine) == findings.current_mode, **_figures(expected)}
             for (mode, spine), expected in findings.modes.items()
         ],
+        "tasks": {name: asdict(task) for name, task in TASKS.items()},
         "bench_full_size": {budget: _figures(expected) for budget, expected in findings.bench.items()},
         "advice": findings.advice,
     }
@@ -72,7 +100,7 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
 
 def _figures(expected: Forecast) -> dict[str, Any]:
     plan = {key: getattr(expected.plan, key) for key in ("budget_bytes", "pinned_bytes", "cache_bytes", "max_context")}
-    return {"token_s": expected.token_s, "first_token_s": expected.first_token_s, **plan}
+    return {"token_s": expected.token_s, "first_token_s": expected.first_token_s, "task_s": expected.task_s, **plan}
 
 
 def _changed_settings(settings: Settings) -> dict[str, Any]:
@@ -85,7 +113,7 @@ def _changed_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _without_home(value: Any) -> Any:
-    """The home folder's name is usually the user's own."""
+    """Writes the home folder as ~, because its name is usually the user's own."""
     if isinstance(value, dict):
         return {key: _without_home(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -21,7 +21,7 @@ from deltafin.settings import Settings, command_line
 
 
 @dataclass(frozen=True)
-class Site:
+class InstallLocation:
     settings: Settings
     config: ModelConfig  # K3's, if nothing usable is installed
     drives: Drives
@@ -34,7 +34,7 @@ class Site:
 
     @property
     def spine(self) -> str:
-        """The one that an engine would take, now or after a new install and its conversion."""
+        """The spine that an engine would take, now or after a new install and its conversion."""
         if self.settings.spine != "auto":
             return self.settings.spine
         return "bf16" if self.has_weights and self.status and not self.status.int8.complete else "int8"
@@ -48,8 +48,8 @@ class Site:
         return plan.make_plan(self.settings, self.config, self.drives, self.install, layers, DEFAULT_KEEP_FREE)
 
 
-def find_site(settings: Settings) -> tuple[Site, Check]:
-    empty = Site(settings, ModelConfig.parse(k3_config()), Drives.wanted(settings, Manifest()))
+def find_location(settings: Settings) -> tuple[InstallLocation, Check]:
+    empty = InstallLocation(settings, ModelConfig.parse(k3_config()), Drives.wanted(settings, Manifest()))
     try:
         install = open_install(settings)
         if install is None:
@@ -60,30 +60,30 @@ def find_site(settings: Settings) -> tuple[Site, Check]:
         status = install_status(install)
     except (DeltafinError, OSError) as error:
         return empty, Check("install", PROBLEM, str(error))
-    site = Site(settings, install.config, install.drives, install, status)
-    return site, _judge_install(site, install, status)
+    location = InstallLocation(settings, install.config, install.drives, install, status)
+    return location, _judge_install(location, install, status)
 
 
-def _judge_install(site: Site, install: Install, status: Status) -> Check:
+def _judge_install(location: InstallLocation, install: Install, status: Status) -> Check:
     detail = (
         f"{size(status.weight_bytes)} in {status.root}: {status.spine.count} of {status.spine.total} spine parts, "
         f"{status.int8.count} in int8, and {status.experts.count:,} of {status.experts.total:,} experts."
     )
     if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
         return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
-    if not site.has_weights:
+    if not location.has_weights:
         return Check("install", WARNING, f"{detail} It cannot run yet; run `{command_line('setup')}`.")
-    if not (status.int8 if site.spine == "int8" else status.spine).complete:
-        fix = command_line("convert" if site.spine == "int8" else "setup")
-        return Check("install", PROBLEM, f"{detail} K3_SPINE={site.spine} needs that whole spine; run `{fix}`.")
+    if not (status.int8 if location.spine == "int8" else status.spine).complete:
+        fix = command_line("convert" if location.spine == "int8" else "setup")
+        return Check("install", PROBLEM, f"{detail} K3_SPINE={location.spine} needs that whole spine; run `{fix}`.")
     return Check("install", OK, detail)
 
 
-def check_space(site: Site) -> Check:
-    free = f"{size(filesystem.free_bytes(site.drives.root))} is free at {site.drives.root}."
-    if site.status and site.status.complete:
+def check_space(location: InstallLocation) -> Check:
+    free = f"{size(filesystem.free_bytes(location.drives.root))} is free at {location.drives.root}."
+    if location.status and location.status.complete:
         return Check("space", OK, free)
-    full, streaming = site.download_plan(full=True), site.download_plan(full=False)
+    full, streaming = location.download_plan(full=True), location.download_plan(full=False)
     if not full.shortfalls(with_allowance=True):
         return Check("space", OK, f"{free} A full install fits: {size(full.download_bytes)} to download.")
     lacks = f"A full install lacks {shortfall(full)}"
@@ -98,12 +98,12 @@ def shortfall(download: plan.Plan) -> str:
 
 
 def measure_drives(
-    site: Site, library: Library | None, compute: rates.ComputeRate | None
+    location: InstallLocation, library: Library | None, compute: rates.ComputeRate | None
 ) -> tuple[Machine | None, list[Check]]:
-    """Each drive once, however many of the folders are on it. No machine if one cannot be measured."""
-    adopted = site.install.folder if isinstance(site.install, AdoptedInstall) else None
-    expert_dirs = (adopted,) if adopted else site.drives.expert_dirs
-    spine_dirs = {"int8": site.drives.spine_dir, "bf16": adopted or site.drives.spine_dir}
+    """Measures each drive once, however many folders are on it. The machine is None if one cannot be measured."""
+    adopted = location.install.folder if isinstance(location.install, AdoptedInstall) else None
+    expert_dirs = (adopted,) if adopted else location.drives.expert_dirs
+    spine_dirs = {"int8": location.drives.spine_dir, "bf16": adopted or location.drives.spine_dir}
     by_device: dict[int, rates.DriveRate] = {}
     by_folder: dict[Path, rates.DriveRate] = {}
     checks = []
@@ -112,7 +112,7 @@ def measure_drives(
             volumes.refuse_unmounted(folder)
             existing = volumes.nearest_existing(folder)
             if (device := existing.stat().st_dev) not in by_device:
-                by_device[device] = rate = _read_rate(site, existing, library, in_place=folder == adopted)
+                by_device[device] = rate = _read_rate(location, existing, library, in_place=folder == adopted)
                 free = size(filesystem.free_bytes(existing))
                 checks.append(Check("drive", OK, f"{existing} reads {size(rate.bytes_per_s)}/s and has {free} free."))
             by_folder[folder] = by_device[device]
@@ -123,12 +123,12 @@ def measure_drives(
     return Machine(spine_drives, tuple(by_folder[folder] for folder in expert_dirs), compute), checks
 
 
-def _read_rate(site: Site, folder: Path, library: Library | None, in_place: bool) -> rates.DriveRate:
-    if in_place and site.install:  # an adopted download is never written to, so its own experts are read
+def _read_rate(location: InstallLocation, folder: Path, library: Library | None, in_place: bool) -> rates.DriveRate:
+    if in_place and location.install:  # an adopted download is never written to, so its own experts are read
         found = (
-            site.install.locate_expert(layer, n)
-            for layer in site.config.moe_layers[:4]
-            for n in range(site.config.experts)
+            location.install.locate_expert(layer, n)
+            for layer in location.config.moe_layers[:4]
+            for n in range(location.config.experts)
         )
         spans = [span if library else replace(span, crc32c=None) for span in found if span]
         return rates.read_rate(folder, spans, library)
