@@ -1,9 +1,12 @@
 """fused_gemv.c through other compilers, sanitizers and CPUs. Each build of its self-test must print one digest."""
 
 import ctypes
+import importlib.util
 import platform
 import shutil
+import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,11 @@ WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 COMPILER = shutil.which("clang") or "cc"
 # What the scalar kernel computes. Saved states rely on these bits: if they change, so must build.VERSION.
 DIGESTS = {1: "335836ed"}
+MACH_O_CPU_TYPES = {"aarch64": 0x0100000C, "x86_64": 0x01000007}
+
+needs_zig = pytest.mark.skipif(
+    not importlib.util.find_spec("ziglang"), reason="needs the ziglang package, which has the headers of macOS"
+)
 
 
 def needs(*programs):
@@ -88,6 +96,30 @@ def test_neon_gives_the_same_bits_under_qemu(tmp_path):
 def test_neon_as_clang_builds_it_for_an_m1_gives_the_same_bits(tmp_path):
     command = ["clang", "--target=aarch64-linux-gnu", "-mcpu=apple-m1", "-O3", "-static", *WARNINGS]
     assert self_test(tmp_path, command, ["qemu-aarch64"]) == {"scalar", "neon"}
+
+
+def zig_cc(architecture):
+    """clang with Apple's headers. zig turns each CPU feature off by name, so CRC32 must be turned on by name too."""
+    features = ["-mcpu=baseline+crc32"] if architecture == "x86_64" else []
+    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{architecture}-macos", *features, "-g0", *WARNINGS]
+
+
+@needs_zig
+@pytest.mark.parametrize("architecture", MACH_O_CPU_TYPES)
+def test_it_compiles_against_the_headers_of_macos(architecture, tmp_path):
+    front_end_only = "-O1", "-Xclang", "-disable-llvm-passes", "-S", "-emit-llvm", "-Wno-unused-command-line-argument"
+    run(*zig_cc(architecture), *front_end_only, SOURCE, "-o", tmp_path / "kernel.ll")
+    code = (tmp_path / "kernel.ll").read_text()
+    assert "-apple-macosx" in code and "@df_matmul(" in code
+
+
+@pytest.mark.slow
+@needs_zig
+@pytest.mark.parametrize("architecture", MACH_O_CPU_TYPES)
+def test_it_links_for_macos_with_the_flags_of_a_real_build(architecture, tmp_path):
+    run(*zig_cc(architecture), *build.FLAGS, SOURCE, "-o", tmp_path / "kernel.dylib")
+    magic, cpu_type = struct.unpack_from("<2I", (tmp_path / "kernel.dylib").read_bytes())
+    assert (magic, cpu_type) == (0xFEEDFACF, MACH_O_CPU_TYPES[architecture])
 
 
 def test_avx512_gives_the_same_bits_through_simde(tmp_path):
