@@ -68,8 +68,8 @@ def test_cleaning_up_after_an_abort_raises_nothing_and_does_not_hide_it(metal, m
     x = metal.to_device(normal(4))
     mps.abort()
     x + x
-    metal.finish_reading()
     metal.upload(metal.host_buffer(8))
+    metal.finish_reading()
     metal.device_buffer(8)
     metal.release_cached()
     for use in (metal.confirm, metal.confirm, lambda: metal.to_host(x), lambda: metal.sigmoid(x)):

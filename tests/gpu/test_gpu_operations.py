@@ -118,7 +118,7 @@ def test_kda_matches_flas_kernels_and_may_stop_at_any_token(gpu):
     out, state = kda_in_pieces(gpu, *arguments, [70])
     assert (out - golden["recurrent.out"][0].cpu()).abs().max() < OP_TOLERANCE
     assert (state - golden["recurrent.state"][0].cpu()).abs().max() < OP_TOLERANCE
-    assert all(map(same_bits, kda_in_pieces(gpu, *arguments, [1, 8, 70]), (out, state)))
+    assert all(map(same_bits, kda_in_pieces(gpu, *arguments, [1, 8, 8, 70]), (out, state)))
 
 
 def test_kda_heads_too_wide_for_registers_run_on_the_cpu(gpu):

@@ -136,6 +136,8 @@ class GpuBackend(Backend):
             out = self.cpu.kda(q, k, v, g, beta, a_log, dt_bias, lower_bound, state, on_host)
             new_state.copy_(self.to_device(on_host))
             return self.to_device(out)
+        if tokens == 0:
+            new_state.copy_(state)
         out, gate = self._empty(tokens, heads, dim), (a_log[:heads].view(heads), dt_bias.view(heads * dim))
         k, v, g, beta = k.view_as(q), v.view_as(q), g.view_as(q), beta.view(tokens, heads)
         for part in self._pieces(tokens, heads * dim * (STATE_WORK * dim + 4 * VALUE_WORK)):

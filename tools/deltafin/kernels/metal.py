@@ -67,6 +67,7 @@ class MetalBackend(GpuBackend):
         self._slabs = Slabs(self.device)
         self._shared: dict[int, Tensor] = {}  # a host buffer's address -> the same bytes on the device
         self._queued_work = 0
+        self._reading = False  # whether anything since the last `finish_reading` may read a host buffer
         self._aborted = False
 
         mps.synchronize()
@@ -89,6 +90,7 @@ class MetalBackend(GpuBackend):
         threads = groups * GROUP_THREADS, math.ceil(extent[1] / down), extent[2]  # torch counts threads, not groups
         name = kernel if stored_as is None else f"{kernel}_{stored_as.name.lower()}"
         self._compiled(name)(*arguments, threads=threads, group_size=(GROUP_THREADS, 1, 1))
+        self._reading = True
         self._count()  # here too, because torch may commit what is queued before we end the batch
 
     def _compiled(self, name: str) -> Any:
@@ -180,6 +182,7 @@ class MetalBackend(GpuBackend):
         address = owner(host).ctypes.data
         if address not in self._shared:
             return self.to_device(host_tensor(host))
+        self._reading = True
         start = host.ctypes.data - address
         return self._shared[address][start : start + host.nbytes]
 
@@ -193,7 +196,9 @@ class MetalBackend(GpuBackend):
         return buffer
 
     def finish_reading(self) -> None:
-        self.synchronize()
+        if self._reading:
+            self.synchronize()
+            self._reading = False
 
     def device_memory_bytes(self) -> int:
         return self._mps.recommended_max_memory()

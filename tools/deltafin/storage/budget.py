@@ -164,10 +164,15 @@ class Budget:
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
-            say("To free the GPU's memory, the cached weights are dropped; those that still fit will be read again.")
-            self._experts.resize(0, 0)
-            self._spine.resize(plan.ring_slots, (), ())
-            release_memory(self._backend)
-            self._experts.resize(plan.loading_slots, plan.cache_slots)
-            self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+            self._repack(plan)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))
+
+    def _repack(self, plan: MemoryPlan) -> None:
+        """Drop the weights that keep freed memory from the system. The next pass reads them into fewer slabs."""
+        say("To free the GPU's memory, more of the cached weights are dropped; those that fit will be read again.")
+        self._experts.resize(0, 0)
+        if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
+            self._spine.resize(plan.ring_slots, (), ())
+        release_memory(self._backend)
+        self._experts.resize(plan.loading_slots, plan.cache_slots)
+        self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
