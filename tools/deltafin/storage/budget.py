@@ -18,6 +18,7 @@ from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, MemoryPlan, Planner, m
 from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
+MOST_STRANDED_BYTES = 512 << 20
 CALM_S = 120.0  # without pressure, before memory that was given back is taken again
 
 
@@ -170,4 +171,16 @@ class Budget:
         self.plan = plan
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
+            self._repack(plan)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))
+
+    def _repack(self, plan: MemoryPlan) -> None:
+        """Drop the weights that keep freed memory from the system. The next pass reads them into fewer slabs."""
+        say("To free the GPU's memory, more of the cached weights are dropped; those that fit will be read again.")
+        self._experts.resize(0, 0)
+        if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
+            self._spine.resize(plan.ring_slots, (), ())
+        release_memory(self._backend)
+        self._experts.resize(plan.loading_slots, plan.cache_slots)
+        self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend, Matrix
@@ -22,6 +24,14 @@ class Expert(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+
+
+def view_expert(matrices: Iterable[layout.ExpertMatrix], data: Tensor) -> Expert:
+    gate, down, up = (
+        Matrix(Format.MXFP4, m.rows, m.columns, data[m.packed_offset : m.scale_offset], data[m.scale_offset : m.end])
+        for m in matrices
+    )
+    return Expert(gate, up, down)
 
 
 class _Cached(NamedTuple):
@@ -94,7 +104,7 @@ class Experts:
                 self._start_reads()
         while self._loading:
             number = self._next_arrival()
-            expert = self._view(self._loading[number])
+            expert = view_expert(self._matrices, self._backend.upload(self._loading[number].future.result()))
             self.reads += 1
             use(number, expert)
             read = self._loading.pop(number)
@@ -139,16 +149,6 @@ class Experts:
                 # Its file was evicted, or deleted by hand. The weights know whether it can be had again.
                 self._loading.pop(number).release()
                 self._download(number)
-
-    def _view(self, read: Read) -> Expert:
-        data = self._backend.upload(read.future.result())
-        gate, down, up = (
-            Matrix(
-                Format.MXFP4, m.rows, m.columns, data[m.packed_offset : m.scale_offset], data[m.scale_offset : m.end]
-            )
-            for m in self._matrices
-        )
-        return Expert(gate, up, down)
 
     def _evict(self, layer: int, numbers: Iterable[int]) -> None:
         for number in numbers:
