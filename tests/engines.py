@@ -68,10 +68,10 @@ def interrupt(engine, request, when):
 def bare_pass(model, ids, before=None, draft=()):
     """The outcome of taking what `before` lacks of `ids` through the model, with no engine around it."""
     sequence = Sequence(Request(ids))
-    sequence.state = before.sealed() if before else Snapshot(Prompt(()), Place(), model.memory.empty_states)
+    sequence.state = before.sealed() if before else Snapshot(Prompt(()), Place(), model.empty_states)
     batch = Pass(model, [Segment(sequence, sequence.state.place.length, len(ids), tuple(draft))])
     while not batch.at_head:
-        batch.run_layer(lambda *routes: None)
+        batch.run_layer(None)
     (outcome,) = batch.finish()
     return outcome
 

@@ -96,5 +96,21 @@ class PlainModel:
         kv = self.mul(self.rms(both[:, :rank], p + "kv_a_layernorm", 1e-6), p + "kv_b_proj").view(n, heads, -1)
         k = torch.cat([kv[..., :nope], both[:, None, rank:].expand(n, heads, -1)], -1)
         scores = torch.einsum("thd,shd->hts", q, k) / q.shape[-1] ** 0.5 + torch.full((n, n), -torch.inf).triu(1)
+        if p + "indexer.wk.weight" in self.t:
+            scores = scores + self.selection(x, p)
         out = torch.einsum("hts,shd->thd", scores.softmax(-1), kv[..., nope:]).flatten(1)
         return self.mul(out * self.mul(x, p + "g_proj").sigmoid(), p + "o_proj")
+
+    def selection(self, x, p):
+        """K3.1's indexer, as a mask: 0 where position t attends to position s, and minus infinity elsewhere."""
+        c, i = self.c["dsa_config"], p + "indexer."
+        heads, dim = c["index_num_heads"], c["index_head_dim"]
+        norm = self.t[i + "k_norm.weight"], self.t[i + "k_norm.bias"]
+        keys = torch.nn.functional.layer_norm(self.mul(x, i + "wk"), (dim,), *norm, eps=1e-5)
+        low_rank = self.rms(self.mul(x, p + "q_a_proj"), p + "q_a_layernorm", 1e-6)
+        queries, weights = self.mul(low_rank, i + "wq_b").view(-1, heads, dim), self.mul(x, i + "weights_proj")
+        mask = torch.full((len(x), len(x)), -torch.inf, dtype=torch.float64)
+        for t in range(len(x)):
+            scores = [float(weights[t] @ (queries[t] @ keys[s]).relu()) / (heads * dim) ** 0.5 for s in range(t + 1)]
+            mask[t, sorted(range(t + 1), key=lambda s, scores=scores: (-scores[s], s))[: c["index_topk"]]] = 0
+        return mask

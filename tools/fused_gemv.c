@@ -45,8 +45,9 @@
 #include "kernel/avx512.h"
 #endif
 
-/* Raise this, and VERSION in deltafin/kernels/build.py, when a signature or any result's bits change. */
-EXPORT int df_version(void) { return 1; }
+/* Raise this, and VERSION in deltafin/kernels/build.py, when a signature or any result's bits change. If bits change,
+ * raise ARITHMETIC in deltafin/kernels/cpu.py too. */
+EXPORT int df_version(void) { return 2; }
 
 static void fill_tables(void) {
     fill_mxfp4_tables();
@@ -189,6 +190,14 @@ EXPORT int df_latent_attention(context *c, const float *q, int format, const uin
                          .q = q, .latents = latents, .out = out, .tokens = tokens, .past = positions - tokens,
                          .heads = heads, .nope = nope, .rope = rope, .value = value, .rank = rank, .scale = scale};
     return c->kernel->attend(c, job);
+}
+
+/* q [tokens, heads, dim], weights [tokens, heads], keys [positions, dim], out [tokens, positions] */
+EXPORT int df_index_scores(context *c, const float *q, const float *weights, const float *keys, size_t keys_stride,
+                           size_t tokens, size_t positions, size_t heads, size_t dim, float *out) {
+    index_job job = {.q = q, .weights = weights, .keys = keys, .out = out, .tokens = tokens, .positions = positions,
+                     .heads = heads, .dim = dim, .stride = keys_stride};
+    return c->kernel->index(c, job);
 }
 
 /* The benchmark's ceilings. */

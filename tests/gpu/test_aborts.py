@@ -1,6 +1,5 @@
 """Work that macOS aborts in silence is noticed, and can be done again with the same bits."""
 
-import contextlib
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import torch
 import gpus
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Format
-from deltafin.errors import DeltafinError, DeviceAborted
+from deltafin.errors import DeviceAborted
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.metal import BATCH_WORK
 from deltafin.kernels.probe_cases import Inputs
@@ -90,17 +89,15 @@ def test_an_error_from_torch_is_an_abort_only_if_work_was_lost(metal, mps, monke
         metal.confirm()
 
 
-def test_aborts_that_go_on_end_in_one_sentence_and_leave_the_backend_usable(metal, mps):
+def test_aborts_that_go_on_make_the_pieces_smaller_and_leave_the_backend_usable(metal, mps):
     expected, arithmetic, limits = small_job(metal), metal.arithmetic, []
-    with pytest.raises(DeltafinError, match="keeps aborting .* K3_DEV=cpu.$") as refusal:
-        for _ in range(10):
-            limits.append(metal.batch_work)
-            mps.abort()
-            with contextlib.suppress(DeviceAborted):
-                small_job(metal)
-            metal.recover()
-    assert not isinstance(refusal.value, DeviceAborted)
-    assert limits[0] > limits[1] > limits[2]
+    for _ in range(4):
+        limits.append(metal.batch_work)
+        mps.abort()
+        with pytest.raises(DeviceAborted):
+            small_job(metal)
+        metal.recover()
+    assert limits[0] > limits[1] > limits[2] == limits[3]
     assert same_bits(small_job(metal), expected) and metal.arithmetic == arithmetic
 
 

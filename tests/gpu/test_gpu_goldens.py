@@ -64,7 +64,7 @@ def test_logits_match_the_goldens(gpu, modeling, name):
 @QUICK_GPUS
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
 def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, monkeypatch):
-    monkeypatch.setattr(PassCosts, "per_extra_position", lambda _: 0.0)  # so that no timing shortens a draft
+    monkeypatch.setattr(PassCosts, "per_extra_position", lambda *_: 0.0)  # so that no timing shortens a draft
     with engine_on(gpu, modeling=modeling) as engine:
         plain, _ = generated(engine, "len5", 6)
     with engine_on(gpu, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:

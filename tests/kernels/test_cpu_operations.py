@@ -270,3 +270,14 @@ def test_weight_buffers_are_aligned_and_shared_without_a_copy():
     assert buffer.ctypes.data % 16384 == 0
     assert backend().upload(buffer[6:]).data_ptr() == buffer.ctypes.data + 6
     assert backend().device_buffer(12345).shape == (12345,)
+
+
+@given(st.integers(1, 3), st.integers(1, 1100), st.integers(1, 50), st.integers(1, 40))
+def test_index_scores_match_fp64_and_depend_on_their_own_token_and_position_alone(tokens, positions, heads, dim):
+    q, weights, keys = normal(tokens, heads, dim), normal(tokens, heads), normal(positions, dim + 5)[:, 5:]
+    scores = agreed(lambda b: b.index_scores(q, weights, keys))
+    products = torch.einsum("thd,sd->tsh", q.double(), keys.double()).relu()
+    assert (scores - torch.einsum("tsh,th->ts", products, weights.double())).abs().max() < BOUND * heads * dim * 8
+    assert same_bits(
+        backend().index_scores(q[-1:], weights[-1:], keys[positions // 2 :]), scores[-1:, positions // 2 :]
+    )

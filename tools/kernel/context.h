@@ -66,6 +66,15 @@ typedef struct {
     per_worker own;
 } attention_job;
 
+enum { INDEX_RUN = 1024 }; /* positions in one unit of an index job */
+
+typedef struct {
+    const float *q, *weights, *keys;
+    float *out;
+    size_t tokens, positions, heads, dim, stride;
+    per_worker own;
+} index_job;
+
 typedef struct {
     const uint8_t *data;
     int streams;
@@ -75,6 +84,7 @@ typedef struct {
 typedef struct kernel {
     int (*multiply)(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
     int (*attend)(context *, attention_job);
+    int (*index)(context *, index_job);
     int (*quantize)(const uint8_t *, size_t, size_t, uint8_t *);
     task *situ, *sigmoid, *row_sum, *softmax, *rms_norm, *weighted_sum, *conv, *kda, *read_memory, *burn_fma;
     int burn_lanes;

@@ -93,6 +93,10 @@
 #define project_task ISA(project_task)
 #define run_attention ISA(run_attention)
 
+/* indexer.h */
+#define index_task ISA(index_task)
+#define run_index ISA(run_index)
+
 /* quantize.h */
 #define quantize_group ISA(quantize_group)
 #define quantize_rows ISA(quantize_rows)

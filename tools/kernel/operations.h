@@ -6,12 +6,14 @@
 #include "rowwise.h"
 #include "kda.h"
 #include "attention.h"
+#include "indexer.h"
 #include "quantize.h"
 #include "ceilings.h"
 
 static const kernel ISA(operations) = {
     .multiply = run_matmul,
     .attend = run_attention,
+    .index = run_index,
     .quantize = quantize_rows,
     .situ = situ_task,
     .sigmoid = sigmoid_task,

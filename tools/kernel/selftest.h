@@ -159,6 +159,13 @@ static void try_attention(trial *t, int format, size_t tokens, size_t positions,
     record(t, out, tokens * heads * value * sizeof(float));
 }
 
+static void try_index(trial *t, size_t tokens, size_t positions, size_t heads, size_t dim) {
+    float *q = random_floats(t, tokens * heads * dim, 2), *weights = random_floats(t, tokens * heads, 1);
+    float *keys = random_floats(t, positions * (dim + 3), 1), *out = random_floats(t, tokens * positions, 0);
+    df_index_scores(t->c, q, weights, keys + 3, dim + 3, tokens, positions, heads, dim, out);
+    record(t, out, tokens * positions * sizeof(float));
+}
+
 static void try_quantize(trial *t, size_t rows, size_t columns) {
     matrix m = random_matrix(t, BF16, rows, columns);
     uint8_t *out = borrow(t, rows * row_bytes(INT8, columns));
@@ -193,6 +200,8 @@ static trial try_everything(const kernel *k, int threads) {
     try_attention(&t, BF16, 18, 70, 3, 37);
     try_attention(&t, INT8, 2, 513, 2, 64);
     try_attention(&t, BF16, 1, 9, 50, 128);
+    try_index(&t, 2, 1031, 5, 21);
+    try_index(&t, 1, 3, 50, 7);
     for (size_t n = 1; n < 500; n = 3 * n + 1) try_quantize(&t, 3, n);
     for (size_t n = 1; n < 100000; n = 7 * n + 2) try_crc(&t, n);
     df_close(t.c);

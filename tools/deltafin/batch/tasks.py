@@ -49,7 +49,7 @@ def make_tasks(rows: list[Row], file: str, defaults: Defaults, config: ModelConf
         except InputError as error:
             faults.append((row.line, str(error)))
         else:
-            model = [config.layers, config.hidden_size, config.vocab_size]
+            model = [config.release, config.layers, config.hidden_size, config.vocab_size]
             digest = hashlib.sha256(json.dumps([custom_id, url, body, model], sort_keys=True).encode()).hexdigest()
             tasks[custom_id] = Task(row.line, custom_id, f"batch_req_{digest[:24]}", _shown(url, body), parsed)
     refuse_bad_rows(file, faults)

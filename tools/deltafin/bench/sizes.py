@@ -33,6 +33,7 @@ class Sizes:
     full_tokens: int = 2
     contexts: tuple[int, int, int] = (400, 2000, 4000)  # short, the system prompt, long
     message_tokens: int = 24
+    sparse_contexts: tuple[int, ...] = (4096, 16384, 65536)  # the first is twice what K3.1's indexer keeps
     probe_bytes: int = 400 << 20  # of one try in the search for the best way to read
 
     def rounds(self, description: str, allowed_s: float) -> Iterator[int]:
@@ -62,5 +63,6 @@ TINY = Sizes(
     drafted_tokens=8,
     contexts=(40, 80, 160),
     message_tokens=6,
+    sparse_contexts=(16, 64),
     probe_bytes=1 << 20,
 )

@@ -12,7 +12,7 @@ import torch
 
 import deltafin
 from deltafin import host
-from deltafin.bench import context, download, full_size, kernels, resident, speculation, streamed, targets
+from deltafin.bench import context, download, full_size, kernels, resident, sparse, speculation, streamed, targets
 from deltafin.bench.findings import Findings, Unmeasurable
 from deltafin.bench.scratch import scratch_folder
 from deltafin.bench.sizes import TINY, Sizes
@@ -72,6 +72,7 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "prefetch": streamed.measure_prefetch,
     "speculation": speculation.measure,
     "context": context.measure,
+    "sparse": sparse.measure,
     "peer": _peer,
     "full-size": full_size.measure,
 }
@@ -104,6 +105,7 @@ def disk_bytes(names: Collection[str], sizes: Sizes, spine: str) -> int:
     needs = {
         "kernels": 0,
         "gpu": 0,
+        "sparse": 0,
         "download": 2 * sizes.download_experts * layout.expert_bytes(slice_config(Sizes())),
         "peer": slice_bytes + model_bytes(config, "int8"),
         "full-size": full_size.disk_bytes(sizes, spine),

@@ -29,6 +29,7 @@ TARGETS = {
     "always_wrong_drafts_of_plain": Target("speed, drafts that are all wrong", 0.97),
     "long_decode_of_short": Target("decode speed, long / short context"),
     "long_prefill_of_short": Target("prefill speed, long / short context"),
+    "long_sparse_attention_of_short": Target("K3.1's attention speed, long / short context"),
     "second_turn_of_cold": Target("first token, so many times sooner", 10.0),
     "batch8_of_single": Target("tokens a second, 8 replies together / 1", 2.2),
     "batch_scoring_of_single": Target("bytes to score 16 prompts, one by one / together", 3.5),

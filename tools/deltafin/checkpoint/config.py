@@ -99,6 +99,11 @@ class ModelConfig:
         return range(self.dense_layers, self.layers)
 
     @property
+    def cached_width(self) -> int:
+        """The values that an MLA layer keeps for each position: its latent, and any index key."""
+        return self.kv_rank + self.rope_dim + (self.indexer.dim if self.indexer else 0)
+
+    @property
     def experts(self) -> int:
         """The most that any layer has."""
         return max(self.experts_per_token, *self.expert_counts)
@@ -106,6 +111,9 @@ class ModelConfig:
     @property
     def total_experts(self) -> int:
         return sum(self.expert_counts)
+
+    def is_indexed(self, layer: int) -> bool:
+        return self.indexer is not None and layer in self.indexer.layers
 
     def experts_in(self, layer: int) -> int:
         return self.expert_counts[layer]

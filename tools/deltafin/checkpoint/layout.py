@@ -174,7 +174,7 @@ def _kda(c: ModelConfig) -> list[_Row]:
 
 
 def _mla(c: ModelConfig, layer: int) -> list[_Row]:
-    indexer = _indexer(c, c.indexer) if c.indexer and layer in c.indexer.layers else []
+    indexer = _indexer(c, c.indexer) if c.indexer and c.is_indexed(layer) else []
     return [
         _matrix("q_a_proj", c.q_rank, c.hidden_size),
         _vector("q_a_layernorm", c.q_rank),

@@ -12,6 +12,7 @@ sections:
   prefetch     K3_PREFETCH on against off
   speculation  drafts that are always right, and always wrong
   context      from 400 to 4,000 tokens of context, and a second turn
+  sparse       K3.1's attention and its indexer, up to 65,536 tokens of context
   peer         against llama.cpp; only when asked for
   full-size    all of K3's layers and experts, alone and in batches; only when asked for
 """
@@ -33,6 +34,7 @@ DEFAULT_SECTIONS = (
     "prefetch",
     "speculation",
     "context",
+    "sparse",
 )
 SECTIONS = (*DEFAULT_SECTIONS, "peer", "full-size")
 

@@ -188,7 +188,7 @@ class Engine:
                     self._end(sequence)
             if not batch.segments:
                 raise Cancelled
-            batch.run_layer(self.trace.record)
+            batch.run_layer(self.trace.record if self.settings.tracing else None)
             self.budget.after_layer()
             self.saves.after_layer(batch)
             self.pace.after_layer()
@@ -338,9 +338,7 @@ class Engine:
         self.journals = Journals(model_identity, folder)
         states = SavedStates(self.model, state_identity, folder, library.crc32c)
         self.saves = resources.enter_context(contextlib.closing(SavePolicy(states, planner, self.model)))
-        self.trace = resources.enter_context(
-            contextlib.closing(Trace(settings.trace_path if settings.tracing else None))
-        )
+        self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
 
     def _announce(self) -> None:
         config, plan = self.config, self.plan

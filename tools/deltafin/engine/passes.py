@@ -4,21 +4,22 @@ No row's result depends on another sequence's rows. So a segment can leave after
 another pass, which it joins at that layer, or in another process.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from deltafin.engine.place import Place
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.engine.snapshot import Snapshot, Unfinished
 from deltafin.model.model import Model, Stream
+from deltafin.model.routing import Routes
 from deltafin.model.state import LayerCall, LayerState, MlaState, SharedCall, begin_call, sealed
 
-RouteObserver = Callable[[Segment, int, np.ndarray, Tensor], None]  # the layer, experts [rows, k], their weights
+RouteObserver = Callable[[Segment, int, np.ndarray, np.ndarray], None]  # the layer, experts [rows, k], their weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,8 @@ class _Part:
 class Outcome:
     """What a pass gave one segment. `logits` start at position `first`, and end with those after a draft's tokens."""
 
-    def __init__(self, part: _Part, logits: np.ndarray) -> None:
+    def __init__(self, model: Model, part: _Part, logits: np.ndarray) -> None:
+        self._model = model
         self.segment = segment = part.segment
         self.first, self.logits = segment.first_logits, logits[len(part.snapshots) :]
         self._text = text = segment.sequence.text.prefix(segment.stop)
@@ -73,8 +75,8 @@ class Outcome:
             return None
         segment, length = self.segment, self.segment.stop + accepted
         while accepted and self._draft_calls:  # one at a time, so that the old state goes as the new one comes
-            call = self._draft_calls.pop()
-            self._layers[len(self._draft_calls)] = call.state_after(length - segment.start)
+            replay = functools.partial(self._draft_calls.pop().state_after, length - segment.start)
+            self._layers[len(self._draft_calls)] = self._model.confirmed(replay)
         text, logits = self._text.extended(segment.draft[:accepted]), self.logits[length - 1 - self.first].copy()
         return Snapshot(text, Place(length, length), tuple(self._layers), logits)
 
@@ -103,24 +105,25 @@ class Pass:
         return max(self.layer, sequence.place.done)
 
     @torch.inference_mode()
-    def run_layer(self, observe: RouteObserver) -> None:
+    def run_layer(self, observe: RouteObserver | None) -> None:
         """If this raises, the pass is as it was."""
         self._join()
-        model, layer, parts = self._model, self.layer, self._parts
         if self._stream is None:  # all that are left join at a later layer
             self.layer += 1
             return
-        rows = self._rows()
+        parts, stream, routes = self._model.confirmed(functools.partial(self._compute_layer, self._stream))
+        if observe is not None and routes is not None:
+            chosen, shares = routes.chosen, self._model.backend.to_host(routes.shares).numpy()
+            for part, own in zip(parts, self._rows(), strict=True):
+                observe(part.segment, self.layer, chosen[own], shares[own])
+        self._parts, self._stream, self.layer = parts, stream, self.layer + 1
 
-        def observe_each(layer: int, chosen: np.ndarray, shares: Tensor) -> None:
-            for part, own in zip(parts, rows, strict=True):
-                observe(part.segment, layer, chosen[own], shares[own])
-
+    def _compute_layer(self, stream: Stream) -> tuple[list[_Part], Stream, Routes | None]:
+        model, layer, parts = self._model, self.layer, self._parts
         calls = [begin_call(part.layers[layer], part.cuts, model.backend, model.memory) for part in parts]
         shared = SharedCall(calls, [part.segment.width for part in parts])
-        stream = model.run_layer(layer, shared, self._stream, self._certain_rows, observe_each)
-        parts = [part.after(layer, call) for part, call in zip(parts, calls, strict=True)]
-        self._parts, self._stream, self.layer = parts, stream, layer + 1
+        stream, routes = model.run_layer(layer, shared, stream, self._certain_rows)
+        return [part.after(layer, call) for part, call in zip(parts, calls, strict=True)], stream, routes
 
     @torch.inference_mode()
     def finish(self) -> Iterator[Outcome]:
@@ -129,9 +132,9 @@ class Pass:
         assert self._stream is not None
         wanted = [part.logit_rows for part in self._parts]
         rows = [own.start + row for own, local in zip(self._rows(), wanted, strict=True) for row in local]
-        hidden, blocks = (x if rows == list(range(len(x))) else x[rows] for x in self._stream)
-        logits = np.split(self._model.logits(hidden, blocks), list(itertools.accumulate(map(len, wanted)))[:-1])
-        outcomes = [Outcome(part, own) for part, own in zip(self._parts, logits, strict=True)]
+        everything = self._model.confirmed(functools.partial(self._model.logits, self._stream, rows))
+        logits = np.split(everything, list(itertools.accumulate(map(len, wanted)))[:-1])
+        outcomes = [Outcome(self._model, part, own) for part, own in zip(self._parts, logits, strict=True)]
         self._parts, self._stream = [], None
         return (outcomes.pop(0) for _ in range(len(outcomes)))
 
@@ -146,7 +149,7 @@ class Pass:
         own = self._rows()[self._parts.index(part)]
         hidden, blocks = (x[own][: segment.stop - segment.start] for x in self._stream)
         if len(self._parts) > 1:  # a view would keep everybody's rows alive
-            hidden, blocks = hidden.clone(), blocks.clone()
+            hidden, blocks = self._model.confirmed(functools.partial(_concatenated, [(hidden, blocks)]))
         place = Place(segment.stop, segment.start, self.layer, before.place.stateless)
         text = sequence.text.prefix(segment.stop)
         return Snapshot(text, place, part.layers, unfinished=Unfinished(hidden, blocks, part.snapshots))
@@ -166,12 +169,14 @@ class Pass:
     def _take(self, segment: Segment) -> _Part:
         state, segment.sequence.state = segment.sequence.state, None
         assert state is not None
+        end = segment.start + segment.width
         layers, before = list(state.layers), replace(state, layers=())
         snapshots = state.unfinished.snapshots if state.unfinished else dict.fromkeys(segment.snapshot_at, ())
         del state
         for index, layer in enumerate(layers):  # now, or a save inside the pass would hold on to the old buffers
-            if isinstance(layer, MlaState) and not before.place.stateless:
-                layers[index] = self._model.memory.with_room(layer, segment.start + segment.width)
+            if isinstance(layer, MlaState) and len(layer.buffer) < end and not before.place.stateless:
+                grow = functools.partial(self._model.memory.with_room, layer, end)
+                layers[index] = self._model.confirmed(grow)
         return _Part(segment, before, tuple(layers), snapshots)
 
     def _join(self) -> None:
@@ -192,7 +197,7 @@ class Pass:
     def _hold(self, parts: list[_Part], streams: list[Stream]) -> None:
         stream = streams[0] if len(streams) == 1 else None
         if len(streams) > 1:
-            stream = torch.cat([hidden for hidden, _ in streams]), torch.cat([blocks for _, blocks in streams])
+            stream = self._model.confirmed(functools.partial(_concatenated, streams))
         self._parts, self._stream = parts, stream
         # Each sequence's last token first, then each one's last but one, and so on.
         drafts = (len(part.segment.draft) for part in parts)
@@ -202,3 +207,8 @@ class Pass:
     def _rows(self) -> list[slice]:
         bounds = itertools.accumulate((part.segment.width for part in self._parts), initial=0)
         return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+def _concatenated(streams: list[Stream]) -> Stream:
+    """Always a copy."""
+    return torch.cat([hidden for hidden, _ in streams]), torch.cat([blocks for _, blocks in streams])

@@ -101,7 +101,7 @@ class SavePolicy:
         """Give it the state that `locate` found. None if that turns out to be unusable, and it must look again."""
         record, text, place = self._records[sequence], sequence.text, sequence.place
         if record.found is None:
-            state: Snapshot | None = Snapshot(text.prefix(place.length), place, self._model.memory.empty_states)
+            state: Snapshot | None = Snapshot(text.prefix(place.length), place, self._model.empty_states)
         elif (state := self.states.held(record.found)) is None:
             in_use = (tensor for other in running if other.state for tensor in other.state.tensors())
             self.states.trim(self._planner.saved_bytes, in_use)

@@ -133,7 +133,7 @@ class SavedStates:
         ):
             next(iter(self._writing.values()))[0].result()
         self._skipped.discard(name)
-        arrays = state_file.encode(snapshot, self._identity)
+        arrays = self._model.confirmed(lambda: state_file.encode(snapshot, self._identity, self._model.backend))
         nbytes = state_file.encoded_bytes(arrays)
         done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
         self._writing[name] = (done, {id(done): nbytes} if copied else _storages(snapshot.tensors()))

@@ -18,6 +18,7 @@ from torch import Tensor
 from deltafin.engine.place import Place
 from deltafin.engine.prompt import ID, Prompt
 from deltafin.engine.snapshot import Snapshot, Unfinished
+from deltafin.kernels.backend import Backend
 from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
@@ -51,7 +52,7 @@ class NewerFormat(ValueError):
     """Written by a later release, which may still want it."""
 
 
-def encode(snapshot: Snapshot, identity: str) -> list[np.ndarray]:
+def encode(snapshot: Snapshot, identity: str, backend: Backend) -> list[np.ndarray]:
     """The arrays to write, in order. On the CPU they are the snapshot's own memory. Call on the device's thread."""
     header = _header(identity, snapshot.place)
     if snapshot.unfinished is not None:
@@ -60,7 +61,7 @@ def encode(snapshot: Snapshot, identity: str) -> list[np.ndarray]:
         np.frombuffer(json.dumps(header).encode(), np.uint8),
         np.frombuffer(snapshot.prompt.data, ID),
     ]
-    arrays += [tensor.contiguous().cpu().numpy() for tensor in snapshot.tensors()]
+    arrays += [backend.to_host(tensor).contiguous().numpy() for tensor in snapshot.tensors()]
     return arrays if snapshot.logits is None else [*arrays, snapshot.logits]
 
 
@@ -101,7 +102,7 @@ def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Chec
         raise ValueError("it belongs to other weights or settings")
     if source.fill(np.empty(place.length, ID)).tobytes() != prompt.data:
         raise ValueError("it belongs to another text")
-    config, layers = model.config, model.memory.empty_states
+    config, layers = model.config, model.empty_states
     if not place.stateless:
         layers = tuple(source.state(n, place.length if n < place.done else place.start) for n in range(config.layers))
     if place.finished:
@@ -136,8 +137,9 @@ class _Source:
         return array
 
     def into(self, tensor: Tensor) -> Tensor:
+        """The next array, in `tensor` on the CPU, and otherwise in another like it."""
         if tensor.device.type != "cpu":
-            return tensor.copy_(torch.from_numpy(self.fill(np.empty(tensor.shape, np.float32))))
+            return self._model.backend.to_device(torch.from_numpy(self.fill(np.empty(tensor.shape, np.float32))))
         self.fill(tensor.numpy())
         return tensor
 

@@ -7,7 +7,6 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from deltafin.console import warn
 from deltafin.engine.sequence import Segment, Sequence
@@ -19,8 +18,8 @@ MOST_BYTES = 100_000_000  # about 4,000 tokens of K3
 class Trace:
     """Each line is one write to a file opened for appending, so two processes never mix theirs."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, path: Path) -> None:
+        self._path: Path | None = path  # None once it has proved unwritable
         self._runs: weakref.WeakKeyDictionary[Sequence, str] = weakref.WeakKeyDictionary()
         self._descriptor: int | None = None
 
@@ -29,12 +28,12 @@ class Trace:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def record(self, segment: Segment, layer: int, chosen: np.ndarray, shares: Tensor) -> None:
+    def record(self, segment: Segment, layer: int, chosen: np.ndarray, shares: np.ndarray) -> None:
         if self._path is None:
             return
         if (sequence := segment.sequence) not in self._runs:
             self._runs[sequence] = uuid.uuid4().hex[:12]
-        weights = [round(share, 5) for share in shares.flatten().tolist()]
+        weights = [round(share, 5) for share in shares.ravel().tolist()]
         record = {"step": sequence.stats.passes, "layer": layer, "ids": chosen.ravel().tolist(), "w": weights}
         record |= {"run": self._runs[sequence], "k": chosen.shape[1], "position": segment.start}
         try:

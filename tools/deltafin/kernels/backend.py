@@ -109,8 +109,7 @@ class Backend(ABC):
     def recover(self) -> None:  # noqa: B027
         """After DeviceAborted, prepare to redo the work in smaller pieces, which gives the same bits.
 
-        The caller drops whatever it put on the device since the last `confirm`. If the pieces can get no smaller this
-        raises DeltafinError, and the backend is still fit for the next request.
+        The caller drops whatever it put on the device since the last `confirm`.
         """
 
     # Operations
@@ -185,4 +184,11 @@ class Backend(ABC):
         q is [tokens, heads, nope_dim + rope_dim]. `latents` [positions, kv_rank + rope_dim] is contiguous, and its
         last `tokens` rows are the queries' own. `kv_b` (BF16 or INT8) has kv_rank columns and, for each head,
         nope_dim key rows and then value_dim value rows. Scratch memory stays under 256 MiB at any length.
+        """
+
+    @abstractmethod
+    def index_scores(self, q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+        """K3.1's indexer: out[t, s] = sum over h of weights[t, h] * max(0, q[t, h] . keys[s]).
+
+        q is [tokens, heads, dim], weights [tokens, heads] and keys [positions, dim]. The result is on the CPU.
         """

@@ -9,17 +9,18 @@ from torch import Tensor
 from deltafin import host
 from deltafin.checkpoint.config import MXFP4_GROUP
 from deltafin.checkpoint.layout import Format
-from deltafin.kernels import build, native
+from deltafin.kernels import native
 from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.settings import Settings
 
+ARITHMETIC = 1  # raise it when any bit of a kernel's result changes, so that saved states are computed again
 _CPU = torch.device("cpu")
 
 
 class CpuBackend(Backend):
     device = _CPU
     name = "cpu"
-    arithmetic = f"cpu-{build.VERSION}"  # every instruction set gives the same bits
+    arithmetic = f"cpu-{ARITHMETIC}"  # every instruction set gives the same bits
     shares_host_memory = True
 
     def __init__(self, settings: Settings) -> None:
@@ -156,6 +157,13 @@ class CpuBackend(Backend):
         inputs = q.data_ptr(), *_described(kv_b)[:2], latents.data_ptr()
         sizes = tokens, positions, heads, nope, rope, value, rank
         _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
+        return out
+
+    def index_scores(self, q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+        q, (tokens, heads, dim), positions = _dense(q), q.shape, len(keys)
+        weights, (keys, stride) = _dense(weights, (tokens, heads)), _rows(keys, positions, dim)
+        out, inputs = _empty(tokens, positions), (q.data_ptr(), weights.data_ptr(), keys.data_ptr(), stride)
+        _scratch(self._c.df_index_scores(self.context.handle, *inputs, tokens, positions, heads, dim, out.data_ptr()))
         return out
 
 

@@ -167,6 +167,9 @@ class GpuBackend(Backend):
             self._product("matmul", out[batch], mixed, row_slice(kv_b, nope_dim, kv_b.rows), head_rows)
         return out
 
+    def index_scores(self, q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+        return self.cpu.index_scores(self.to_host(q), self.to_host(weights), self.to_host(keys))
+
     # Their parts
 
     def _attend(self, queries: Tensor, latents: Tensor, rank: int, seen: int, scale: float) -> Tensor:

@@ -20,7 +20,7 @@ from torch import Tensor
 from deltafin import host
 from deltafin.checkpoint.layout import Format
 from deltafin.console import warn
-from deltafin.errors import DeltafinError, DeviceAborted
+from deltafin.errors import DeviceAborted
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.gpu import MAX_KDA_DIM, Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
@@ -130,13 +130,7 @@ class MetalBackend(GpuBackend):
     def recover(self) -> None:
         self.synchronize()
         self._counted[0], self._aborted = self._expected, False
-        smaller = [work for work in BATCH_WORK if work < self.batch_work]
-        if not smaller:
-            raise DeltafinError(
-                "macOS keeps aborting the GPU's work, even in the smallest pieces; "
-                "close other programs that use the GPU, or set K3_DEV=cpu."
-            )
-        self.batch_work = smaller[0]
+        self.batch_work = next((work for work in BATCH_WORK if work < self.batch_work), BATCH_WORK[-1])
         warn("macOS aborted some of the GPU's work, so it is done again in smaller pieces; the result is the same.")
 
     def _count(self) -> None:

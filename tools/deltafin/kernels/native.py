@@ -46,6 +46,7 @@ _SIGNATURES = {
     "df_conv": "i pppnnnp",
     "df_kda": "i ppppppppfppnnnp",
     "df_latent_attention": "i ppippnnnnnnnfp",
+    "df_index_scores": "i ppppnnnnnp",
     "df_read_memory": "n ppnin",
     "df_burn_fma": "d pn",
 }

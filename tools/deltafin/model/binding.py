@@ -9,6 +9,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Role
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import warn
+from deltafin.errors import DeltafinError
 from deltafin.kernels.backend import Backend, Situ
 from deltafin.model import leaves
 from deltafin.model.builtin import BuiltinLayers
@@ -34,15 +35,17 @@ class LayerClass(Protocol):
 def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
     if settings.modeling == "builtin":
         return BuiltinLayers(weights.config)
+    if weights.config.indexer is not None:
+        if settings.modeling == "moonshot":
+            raise DeltafinError("K3_MODELING=moonshot, but Moonshot's code lacks Kimi K3.1's indexer; unset it.")
+        return BuiltinLayers(weights.config, because="Moonshot published no layer code for Kimi K3.1")
     folders = [folder for folder in (settings.code_dir, settings.meta_dir, weights.folder) if folder is not None]
     code = find_code(folders, trust_remote_code, required=settings.modeling == "moonshot")
     if settings.code_dir is not None and (code is None or code.folder != settings.code_dir):
         warn(f"K3_CODE_DIR={settings.code_dir} does not hold Moonshot's two pinned files, so it is not used.")
     if code is not None:
         return MoonshotLayers(weights.config, code)
-    builtin = BuiltinLayers(weights.config)
-    builtin.description += ", because Moonshot's code is not at hand"
-    return builtin
+    return BuiltinLayers(weights.config, because="Moonshot's code is not at hand")
 
 
 class Template:

@@ -1,4 +1,4 @@
-"""Our own decoder layer, for when Moonshot's file is not at hand.
+"""Our own decoder layer, for when Moonshot's file is not at hand, and for K3.1, which has none.
 
 It has the child names and the call shape of `KimiDecoderLayer`, so one binding serves both. Its matrices, filters
 and activation start as placeholders, which the binding replaces with leaves. Activations are [1, tokens, width].
@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from deltafin.checkpoint.config import MLA_NORM_EPS, ModelConfig
+from deltafin.checkpoint.config import MLA_NORM_EPS, Indexer, ModelConfig
 from deltafin.kernels.backend import Backend
 from deltafin.model.leaves import LatentKeysAndValues, LayerContext, recur
+from deltafin.model.sparse import KEY_NORM_EPS, Index
 
 
 def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -74,21 +75,38 @@ class DeltaAttention(_Part):
         return self.o_proj(self.o_norm(out, self.g_proj(x).view(by_head)).flatten(2))
 
 
+class SparseIndexer(_Part):
+    def __init__(self, context: LayerContext, sizes: Indexer) -> None:
+        super().__init__(context, "wq_b wk weights_proj k_norm")
+        self.sizes = sizes
+
+    def forward(self, x: Tensor, low_rank_q: Tensor) -> Index:
+        """The scores lack their constant factor, which changes no ranking. The keys' norm is a LayerNorm."""
+        backend, sizes = self.context.backend, self.sizes
+        queries, keys = self.wq_b(low_rank_q)[0].view(-1, sizes.heads, sizes.dim), self.wk(x)[0]
+        centred = keys - backend.row_sum(keys)[:, None] / sizes.dim
+        keys = backend.rms_norm(centred, self.k_norm.weight, KEY_NORM_EPS) + self.k_norm.bias
+        return Index(queries, self.weights_proj(x)[0], keys, sizes.topk)
+
+
 class LatentAttention(_Part):
     kv_b_proj: LatentKeysAndValues
 
-    def __init__(self, context: LayerContext, config: ModelConfig) -> None:
+    def __init__(self, context: LayerContext, config: ModelConfig, layer: int) -> None:
         super().__init__(context, "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj g_proj o_proj")
+        self.indexer = SparseIndexer(context, config.indexer) if config.indexer and config.is_indexed(layer) else None
         self.q_a_layernorm = Norm(context, MLA_NORM_EPS)
         self.kv_a_layernorm = Norm(context, MLA_NORM_EPS)
         self.config = config
 
     def forward(self, x: Tensor) -> Tensor:
         c = self.config
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).view(x.shape[1], c.mla_heads, -1)
+        low_rank_q = self.q_a_layernorm(self.q_a_proj(x))
+        q = self.q_b_proj(low_rank_q).view(x.shape[1], c.mla_heads, -1)
         latent, rope = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)  # K3 rotates nothing
         self.kv_b_proj(self.kv_a_layernorm(latent))
-        out = self.kv_b_proj.attend(q, rope[0], (c.nope_dim + c.rope_dim) ** -0.5)
+        index = None if self.indexer is None else self.indexer(x, low_rank_q)
+        out = self.kv_b_proj.attend(q, rope[0], (c.nope_dim + c.rope_dim) ** -0.5, index)
         return self.o_proj(out.reshape(1, x.shape[1], -1) * self.context.backend.sigmoid(self.g_proj(x)))
 
 
@@ -127,7 +145,8 @@ class DecoderLayer(_Part):
         self.config = config
         self.layer_idx = layer_idx
         self.input_layernorm = Norm(context, config.norm_eps)
-        self.self_attn = (LatentAttention if layer_idx in config.mla_layers else DeltaAttention)(context, config)
+        is_mla = layer_idx in config.mla_layers
+        self.self_attn = LatentAttention(context, config, layer_idx) if is_mla else DeltaAttention(context, config)
         self.post_attention_layernorm = Norm(context, config.norm_eps)
         self.ffn_name = "block_sparse_moe" if layer_idx in config.moe_layers else "mlp"
         self.add_module(self.ffn_name, MoeBlock(context, config) if layer_idx in config.moe_layers else Mlp(context))
@@ -152,11 +171,11 @@ class DecoderLayer(_Part):
 
 class BuiltinLayers:
     name = "builtin"
-    description = "Deltafin's built-in layer"
-    identity = "builtin"
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, because: str | None = None) -> None:
         self._config = config
+        self.description = "Deltafin's built-in layer" + (f", because {because}" if because else "")
+        self.identity = "builtin" if config.indexer is None else "builtin, indexed"
 
     def build(self, context: LayerContext, layer: int) -> nn.Module:
         return DecoderLayer(context, self._config, layer)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.model.sparse import Index
 from deltafin.model.state import SharedCall
 from deltafin.storage.meter import Meter
 
@@ -30,7 +31,7 @@ class LayerWeights(Protocol):
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         """The router, given x, has chosen experts [tokens, k]: start loading them."""
 
-    def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor) -> Tensor:
         """The weighted sum of those experts on x [tokens, latent]."""
 
 
@@ -105,11 +106,11 @@ class LatentKeysAndValues(Linear):
         return x.new_zeros(*x.shape[:-1], self.head_width)  # one blank head, for the caller to reshape
 
     @ours
-    def attend(self, q: Tensor, rope: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, rope: Tensor, scale: float, index: Index | None = None) -> Tensor:
         """q [tokens, heads, nope + rope], rope [tokens, rope] -> [tokens, heads, value]"""
         call, weights = self.context.call, self.context.weights
         with self.context.meter("attention"):
-            out = weights.apply(self.key, lambda kv_b: call.attend(q, self.latent, rope, kv_b, scale))
+            out = weights.apply(self.key, lambda kv_b: call.attend(q, self.latent, rope, kv_b, scale, index))
         del self.latent
         return out
 
@@ -176,7 +177,7 @@ class Mixture(Leaf):
     @ours
     def moe_infer(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         self.held = self.shared(self.held)
-        return self.context.weights.mix_experts(x, shares)
+        return self.context.weights.mix_experts(x)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.__dict__.pop("held")

@@ -1,12 +1,14 @@
 """The loaded model: the embedding, the layers and the head over their storage. It holds no sequence."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deltafin.checkpoint import layout
+from deltafin.errors import DeltafinError, DeviceAborted
 from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.model.binding import LayerClass, Template
 from deltafin.model.builtin import mix
@@ -19,10 +21,11 @@ from deltafin.storage.plan import MAX_DRAFT_PASS
 from deltafin.storage.spine import Spine
 from deltafin.storage.vectors import Embedding, read_vectors
 
+T = TypeVar("T")
+MOST_ABORTS = 5  # of one piece of work
 ROUTER = "block_sparse_moe.gate.weight"
 ROUTER_BIAS = "block_sparse_moe.gate.e_score_correction_bias"
 Stream = tuple[Tensor, Tensor]  # the residual stream: hidden [tokens, hidden], AttnRes blocks [tokens, n, hidden]
-RouteObserver = Callable[[int, np.ndarray, Tensor], None]  # layer, experts [tokens, k], their weights
 
 
 class Model:
@@ -35,40 +38,70 @@ class Model:
         self.experts = Experts(drive, backend)
         self.predictor = Predictor(backend, config.experts_per_token) if settings.prefetch else None
         self.vectors = [
-            {key: torch.from_numpy(values).to(backend.device) for key, values in unit.items()}
+            {key: backend.to_device(torch.from_numpy(values)) for key, values in unit.items()}
             for unit in read_vectors(drive)
         ]
         self._embedding = Embedding(drive)
+        self.empty_states = self.confirmed(self.memory.empty_states)  # all sequences start from these
         by_shape: dict[object, Template] = {}
         self.templates = []
         for layer in range(config.layers):
-            shape = (layer in config.mla_layers, layer in config.moe_layers) if settings.templates else layer
+            kind = (layer in config.mla_layers, layer in config.moe_layers, config.is_indexed(layer))
+            shape = kind if settings.templates else layer
             if shape not in by_shape:
                 by_shape[shape] = Template(layer_class, config, layer, backend, self.meter)
             self.templates.append(by_shape[shape])
 
     def embed(self, token_ids: Sequence[int]) -> Stream:
         """The residual stream before layer 0, which has no blocks yet."""
-        hidden = torch.from_numpy(self._embedding.rows(token_ids)).to(self.backend.device)
+        hidden = self.backend.to_device(torch.from_numpy(self._embedding.rows(token_ids)))
         return hidden, hidden.new_empty(len(token_ids), 0, self.config.hidden_size)
 
     def run_layer(
-        self, layer: int, call: SharedCall, stream: Stream, certain_rows: Sequence[int], observe: RouteObserver
-    ) -> Stream:
+        self, layer: int, call: SharedCall, stream: Stream, certain_rows: Sequence[int]
+    ) -> tuple[Stream, Routes | None]:
         """`certain_rows` are those that are no draft, the latest first: their experts are the ones to cache."""
         hidden, blocks = stream
         if len(hidden) <= MAX_DRAFT_PASS:
             self._prefetch(layer)
-        return self.templates[layer].run(layer, _StoredLayer(self, layer, certain_rows, observe), call, hidden, blocks)
+        weights = _StoredLayer(self, layer, certain_rows)
+        return self.templates[layer].run(layer, weights, call, hidden, blocks), weights.routes
 
-    def logits(self, hidden: Tensor, blocks: Tensor) -> np.ndarray:
+    def logits(self, stream: Stream, rows: list[int]) -> np.ndarray:
+        hidden, blocks = stream
+        if rows != list(range(len(hidden))):
+            index = self.backend.to_device(torch.tensor(rows))
+            hidden, blocks = hidden.index_select(0, index), blocks.index_select(0, index)
         unit, eps = layout.head_unit(self.config), self.config.norm_eps
         vectors = self.vectors[unit]
         score_weight = vectors["model.output_attn_res_norm.weight"] * vectors["model.output_attn_res_proj.weight"][0]
         x = self.backend.rms_norm(
             mix(self.backend, blocks, hidden, score_weight, eps), vectors["model.norm.weight"], eps
         )
-        return self.spine.matmul(x, self.spine.matrices[unit]["lm_head.weight"]).cpu().numpy()
+        return self.backend.to_host(self.spine.matmul(x, self.spine.matrices[unit]["lm_head.weight"])).numpy()
+
+    def confirmed(self, work: Callable[[], T]) -> T:
+        """The result of `work`, once the device has proved that all of it ran. If it did not, `work` is called again.
+
+        So `work` must keep nothing itself. All that the engine asks of the device goes through here.
+        """
+        for _ in range(MOST_ABORTS):
+            try:
+                try:
+                    result = work()
+                finally:  # also after an error, which the stale values of an abort may have caused
+                    self.backend.confirm()
+                self.spine.confirm_pins()
+                return result
+            except DeviceAborted:
+                self.abandon_reads()
+                self.spine.drop_unconfirmed_pins()
+                self.experts.clear()
+                self.backend.recover()
+        raise DeltafinError(
+            "macOS keeps aborting the GPU's work, even in the smallest pieces; "
+            "close other programs that use the GPU, or set K3_DEV=cpu."
+        )
 
     def abandon_reads(self) -> None:
         """After a layer that did not finish."""
@@ -86,11 +119,11 @@ class Model:
 class _StoredLayer:
     """One layer's weights, for one call."""
 
-    def __init__(self, model: Model, layer: int, certain_rows: Sequence[int], observe: RouteObserver) -> None:
+    def __init__(self, model: Model, layer: int, certain_rows: Sequence[int]) -> None:
+        self.routes: Routes | None = None
         self._model = model
         self._layer = layer
         self._certain_rows = certain_rows
-        self._observe = observe
         self._matrices = model.spine.matrices[layer]
 
     def vectors(self) -> dict[str, Tensor]:
@@ -107,13 +140,13 @@ class _StoredLayer:
 
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         model = self._model
-        self._routes = routes = Routes(chosen.cpu().numpy())
+        self.routes = routes = Routes(model.backend.to_host(chosen).numpy(), shares)
         model.experts.request(self._layer, *routes.by_recency(self._certain_rows))
         if model.predictor is not None:
             model.predictor.observe(self._layer, x, routes)
-        self._observe(self._layer, routes.chosen, shares)
 
-    def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor) -> Tensor:
+        assert self.routes is not None
         model = self._model
         situ = Situ(model.config.situ_beta, model.config.situ_linear_beta)
-        return self._routes.mix(model.backend, model.meter, model.experts.for_each, x, shares, situ)
+        return self.routes.mix(model.backend, model.meter, model.experts.for_each, x, situ)

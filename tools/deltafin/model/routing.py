@@ -16,8 +16,9 @@ from deltafin.storage.meter import Meter
 class Routes:
     """The experts that one layer chose in one pass."""
 
-    def __init__(self, chosen: np.ndarray) -> None:
+    def __init__(self, chosen: np.ndarray, shares: Tensor) -> None:
         self.chosen = chosen  # [tokens, k], each token's best first
+        self.shares = shares  # their weights
 
     def by_recency(self, certain_rows: Sequence[int]) -> tuple[list[int], list[int]]:
         """The experts of those rows, in their order; and the experts that only other rows use."""
@@ -30,7 +31,6 @@ class Routes:
         meter: Meter,
         for_each_expert: Callable[[Callable[[int, Expert], None]], None],
         x: Tensor,
-        shares: Tensor,
         situ: Situ,
     ) -> Tensor:
         """Each expert runs once, on all of its tokens, whenever it arrives. Each token's results are then added
@@ -40,7 +40,8 @@ class Routes:
         rows, start = {}, 0
         for expert, count in Counter(self.chosen.ravel()[order].tolist()).items():
             rows[expert], start = slice(start, start + count), start + count
-        token_of_row = torch.from_numpy(order // k).to(x.device)
+        token_of_row = backend.to_device(torch.from_numpy(order // k))
+        row_of_choice = backend.to_device(torch.from_numpy(np.argsort(order)))
         results = x.new_empty(tokens * k, x.shape[1])
 
         def run(number: int, expert: Expert) -> None:
@@ -49,8 +50,8 @@ class Routes:
 
         with meter("expert matmuls"):
             for_each_expert(run)
-        by_token = results.index_select(0, torch.from_numpy(np.argsort(order)).to(x.device))
-        return backend.weighted_sum(shares, by_token.view(tokens, k, -1))
+        by_token = results.index_select(0, row_of_choice)
+        return backend.weighted_sum(self.shares, by_token.view(tokens, k, -1))
 
 
 class Predictor:
@@ -73,7 +74,7 @@ class Predictor:
         if self._last_input is None:
             return []
         scores = self._backend.sigmoid(self._backend.matmul(self._last_input, router))[0] + bias
-        self._guesses = np.argsort(-scores.cpu().numpy())[: self._count].tolist()
+        self._guesses = np.argsort(-self._backend.to_host(scores).numpy())[: self._count].tolist()
         return self._guesses if self._hit_rate.get(layer, 0.5) >= self.LEAST_HIT_RATE else []
 
     def observe(self, layer: int, x: Tensor, routes: Routes) -> None:

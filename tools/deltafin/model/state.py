@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.kernels.backend import Backend, Matrix
+from deltafin.model.sparse import Index, sparse_attention
 from deltafin.storage.plan import latent_capacity
 
 
@@ -32,7 +32,7 @@ class KdaState:
 class MlaState:
     """The first `length` rows are the latents. The rest is room, which the next call writes into."""
 
-    buffer: Tensor  # [capacity, kv_rank + rope_dim]
+    buffer: Tensor  # [capacity, kv_rank + rope_dim], and in K3.1 each row ends with the position's index key
     length: int
 
 
@@ -62,9 +62,7 @@ class StateMemory:
         if self._spare.maxlen != sequences + 2:
             self._spare = deque(self._spare, sequences + 2)
 
-    @cached_property
     def empty_states(self) -> tuple[LayerState, ...]:
-        """Before the first token. All sequences share them."""
         c = self._config
         history = torch.zeros(3, c.conv_width - 1, c.kda_heads * c.kda_dim, device=self._backend.device)
         kda, mla = KdaState(self.matrix().zero_(), history), MlaState(self.latents(0), 0)
@@ -87,7 +85,7 @@ class StateMemory:
         return MlaState(larger, state.length)
 
     def latents(self, rows: int) -> Tensor:
-        width = self._config.kv_rank + self._config.rope_dim
+        width = self._config.cached_width
         if rows == 0 or self._backend.device.type != "cpu":
             return torch.empty(rows, width, device=self._backend.device)
         return torch.from_numpy(self._backend.host_buffer(4 * rows * width).view(np.float32)).view(rows, width)
@@ -154,12 +152,20 @@ class MlaCall:
         self._backend = backend
         self._memory = memory
 
-    def attend(self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float, index: Index | None
+    ) -> Tensor:
         """q [tokens, heads, nope + rope], latent [tokens, kv_rank], rope [tokens, rope] -> [tokens, heads, value]"""
-        start, stop = self._start, self._start + len(q)
+        start, stop, width = self._start, self._start + len(q), latent.shape[1] + rope.shape[1]
         self._buffer = self._memory.with_room(MlaState(self._buffer, start), stop).buffer
-        self._buffer[start:stop] = torch.cat([latent, rope], dim=1)
-        return self._backend.latent_attention(q, kv_b, self._buffer[:stop], scale)
+        latents, keys = self._buffer[:stop, :width], self._buffer[:stop, width:]
+        latents[start:] = torch.cat([latent, rope], dim=1)
+        if index is None:
+            if keys.numel():  # other layers have an indexer
+                keys[start:] = 0
+            return self._backend.latent_attention(q, kv_b, latents.contiguous(), scale)
+        keys[start:] = index.keys
+        return sparse_attention(self._backend, q, kv_b, latents, keys, index, scale)
 
     def state_after(self, tokens: int) -> MlaState:
         return MlaState(self._buffer, self._start + tokens)
@@ -184,8 +190,12 @@ class SharedCall:
     def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
         return self._joined(lambda call, rows: call.recur([x[rows] for x in inputs], a_log, dt_bias, lower_bound))
 
-    def attend(self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float) -> Tensor:
-        return self._joined(lambda call, rows: call.attend(q[rows], latent[rows], rope[rows], kv_b, scale))
+    def attend(
+        self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float, index: Index | None
+    ) -> Tensor:
+        return self._joined(
+            lambda call, rows: call.attend(q[rows], latent[rows], rope[rows], kv_b, scale, index and index.of(rows))
+        )
 
     def _joined(self, operation: Callable[[Any, slice], Tensor]) -> Tensor:
         outputs = [operation(call, rows) for call, rows in self._parts]

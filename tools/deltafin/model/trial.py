@@ -52,7 +52,7 @@ class _SeededLayer:
         self._expert_slots = self._slots_like(self._random_expert())
         self._inputs: dict[int, tuple[Tensor, Tensor]] = {}  # hidden and blocks, by the number of tokens
         self._memory = StateMemory(config, backend)
-        self._state = self._memory.empty_states[LAYER]
+        self._state = self._memory.empty_states()[LAYER]
         self._template = Template(BuiltinLayers(config), config, LAYER, backend, self._meter)
 
     def run(self, tokens: int) -> Tensor:
@@ -71,7 +71,9 @@ class _SeededLayer:
 
     def matmul(self, x: Tensor, key: str) -> Tensor:
         out = x.new_empty(len(x), self._matrices[key].shape[0])
-        self._for_each_block(key, lambda first, block: self._backend.matmul(x, block, out[:, first : first + block.rows]))
+        self._for_each_block(
+            key, lambda first, block: self._backend.matmul(x, block, out[:, first : first + block.rows])
+        )
         return out
 
     def apply(self, key: str, operation: Callable[[Matrix], Tensor]) -> Tensor:
@@ -82,11 +84,11 @@ class _SeededLayer:
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         """The bias makes every token choose alike, so each token's choices are shifted to spread them."""
         shifts = np.arange(len(x))[:, None]
-        self._routes = Routes((self._backend.to_host(chosen).numpy() + shifts) % self._config.experts)
+        self._routes = Routes((self._backend.to_host(chosen).numpy() + shifts) % self._config.experts, shares)
 
-    def mix_experts(self, x: Tensor, shares: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor) -> Tensor:
         situ = Situ(self._config.situ_beta, self._config.situ_linear_beta)
-        return self._routes.mix(self._backend, self._meter, self._for_each_expert, x, shares, situ)
+        return self._routes.mix(self._backend, self._meter, self._for_each_expert, x, situ)
 
     # Streaming
 

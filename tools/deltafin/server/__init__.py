@@ -5,4 +5,7 @@ steps the engine on the model's thread, where `answers` turns tokens into bytes,
 waiting from the HTTP thread. `body`, `rules`, `parsing` and `answers` need no web framework, and serve batches too.
 """
 
-MODEL_ID = "deltafin-kimi-k3"
+
+def model_id(release: str = "k3") -> str:
+    """The name in replies. A request may give any name."""
+    return f"deltafin-kimi-{release}"

@@ -14,7 +14,6 @@ from deltafin.engine.reply import Delta, Reply
 from deltafin.engine.request import Progress, Request, Token
 from deltafin.engine.sequence import Listener, Sequence
 from deltafin.errors import Cancelled
-from deltafin.server import MODEL_ID
 from deltafin.server.body import to_json
 from deltafin.server.logprobs import CompletionLogprobs, chat_logprobs
 from deltafin.server.parsing import ParsedRequest
@@ -91,7 +90,7 @@ class Answer:
             self.send(last_chunk)
 
     def _document(self, kind: str, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
-        head = {"id": self.id, "object": kind, "created": self._created, "model": MODEL_ID}
+        head = {"id": self.id, "object": kind, "created": self._created, "model": self.parsed.model}
         return {**head, "choices": choices, "usage": usage}
 
 

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from deltafin import host
 from deltafin.engine.request import Setup
 from deltafin.errors import InputError
-from deltafin.server import MODEL_ID
+from deltafin.server import model_id
 from deltafin.server.answers import Answer
 from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.errors import NO_RETRY, ApiError
@@ -45,6 +45,7 @@ class Service:
     """Written by the model's thread, read by the routes."""
 
     stage: str = "starting"
+    model: str = model_id()
     stopping: threading.Event = field(default_factory=threading.Event)
     loaded: Loaded | None = None
     started_at: float = field(default_factory=time.time)
@@ -89,7 +90,7 @@ class _Routes:
         vitals = {"seconds": round(time.time() - service.started_at, 1), "resident_bytes": host.resident_bytes()}
         if service.loaded is None:
             return _json({"status": "loading", "progress": service.stage, **vitals}, 503)
-        model = {"model": MODEL_ID, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
+        model = {"model": service.model, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
         return _json({"status": "ok", **model, **vitals, **service.loaded.worker.status()})
 
     async def _answer(self, request: Request, parse: Callable[[RequestParser, Fields], ParsedRequest]) -> Response:
@@ -98,7 +99,8 @@ class _Routes:
         return KeepAliveResponse(loaded.worker, answer)
 
     def _model_card(self) -> dict[str, Any]:
-        return {"id": MODEL_ID, "object": "model", "created": int(self._service.started_at), "owned_by": "deltafin"}
+        service = self._service
+        return {"id": service.model, "object": "model", "created": int(service.started_at), "owned_by": "deltafin"}
 
 
 def build_app(service: Service, access: Access) -> FastAPI:

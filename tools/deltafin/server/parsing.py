@@ -8,6 +8,7 @@ from typing import Any
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.engine.request import Request, Sampling, check_ids
 from deltafin.errors import InputError
+from deltafin.server import model_id
 from deltafin.server.body import Fields
 from deltafin.server.rules import read_rules
 from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
@@ -29,6 +30,7 @@ class ParsedRequest:
     stop: Sequence[str]
     stream: bool
     include_usage: bool
+    model: str = model_id()
     echo: bool = False
     samples: int = 1
 
@@ -44,6 +46,7 @@ class RequestParser:
         greedy: bool = False,
         token_ceiling: int = 0,
     ) -> None:
+        self.model = model_id(config.release)
         self._config, self._max_context = config, max_context
         self._tokenizer = tokenizer
         self._constraints = Constraints(tokenizer, config.vocab_size)
@@ -60,7 +63,7 @@ class RequestParser:
         request = self._with_prompt(request, prompt.ids, "messages")
         constraint = self._constraints.for_reply(rules, prompt.thinking)
         request = replace(request, branch_points=prompt.branch_points, constraint=constraint)
-        parsed = _parsed(body, [request], prompt.thinking)
+        parsed = _parsed(body, [request], prompt.thinking, self.model)
         return replace(parsed, stop=()) if rules.fixes_the_ending else parsed
 
     def completion(self, body: Fields) -> ParsedRequest:
@@ -70,7 +73,7 @@ class RequestParser:
         request = self._request(body, COMPLETION_TOKENS, body.integer("logprobs", 0, MAX_TOP_LOGPROBS))
         request = replace(request, score_prompt=echo and request.top_logprobs is not None)
         requests = [self._with_prompt(request, ids, "prompt") for ids in self._prompts(body)]
-        return replace(_parsed(body, requests, thinking=None), echo=echo)
+        return replace(_parsed(body, requests, None, self.model), echo=echo)
 
     def tokens(self, body: Fields) -> Sequence[int]:
         """What the model would be fed, even if it is beyond the context."""
@@ -143,13 +146,13 @@ class RequestParser:
         return biases
 
 
-def _parsed(body: Fields, prompts: Sequence[Request], thinking: bool | None) -> ParsedRequest:
+def _parsed(body: Fields, prompts: Sequence[Request], thinking: bool | None, model: str) -> ParsedRequest:
     samples = body.integer("n", 1, min(MAX_SAMPLES, MAX_CHOICES // len(prompts))) or 1
     if body.integer("best_of") not in (None, 1, samples):
         body.refuse("best_of", "equal to `n`, because this server returns every reply that it writes")
     requests = [_sample(request, number) for request in prompts for number in range(samples)]
     stream, include_usage = body.flag("stream"), body.child("stream_options").flag("include_usage")
-    return ParsedRequest(requests, thinking, _stop(body), stream, include_usage, samples=samples)
+    return ParsedRequest(requests, thinking, _stop(body), stream, include_usage, model, samples=samples)
 
 
 def _sample(request: Request, number: int) -> Request:

@@ -20,7 +20,7 @@ from fastapi import FastAPI
 from deltafin import console
 from deltafin.checkpoint.weights import Weights
 from deltafin.errors import DeltafinError
-from deltafin.server import MODEL_ID
+from deltafin.server import model_id
 from deltafin.server.app import Loaded, Service, build_app
 from deltafin.server.guards import Access, is_loopback
 from deltafin.server.parsing import RequestParser
@@ -55,6 +55,7 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
         console.say(f"Listening on {url}; loading the model.")
         service.stage = "opening the weights"
         weights = open_weights()
+        service.model = model_id(weights.config.release)
         service.stage = "reading the tokenizer"
         tokenizer = Tokenizer.load(weights.folder)
         service.stage = "importing torch"
@@ -70,7 +71,7 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
                 engine.config, tokenizer, engine.max_context, options.greedy, settings.server_max_tokens
             )
             service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
-            console.say(f"Ready: {MODEL_ID} at {url}")
+            console.say(f"Ready: {service.model} at {url}")
             worker.run()
     console.say("Stopped.")
 

@@ -122,6 +122,10 @@ class Experts:
         while self._loading:
             self._loading.popitem()[1].release()
 
+    def clear(self) -> None:
+        for layer, cached in self._cached.items():
+            self._evict(layer, list(cached))
+
     def _turn_to(self, layer: int) -> None:
         if layer != self._layer:
             self.reset()

@@ -76,7 +76,7 @@ class Sizes:
         kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
         self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
         self.recurrent_state = kda_layers * self.kda_layer + 4 * c.vocab_size
-        self.latent_row = 4 * (c.kv_rank + c.rope_dim)
+        self.latent_row = 4 * c.cached_width
         self.latent_token = len(c.mla_layers) * self.latent_row
         self.draft_token = kda_layers * 4 * 8 * kda_width  # the KDA inputs, kept for replaying what is accepted
         self.logit_token = 4 * c.vocab_size
@@ -87,7 +87,8 @@ class Sizes:
         widest_step = max(
             3 * residuals,
             14 * kda_width,
-            3 * c.mla_heads * (c.nope_dim + c.rope_dim + c.value_dim),
+            3 * c.mla_heads * (c.nope_dim + c.rope_dim + c.value_dim)
+            + (c.indexer.heads * c.indexer.dim if c.indexer else 0),
             5 * c.dense_width * bool(c.dense_layers),
             2 * c.experts_per_token * c.expert_latent + 5 * c.shared_width + 6 * c.experts,
         )

@@ -41,6 +41,7 @@ class Spine:
         self._pinned: dict[StoredTensor, Matrix] = {}
         self._in_host: dict[StoredTensor, np.ndarray] = {}  # for a device with memory of its own: the second tier
         self._filling: StoredTensor | None = None
+        self._unconfirmed: list[StoredTensor] = []  # pinned by copies that the device may have lost
 
     def resize(self, ring_slots: int, pinned_units: Collection[int], host_units: Collection[int]) -> None:
         """Call between layers. What is no longer pinned is freed at once."""
@@ -52,6 +53,13 @@ class Spine:
 
     def pinned(self, tensor: StoredTensor) -> Matrix | None:
         return self._pinned.get(tensor)
+
+    def confirm_pins(self) -> None:
+        self._unconfirmed.clear()
+
+    def drop_unconfirmed_pins(self) -> None:
+        while self._unconfirmed:
+            self._pinned.pop(self._unconfirmed.pop(), None)
 
     def matmul(self, x: Tensor, tensor: StoredTensor) -> Tensor:
         """x [tokens, columns] -> [tokens, rows]"""
@@ -96,6 +104,7 @@ class Spine:
             self._read_ahead(place)
         if on_device is not None:
             self._pinned[tensor] = _matrix(tensor, tensor.spec.shape[0], on_device)
+            self._unconfirmed.append(tensor)
         if in_host is not None:
             self._in_host[tensor] = in_host
         self._filling = None
