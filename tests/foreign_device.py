@@ -7,6 +7,7 @@ Given an emulated MPS, it puts torch's operations into that one's command buffer
 between the host and the device then ends its command buffer, as on a Mac, and is noted in `mps.unguarded_copies`.
 """
 
+import sys
 import threading
 import traceback
 
@@ -88,9 +89,7 @@ class ForeignDevice(TorchDispatchMode):
             return True
         runs = self.mps.queue(str(operation))
         if crosses:
-            caller = [f for f in traceback.extract_stack() if "/torch/" not in f.filename and f.filename != __file__][
-                -1
-            ]
-            self.mps.unguarded_copies.append(f"{caller.filename}:{caller.lineno}")
+            places = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(sys._getframe()))
+            self.mps.unguarded_copies.append(next(p for p in places if "/torch/" not in p and __file__ not in p))
             self.mps.synchronize()
         return runs

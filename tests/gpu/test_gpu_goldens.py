@@ -17,7 +17,7 @@ from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_prompts, golden
 
 # Triton's interpreter takes seconds for each pass, so it has one test of its own.
 QUICK_GPUS = pytest.mark.parametrize("any_gpu", ["emulated-metal", *gpus.HARDWARE], indirect=True)
-LONG_PROMPTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("len70", "len150", "repeat")]
+MORE_PROMPTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("len5", "len70", "len150", "repeat")]
 
 
 def engine_on(backend, **changes):
@@ -53,7 +53,7 @@ class HalfRightDrafter:
 
 @QUICK_GPUS
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-@pytest.mark.parametrize("name", ["len1", "len5", "len17", *LONG_PROMPTS])
+@pytest.mark.parametrize("name", ["len1", "len17", *MORE_PROMPTS])
 def test_logits_match_the_goldens(gpu, modeling, name):
     with engine_on(gpu, modeling=modeling) as engine:
         logits, golden = forced(engine, name)
