@@ -1,15 +1,15 @@
 """K3's own config, index and headers, without any of its weights."""
 
-import gzip
 import json
 import shutil
 
 import pytest
 
 import support
-from deltafin.checkpoint import downloads, folder, header, layout, synthetic, writer
+from deltafin.checkpoint import folder, header, layout, synthetic, writer
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
+from realkit import real_header, real_shard_sizes, unpack_index, write_sparse_k3
 
 pytestmark = support.needs_real
 EXPERT_BYTES = 17_547_264
@@ -22,17 +22,7 @@ def config():
 
 @pytest.fixture(scope="module")
 def shard_sizes():
-    return {record["name"]: record["bytes"] for record in json.loads((support.REAL / "shards.json").read_text())}
-
-
-def real_header(number):
-    return gzip.decompress((support.REAL / "headers" / f"model-{number:05d}-of-000096.json.gz").read_bytes())
-
-
-def unpack_index(into):
-    path = into / header.INDEX_NAME
-    path.write_bytes(gzip.decompress((support.REAL / f"{header.INDEX_NAME}.gz").read_bytes()))
-    return path
+    return real_shard_sizes()
 
 
 def spine_bytes(config, unit):
@@ -90,17 +80,9 @@ def test_the_writer_gives_k31s_published_sizes(shard_sizes):
 
 
 @pytest.mark.slow
-def test_the_whole_model_opens_and_only_the_first_start_parses_it(tmp_path, config, shard_sizes, monkeypatch):
-    model = tmp_path / "model"
-    model.mkdir()
-    shutil.copy(support.REAL / "config.json", model)
-    unpack_index(model)
+def test_the_whole_model_opens_and_only_the_first_start_parses_it(tmp_path, shard_sizes, monkeypatch):
+    model = write_sparse_k3(tmp_path / "model")
     try:
-        for name, entries in list(writer.shard_entries(config))[:94]:
-            with open(model / name, "wb") as file:
-                file.write(writer.shard_header(entries))
-                file.truncate(shard_sizes[name])  # a hole, which takes no space
-        monkeypatch.setattr(downloads, "has_unwritten_parts", lambda *arguments: False)
         first = FolderWeights(model, tmp_path / "cache")
         monkeypatch.delattr(header, "text_shards")
         monkeypatch.delattr(folder, "read_map")

@@ -222,10 +222,7 @@ def test_with_no_file_another_model_is_told_that_the_answer_is_k3s(examined, cap
     "changes", [{"num_experts": 448}, {"num_hidden_layers": 61}, {"dsa_config": {"index_topk": 2048}}]
 )
 def test_a_pruned_checkpoint_and_k31_are_not_taken_for_k3(changes):
-    sizes = {key: value for key, value in changes.items() if key != "dsa_config"}
-    config = ModelConfig.parse(k3_config(**sizes))
-    config.text_config.update(changes)
-    assert not known_answer.is_k3(config)
+    assert not known_answer.is_k3(ModelConfig.parse(k3_config(**changes)))
 
 
 @pytest.mark.parametrize(("error", "status", "verdict"), [(0.001, 0, "ok"), (-3.0, 1, "problem")])

@@ -1,6 +1,5 @@
 """Work that macOS aborts in silence is noticed, and can be done again with the same bits."""
 
-
 import pytest
 import torch
 

@@ -22,7 +22,7 @@ PAGES = [*REPO.glob("README*.md"), *REPO.glob("docs/*.md")]
 
 def command_blocks(page="README.md"):
     blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
-    return [[re.sub(r"\s+#.*", "", line) for line in block.splitlines()] for block in blocks]
+    return [block.splitlines() for block in blocks]
 
 
 @pytest.fixture
@@ -95,6 +95,39 @@ def test_the_manual_install_is_enough_to_run_the_demo(checkout, monkeypatch):
     for line in command_blocks()[2]:
         shell(line)
     assert "Paris" in shell("CC=false ./venv/bin/python tools/kimi_run.py --demo")
+
+
+def words_run_by(shell_command, script, folder):
+    """Paste a script into a shell in which every program only notes its arguments."""
+    stub = '#!/bin/sh\nprintf "%s\\n" "${0##*/}" "$@" >>"$HOME/words"\n'
+    lines = [line.split() for line in script.replace("\\\n", " ").splitlines() if line.strip()]
+    for program in {next((word for word in line if "=" not in word), "true") for line in lines}:
+        path = folder / program if "/" in program else folder / "bin" / program
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(stub)
+        path.chmod(0o755)
+    (folder / "words").write_text("")
+    environment = {"PATH": str(folder / "bin"), "HOME": str(folder), "PS1": "", "PS2": ""}
+    subprocess.run(shell_command, input=script, text=True, cwd=folder, env=environment, capture_output=True, timeout=60)
+    return (folder / "words").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
+def test_every_command_block_means_the_same_pasted_into_interactive_zsh(tmp_path):
+    """A Mac's shell has no comments, expands `!`, and refuses a pattern that matches no file."""
+
+    def differs(script):
+        zsh, sh = [shutil.which("zsh"), "-f", "-i", "+o", "zle", "+m"], [shutil.which("sh")]
+        return words_run_by(zsh, script, tmp_path) != words_run_by(sh, script, tmp_path)
+
+    assert all(map(differs, ["pip list  # a comment\n", "pip install deltafin[server]\n", 'ask "Hello!"\n']))
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    indented = [
+        f"{line}\n"
+        for page in PAGES
+        for line in re.findall(r"^    ((?:\./venv|deltafin|make).*)", page.read_text(), re.MULTILINE)
+    ]
+    assert len(blocks) > 15 and list(filter(differs, blocks + indented)) == []
 
 
 def test_the_japanese_readme_has_the_same_commands_links_and_figures():

@@ -43,8 +43,7 @@ K3_ANSWER = KnownAnswer([3, 4, 5, 6, 7], [2494, 220, 15, 382, 16], [15.02195, 12
 
 
 def is_k3(config: ModelConfig) -> bool:
-    """K3.1 has all of K3's sizes, and is known by its sparse attention."""
-    return config == ModelConfig.parse(k3_config()) and not config.text_config.get("dsa_config")
+    return config == ModelConfig.parse(k3_config())
 
 
 def check(answer: KnownAnswer, settings: Settings) -> Check:
