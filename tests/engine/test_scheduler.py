@@ -126,3 +126,10 @@ def test_a_wait_counts_the_prompts_ahead_and_the_passes_until_a_place_is_free(mo
     monkeypatch.undo()
     assert list(pace.waits(line, 1)) == [0, 30 * 10 + 50 * 2, 35 * 10 + 57 * 2]
     assert list(pace.waits(line, 3)) == [0, 50 * 2, 57 * 2] and pace.time_left(line, 3) == 30 * 10 + 57 * 2
+
+
+def test_nobody_new_is_admitted_into_memory_that_was_given_back():
+    simulation = Simulation()
+    line = [simulation.add(8, max_new=9) for _ in range(8)]
+    simulation.scheduler.admit(line, withheld_bytes=2 * GIB)
+    assert 1 < len(simulation.scheduler.running) < 6

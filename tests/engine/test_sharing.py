@@ -1,8 +1,11 @@
 """Sequences share passes, and each has the bits that it has alone."""
 
+import contextlib
 import functools
+import gc
 import json
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -82,6 +85,11 @@ PLANS = st.tuples(
 )
 ARRIVALS = st.lists(st.tuples(st.integers(0, 3), PLANS, st.none() | st.integers(1, 35)), min_size=2, max_size=6)
 LIMITS = st.tuples(st.sampled_from([2, 3, 8]), st.sampled_from([None, 9, 30]), st.sets(st.integers(0, 4), max_size=2))
+
+
+@pytest.fixture(autouse=True)
+def displace_at_once(monkeypatch):
+    monkeypatch.setattr("deltafin.engine.scheduler.LEAST_STAY", 0)
 
 
 def check_any_schedule(modeling, root, arrivals, limits, restart):
@@ -246,3 +254,91 @@ def test_a_finished_choice_is_kept_until_the_whole_answer_is():
             replies.append((short.sequence.journal.seed, short.sequence.stats.passes))
     (first, _), (retried, passes), (fresh, _) = replies
     assert first == retried != fresh and passes == 0
+
+
+def test_with_room_for_two_snapshots_in_a_pass_the_prefix_that_most_share_gets_one():
+    prompts = [LONG[:60], *(LONG[:shared] + [1] for shared in (56, 40, 20, 20))]
+    with open_engine(state_gb=0) as engine:
+        engine.budget.planner.most_snapshots = 2
+        heard = run_together(engine, *(Request(ids, 1) for ids in prompts))
+    assert [one.sequence.stats.reused_tokens for one in heard] == [0, 40, 40, 20, 21]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_resumed_passes_take_no_more_snapshots_than_there_is_room_for(restart):
+    plans = [(number, 0, 1, (3, 9)) for number in (1, 4)]
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(open_engine())
+        run_together(engine, *(Client(plan, patience=4) for plan in plans))
+        if restart:
+            engine.close()
+            engine = stack.enter_context(open_engine())
+        engine.budget.planner.most_snapshots = 3
+        for client in run_together(engine, *(Client(plan, None) for plan in plans)):
+            client.assert_has_the_bits_that_it_has_alone("builtin")
+        assert [generate(engine, PROMPTS[number][:12], 1)[2].stats.reused_tokens for number in (1, 4)] == [9, 3]
+
+
+def test_a_failure_keeps_no_tensor_of_its_pass_alive(monkeypatch):
+    seen = []
+
+    def failing(x, *others):
+        seen.append(weakref.ref(x))
+        raise OSError("the drive has gone")
+
+    with open_engine(state_gb=0) as engine:
+        monkeypatch.setattr(engine.model.backend, "expert", failing)
+        heard = Recorder(Request(prompt(), 1))
+        gc.disable()
+        try:
+            with contextlib.suppress(OSError):
+                run_together(engine, heard)
+            assert isinstance(heard.sequence.error, OSError) and seen[0]() is None
+        finally:
+            gc.enable()
+
+
+def test_every_request_gets_its_ending_even_if_the_device_is_too_broken_to_clean_up(monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError("the device is lost")
+
+    class Breaking(Recorder):
+        def on_progress(self, progress):
+            for name in ("confirm", "finish_reading") if progress.layer == 2 else ():
+                monkeypatch.setattr(engine.model.backend, name, broken)
+
+    with open_engine(pin_layers=0) as engine:
+        heard = [Breaking(Request([1, 2], 2)), Recorder(Request([3, 4], 2))]
+        with pytest.raises(RuntimeError, match="lost"):
+            run_together(engine, *heard)
+        assert all(one.sequence.ended for one in heard) and not engine.scheduler.line()
+        monkeypatch.undo()
+        assert_equals_cold_run(generate(engine, prompt(), 2), prompt())
+
+
+def test_ctrl_c_between_two_outcomes_loses_neither_sequences_pass():
+    class Interrupted(Recorder):
+        def on_token(self, token):
+            raise KeyboardInterrupt
+
+    with open_engine(state_gb=0) as engine:
+        with pytest.raises(KeyboardInterrupt):
+            run_together(engine, Interrupted(Request(prompt("len5"), 2)), Request(prompt(), 2))
+        again = run_together(engine, Request(prompt("len5"), 2), Request(prompt(), 2))
+    assert [one.sequence.stats.reused_tokens for one in again] == [5, 17]
+
+
+def test_an_unseeded_sample_that_led_nowhere_is_drawn_anew():
+    class TwoTokens:
+        key, count = "two", 0
+
+        def allowed(self):
+            return np.full(832, self.count < 2)
+
+        def advance(self, token_id):
+            self.count += 1
+
+    with open_engine() as engine:
+        tries = [run_together(engine, Request([1], 5, Sampling(1.0), constraint=TwoTokens()))[0] for _ in range(2)]
+    assert [len(one.tokens) for one in tries] == [2, 2]
+    assert tries[0].sequence.journal.seed != tries[1].sequence.journal.seed

@@ -76,12 +76,24 @@ def test_a_stream_that_is_dropped_or_closed_stops_and_the_same_call_carries_on(m
         assert mini.complete(ids, **options).wait().ids[: len(start)] == start
 
 
-def test_the_stream_that_is_read_is_served_even_if_unread_ones_fill_every_place(mini):
+def test_a_reply_that_finished_unread_is_not_lost_with_its_stream(mini):
+    options = {"temperature": 2, "max_new": 6}
+    unread = mini.complete([5, 6], **options)
+    next(unread)
+    mini.complete([1, 2], max_new=40).wait()
+    start, passes = unread.ids, mini._engine.passes
+    del unread
+    again = mini.complete([5, 6], **options).wait()
+    assert again.ids[: len(start)] == start and again.finish_reason and mini._engine.passes == passes
+
+
+def test_the_stream_that_is_read_is_served_even_if_unread_ones_fill_every_place(mini, monkeypatch):
+    monkeypatch.setattr("deltafin.engine.scheduler.LEAST_STAY", 3)
     mini._engine.scheduler.parallel, golden = 2, support.golden_prompts()["len17"]
     unread = [mini.complete(golden["ids"], max_new=24) for _ in range(2)]
     next(unread[0])
     mini.complete([1, 2, 3], max_new=2).wait()
-    assert mini._engine.passes < 12
+    assert 3 < mini._engine.passes < 12
     assert [stream.wait().ids for stream in unread] == [golden["greedy"]] * 2
 
 

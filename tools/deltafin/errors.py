@@ -14,6 +14,10 @@ class InputError(DeltafinError):
         self.code = code
 
 
+class DeadEnd(DeltafinError):
+    """A constrained reply cannot go on from the tokens that it has."""
+
+
 class DeviceAborted(DeltafinError):
     """The system stopped work on the GPU, so no result since the last `Backend.confirm` can be trusted."""
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 import time
+import traceback
 from collections import abc
 from collections.abc import Callable, Iterator
 
@@ -26,7 +27,7 @@ from deltafin.engine.scheduler import Scheduler
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.engine.state_folder import StateFolder
 from deltafin.engine.trace import Trace
-from deltafin.errors import Cancelled
+from deltafin.errors import Cancelled, DeltafinError
 from deltafin.kernels import native
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.select import open_backend
@@ -84,10 +85,10 @@ class Engine:
         request.check(self.config, self.max_context)
 
     def submit(self, *sequences: Sequence) -> None:
-        """Sequences that are submitted together are one answer: none's journal is deleted until all have finished."""
+        """Their requests must have passed `check`. Sequences that are submitted together are one answer: no journal
+        of theirs is deleted until all have finished."""
         group = list(sequences)
         for sequence in group:
-            self.check(sequence.request)
             sequence.group = group
         self.scheduler.add(group)
 
@@ -128,12 +129,14 @@ class Engine:
             for sequence in self.scheduler.line():
                 if sequence.must_stop:
                     self._end(sequence)
+            self.journals.close_delivered()
 
     def close(self) -> None:
         """Interrupts every sequence, and returns once the saved state is on disk."""
         with self._stepping, self._resources:
             for sequence in self.scheduler.line():
                 self._end(sequence)
+            self.journals.close_delivered(closing=True)
         for name in ("model", "budget", "saves", "drive"):  # frees the memory even while a caller holds the engine
             vars(self).pop(name, None)
 
@@ -157,7 +160,7 @@ class Engine:
             return True
         self.saves.locate([s for s in candidates if not s.resident], self.scheduler.fits_one_pass)
         were_running = self.scheduler.running
-        least = self.scheduler.admit(candidates)
+        least = self.scheduler.admit(candidates, self.budget.withheld_bytes)
         running = self.scheduler.running
         for sequence in were_running:
             if sequence not in running:
@@ -194,9 +197,13 @@ class Engine:
             self.pace.after_layer()
             self._report(batch)
         outcomes, self._pass = batch.finish(), None
-        self._count(segments, time.perf_counter() - began if first_layer == 0 else None, *reads)
-        for outcome in outcomes:
-            self._guarded(self._advance, outcome.segment.sequence, outcome)
+        try:
+            self._count(segments, time.perf_counter() - began if first_layer == 0 else None, *reads)
+            for outcome in outcomes:
+                self._guarded(self._advance, outcome.segment.sequence, outcome)
+        finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
+            for outcome in outcomes:
+                self.saves.after_pass(outcome.segment.sequence, outcome.snapshots, outcome.state(0))
 
     def _begin(self, sequence: Sequence) -> None:
         if self._idle:
@@ -241,18 +248,25 @@ class Engine:
         try:
             work(sequence, *more)
         except Exception as error:
-            sequence.error = error
+            sequence.error = _detached(error)
         if sequence.error is not None or sequence.finish_reason is not None:
             self._end(sequence)
 
     def _fail_running(self, error: BaseException) -> None:
-        self.model.abandon_reads()
-        in_pass = [segment.sequence for segment in self._pass.segments] if self._pass else []
+        """Every request must get its ending, even if the device is too broken for its work to be saved."""
+        batch, self._pass = self._pass, None
+        in_pass = [segment.sequence for segment in batch.segments] if batch else []
         affected = self.scheduler.running or self.scheduler.candidates()  # so that no failure can repeat for ever
+        _detached(error)
+        with contextlib.suppress(Exception):
+            self.model.abandon_reads()
         for sequence in in_pass if isinstance(error, Cancelled) else affected:
             sequence.error = sequence.error or (error if isinstance(error, Exception) else Cancelled())
-            self._end(sequence)
-        self._pass = None
+            with contextlib.suppress(Exception):
+                if batch and sequence in in_pass:
+                    sequence.state = batch.snapshot(sequence)
+            with contextlib.suppress(Exception):
+                self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         if self._pass is not None and any(segment.sequence is sequence for segment in self._pass.segments):
@@ -269,7 +283,7 @@ class Engine:
             try:
                 sequence.listener.on_end(sequence)
             except Exception as error:
-                sequence.error = error
+                sequence.error = _detached(error)
             if all(other.ended for other in reversed(sequence.group)):
                 self.journals.close(sequence.group)
             if not self.scheduler.candidates():
@@ -288,7 +302,7 @@ class Engine:
             try:
                 sequence.listener.on_progress(sequence.progress)
             except Exception as error:
-                sequence.error = error
+                sequence.error = _detached(error)
 
     def _count(self, segments: list[Segment], seconds: float | None, bytes_before: int, reads_before: int) -> None:
         """Every sequence counts the whole of a pass that it shared."""
@@ -362,6 +376,14 @@ def _progress(segment: Segment, layer: int, layers: int) -> Progress:
         rate = (time.perf_counter() - sequence.decode_began[0]) / (len(sequence.reply) - sequence.decode_began[1])
     phase, prompt = "decode" if sequence.decoding else "prefill", len(sequence.request.prompt)
     return Progress(phase, layer, layers, segment.width, min(segment.start, prompt), prompt, len(sequence.reply), rate)
+
+
+def _detached(error: BaseException) -> BaseException:
+    """Without its traceback, whose frames would keep a whole pass in memory. A bug keeps that as text."""
+    if isinstance(error, Exception) and not isinstance(error, DeltafinError | OSError | Cancelled):
+        error.add_note("".join(traceback.format_exception(error)))
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def _time(sequence: Sequence) -> None:

@@ -31,6 +31,7 @@ class Generation(Listener, Generic[T]):
         cancel: threading.Event | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
+        engine.check(request)
         self.sequence = Sequence(request, self, cancel)
         self.stats = self.sequence.stats
         self._engine = engine
@@ -52,13 +53,17 @@ class Generation(Listener, Generic[T]):
     def prompt_scores(self) -> list[Score]:
         return self.sequence.journal.prompt_scores
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._ready)
+
     def on_progress(self, progress: Progress) -> None:
         if self._on_progress is not None:
             self._on_progress(progress)
 
     def close(self) -> None:
         self._over = True
-        if not self.sequence.ended:
+        if self._ready or not self.sequence.ended:
             self.sequence.cancel()
             self._engine.end_stopped()
 
@@ -77,7 +82,10 @@ class Generation(Listener, Generic[T]):
         if self._over:
             raise StopIteration
         if self._ready:
-            return self._ready.popleft()
+            item = self._ready.popleft()
+            if sequence.ended and not self._ready:
+                self._engine.end_stopped()  # only now may its journal go
+            return item
         self._over = True
         raise sequence.error or StopIteration
 

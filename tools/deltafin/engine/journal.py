@@ -20,6 +20,7 @@ from typing import IO, Any
 from deltafin.engine.request import Request, Score, Token
 from deltafin.engine.sequence import Sequence
 from deltafin.engine.state_folder import JOURNAL_SUFFIX, StateFolder
+from deltafin.errors import DeadEnd
 
 VERSION = 2
 MOST_IN_MEMORY = 256
@@ -101,6 +102,7 @@ class Journals:
         self._folder = folder
         self._memory: dict[str, Journal] = {}  # those that nobody holds and that are not on disk
         self._held: set[str] = set()
+        self._ended: list[abc.Sequence[Sequence]] = []  # answers whose journals are still held
 
     def open(self, request: Request) -> Journal:
         """The oldest unfinished reply to this request that nobody holds, or a new one."""
@@ -116,11 +118,25 @@ class Journals:
         return journal
 
     def close(self, answer: abc.Sequence[Sequence]) -> None:
-        """All the sequences of an answer have ended. Unless all have finished, their journals stay for a retry."""
-        finished = all(sequence.error is None for sequence in answer)
+        """All the sequences of an answer have ended. Unless it was delivered whole, their journals stay for a retry."""
+        if any(sequence.listener.has_unread for sequence in answer):
+            self._ended.append(answer)
+        else:
+            self._release(answer, delivered=all(sequence.error is None for sequence in answer))
+
+    def close_delivered(self, closing: bool = False) -> None:
+        """Close those that were waiting to be read, and have now been read or given up."""
+        waiting, self._ended = self._ended, []
+        for answer in waiting:
+            if any(s.listener.has_unread and (closing or s.cancelled) for s in answer):
+                self._release(answer, delivered=False)
+            else:
+                self.close(answer)
+
+    def _release(self, answer: abc.Sequence[Sequence], delivered: bool) -> None:
         for sequence in (sequence for sequence in answer if sequence.began_at is not None):
             journal = sequence.journal
-            if finished and not _has_more_to_give(sequence):
+            if not _is_worth_keeping(sequence, delivered):
                 self._delete(journal.name)
             elif journal.on_disk:
                 self._folder.keep_to_cap()
@@ -196,14 +212,15 @@ class Journals:
                 (self._folder.path / name).unlink(missing_ok=True)
 
 
-def _has_more_to_give(sequence: Sequence) -> bool:
-    """Whether a lower limit cut the replay short, and a longer request would want the very same tokens.
+def _is_worth_keeping(sequence: Sequence, delivered: bool) -> bool:
+    """An unseeded sample is dropped once it is delivered or has led nowhere, so that the next request gets a new one.
 
-    An unseeded sample is not kept, because the next request for one should get a new sample.
+    Any other reply would come out the same again, so what a lower limit cut from its replay is kept too.
     """
     sampling = sequence.request.sampling
-    repeatable = sampling.temperature == 0 or sampling.seed is not None
-    return repeatable and len(sequence.journal.tokens) > len(sequence.reply)
+    if sampling.temperature > 0 and sampling.seed is None:
+        return not delivered and not isinstance(sequence.error, DeadEnd)
+    return not delivered or len(sequence.journal.tokens) > len(sequence.reply)
 
 
 def _private(path: str, flags: int) -> int:

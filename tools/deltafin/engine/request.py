@@ -69,7 +69,8 @@ class Request:
 
     @cached_property
     def prompt(self) -> Prompt:
-        return Prompt(tuple(map(int, self.prompt_ids)))
+        ids = self.prompt_ids  # a tuple is shared, since the samples of one long prompt can be many
+        return Prompt(ids if isinstance(ids, tuple) else tuple(map(int, ids)))
 
     @property
     def scores(self) -> bool:

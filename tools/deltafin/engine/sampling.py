@@ -10,7 +10,7 @@ from collections import Counter
 import numpy as np
 
 from deltafin.engine.request import Constraint, Sampling, Score
-from deltafin.errors import DeltafinError
+from deltafin.errors import DeadEnd
 
 
 class Sampler:
@@ -50,7 +50,7 @@ class Sampler:
             scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         if self._constraint is not None and (allowed := self._constraint.allowed()) is not None:
             if not allowed.any():
-                raise DeltafinError("No token can continue this reply within its format; loosen the schema.")
+                raise DeadEnd("No token can continue this reply within its format; loosen the schema.")
             scores[~allowed] = -np.inf
         return scores
 

@@ -4,9 +4,10 @@ There are two kinds of save. A *snapshot* is for later requests: it is kept in m
 budget allows. A *stage* protects long work against a crash: it is only written, and the next one replaces it.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -25,8 +26,8 @@ from deltafin.storage.plan import Demand, Planner
 SNAPSHOT_INTERVAL = 1024  # tokens, inside a long prompt
 WEAR_BYTES_PER_S = 2e6  # the most that is written on average: K3's state about every four minutes
 FIRST_CREDIT_BYTES = 32e6
-CREDIT_LIMIT_S = 3600.0  # the budget saves up, and lends, at most so many seconds' worth
-WORTH_BORROWING = 64  # tokens, which on K3 take minutes to compute again
+CREDIT_LIMIT_S = 3600.0  # the budget saves up at most so many seconds' worth, and lends that to interrupted work
+WORTH_BORROWING = 64  # tokens, which on K3 take minutes to compute again. Such a snapshot may borrow half as much.
 LEAST_STAGE_INTERVAL_S = 2.0
 
 
@@ -36,10 +37,11 @@ class WriteBudget:
     def __init__(self) -> None:
         self._credit, self._at = FIRST_CREDIT_BYTES, time.monotonic()
 
-    def allows(self, nbytes: int, borrowing: bool = False) -> bool:
+    def allows(self, nbytes: int, loan_share: float = 0) -> bool:
+        """With a loan, of so much of the most that is lent, the write may leave a debt."""
         now, limit = time.monotonic(), CREDIT_LIMIT_S * WEAR_BYTES_PER_S
         self._credit, self._at = min(limit, self._credit + (now - self._at) * WEAR_BYTES_PER_S), now
-        return self._credit > -limit if borrowing else self._credit >= nbytes
+        return self._credit > -limit * loan_share if loan_share else self._credit >= nbytes
 
     def spend(self, nbytes: int) -> None:
         self._credit -= nbytes
@@ -97,17 +99,22 @@ class SavePolicy:
             else:
                 sequence.place = Place()
 
-    def restore(self, sequence: Sequence, running: Iterable[Sequence]) -> Snapshot | None:
+    def restore(self, sequence: Sequence, running: list[Sequence]) -> Snapshot | None:
         """Give it the state that `locate` found. None if that turns out to be unusable, and it must look again."""
         record, text, place = self._records[sequence], sequence.text, sequence.place
+        under_way = (other.state.unfinished for other in running if other.state and other.state.unfinished)
+        room = max(0, self._planner.most_snapshots - sum(len(rest.snapshots) for rest in under_way))
         if record.found is None:
             state: Snapshot | None = Snapshot(text.prefix(place.length), place, self._model.empty_states)
         elif (state := self.states.held(record.found)) is None:
             in_use = (tensor for other in running if other.state for tensor in other.state.tensors())
             self.states.trim(self._planner.saved_bytes, in_use)
-            if (state := self.states.load(record.found, self._listing[record.found], text)) is None:
+            if (state := self.states.load(record.found, self._listing[record.found], text, room)) is None:
                 return None
             self.states.hold(state)
+        if state.unfinished is not None:  # the snapshots that its pass was taking need room again
+            kept = dict(itertools.islice(state.unfinished.snapshots.items(), room))
+            state = replace(state, unfinished=replace(state.unfinished, snapshots=kept))
         sequence.state, sequence.resident = state, True
         record.kept_length, record.saved_at = place.start, time.monotonic()
         if not place.finished:
@@ -244,7 +251,9 @@ class SavePolicy:
             tokens, nbytes, interrupted, replaces = self._unwritten[name]
             if (snapshot := self.states.held(name)) is None:
                 pass  # memory ran short before the budget allowed it
-            elif self._budget.allows(nbytes, interrupted or tokens >= WORTH_BORROWING) or (closing and interrupted):
+            elif self._budget.allows(nbytes, 1 if interrupted else 0.5 * (tokens >= WORTH_BORROWING)) or (
+                closing and interrupted
+            ):
                 self._write(name, snapshot, replaces)
             else:
                 continue

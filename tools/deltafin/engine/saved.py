@@ -96,11 +96,12 @@ class SavedStates:
             self._forget_one(spare=name)
         return name
 
-    def load(self, name: str, parts: Name, prompt: Prompt) -> Snapshot | None:
+    def load(self, name: str, parts: Name, prompt: Prompt, most_snapshots: int) -> Snapshot | None:
         """From the disk. None if the file has gone or is unusable; no later listing has it."""
         try:
             with open(self._folder.path / name, "rb") as file:
-                return state_file.read(file, parts, prompt.prefix(parts.place.length), self._model, self._crc32c)
+                text = prompt.prefix(parts.place.length)
+                return state_file.read(file, parts, text, self._model, self._crc32c, most_snapshots)
         except FileNotFoundError:
             if name in self._folder.names():  # a dangling link; otherwise another process has evicted it
                 self._skip(name, "it is not a saved state")

@@ -12,6 +12,7 @@ from deltafin.engine.sequence import LEAST_SHARED, Segment, Sequence, SnapshotRa
 from deltafin.storage.plan import LATENT_STEP, MAX_DRAFT_PASS, USEFUL_PASS, Demand, Planner
 
 MOST_PARALLEL = 64  # wider passes gain little: they already touch a third of the experts
+LEAST_STAY = 32  # passes, before a running sequence may be displaced: moving a state costs a write and a read
 PREFILL_BESIDE_DECODE = 256  # prompt tokens in a pass that somebody's next token waits for
 
 
@@ -28,6 +29,7 @@ class Scheduler:
         self._planner = planner
         self._pass_tokens = pass_tokens or planner.max_context
         self._line: list[Sequence] = []
+        self._joined_after: dict[Sequence, int] = {}  # for each that runs, its passes until then
         self._changed = threading.Condition()
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -41,11 +43,14 @@ class Scheduler:
         self.running = [other for other in self.running if other is not sequence]
 
     def move_to_front(self, sequence: Sequence) -> None:
-        """A caller is blocked on this one, and those ahead of it may never end."""
+        """A caller is blocked on this one, and those ahead of it may never end. It displaces the last of those that
+        run, once that has had its turn."""
         with self._changed:
             if sequence not in self.running and sequence in self._line:
+                last = self.running[-1] if self.running else None
+                had_its_turn = last is None or last.stats.passes - self._joined_after[last] >= LEAST_STAY
                 self._line.remove(sequence)
-                self._line.insert(0, sequence)
+                self._line.insert(0 if had_its_turn else len(self.running), sequence)
 
     def line(self) -> list[Sequence]:
         with self._changed:
@@ -66,18 +71,19 @@ class Scheduler:
         limit = min(self._pass_tokens, PREFILL_BESIDE_DECODE) if self.interactive else self._pass_tokens
         return self._planner.longest(min(length, limit), lambda n: Demand((), n, 0, n, stateless=1)) == length
 
-    def admit(self, candidates: Iterable[Sequence]) -> Demand:
+    def admit(self, candidates: Iterable[Sequence], withheld_bytes: int = 0) -> Demand:
         """Choose `running`. Each candidate's `place` says where it would go on. Returns the least that they need."""
         least: dict[Sequence, Segment] = {}
         for sequence in candidates:
             segments = least | {sequence: _next_rows(sequence, MAX_DRAFT_PASS)}
-            if least and not self._has_room(sequence, segments):
+            if least and not self._has_room(sequence, segments, withheld_bytes):
                 break
             least = segments
         self.running = list(least)
+        self._joined_after = {s: self._joined_after.get(s, s.stats.passes) for s in least}
         return _demand(least, least, growth=0)
 
-    def _has_room(self, last: Sequence, least: dict[Sequence, Segment]) -> bool:
+    def _has_room(self, last: Sequence, least: dict[Sequence, Segment], withheld_bytes: int) -> bool:
         """A newcomer must fit with room to spare, or it would soon be sent back. One with a long prompt also waits
         until the prompts ahead of it fit in one pass, since meanwhile its state would only shorten their passes."""
         if last.resident:
@@ -85,7 +91,7 @@ class Scheduler:
         is_long = last.place.finished and last.length - last.place.start > USEFUL_PASS
         segments = {s: _next_rows(s, s.length) for s in least} if is_long else least
         segments = segments | {last: _next_rows(last, USEFUL_PASS)}
-        return self._planner.room(_demand(segments, segments, growth=LATENT_STEP)) >= 0
+        return self._planner.room(_demand(segments, segments, growth=LATENT_STEP)) >= withheld_bytes
 
     def waits_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running sequence is about to compute the start of this one. It is then asked for a snapshot."""
@@ -139,17 +145,20 @@ class Scheduler:
         return self._planner.longest(limit, demand_of, withheld)
 
     def _with_snapshots(self, segments: list[Segment]) -> list[Segment]:
-        """Each takes a state's worth of memory until the pass ends, so the most wanted get the room there is."""
+        """Each takes a state's worth of memory until the pass ends, so the most wanted get the room there is.
+
+        Of two branches the earlier is shared by more prompts. Of two other points the later saves more.
+        """
         room = self._planner.most_snapshots - sum(len(segment.snapshot_at) for segment in segments)
         wanted = sorted(
-            (rank, index, -length)
+            (rank, index, length if rank is SnapshotRank.BRANCH else -length)
             for index, segment in enumerate(segments)
             if segment.sequence.place.finished
             for length, rank in segment.sequence.snapshot_at.items()
             if segment.start < length < segment.stop
         )
-        for _, index, negated in wanted[: max(0, room)]:
-            lengths = sorted((*segments[index].snapshot_at, -negated))
+        for _, index, signed in wanted[: max(0, room)]:
+            lengths = sorted((*segments[index].snapshot_at, abs(signed)))
             segments[index] = segments[index]._replace(snapshot_at=tuple(lengths))
         return segments
 
@@ -180,7 +189,7 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
     return Demand(
         tuple(contexts),
         tokens=sum(segment.width for segment in segments.values()),
-        draft_tokens=sum(segment.width for segment in segments.values() if segment.draft),
+        draft_tokens=sum(segment.width + 1 for segment in segments.values() if segment.draft),
         logit_tokens=sum(segment.start + segment.width - segment.first_logits for segment in segments.values()),
         stateless=stateless,
     )

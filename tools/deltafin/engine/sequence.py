@@ -23,6 +23,11 @@ LEAST_SHARED = 16  # a shorter prefix is cheaper to compute again than to wait f
 class Listener:
     """Hears of one sequence, on the model's thread. An exception here fails that sequence and no other."""
 
+    @property
+    def has_unread(self) -> bool:
+        """Whether it holds tokens that have not reached the user. The journal is kept for as long."""
+        return False
+
     def on_progress(self, progress: Progress) -> None:
         """Before each pass that it is in, and after each layer."""
 

@@ -88,8 +88,11 @@ def peek_ids(path: Path) -> bytes:
         return b""
 
 
-def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Checksum) -> Snapshot:
-    """The snapshot that the file's name promised. Raises ValueError, with the cause, if it holds anything else."""
+def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Checksum, most_snapshots: int) -> Snapshot:
+    """The snapshot that the file's name promised. Raises ValueError, with the cause, if it holds anything else.
+
+    Of the snapshots that an unfinished pass was taking, only the first `most_snapshots` are read.
+    """
     place, preamble = name.place, file.read(_PREAMBLE.size)
     magic, version, header_bytes = _PREAMBLE.unpack(preamble.ljust(_PREAMBLE.size, b"\0"))
     if magic != MAGIC or version < 1 or header_bytes > _MAX_HEADER_BYTES:
@@ -114,7 +117,8 @@ def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Chec
         whole = layers[layer]
         return sealed(MlaState(whole.buffer, length)) if isinstance(whole, MlaState) else source.state(layer, length)
 
-    snapshots = {length: tuple(inside(length, layer) for layer in range(place.done)) for length in header["marks"]}
+    lengths = header["marks"][:most_snapshots]
+    snapshots = {length: tuple(inside(length, layer) for layer in range(place.done)) for length in lengths}
     return Snapshot(prompt, place, layers, unfinished=Unfinished(hidden, blocks, snapshots))
 
 

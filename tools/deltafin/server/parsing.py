@@ -83,10 +83,12 @@ class RequestParser:
         if body.get("messages") is not None:
             raise InputError("Both `prompt` and `messages` are given; send one of them.", "prompt")
         prompts = self._prompts(body)
-        return prompts[0] if len(prompts) == 1 else body.refuse("prompt", "one prompt")
+        return self._known(prompts[0], "prompt") if len(prompts) == 1 else body.refuse("prompt", "one prompt")
 
     def text(self, body: Fields) -> str:
-        return self._tokenizer.decode(self._ids(body, "tokens", body.get("tokens"), "a list of token ids"))
+        return self._tokenizer.decode(
+            self._known(self._ids(body, "tokens", body.get("tokens"), "a list of token ids"), "tokens")
+        )
 
     def _render(self, body: Fields, add_generation_prompt: bool) -> ChatPrompt:
         return render_chat(self._tokenizer, with_k3_effort(body.values), add_generation_prompt)
@@ -106,11 +108,14 @@ class RequestParser:
     def _ids(self, body: Fields, name: str, ids: Any, wanted: str) -> list[int]:
         if not isinstance(ids, list) or not all(type(item) is int for item in ids):
             body.refuse(name, wanted)
+        return ids
+
+    def _known(self, ids: list[int], name: str) -> list[int]:
         check_ids(ids, self._config.vocab_size, name)
         return ids
 
     def _with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
-        request = replace(request, prompt_ids=ids)
+        request = replace(request, prompt_ids=tuple(ids))
         try:
             request.check(self._config, self._max_context)
         except InputError as error:

@@ -32,7 +32,7 @@ class Demand:
 
     contexts: tuple[int, ...] = (LATENT_STEP,)  # the positions of each sequence that holds a state
     tokens: int = 1  # in the pass
-    draft_tokens: int = 0  # those of them in segments that have a draft
+    draft_tokens: int = 0  # those of them in segments that have a draft, and one more each for the filters' history
     logit_tokens: int = 1  # those whose logits are wanted
     stateless: int = 0  # further sequences, which end with this pass and keep no layer's state
 
@@ -227,9 +227,8 @@ class Planner:
     def demand_bytes(self, demand: Demand) -> int:
         """It always has room for one whole draft, so that one sequence's plan stays the same from pass to pass."""
         sizes = self.sizes
-        tokens, drafted, scored = (
-            max(count, MAX_DRAFT_PASS) for count in (demand.tokens, demand.draft_tokens, demand.logit_tokens)
-        )
+        tokens, scored = max(demand.tokens, MAX_DRAFT_PASS), max(demand.logit_tokens, MAX_DRAFT_PASS)
+        drafted = max(demand.draft_tokens, MAX_DRAFT_PASS + 1)
         activations = (tokens * sizes.token + scored * sizes.logit_token) * 5 // 4  # a quarter for the allocator's gaps
         longest = latent_capacity(max((tokens, *demand.contexts)))
         scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))

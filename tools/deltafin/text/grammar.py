@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from deltafin import console
-from deltafin.errors import DeltafinError, InputError
+from deltafin.errors import DeadEnd, InputError
 from deltafin.text.rules import Schema
 from deltafin.text.tokenizer import Tokenizer
 
@@ -111,7 +111,7 @@ class Matcher:
     def allowed(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         if self._matcher.is_error():
-            raise DeltafinError(f"The reply cannot be held to its schema ({self.problem()}); simplify the schema.")
+            raise DeadEnd(f"The reply cannot be held to its schema ({self.problem()}); simplify the schema.")
         return mask
 
     def advance(self, token_id: int) -> None:
