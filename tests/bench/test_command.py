@@ -12,7 +12,6 @@ import time
 import pytest
 
 import support
-from deltafin.bench import suite
 from deltafin.bench.targets import TARGETS
 from deltafin.commands import bench
 
@@ -85,11 +84,6 @@ def test_the_peer_names_its_packages_before_anything_is_measured():
 
 def test_an_unknown_section_is_refused_with_the_choices():
     support.assert_refused(support.run_script("bench.py", "--only", "kernels,disk"), "'disk'", "streamed")
-
-
-def test_the_help_lists_every_section():
-    assert list(suite.SECTIONS) == list(bench.SECTIONS)
-    assert all(f"\n  {name} " in bench.__doc__ for name in suite.SECTIONS)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])

@@ -170,3 +170,18 @@ def test_the_full_width_slice_keeps_to_its_budget_with_the_same_bits(full_width_
         result = run_script("kimi_run.py", *arguments, "--save-logits", tmp_path / f"{gib}.npy", env=env, timeout=900)
         assert json.loads(result.stdout)["stats"]["peak_rss_bytes"] <= gib * GIB, result.stderr
         assert (tmp_path / f"{gib}.npy").read_bytes() == (tmp_path / "1.25.npy").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gib", [1.25, 2])
+def test_a_wide_batch_keeps_to_its_budget(full_width_slice, gib, tmp_path):
+    """More sequences than fit, with shared starts, snapshots and drafts."""
+    random = np.random.default_rng(0)
+    starts = random.integers(0, 3000, (2, 20)).tolist()
+    prompts = [starts[n % 2] + random.integers(0, 3000, 3).tolist() * 2 for n in range(40)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": ids}) + "\n" for ids in prompts))
+    words = (tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", "--model", full_width_slice, "--max-new", 3)
+    result = run_script("batch.py", *words, "--json", env={"K3_RAM_GB": gib}, timeout=900)
+    counts = json.loads(result.stdout)
+    assert (counts["finished"], counts["cached_tokens"]) == (40, 38 * 20), result.stderr
+    assert counts["peak_rss_bytes"] <= gib * GIB

@@ -4,6 +4,7 @@ A search over thread counts and read sizes picks two finalists. Both then run in
 the engine's own files, and the one with the better median is the ceiling.
 """
 
+import math
 import contextlib
 import ctypes
 import itertools
@@ -66,7 +67,7 @@ class DiskCeiling:
                 descriptor = open_direct(path)
                 stack.callback(os.close, descriptor)
                 reads += [(descriptor, offset) for offset in range(0, size, way.read_bytes)]
-            first, count = self._position // way.read_bytes, -(-nbytes // way.read_bytes)
+            first, count = self._position // way.read_bytes, math.ceil(nbytes / way.read_bytes)
             pending = iter([reads[n % len(reads)] for n in range(first, first + count)])
             self._position += nbytes
 

@@ -5,6 +5,7 @@ median over those pairs. Weights have K3's shapes, go through the backend block 
 are far larger than the CPU's caches.
 """
 
+import math
 import contextlib
 import functools
 import itertools
@@ -72,7 +73,7 @@ def _weights(
     backend: CpuBackend, library: native.Library, stored_as: Format, nbytes: int
 ) -> tuple[np.ndarray, list[Matrix]]:
     rows, columns, block = _random_block(library, stored_as)
-    copies = backend.host_buffer(-(-nbytes // block.size) * block.size).reshape(-1, block.size)
+    copies = backend.host_buffer(math.ceil(nbytes / block.size) * block.size).reshape(-1, block.size)
     copies[:] = block
     split = rows * stored_as.row_bytes(columns)
     blocks = [

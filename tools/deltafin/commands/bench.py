@@ -1,6 +1,6 @@
 """Measure Deltafin beside this machine's ceilings, on generated weights. It needs no install and no network.
 
-It takes under ten minutes and 16 GB of disk, which it frees again. Close other programs first.
+It takes ten minutes or more and 16 GB of disk, which it frees again. Close other programs first.
 
 sections:
   kernels      the CPU kernels, against the memory read rate and the FMA peak
@@ -20,23 +20,13 @@ sections:
 import argparse
 import importlib.util
 import json
+import re
 from typing import Any
 
 from deltafin.settings import Settings, parse_path
 
-DEFAULT_SECTIONS = (
-    "kernels",
-    "gpu",
-    "download",
-    "convert",
-    "resident",
-    "streamed",
-    "prefetch",
-    "speculation",
-    "context",
-    "sparse",
-)
-SECTIONS = (*DEFAULT_SECTIONS, "peer", "full-size")
+SECTIONS = tuple(re.findall(r"^  (\S+)  ", __doc__ or "", re.MULTILINE))  # the help above is the one list of them
+DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name not in ("peer", "full-size"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
