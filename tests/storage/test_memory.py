@@ -53,6 +53,12 @@ def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
     assert plan.total_bytes <= plan.budget_bytes
 
 
+def test_the_least_budget_that_is_named_really_holds_a_sequence():
+    config, settings = ModelConfig.parse(k3_config(num_hidden_layers=4, num_experts=64)), Settings.from_env()
+    least = Planner(config, "int8", settings, 0).least_bytes
+    assert all(Planner(config, "int8", settings, least + (more << 20)).max_context >= 256 for more in range(0, 200, 10))
+
+
 def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
     small, half, large = (planner(gib).plan() for gib in (8, 32, 128))
     assert set(small.pinned_units) < set(half.pinned_units) < set(large.pinned_units)

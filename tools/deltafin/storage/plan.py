@@ -137,7 +137,9 @@ class Planner:
         self.ring_slots += min(sizes.layer_blocks, spare // 10 // sizes.ring_slot)
         self.loading_slots += min(2 * config.experts_per_token, spare // 10 // sizes.expert_slot)
         conversations = 16 * (sizes.recurrent_state + self._latent_bytes((4096,)))
-        self.saved_bytes = max(self.saved_bytes, min(conversations, (device_bytes or budget_bytes) // 10))
+        self.saved_bytes = max(
+            self.saved_bytes, min(conversations, (device_bytes or min(budget_bytes, 5 * spare)) // 10)
+        )
         self.most_snapshots = self.saved_bytes // sizes.recurrent_state - 1  # inside one pass
 
         positions = range(1, config.max_positions + 1)
