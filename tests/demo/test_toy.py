@@ -142,10 +142,10 @@ def test_no_tool_is_called_unless_one_is_declared(toy):
 
 
 def test_drafts_at_least_halve_the_passes_over_a_repeated_passage(toy):
-    passage = documented_passage()
+    passage, passes_before = documented_passage(), toy.engine.passes
     reply = toy.chat(user(f"Repeat this passage: {passage}"))
     assert reply.content == passage and len(passage.split()) >= 40
-    assert 2 * reply.generation.stats.passes <= len(reply.ids)
+    assert 2 * (toy.engine.passes - passes_before) <= len(reply.ids)
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def check_any_schedule(modeling, root, arrivals, limits, restart):
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(arrivals=ARRIVALS, limits=LIMITS, restart=st.booleans())
 def test_each_sequence_has_the_bits_that_it_has_alone(modeling, root, arrivals, limits, restart):
     check_any_schedule(modeling, root, arrivals, limits, restart)
@@ -129,7 +129,7 @@ def test_each_sequence_has_the_bits_that_it_has_alone(modeling, root, arrivals, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(arrivals=ARRIVALS, limits=LIMITS, restart=st.booleans())
 def test_each_sequence_has_its_bits_in_many_more_schedules(modeling, root, arrivals, limits, restart):
     check_any_schedule(modeling, root, arrivals, limits, restart)

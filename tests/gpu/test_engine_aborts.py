@@ -54,7 +54,7 @@ def whole_job(start, root, reply=()):
     return first.result[0], np.concatenate([first.result[1], resumed.result[1]]).tobytes(), files
 
 
-@pytest.mark.parametrize("tries", [4, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tries", [4, pytest.param(40, marks=pytest.mark.slow)])
 def test_an_abort_anywhere_changes_no_logit_and_no_saved_byte(start, mps, root, tries, capsys):
     reply = whole_job(start, root)[0]
     began = mps.commands

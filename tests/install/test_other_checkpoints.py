@@ -48,7 +48,7 @@ def test_layers_with_their_own_numbers_of_experts_stream_and_give_the_plain_mode
         assert "0 of 19 experts" in opened.notices()[0]
         with Engine(opened, settings(K3_MODELING=modeling, K3_THREADS=1)) as engine:
             logits = np.concatenate([rows.copy() for rows in engine.forced_logits(ids)])
-            assert engine.runtime.model.experts.holds_all(3)
+            assert engine.model.experts.holds_all(3)
     assert np.abs(logits - PlainModel(folder).logits(ids)).max() < 1e-4
 
 

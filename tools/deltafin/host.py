@@ -47,6 +47,11 @@ def most_mappings() -> int:
     return int(_read(Path("/proc/sys/vm/max_map_count")) or sys.maxsize)
 
 
+def release_pages(buffer: np.ndarray) -> None:
+    """Give an aligned part of a buffer back to the system while the rest of its mapping stays in use."""
+    _libc().madvise(ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes), mmap.MADV_DONTNEED)
+
+
 def lock_in_ram(buffer: np.ndarray, until_dropped: object = None) -> None:
     """Keep macOS from compressing or paging `buffer`, as it does to weights that lie idle for the length of a token.
 

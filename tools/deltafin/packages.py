@@ -68,7 +68,7 @@ class Extra:
 
 EXTRAS = {
     "server": Extra(
-        "The server, or a constrained reply,",
+        "The server",
         ("fastapi", "uvicorn", "llguidance", "starlette"),
         ("fastapi", "starlette", "pydantic", "anyio", "uvicorn", "llguidance"),
     ),

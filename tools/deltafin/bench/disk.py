@@ -4,10 +4,10 @@ A search over thread counts and read sizes picks two finalists. Both then run in
 the engine's own files, and the one with the better median is the ceiling.
 """
 
-import math
 import contextlib
 import ctypes
 import itertools
+import math
 import mmap
 import os
 import statistics

@@ -5,10 +5,10 @@ median over those pairs. Weights have K3's shapes, go through the backend block 
 are far larger than the CPU's caches.
 """
 
-import math
 import contextlib
 import functools
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable

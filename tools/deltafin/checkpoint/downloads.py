@@ -113,7 +113,7 @@ def has_unwritten_parts(config: ModelConfig, shard: ShardMap, descriptor: int) -
 
 def _is_lfs_pointer(path: Path) -> bool:
     with contextlib.suppress(OSError):
-        return path.stat().st_size <= MAX_LFS_POINTER_BYTES and path.read_bytes().startswith(LFS_POINTER_START)
+        return 0 < path.stat().st_size <= MAX_LFS_POINTER_BYTES and path.read_bytes().startswith(LFS_POINTER_START)
     return False
 
 

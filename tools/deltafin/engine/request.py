@@ -3,9 +3,9 @@
 Every way in makes these, so this is the one place where a request is checked.
 """
 
+import contextlib
 import math
 import numbers
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -97,10 +97,11 @@ def check_ids(ids: Iterable[int], vocab_size: int, name: str) -> None:
 def _settle(owner: object, name: str, kind: type, least: float, most: float, wanted: str) -> None:
     """Check a field of a frozen dataclass, and make it a plain int or float: numpy's numbers are welcome."""
     value = getattr(owner, name)
-    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
-    if not (is_number and least <= value <= most and (kind is int or value < sys.float_info.max)):
-        raise InputError(f"{name} must be {wanted}.", name)
-    object.__setattr__(owner, name, kind(value))
+    with contextlib.suppress(OverflowError):
+        plain = kind(value) if isinstance(value, numbers.Integral if kind is int else numbers.Real) else math.nan
+        if least <= plain <= most and plain != math.inf:
+            return object.__setattr__(owner, name, plain)
+    raise InputError(f"{name} must be {wanted}.", name)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from deltafin import host
-from deltafin.kernels.backend import Backend
 from deltafin.storage.reads import Priority, Read, ReadQueue
+
+if TYPE_CHECKING:  # the doctor imports this without torch
+    from deltafin.kernels.backend import Backend
 
 
 class Slots:
     """Each is lent to one `Read` at a time."""
 
-    def __init__(self, backend: Backend, slot_bytes: int) -> None:
+    def __init__(self, backend: "Backend", slot_bytes: int) -> None:
         self._backend = backend
         self._slot_bytes = slot_bytes
         self._most_slabs = host.most_mappings() // 8  # each takes up to three mappings

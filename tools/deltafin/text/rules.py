@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from deltafin.errors import DeltafinError
-from deltafin.packages import import_problem
+from deltafin.packages import pip_command
 from deltafin.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -58,7 +58,9 @@ class Constraints:
         try:
             from deltafin.text.constraint import ReplyConstraint
             from deltafin.text.grammar import Vocabulary
-        except ImportError as error:
-            raise DeltafinError(import_problem(error)) from None
+        except ModuleNotFoundError:
+            raise DeltafinError(
+                f"A format or a forced call needs llguidance; run: {pip_command(['llguidance'])}"
+            ) from None
         self._vocabulary = self._vocabulary or Vocabulary(self.tokenizer, self._vocab_size)
         return ReplyConstraint(self._vocabulary, rules, thinking)
