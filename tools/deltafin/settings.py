@@ -106,7 +106,7 @@ class Settings:
     pass_tokens: int | None = _from("K3_PASS_TOKENS", _count(1))
     preload: bool = _from("K3_PRELOAD", _switch, True)
     templates: bool = _from("K3_TEMPLATES", _switch, True)
-    prefetch: bool = _from("K3_PREFETCH", _switch, True)
+    prefetch: bool = _from("K3_PREFETCH", _switch, False)
     spec: bool = _from("K3_SPEC", _switch, True)
     state_gb: float = _from("K3_STATE_GB", parse_gigabytes, 20.0)
     trace: bool | None = _from("K3_TRACE", _switch)
