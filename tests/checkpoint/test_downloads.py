@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from checkpoints import save_with_size_limit, shard, tiny_config, write_lfs_pointer, write_tiny
+from checkpoints import join_shard, save_with_size_limit, shard, split_shard, tiny_config, write_lfs_pointer, write_tiny
 from deltafin.checkpoint import folder
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.header import INDEX_NAME
@@ -133,3 +133,10 @@ def test_another_format_or_model_is_called_what_it_is(tmp_path, keys, kind):
 def test_an_nvfp4_build_that_describes_itself_only_in_its_own_file_is_called_that(model):
     (model / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     assert "an NVFP4 build" in refusal(model)
+
+
+def test_a_stand_in_with_every_header_and_no_weight_opens_with_a_warning(model, capsys):
+    for path in model.glob("*.safetensors"):
+        header, data = split_shard(path)
+        join_shard(path, header, bytes(len(data)))
+    assert FolderWeights(model).locate_expert(1, 0) and "all zeros" in capsys.readouterr().err

@@ -93,22 +93,16 @@ def incomplete(config: ModelConfig, folder: Path, names: Sequence[str], state: s
     )
 
 
-def has_unwritten_parts(config: ModelConfig, shard: ShardMap, descriptor: int) -> bool:
-    """Whether a shard of the right size is still partly zeros, judged by the ends of a few matrices and experts.
-
-    One end of zeros is let pass, since an edited model may have had a matrix or an expert switched off.
-    """
+def sample_zeros(config: ModelConfig, shard: ShardMap, descriptor: int) -> list[bool]:
+    """For a few of the shard's matrices and experts, whether each ends in zeros."""
     length = layout.expert_bytes(config)
     runs = [(offset, length) for offsets in shard.experts.values() for offset in offsets]
     for layer in range(config.layers):
         for spec in _matrices(config, layer, shard):
             runs.append((shard.tensors[spec.name][1], spec.shape[0] * spec.format.row_bytes(spec.shape[1])))
     runs.sort(reverse=True)
-    empty = 0
-    for offset, length in runs[:: max(1, len(runs) // _SAMPLES)]:
-        count = min(length, _SAMPLE_BYTES)
-        empty += not any(os.pread(descriptor, count, offset + length - count))
-    return empty > 1
+    ends = ((offset + length, min(length, _SAMPLE_BYTES)) for offset, length in runs[:: max(1, len(runs) // _SAMPLES)])
+    return [not any(os.pread(descriptor, count, end - count)) for end, count in ends]
 
 
 def _is_lfs_pointer(path: Path) -> bool:

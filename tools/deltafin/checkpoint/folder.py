@@ -76,11 +76,22 @@ def _read_maps(config: ModelConfig, folder: Path, names: list[str]) -> list[Shar
     for name in progress("Reading shard headers", len(names), "shard", iterable=names, delay=1.0, leave=False):
         try:
             shards.append(read_map(config, folder / name))
-        except header.CutShort:
+        except header.CutShort as error:
             short.append(name)
-    if short:
+            shards += [error.blank] if isinstance(error, _Zeros) and error.blank else []
+    with_experts = [shard.name for shard in shards if shard.experts]
+    if len(shards) == len(names) and with_experts and set(with_experts) <= set(short):
+        # No download stops like this, with every header and no weight. It is a stand-in, for trying the real size.
+        warn(f"the weights in {folder} are all zeros, so its answers will mean nothing.")
+    elif short:
         raise downloads.incomplete(config, folder, short, "cut short or unfinished")
     return shards
+
+
+class _Zeros(header.CutShort):
+    def __init__(self, message: str, blank: ShardMap | None) -> None:
+        super().__init__(message)
+        self.blank = blank  # its map, if nothing but zeros was found
 
 
 def read_map(config: ModelConfig, path: Path) -> ShardMap:
@@ -89,8 +100,9 @@ def read_map(config: ModelConfig, path: Path) -> ShardMap:
         with open(path, "rb") as file:
             length = header.header_length(file.read(header.LENGTH_BYTES), size, path)
             shard = header.map_shard(config, path.name, file.read(length), size)
-            if downloads.has_unwritten_parts(config, shard, file.fileno()):
-                raise header.CutShort(f"{path} is still partly zeros; {header.REFETCH}.")
+            zeros = downloads.sample_zeros(config, shard, file.fileno())
+            if sum(zeros) > 1:  # one is let pass, since an edited model may have had a matrix or an expert switched off
+                raise _Zeros(f"{path} is still partly zeros; {header.REFETCH}.", shard if all(zeros) else None)
             return shard
     except OSError as error:
         raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None

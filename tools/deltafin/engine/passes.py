@@ -75,7 +75,9 @@ class Outcome:
             return None
         segment, length = self.segment, self.segment.stop + accepted
         while accepted and self._draft_calls:  # one at a time, so that the old state goes as the new one comes
-            replay = functools.partial(self._draft_calls.pop().state_after, length - segment.start)
+            replay: Callable[[], LayerState] = functools.partial(
+                self._draft_calls.pop().state_after, length - segment.start
+            )
             self._layers[len(self._draft_calls)] = self._model.confirmed(replay)
         text, logits = self._text.extended(segment.draft[:accepted]), self.logits[length - 1 - self.first].copy()
         return Snapshot(text, Place(length, length), tuple(self._layers), logits)

@@ -105,13 +105,15 @@ class SavePolicy:
         under_way = (other.state.unfinished for other in running if other.state and other.state.unfinished)
         room = max(0, self._planner.most_snapshots - sum(len(rest.snapshots) for rest in under_way))
         if record.found is None:
-            state: Snapshot | None = Snapshot(text.prefix(place.length), place, self._model.empty_states)
-        elif (state := self.states.held(record.found)) is None:
+            state = Snapshot(text.prefix(place.length), place, self._model.empty_states)
+        elif (held := self.states.held(record.found)) is not None:
+            state = held
+        else:
             in_use = (tensor for other in running if other.state for tensor in other.state.tensors())
             self.states.trim(self._planner.saved_bytes, in_use)
-            if (state := self.states.load(record.found, self._listing[record.found], text, room)) is None:
+            if (loaded := self.states.load(record.found, self._listing[record.found], text, room)) is None:
                 return None
-            self.states.hold(state)
+            self.states.hold(state := loaded)
         if state.unfinished is not None:  # the snapshots that its pass was taking need room again
             kept = dict(itertools.islice(state.unfinished.snapshots.items(), room))
             state = replace(state, unfinished=replace(state.unfinished, snapshots=kept))
