@@ -57,10 +57,10 @@ def test_any_table_is_read_back(tmp_path, prompts, delimiter, quoting):
 
 
 def test_a_table_may_give_each_row_its_own_options(tmp_path):
-    table = "prompt;Max tokens;temperature;Reasoning effort;system\na;16;0,7;Low;Be brief\nb;16.0;;;\n"
+    table = "prompt;Max tokens;temperature;Reasoning effort;system\na;16;0,7;Low;Be brief\nb;16.0;5E-01;;\n"
     assert [row.body for row in rows_of(tmp_path, "in.csv", table)] == [
         {"prompt": "a", "max_tokens": 16, "temperature": 0.7, "reasoning_effort": "low", "system": "Be brief"},
-        {"prompt": "b", "max_tokens": 16},
+        {"prompt": "b", "max_tokens": 16, "temperature": 0.5},
     ]
 
 

@@ -138,7 +138,11 @@ def _number(text: str, whole: bool) -> float | None:
     """A decimal comma is read as one. "1,000" and "1.000" are not taken for a count, since they may mean 1."""
     if whole:
         return int(match[1]) if (match := re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?", text)) else None
-    return float(text.replace(",", ".")) if re.fullmatch(r"[0-9]{0,3}[.,]?[0-9]{1,20}", text) else None
+    return (
+        float(text.replace(",", "."))
+        if re.fullmatch(r"[0-9]{0,3}[.,]?[0-9]{1,20}([eE][+-]?[0-9]{1,2})?", text)
+        else None
+    )
 
 
 def _column_name(cell: str) -> str:
