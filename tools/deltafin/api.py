@@ -14,6 +14,7 @@ from deltafin.engine.engine import Engine
 from deltafin.engine.generation import Deltas
 from deltafin.engine.reply import Reply, Transcript
 from deltafin.engine.request import Request, Sampling, Score
+from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.install.source import open_weights
 from deltafin.server.body import Fields
@@ -196,6 +197,7 @@ class Model:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
+        think_tokens: int | None = None,
         response_format: Mapping[str, Any] | None = None,
         max_new: int | None = None,
         stop: str | Sequence[str] = (),
@@ -220,6 +222,7 @@ class Model:
             prompt.branch_points,
             self._constraints.for_reply(rules, prompt.thinking),
             _top(logprobs, top_logprobs),
+            thinking_budget=thinking_budget(self._tokenizer, think_tokens, prompt.thinking),
         )
         return self._start(request, prompt.thinking, () if rules.fixes_the_ending else stop)
 

@@ -82,7 +82,7 @@ def _request(
     if options.messages is None:
         return options.request(tokenizer.encode(options.prompt, special=True), stop_ids), None
     prompt = options.render(tokenizer, options.messages, messages_file)
-    return options.request(prompt.ids, stop_ids, prompt.branch_points), prompt.thinking
+    return options.chat_request(tokenizer, prompt), prompt.thinking
 
 
 def _configured_stop_ids(folder: Path) -> frozenset[int]:

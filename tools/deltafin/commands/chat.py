@@ -109,7 +109,7 @@ class Conversation:
 
     def _ask(self, messages: Messages) -> None:
         prompt = self._options.render(self._tokenizer, messages)
-        request = self._options.request(prompt.ids, self._tokenizer.stop_ids, prompt.branch_points)
+        request = self._options.chat_request(self._tokenizer, prompt)
         self._engine.check(request)
         self.asked, display = messages, Display()
         with Interrupts(impatient=False) as interrupts:

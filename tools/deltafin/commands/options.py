@@ -34,6 +34,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(EFFORTS),
         help="low, high or max (the default); OpenAI's none, minimal, medium and xhigh are mapped",
     )
+    add_think_tokens(group)
 
     group = parser.add_argument_group("generation")
     add = group.add_argument
@@ -41,6 +42,15 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", metavar="T", type=_request_field("temperature", float), default=0.0, help="default: 0, greedy")
     add("--top-p", metavar="P", type=_request_field("top_p", float), default=1.0, help="sample within this probability")
     add("--seed", metavar="N", type=_request_field("seed", int), help="the same seed gives the same sample")
+
+
+def add_think_tokens(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--think-tokens",
+        metavar="N",
+        type=whole_number(0, 10**9),
+        help="close the reasoning after N tokens and go on to the answer (default: no limit)",
+    )
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deltafin import console
 from deltafin.engine.request import Request, Sampling
+from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import DeltafinError, InputError
 from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
 from deltafin.text.conversation import Messages, read_messages
@@ -22,6 +23,7 @@ class RunOptions:
     messages: Messages | None
     interactive: bool
     effort: str | None
+    think_tokens: int | None
     max_new: int | None
     sampling: Sampling
     keep_logits: bool
@@ -33,12 +35,18 @@ class RunOptions:
         except InputError as error:
             raise DeltafinError(f"{display_name(file)}: {error}" if file else str(error)) from None
 
-    def request(self, ids: Sequence[int], stop_ids: frozenset[int], branch_points: Sequence[int] = ()) -> Request:
-        return Request(ids, self.max_new, self.sampling, stop_ids, branch_points, keep_logits=self.keep_logits)
+    def request(self, ids: Sequence[int], stop_ids: frozenset[int]) -> Request:
+        return Request(ids, self.max_new, self.sampling, stop_ids, keep_logits=self.keep_logits)
+
+    def chat_request(self, tokenizer: Tokenizer, prompt: ChatPrompt) -> Request:
+        budget = thinking_budget(tokenizer, self.think_tokens, prompt.thinking)
+        return replace(
+            self.request(prompt.ids, tokenizer.stop_ids), branch_points=prompt.branch_points, thinking_budget=budget
+        )
 
 
 def asks_for_chat(arguments: argparse.Namespace) -> bool:
-    implying = (arguments.system, arguments.messages, arguments.reasoning_effort)
+    implying = (arguments.system, arguments.messages, arguments.reasoning_effort, arguments.think_tokens)
     return arguments.chat or any(option is not None for option in implying)
 
 
@@ -73,6 +81,7 @@ def read_options(arguments: argparse.Namespace, default_prompt: str) -> RunOptio
         messages=_messages(arguments, prompt, interactive) if chat else None,
         interactive=interactive,
         effort=arguments.reasoning_effort,
+        think_tokens=arguments.think_tokens,
         max_new=arguments.max_new,
         sampling=Sampling(arguments.temperature, arguments.top_p, arguments.seed),
         keep_logits=arguments.save_logits is not None,

@@ -10,6 +10,7 @@ from deltafin.engine import sampling
 from deltafin.engine.request import Token
 from deltafin.engine.sequence import Sequence
 from deltafin.errors import DeltafinError
+from deltafin.storage.plan import MAX_DRAFT_PASS
 
 
 class NonFinite(DeltafinError):
@@ -53,12 +54,14 @@ def advance(sequence: Sequence, first: int, logits: np.ndarray, draft: abc.Seque
     if sequence.most_new == 0:
         sequence.finish_reason = "length"
         return 0
-    accepted = 0
+    accepted, was_forced = 0, bool(sequence.forced)
     for row in logits[certain - 1 :]:  # the next row counts only if the draft had guessed this one's token
         _append(sequence, _choose(sequence, row))
         if sequence.finish_reason is not None or accepted == len(draft) or draft[accepted] != sequence.reply[-1]:
             break
         accepted += 1
+    if was_forced:  # no guess was made, so there is nothing to count or to learn from
+        return accepted
     sequence.stats.drafted += len(draft)
     sequence.stats.accepted += accepted
     if sequence.pacer is not None:
@@ -67,10 +70,12 @@ def advance(sequence: Sequence, first: int, logits: np.ndarray, draft: abc.Seque
 
 
 def propose_draft(sequence: Sequence, pass_tokens: int | None, decoding: int) -> None:
-    """For a pass in which so many sequences are `decoding`."""
-    if sequence.pacer is not None:
-        still_wanted = sequence.most_new - len(sequence.reply)
-        limit = min(still_wanted, pass_tokens or still_wanted) - 1
+    """For a pass in which so many sequences are `decoding`. Forced tokens are a draft that cannot be wrong."""
+    still_wanted = sequence.most_new - len(sequence.reply)
+    limit = min(still_wanted, pass_tokens or still_wanted, MAX_DRAFT_PASS) - 1
+    if sequence.forced or sequence.pacer is None:
+        sequence.draft = sequence.forced[:limit]
+    else:
         sequence.draft = tuple(sequence.pacer.draft(sequence.text.ids, limit, decoding))
 
 
@@ -92,7 +97,8 @@ def _owe_logits_from(sequence: Sequence, position: int) -> None:
 
 def _choose(sequence: Sequence, logits: np.ndarray) -> Token:
     check_finite(logits)
-    token_id, top = sequence.sampler.choose(logits, sequence.length), sequence.request.top_logprobs
+    token_id = sequence.forced[0] if sequence.forced else sequence.sampler.choose(logits, sequence.length)
+    top = sequence.request.top_logprobs
     score = None if top is None else sampling.score(logits, token_id, top)
     token = Token(token_id, score, logits.copy() if sequence.request.keep_logits else None)
     sequence.journal.add_token(token)
@@ -107,3 +113,5 @@ def _append(sequence: Sequence, token: Token) -> None:
         sequence.finish_reason = "length"
     else:
         sequence.sampler.advance(token.id)
+        if sequence.thinking is not None:
+            sequence.thinking.advance(token.id)

@@ -26,6 +26,7 @@ from deltafin.engine.saved import SavedStates
 from deltafin.engine.scheduler import Scheduler
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.engine.state_folder import StateFolder
+from deltafin.engine.thinking import ThinkingMeter
 from deltafin.engine.trace import Trace
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.kernels import native
@@ -215,6 +216,7 @@ class Engine:
         sequence.journal, sequence.began_at = self.journals.open(request), time.perf_counter()
         sequence.sampler = Sampler(request.sampling, sequence.journal.seed, request.constraint)
         sequence.pacer = None if self.drafter is None else Pacer(self.drafter, self._pass_costs)
+        sequence.thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
         decoding.replay(sequence)
 
     def _restore(self, sequence: Sequence) -> None:

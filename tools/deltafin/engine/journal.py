@@ -154,6 +154,7 @@ class Journals:
         biases = sorted((int(token), float(bias)) for token, bias in s.logit_bias.items())
         wants = [request.constraint and request.constraint.key, request.top_logprobs, request.score_prompt]
         wants += [first_scored] if first_scored else []
+        wants += [{"think_tokens": request.thinking_budget.tokens}] if request.thinking_budget else []
         parts = [self._identity, prompt, sorted(request.stop_ids), sampling, s.seed, biases, wants]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 

@@ -9,13 +9,16 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.engine.prompt import Prompt
 from deltafin.errors import InputError
+
+if TYPE_CHECKING:
+    from deltafin.engine.thinking import ThinkingBudget
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Request:
     keep_logits: bool = False  # attach its logits to each new token
     prompt_logits: bool = False  # hand the prompt's logits to the listener, in place of scores
     first_scored: int = 0  # the first position whose logits are used for either; what lies before is only context
+    thinking_budget: "ThinkingBudget | None" = None
 
     def __post_init__(self) -> None:
         for name in ("max_new", "top_logprobs"):

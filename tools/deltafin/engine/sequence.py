@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from deltafin.engine.journal import Journal
     from deltafin.engine.sampling import Sampler
     from deltafin.engine.snapshot import Snapshot
+    from deltafin.engine.thinking import ThinkingMeter
 
 LEAST_SHARED = 16  # a shorter prefix is cheaper to compute again than to wait for or to keep
 
@@ -68,6 +69,7 @@ class Sequence:
     sampler: "Sampler" = field(init=False, repr=False)
     pacer: "Pacer | None" = field(init=False, repr=False)
     most_new: int = field(init=False, repr=False)
+    thinking: "ThinkingMeter | None" = field(default=None, repr=False)
 
     place: Place = Place()  # of its state, or of the saved one that it would continue from
     resident: bool = False  # it has a state, though a pass that it is in holds that meanwhile
@@ -90,6 +92,11 @@ class Sequence:
     def text(self) -> Prompt:
         """The prompt and the reply so far."""
         return self.request.prompt.extended(self.reply) if self.reply else self.request.prompt
+
+    @property
+    def forced(self) -> tuple[int, ...]:
+        """The tokens that come next whatever the logits say."""
+        return self.thinking.forced if self.thinking else ()
 
     @property
     def first_wanted(self) -> int:

@@ -64,6 +64,11 @@ class ReplyParser:
         self._call: _OpenCall | None = None
         self._piece = Piece()
 
+    @property
+    def in_tag(self) -> bool:
+        """Whether an OPEN or CLOSE has come without its SEP yet."""
+        return self._header is not None
+
     def feed(self, ids: Iterable[int]) -> Piece:
         for token_id in ids:
             self._step(token_id)
