@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from deltafin.checkpoint.layout import INT8_GROUP, Format
+from deltafin.checkpoint.layout import GROUP, Format
 from deltafin.kernels import native
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.cpu import CpuBackend
@@ -117,6 +117,6 @@ def random_matrix(stored_as, rows, columns, seed=0, offset=0):
         values = from_bf16(stored)
     else:
         codes = rng.integers(-128, 128, (rows, columns), np.int8)
-        scales = to_bf16(rng.uniform(2e-4, 1e-3, (rows, math.ceil(columns / INT8_GROUP))))
-        stored, values = int8_rows(codes, scales), codes * np.repeat(from_bf16(scales), INT8_GROUP, axis=1)[:, :columns]
+        scales = to_bf16(rng.uniform(2e-4, 1e-3, (rows, math.ceil(columns / GROUP))))
+        stored, values = int8_rows(codes, scales), codes * np.repeat(from_bf16(scales), GROUP, axis=1)[:, :columns]
     return Matrix(stored_as, rows, columns, placed(stored, offset)), torch.from_numpy(values)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.checkpoint.layout import INT8_GROUP, Format
+from deltafin.checkpoint.layout import GROUP, Format
 from deltafin.kernels.backend import Matrix
 from kernel_cases import backend, from_bf16, int8_rows, library, placed, relative_error, to_bf16
 from support import TOOLS
@@ -48,7 +48,7 @@ def test_crc32c_takes_any_contiguous_buffer_and_no_other():
 
 def quantized_by_definition(bits):
     rows, columns = bits.shape
-    groups = np.pad(from_bf16(bits), [(0, 0), (0, -columns % INT8_GROUP)]).reshape(rows, -1, INT8_GROUP)
+    groups = np.pad(from_bf16(bits), [(0, 0), (0, -columns % GROUP)]).reshape(rows, -1, GROUP)
     wanted = np.abs(groups).max(-1) / 127
     scales = to_bf16(wanted)
     scales += from_bf16(scales) < wanted

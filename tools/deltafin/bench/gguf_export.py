@@ -17,7 +17,7 @@ import numpy as np
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
-from deltafin.checkpoint.layout import INT8_GROUP, ExpertMatrix, Format
+from deltafin.checkpoint.layout import GROUP, ExpertMatrix, Format
 from deltafin.checkpoint.weights import StoredTensor, Weights
 from deltafin.console import progress
 
@@ -171,7 +171,7 @@ def _q8_blocks(tensor: StoredTensor) -> np.ndarray:
     raw = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset).reshape(rows, -1)
     scales = raw[:, columns:].copy().view(ml_dtypes.bfloat16).astype(np.float32).astype(np.float16)
     blocks = np.empty((rows, columns // Q8_GROUP), [("scale", "<f2"), ("codes", "u1", Q8_GROUP)])
-    blocks["scale"] = scales.repeat(INT8_GROUP // Q8_GROUP, axis=1)[:, : blocks.shape[1]]
+    blocks["scale"] = scales.repeat(GROUP // Q8_GROUP, axis=1)[:, : blocks.shape[1]]
     blocks["codes"] = raw[:, :columns].reshape(rows, -1, Q8_GROUP)
     return blocks.view(np.uint8)
 

@@ -10,27 +10,38 @@ from enum import Enum
 
 from deltafin.checkpoint.config import MXFP4_GROUP, Indexer, ModelConfig
 
-INT8_GROUP = 64
+GROUP = 64  # columns that share a scale in the integer spines, or an exponent in the packed one
+INT4_VALUES = (-64, -52, -41, -32, -24, -17, -11, -5, 0, 6, 12, 19, 26, 34, 44, 56)
+ESCAPE_BYTES = 2 * GROUP  # of a group that does not pack
 BLOCK_BYTES = 24 << 20
 EMBEDDING_BLOCK_BYTES = 256 << 10  # a token needs one row, but reads a whole block to check it
 
 
 class Format(Enum):
-    """How a row of weights is stored. All are little-endian.
+    """How a row of weights is stored. The top of fused_gemv.c draws each.
 
-    An INT8 row is its signed codes, a zero byte if their number is odd, then one bf16 scale for each
-    INT8_GROUP codes (the last group may be short). MXFP4 keeps its scales apart from its rows.
+    MXFP4 keeps its scales apart from its rows. A block of PACKED rows is followed by the groups that did not pack.
     """
 
     F32 = "F32"
     BF16 = "BF16"
+    PACKED = "PACKED"
     INT8 = "INT8"
+    INT6 = "INT6"
+    INT4 = "INT4"
     MXFP4 = "MXFP4"
 
     def row_bytes(self, columns: int) -> int:
-        if self is Format.INT8:
-            return columns + columns % 2 + 2 * math.ceil(columns / INT8_GROUP)
-        return columns // 2 if self is Format.MXFP4 else columns * (4 if self is Format.F32 else 2)
+        groups = math.ceil(columns / GROUP)
+        return {
+            "F32": 4 * columns,
+            "BF16": 2 * columns,
+            "PACKED": 97 * groups + groups % 2,
+            "INT8": columns + columns % 2 + 2 * groups,
+            "INT6": 50 * groups,
+            "INT4": 34 * groups,
+            "MXFP4": columns // 2,
+        }[self.value]
 
 
 class Role(Enum):
