@@ -109,6 +109,7 @@ class Settings:
     prefetch: bool = _from("K3_PREFETCH", _switch, False)
     spec: bool = _from("K3_SPEC", _switch, True)
     state_gb: float = _from("K3_STATE_GB", parse_gigabytes, 20.0)
+    answers_gb: float = _from("K3_ANSWERS_GB", parse_gigabytes, 2.0)
     trace: bool | None = _from("K3_TRACE", _switch)
     profile: bool = _from("K3_PROFILE", _switch, False)
     server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", _count(0), 0)  # 0: no ceiling
@@ -150,6 +151,10 @@ class Settings:
     @property
     def state_dir(self) -> Path:
         return self.root / "k3-state"
+
+    @property
+    def answers_dir(self) -> Path:
+        return self.root / "k3-answers"
 
     @property
     def tracing(self) -> bool:

@@ -1,0 +1,128 @@
+"""The database of kept answers, without a model."""
+
+import contextlib
+import sqlite3
+import stat
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deltafin.server.errors import ApiError
+from deltafin.server.kept.answer import KeptAnswer, Piece
+from deltafin.server.kept.database import Database
+from deltafin.server.kept.schema import MIGRATIONS
+from deltafin.server.kept.store import Store
+from deltafin.text.reply import ToolCall
+
+
+@contextlib.contextmanager
+def opened(path, cap_bytes=10**9, migrations=MIGRATIONS):
+    with contextlib.closing(Database(path, migrations)) as database:
+        yield Store(database, cap_bytes)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "k3-answers" / "answers.sqlite"
+
+
+def add(store, name, *texts, **fields):
+    store.add(KeptAnswer(name, "model", "f", 7, 1, 3), {"input": [{"content": text} for text in texts], **fields})
+
+
+def refusal(status, work, *arguments):
+    with pytest.raises(ApiError) as caught:
+        work(*arguments)
+    assert caught.value.status == status
+    return str(caught.value)
+
+
+def test_an_answer_opens_again_as_it_was_and_only_for_its_owner(path):
+    pieces = [Piece(5, "think \ud800"), Piece(6, "", "日本\0"), Piece(7, calls=(ToolCall("c", "f", "{}"),))]
+    with opened(path) as store:
+        add(store, "a", "question \udfff", temperature=1)
+        assert store.append("a", 0, pieces[:2], cached_tokens=2) and store.append("a", 2, pieces[2:], cached_tokens=3)
+        modes = {stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()}
+        assert (modes, stat.S_IMODE(path.parent.stat().st_mode)) == ({0o600}, 0o700)
+    with opened(path) as store:
+        so_far = store.get("a")
+        store.end("a", "completed", 1)
+        for answer in (so_far, store.get("a")):
+            assert (answer.reasoning, answer.content, answer.calls) == ("think \ud800", "日本\0", pieces[2].calls)
+            assert (answer.tokens, answer.cached_tokens, answer.seed) == (3, 2, 7)
+        assert store.pieces("a", 1) == pieces[1:]
+        assert (store.fields("a"), store.input("a")) == ({"temperature": 1}, [{"content": "question \udfff"}])
+
+
+def test_tokens_are_added_only_in_order_and_only_while_the_answer_is_open():
+    with opened(None) as store:
+        add(store, "a")
+        assert store.append("a", 0, [Piece(1, content="x")])
+        assert not store.append("a", 0, [Piece(1)]) and not store.append("a", 2, [Piece(1)])
+        store.end("a", "cancelled")
+        store.end("a", "completed")
+        assert not store.append("a", 1, [Piece(2)]) and store.statuses(["a", "b"]) == {"a": "cancelled"}
+        store.reopen("a")
+        assert store.append("a", 1, [Piece(2, content="y")]) and store.get("a").content == "xy"
+        store.end("a", "completed")
+        store.reopen("a")
+        assert store.unfinished() == []
+        store.delete("a")
+        assert not store.append("a", 2, [Piece(3)])
+        refusal(404, store.get, "a\ud800")
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.text("ab", max_size=4), min_size=1, max_size=6), st.randoms())
+def test_shared_history_is_stored_once_and_goes_with_its_last_answer(inputs, random):
+    with opened(None) as store:
+        left = {str(n): texts for n, texts in enumerate(inputs)}
+        for name, texts in left.items():
+            add(store, name, *texts)
+        while left:
+            gone = random.choice(sorted(left))
+            store.delete(gone)
+            del left[gone]
+            assert {name: "".join(item["content"] for item in store.input(name)) for name in left} == left
+            prefixes = {texts[: n + 1] for texts in left.values() for n in range(len(texts))}
+            with store.database.read() as db:
+                assert db.execute("SELECT count(*) FROM items").fetchone()[0] == len(prefixes) + bool(left)
+
+
+def test_at_the_cap_a_new_answer_is_refused_and_deleting_makes_room_and_leaves_no_text(path):
+    with opened(path, cap_bytes=200_000) as store:
+        add(store, "a", "a secret " * 30_000)
+        assert store.append("a", 0, [Piece(1, content="a secret too")])
+        assert "DELETE /v1/responses/ID" in refusal(507, store.require_room)
+        store.delete("a")
+        store.require_room()
+        assert not any(b"a secret" in file.read_bytes() for file in path.parent.iterdir())
+        assert sum(file.stat().st_size for file in path.parent.iterdir()) < 200_000
+
+
+def test_a_full_disk_is_named_and_loses_nothing(path):
+    with opened(path) as store:
+        add(store, "a", "kept")
+        with store.database.read() as db:
+            db.execute("PRAGMA max_page_count = 1")  # SQLite then fails just as on a full disk
+        assert "is full; free some space" in refusal(507, add, store, "b", "x" * 50_000)
+        assert store.newest(5) == ["a"]
+        with store.database.read() as db:
+            db.execute("PRAGMA max_page_count = 100000")
+        add(store, "b", "x" * 50_000)
+        assert (store.newest(5), store.newest(5, after="b")) == (["b", "a"], ["a"])
+
+
+def test_an_older_database_is_migrated_and_a_newer_or_damaged_one_is_left_untouched(path):
+    with opened(path) as store:
+        add(store, "a", "kept")
+    with opened(path, migrations=[*MIGRATIONS, ["CREATE TABLE later (x)"]]) as store:
+        assert store.input("a") == [{"content": "kept"}]
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        assert db.execute("SELECT count(*) FROM later").fetchone() == (0,)
+    for data, words in ((path.read_bytes(), "a newer Deltafin"), (b"not a database" * 99, "is damaged")):
+        path.write_bytes(data)
+        with opened(path) as store:
+            assert words in refusal(500, add, store, "b")
+        assert path.read_bytes() == data

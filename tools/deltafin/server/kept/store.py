@@ -1,0 +1,156 @@
+"""Kept answers in the database. Each change is one transaction that checks the status that it starts from.
+
+So any thread of any server may call these, and a kill between two of them leaves a state that can be continued.
+"""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from deltafin import console
+from deltafin.server.errors import NO_RETRY, ApiError
+from deltafin.server.kept import items
+from deltafin.server.kept.answer import OPEN, KeptAnswer, Piece
+from deltafin.server.kept.database import Database
+from deltafin.server.kept.schema import MIGRATIONS
+from deltafin.settings import GB, Settings
+
+_COLUMNS = [field.name for field in fields(KeptAnswer) if field.name not in ("error", "reasoning", "content", "calls")]
+
+
+class OpenAnswer(NamedTuple):
+    number: int
+    id: str
+    fingerprint: str
+
+
+class Store:
+    def __init__(self, database: Database, cap_bytes: int) -> None:
+        self.database = database
+        self._cap_bytes = cap_bytes
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Store":
+        path = settings.answers_dir / "answers.sqlite" if settings.state_gb else None
+        return cls(Database(path, MIGRATIONS), int(settings.answers_gb * GB))
+
+    def require_room(self) -> None:
+        """An answer that was accepted may grow past the cap."""
+        if (used := self.database.used_bytes()) >= self._cap_bytes:
+            message = (
+                f"Kept answers take {console.size(used)}, and K3_ANSWERS_GB allows {console.size(self._cap_bytes)}; "
+                "raise that, or delete some with DELETE /v1/responses/ID (GET /v1/responses lists them)."
+            )
+            raise ApiError(507, message, "answers_full", headers=NO_RETRY)
+
+    def add(self, answer: KeptAnswer, request: dict[str, Any]) -> None:
+        """`request` is a Responses body whose `input` is the whole conversation, as a list."""
+        with self.database.write() as db:
+            row = {name: getattr(answer, name) for name in _COLUMNS if name != "number"}
+            row["fields"] = items.save(db, [{name: value for name, value in request.items() if name != "input"}])
+            row["input"] = items.save(db, request["input"])
+            db.execute(f"INSERT INTO answers ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
+
+    def get(self, answer_id: str) -> KeptAnswer:
+        """With its text so far."""
+        with self.database.read() as db:
+            row = _row(db, answer_id)
+            text = Piece.load(row["text"]) if row["text"] else Piece.join(self.pieces(answer_id))
+        columns = {name: row[name] for name in _COLUMNS}
+        error = row["error"] and json.loads(row["error"])
+        return KeptAnswer(**columns, error=error, reasoning=text.reasoning, content=text.content, calls=text.calls)
+
+    def fields(self, answer_id: str) -> dict[str, Any]:
+        """Its request without the `input`."""
+        with self.database.read() as db:
+            return items.load(db, _row(db, answer_id)["fields"])[0]
+
+    def input(self, answer_id: str) -> list[dict[str, Any]]:
+        with self.database.read() as db:
+            return items.load(db, _row(db, answer_id)["input"])
+
+    def pieces(self, answer_id: str, start: int = 0) -> list[Piece]:
+        with self.database.read() as db:
+            query = "SELECT piece FROM pieces WHERE answer = ? AND position >= ? ORDER BY position"
+            rows = db.execute(query, (_row(db, answer_id)["number"], start)).fetchall()
+        return [Piece.load(row["piece"]) for row in rows]
+
+    def status(self, answer_id: str) -> str:
+        with self.database.read() as db:
+            return _row(db, answer_id)["status"]
+
+    def statuses(self, answer_ids: Iterable[str]) -> dict[str, str]:
+        """Of those that exist."""
+        with self.database.read() as db:
+            query = "SELECT id, status FROM answers WHERE id IN (SELECT value FROM json_each(?))"
+            return dict(db.execute(query, (json.dumps(list(answer_ids)),)).fetchall())
+
+    def newest(self, limit: int, after: str | None = None) -> list[str]:
+        """Ids, from the one that is older than `after`."""
+        with self.database.read() as db:
+            below = _row(db, after)["number"] if after else float("inf")
+            query = "SELECT id FROM answers WHERE number < ? ORDER BY number DESC LIMIT ?"
+            return [row["id"] for row in db.execute(query, (below, limit))]
+
+    def unfinished(self) -> list[OpenAnswer]:
+        """The oldest first."""
+        with self.database.read() as db:
+            query = "SELECT number, id, fingerprint FROM answers WHERE status IN (?, ?) ORDER BY number"
+            return [OpenAnswer(*row) for row in db.execute(query, OPEN)]
+
+    def append(self, answer_id: str, start: int, pieces: Sequence[Piece], cached_tokens: int = 0) -> bool:
+        """Add the pieces from position `start`, or with none just mark the answer as begun.
+
+        Returns False, and adds nothing, if it is no longer open or has another number of tokens.
+        """
+        with self.database.write(durable=False) as db:  # what a power cut takes comes out the same again
+            row = _find(db, answer_id)
+            if row is None or row["status"] not in OPEN or row["tokens"] != start:
+                return False
+            rows = [(row["number"], position, piece.dump()) for position, piece in enumerate(pieces, start)]
+            db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", rows)
+            tokens = start + sum(piece.token is not None for piece in pieces)
+            cached_tokens = row["cached_tokens"] if start else cached_tokens  # not what a resumed answer finds saved
+            _update(db, row, status="in_progress", tokens=tokens, cached_tokens=cached_tokens)
+        return True
+
+    def end(self, answer_id: str, status: str, reasoning_tokens: int = 0, error: str | None = None) -> None:
+        """An answer that has ended already stays as it is."""
+        with self.database.write() as db:
+            if (row := _row(db, answer_id))["status"] in OPEN:
+                ending = {"status": status, "ended_at": int(time.time()), "error": error and json.dumps(error)}
+                text = Piece.join(self.pieces(answer_id)).dump()
+                _update(db, row, **ending, reasoning_tokens=reasoning_tokens, text=text)
+
+    def reopen(self, answer_id: str) -> None:
+        """Only an answer that was cancelled or has failed has more to come."""
+        with self.database.write() as db:
+            if (row := _row(db, answer_id))["status"] in ("cancelled", "failed"):
+                _update(db, row, status="queued", ended_at=None, error=None, text=None)
+
+    def delete(self, answer_id: str) -> None:
+        with self.database.write() as db:
+            row = _row(db, answer_id)
+            db.execute("DELETE FROM answers WHERE number = ?", (row["number"],))
+            items.drop(db, row["input"])
+            items.drop(db, row["fields"])
+            self.database.scrub()
+
+
+def _find(db: sqlite3.Connection, answer_id: str) -> sqlite3.Row | None:
+    return db.execute("SELECT * FROM answers WHERE id = ?", (answer_id.encode(errors="replace").decode(),)).fetchone()
+
+
+def _row(db: sqlite3.Connection, answer_id: str) -> sqlite3.Row:
+    if (row := _find(db, answer_id)) is None:
+        message = f"There is no kept answer {answer_id!r:.80}; GET /v1/responses lists those that there are."
+        raise ApiError(404, message, "response_not_found")
+    return row
+
+
+def _update(db: sqlite3.Connection, row: sqlite3.Row, **values: Any) -> None:
+    changes = ", ".join(f"{name} = ?" for name in values)
+    db.execute(f"UPDATE answers SET {changes} WHERE number = ?", [*values.values(), row["number"]])
