@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 import torch
 
+import formats
 from deltafin.checkpoint.layout import GROUP, Format
 from deltafin.kernels import native
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
+from formats import from_bf16, to_bf16
 
 FORMATS = [Format.BF16, Format.INT8, Format.MXFP4]
 MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -80,14 +82,6 @@ def normal(*shape, seed=0):
     return torch.from_numpy(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
 
 
-def to_bf16(values):
-    return (np.ascontiguousarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
-
-
-def from_bf16(bits):
-    return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-
-
 def placed(array, offset=0):
     """The array's bytes, `offset` past an aligned address."""
     data = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
@@ -112,7 +106,10 @@ def random_matrix(stored_as, rows, columns, seed=0, offset=0):
     if stored_as is Format.MXFP4:
         packed = rng.integers(0, 256, (rows, columns // 2), np.uint8)
         return mxfp4_matrix(packed, rng.integers(119, 123, (rows, columns // 32), np.uint8), offset)
-    if stored_as is Format.BF16:
+    if stored_as in formats.GROUP_BYTES:
+        stored = formats.random_block(stored_as, rows, columns, rng)
+        values = formats.decode(stored_as, stored, rows, columns)
+    elif stored_as is Format.BF16:
         stored = to_bf16(rng.normal(0, 0.05, (rows, columns)))
         values = from_bf16(stored)
     else:
