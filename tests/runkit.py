@@ -56,14 +56,14 @@ def wait_until(condition):
 
 
 class Terminal:
-    """kimi_run.py on a pseudo-terminal."""
+    """A script on a pseudo-terminal."""
 
-    def __init__(self, *words):
+    def __init__(self, script, *words):
         self._keyboard, screen = pty.openpty()
         termios.tcsetwinsize(screen, (40, 200))
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
-        self.process = subprocess.Popen(support.script_command("kimi_run.py", *words), env=environment, **streams)
+        self.process = subprocess.Popen(support.script_command(script, *words), env=environment, **streams)
         os.close(screen)
         self._unread = b""
 

@@ -12,7 +12,7 @@ CLOSING_LINE = r"\[\d+ new token.*\]"
 def test_the_answer_goes_to_stdout_and_the_reasoning_does_not():
     result = json_here("--demo", "--chat", "--prompt", SATURN)
     assert re.search("Titan.*Rhea.*Iapetus", result["text"]) and result["finish_reason"] == "stop"
-    run = support.run_script("kimi_run.py", "--demo", "--chat", "--prompt-file", "-", stdin=f"\ufeff{SATURN}\r\n\r\n")
+    run = support.run_script("chat.py", "--demo", stdin=f"\ufeff{SATURN}\r\n\r\n")
     assert (run.returncode, run.stdout) == (0, result["text"] + "\n")
     assert result["reasoning"] and f"Thinking: {result['reasoning']}" in run.stderr
     assert "toy" in run.stderr
@@ -36,6 +36,7 @@ def test_a_follow_up_prefills_only_what_is_new_with_or_without_the_reasoning(tmp
 
 def test_a_conversation_keeps_its_state_and_can_be_saved_reset_and_loaded(tmp_path, root):
     saved, notes = tmp_path / "my chat.json", tmp_path / "notes.txt"
+    export = tmp_path / "chat.md"
     notes.write_text("mine")
 
     def contents():
@@ -43,9 +44,11 @@ def test_a_conversation_keeps_its_state_and_can_be_saved_reset_and_loaded(tmp_pa
         terminal.expect("Saved")
         return [message["content"] for message in json.loads(saved.read_text())]
 
-    with Terminal("--demo", "--chat", "--max-new", 60) as terminal:
+    with Terminal("chat.py", "--demo", "--max-new", 60) as terminal:
         terminal.type("Hello!\r")
         first = terminal.expect(CLOSING_LINE)
+        terminal.type(f"/save {export}\r")
+        terminal.expect("Saved 2")
         terminal.type("\x1b[200~two\r\nlines\x1b[201~\x1b\rtyped\r")
         reused = int(re.search(r"\((\d+) reused", terminal.expect(CLOSING_LINE))[1])
         assert reused > int(re.search(r"(\d+) prompt tokens", first)[1])
@@ -58,10 +61,24 @@ def test_a_conversation_keeps_its_state_and_can_be_saved_reset_and_loaded(tmp_pa
             (f"/load {notes}\r", "is not JSON"),
             ("/sve\r", "not a command"),
             ("\x1b[A\r", "/sve is not a command"),
+            ("/set-effort low\x1b\rplease\r", "/set-effort is not a command"),
+            ("/help\r", "/effort"),
+            ("/effort\r", "The effort is max"),
+            ("/effort lots\r", "not an effort"),
+            (f"/save {export}\r", "Saved 4"),
+            (f"/load {export}\r", "only for reading"),
         ]:
             terminal.type(keys)
             terminal.expect(answer)
         assert (contents(), notes.read_text()) == (turns, "mine")
+
+        assert re.fullmatch(
+            r"## You\n\nHello!\n\n## Assistant\n\n> .*\ntwo\nlines\ntyped\n.*", export.read_text(), re.S
+        )
+        export.write_text(edited := export.read_text() + "My own remark.")
+        terminal.type(f"/save {export}\r")
+        terminal.expect("holds other text")
+        assert export.read_text() == edited
 
         terminal.type("/reset\r")
         terminal.expect("new conversation")
@@ -69,14 +86,20 @@ def test_a_conversation_keeps_its_state_and_can_be_saved_reset_and_loaded(tmp_pa
         terminal.type(f"/load '{root}/k3-meta/chat/last.json'\r")
         terminal.expect("Loaded 4")
         assert contents() == turns
-        terminal.type("\x04")
+        terminal.type("/effort none\r")
+        terminal.expect("now none.*prefills the whole")
+        terminal.type("Hello!\r")
+        assert "Thinking:" in first and "Thinking:" not in terminal.expect(CLOSING_LINE)
+        terminal.type("exit\r")
         assert terminal.wait() == 0
 
 
 def test_ctrl_c_stops_the_reply_and_not_the_session(tmp_path):
     messages = [{"role": "user", "content": "A long question. " * 1000}]
     (tmp_path / "chat.json").write_text(json.dumps(messages))
-    with Terminal("--model", support.MINI, "--messages", tmp_path / "chat.json", "--max-new", 2) as terminal:
+    with Terminal(
+        "kimi_run.py", "--model", support.MINI, "--messages", tmp_path / "chat.json", "--max-new", 2
+    ) as terminal:
         terminal.expect("Prefill")
         terminal.interrupt()
         terminal.expect(r"\[0 new tokens.*interrupted\]")

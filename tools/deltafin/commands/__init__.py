@@ -22,7 +22,8 @@ LEAST_PYTHON = (3, 11)
 VERBS = {
     "doctor": "check this machine and forecast its speed",
     "setup": "install Kimi K3",
-    "run": "generate text, or chat",
+    "run": "continue a text, or answer one message",
+    "chat": "talk with the model on a terminal",
     "batch": "answer a file of prompts, sharing every pass",
     "serve": "serve the OpenAI API",
     "fetch": "finish a streaming install",
@@ -31,7 +32,7 @@ VERBS = {
     "perplexity": "score a text, or compare two set-ups",
     "trace": "report on the router's choices",
 }
-ENGINE_VERBS = ("run", "batch", "serve", "bench", "perplexity")
+ENGINE_VERBS = ("run", "chat", "batch", "serve", "bench", "perplexity")
 _REMEDIES = {
     errno.ENOSPC: "free some space and run this again",
     errno.EDQUOT: "free some space and run this again",
@@ -95,7 +96,7 @@ def main(verb: str | None = None) -> NoReturn:
 
 def _run_named(words: list[str]) -> int:
     listing = "\n".join(f"  {verb:<12}{summary}" for verb, summary in VERBS.items())
-    parser = _Parser("deltafin", deltafin.__doc__, f"commands:\n{listing}\n\nTry `deltafin run --demo` first.")
+    parser = _Parser("deltafin", deltafin.__doc__, f"commands:\n{listing}\n\nTry `deltafin chat --demo` first.")
     parser.add_argument("--version", action="version", version=f"deltafin {deltafin.__version__}")
     parser.add_argument("command", choices=list(VERBS), metavar="COMMAND", help="one of those below; each has --help")
     verb = parser.parse_args(words[:1] or ["--help"]).command

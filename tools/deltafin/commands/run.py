@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     options = read_options(arguments, DEFAULT_PROMPT)
     if options.interactive:
-        from deltafin.commands.chat import converse
+        from deltafin.commands.terminal import converse
 
         return converse(options, arguments, settings)
 

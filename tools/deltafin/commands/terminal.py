@@ -1,0 +1,248 @@
+"""A conversation on a terminal. The engine keeps its state, so each turn prefills only what is new."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings
+
+from deltafin import console
+from deltafin.commands.answer import follow
+from deltafin.commands.display import Display, harmless
+from deltafin.commands.interrupts import Interrupts
+from deltafin.commands.run_options import RunOptions
+from deltafin.engine.engine import Engine
+from deltafin.engine.generation import Deltas
+from deltafin.engine.reply import Reply
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write, keep_newest_lines
+from deltafin.install.source import open_weights
+from deltafin.settings import Settings, parse_path
+from deltafin.text.chat import EFFORTS
+from deltafin.text.conversation import Messages, is_saved_conversation, read_messages, write_messages
+from deltafin.text.markdown import as_markdown
+from deltafin.text.tokenizer import Tokenizer
+
+HISTORY_BYTES = 1_000_000
+HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D leaves.
+  /effort [E]  show or set how hard the model thinks: none, low, high or max
+  /save FILE   write the conversation: as Markdown if the name ends in .md, otherwise as JSON
+  /load FILE   replace the conversation with one that was saved as JSON
+  /reset       start again, keeping the system prompt
+  /retry       ask for the last reply again; one that was stopped carries on
+  /help        show this list
+  /exit        leave; so does a bare `exit`"""
+_COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts is text
+_MARKDOWN_SUFFIXES = (".md", ".markdown")
+
+
+def converse(options: RunOptions, arguments: argparse.Namespace, settings: Settings) -> int:
+    with contextlib.ExitStack() as until_loaded:
+        weights = open_weights(settings, arguments.model, arguments.demo)
+        until_loaded.callback(weights.close)
+        tokenizer = Tokenizer.load(weights.folder)
+        if options.messages:
+            options.render(tokenizer, options.messages, arguments.messages)
+        until_loaded.pop_all()
+    with Engine(weights, settings, arguments.trust_remote_code) as engine:
+        folder = _private_folder(settings)
+        conversation = Conversation(engine, tokenizer, options, folder and folder / "last.json")
+        session: PromptSession[str] = PromptSession(
+            "> ", history=_history(folder), key_bindings=_keys(), multiline=True, prompt_continuation="  "
+        )
+        # Unwinding takes the terminal out of raw mode and lets the engine finish saving its state.
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        console.say(HELP)
+        with contextlib.suppress(EOFError):
+            line = "/retry" if conversation.asked else ""
+            while True:
+                with contextlib.suppress(KeyboardInterrupt):
+                    conversation.obey(line)
+                line = _read(session)
+        if conversation.kept:
+            console.say(f"To go on later, use --messages {shlex.quote(str(conversation.copy))}")
+    return 0
+
+
+class Conversation:
+    """The messages so far, and what each typed line does to them. EOFError ends the session."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, options: RunOptions, copy: Path | None) -> None:
+        self.copy = copy  # rewritten after each reply, so that leaving without /save loses nothing
+        self.kept = False
+        self._engine, self._tokenizer, self._options = engine, tokenizer, options
+        self._exported: dict[Path, bytes] = {}  # the Markdown files that this session wrote
+        self._start(options.messages or [])
+
+    def obey(self, line: str) -> None:
+        try:
+            if command := _COMMAND.fullmatch(line.rstrip()):
+                self._command(command[1].lower(), command[2] or "")
+            elif line.rstrip().lower() in ("exit", "quit", "exit()", "quit()"):
+                raise EOFError
+            elif line.strip():
+                self._ask([*self.messages, {"role": "user", "content": line}])
+        except DeltafinError as error:
+            console.say(f"error: {harmless(str(error))}")
+
+    def _command(self, name: str, argument: str) -> None:
+        if name == "save":
+            self._save(_path(name, argument))
+        elif name == "load":
+            self._load(_path(name, argument))
+        elif name == "effort":
+            self._effort(argument.lower())
+        elif name in ("reset", "clear", "new"):
+            self._start(list(itertools.takewhile(lambda m: m["role"] in ("system", "developer"), self.messages)))
+            console.say("Started a new conversation.")
+        elif name == "retry":
+            if not self.asked:
+                raise DeltafinError("There is no reply to ask for again; type a message.")
+            self._ask(self.asked)
+        elif name in ("help", "?", ""):
+            console.say(HELP)
+        elif name in ("exit", "quit", "bye"):
+            raise EOFError
+        else:
+            raise DeltafinError(f"/{name} is not a command; see /help, or start with a space to send it as text.")
+
+    def _effort(self, effort: str) -> None:
+        before = self._options.effort or "max"
+        if not effort:
+            return console.say(f"The effort is {before}; /effort none, low, high or max changes it.")
+        if effort not in EFFORTS:
+            raise DeltafinError(f"{effort!r:.40} is not an effort; write /effort none, low, high or max.")
+        self._options = dataclasses.replace(self._options, effort=effort)
+        same_prompt = EFFORTS[effort] == EFFORTS[before] and (effort == "none") == (before == "none")
+        cost = " It stands at the start of the prompt, so the next turn prefills the whole conversation."
+        console.say(f"The effort is now {effort}.{cost if self.messages and not same_prompt else ''}")
+
+    def _start(self, messages: Messages) -> None:
+        self.messages = messages
+        self.asked = messages if messages and messages[-1]["role"] in ("user", "tool") else None  # what /retry sends
+
+    def _ask(self, messages: Messages) -> None:
+        prompt = self._options.render(self._tokenizer, messages)
+        request = self._options.chat_request(self._tokenizer, prompt)
+        self._engine.check(request)
+        self.asked, display = messages, Display()
+        with Interrupts(impatient=False) as interrupts:
+            reply = Reply(self._tokenizer, prompt.thinking)
+            deltas = Deltas(self._engine, request, reply, interrupts.cancel, display.progress)
+            failure = follow(deltas, display)
+            if reply.ids:
+                self.messages = [*messages, reply.message()]
+                self._keep_copy()
+            console.say(display.closing_line(deltas))
+        if interrupts.received == signal.SIGTERM:
+            sys.exit(interrupts.exit_status)
+        if failure:
+            raise failure
+        if reply.finish_reason is None:
+            console.say("/retry carries on from here.")
+
+    def _save(self, path: Path) -> None:
+        if path.suffix.lower() in _MARKDOWN_SUFFIXES:
+            self._export(path)
+        elif os.path.exists(path) and not _may_replace(path):
+            raise DeltafinError(f"{path} exists and is not a saved conversation; choose another name.")
+        else:
+            write_messages(path, self.messages)
+        console.say(f"Saved {len(self.messages)} messages to {path}.")
+
+    def _export(self, path: Path) -> None:
+        """Any Markdown file could be somebody's notes, so only an earlier export, unedited, is replaced."""
+        data, target = as_markdown(self.messages).encode(errors="replace"), Path(os.path.realpath(path))
+        try:
+            if target.exists():
+                old = target.read_bytes() if target.is_file() else None
+                if old is None or not (data.startswith(old) or old == self._exported.get(target)):
+                    raise DeltafinError(f"{path} exists and holds other text; choose another name.")
+            with atomic_write(target, private=True) as file:
+                file.write(data)
+        except OSError as error:
+            raise DeltafinError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
+        self._exported[target] = data
+
+    def _load(self, path: Path) -> None:
+        if path.suffix.lower() in _MARKDOWN_SUFFIXES and not _may_replace(path):
+            raise DeltafinError(f"{path} is not a conversation saved as JSON; Markdown is only for reading.")
+        if messages := read_messages(path):
+            self._options.render(self._tokenizer, messages, str(path))
+        self._start(messages)
+        console.say(f"Loaded {len(messages)} messages.{' /retry answers the last one.' if self.asked else ''}")
+
+    def _keep_copy(self) -> None:
+        if self.copy:
+            try:
+                write_messages(self.copy, self.messages)
+                self.kept = True
+            except DeltafinError:
+                self.kept = False
+                console.warn(f"cannot write {self.copy}; use /save FILE to keep this conversation.")
+
+
+def _read(session: PromptSession[str]) -> str:
+    try:
+        return session.prompt()
+    except KeyboardInterrupt:
+        console.say("Ctrl-D or /exit leaves.")
+        return ""
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+    keys.add("enter")(lambda event: event.current_buffer.validate_and_handle())
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return keys
+
+
+def _path(command: str, argument: str) -> Path:
+    """As typed, quoted, or escaped as a terminal does for a file that is dragged in."""
+    if not argument:
+        raise DeltafinError(f"/{command} needs a file; write /{command} chat.json.")
+    with contextlib.suppress(ValueError):
+        if len(words := shlex.split(argument)) == 1:
+            return parse_path(words[0])
+    return parse_path(argument)
+
+
+def _may_replace(path: Path) -> bool:
+    try:
+        return path.is_file() and (path.stat().st_size == 0 or is_saved_conversation(path))
+    except DeltafinError:
+        return False
+
+
+def _private_folder(settings: Settings) -> Path | None:
+    """Where typed lines and the last conversation are kept. Whoever turns saved state off wants no text on disk."""
+    if not settings.state_gb:
+        return None
+    folder = settings.meta_dir / "chat"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(folder / "history", os.O_WRONLY | os.O_CREAT, 0o600))
+        keep_newest_lines(folder / "history", HISTORY_BYTES)
+    except OSError as error:
+        console.warn(f"cannot write in {folder} ({error.strerror}), so only /save keeps this conversation.")
+        return None
+    return folder
+
+
+def _history(folder: Path | None) -> History:
+    return _ForgivingHistory(folder / "history") if folder else InMemoryHistory()
+
+
+class _ForgivingHistory(FileHistory):
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError, UnicodeError):  # a full disk must not swallow the message
+            super().store_string(string)
