@@ -56,3 +56,15 @@ def test_a_journal_that_is_deleted_in_mid_reply_comes_back_whole(root):
         start.append(next(generation))
     with open_engine() as engine:
         assert list(engine.generate(request))[:3] == start
+
+
+def test_a_reply_that_its_caller_keeps_goes_on_from_those_tokens_and_has_no_journal(root):
+    sampling = Sampling(1.0, seed=3, frequency_penalty=1.0)
+    with open_engine() as engine:
+        whole = [token.id for token in engine.generate(Request(prompt(), 12, sampling))]
+        first = interrupt(engine, Request(prompt(), 12, sampling, kept_reply=()), lambda now: now.new_tokens >= 5)
+        assert not list(root.glob("k3-state/*.reply"))
+        rest = engine.generate(Request(prompt(), 12, sampling, kept_reply=[token.id for token in first]))
+        assert [token.id for token in rest] == whole
+        other = [token.id for token in engine.generate(Request(prompt(), 4, kept_reply=[1, 2]))]
+        assert other == [1, 2, *cold_run("builtin", (*prompt(), 1, 2), 2)[0]]

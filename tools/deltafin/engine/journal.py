@@ -91,6 +91,13 @@ class Journal:
             self._checksum = checksum
 
 
+class _Unwritten(Journal):
+    """For a reply whose caller keeps the tokens."""
+
+    def _record(self, record: dict[str, Any]) -> None:
+        pass
+
+
 class Journals:
     """`identity` stands for the weights, the spine, the layer class and the device.
 
@@ -106,12 +113,16 @@ class Journals:
 
     def open(self, request: Request) -> Journal:
         """The oldest unfinished reply to this request that nobody holds, or a new one."""
+        seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
+        if request.kept_reply is not None:
+            unwritten = _Unwritten("", seed, self._folder)
+            unwritten.tokens = [Token(token_id) for token_id in request.kept_reply]
+            return unwritten
         key = self._key(request, request.prompt.key(), request.first_scored)
         names = {*self._memory, *self._folder.names()}
         journals = (self._memory.pop(n, None) or self._load(n) for n in sorted(names - self._held) if n.startswith(key))
         journal = next(filter(None, journals), None)
         if journal is None:
-            seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
             journal = Journal(f"{key}-{time.time_ns():016x}{secrets.token_hex(4)}{JOURNAL_SUFFIX}", seed, self._folder)
             self._migrate(request, journal, names)
         self._held.add(journal.name)
@@ -134,7 +145,7 @@ class Journals:
                 self.close(answer)
 
     def _release(self, answer: abc.Sequence[Sequence], delivered: bool) -> None:
-        for sequence in (sequence for sequence in answer if sequence.began_at is not None):
+        for sequence in (s for s in answer if s.began_at is not None and s.request.kept_reply is None):
             journal = sequence.journal
             if not _is_worth_keeping(sequence, delivered):
                 self._delete(journal.name)

@@ -65,6 +65,7 @@ class Request:
     prompt_logits: bool = False  # hand the prompt's logits to the listener, in place of scores
     first_scored: int = 0  # the first position whose logits are used for either; what lies before is only context
     thinking_budget: "ThinkingBudget | None" = None
+    kept_reply: Sequence[int] | None = None  # its tokens so far, if the caller keeps them in place of a journal
 
     def __post_init__(self) -> None:
         for name in ("max_new", "top_logprobs"):
