@@ -5,6 +5,8 @@ import functools
 from hypothesis import strategies as st
 
 import support
+from deltafin.server.dialects.chat_request import read_chat
+from deltafin.text.chat import render_chat
 from deltafin.text.reply import ReplyParser
 from deltafin.text.tokenizer import Tokenizer
 
@@ -20,6 +22,11 @@ JSON_VALUES = st.recursive(
 @functools.cache
 def mini_tokenizer():
     return Tokenizer.load(support.MINI)
+
+
+def render_request(tokenizer, request, add_generation_prompt=True):
+    """The prompt for a chat completion's body."""
+    return render_chat(tokenizer, read_chat(request), add_generation_prompt)
 
 
 def parse(tokenizer, ids, thinking=True, chunk=1):

@@ -16,8 +16,8 @@ from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings
-from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
+from textkit import render_request
 
 SATURN = "What are the three largest moons of Saturn?"
 MOONS = "The three largest moons of Saturn are Titan, Rhea and Iapetus."
@@ -51,7 +51,7 @@ class Toy:
         return self.run(self.tokenizer.encode(text, special=True), None).content
 
     def chat(self, *messages, **fields):
-        prompt = render_chat(self.tokenizer, {"messages": list(messages), **fields})
+        prompt = render_request(self.tokenizer, {"messages": list(messages), **fields})
         return self.run(prompt.ids, prompt.thinking)
 
 

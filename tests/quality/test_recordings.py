@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 import serving
 from deltafin.errors import DeltafinError
 from deltafin.quality.recording import align
-from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
 from support import MINI, assert_refused, run_script
+from textkit import render_request
 
 TOKENIZER = Tokenizer.load(MINI)
 QUESTION = {"messages": [{"role": "user", "content": "Name a moon."}]}
 MESSAGE = {"role": "assistant", "reasoning_content": "Think of 土星.", "content": "Titan é."}
-PROMPT_IDS = render_chat(TOKENIZER, QUESTION).ids
-TURN_IDS = render_chat(TOKENIZER, {"messages": [*QUESTION["messages"], MESSAGE]}, add_generation_prompt=False).ids
+PROMPT_IDS = render_request(TOKENIZER, QUESTION).ids
+TURN_IDS = render_request(TOKENIZER, {"messages": [*QUESTION["messages"], MESSAGE]}, add_generation_prompt=False).ids
 THOUGHT, SAID = (TOKENIZER.encode(MESSAGE[key], special=False) for key in ("reasoning_content", "content"))
 
 

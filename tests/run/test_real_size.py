@@ -9,10 +9,10 @@ import support
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.settings import GIB
-from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
 from realkit import write_sparse_k3
 from serving import user
+from textkit import render_request
 
 pytestmark = [pytest.mark.slow, support.needs_real, support.needs_moonshot]
 SMALL_MACHINE = {"K3_RAM_GB": 8, "K3_SPINE": "bf16", "K3_MODELING": "moonshot"}
@@ -32,7 +32,7 @@ def test_a_chat_runs_at_k3s_real_size_in_8_gb(model):
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout)
     request = {"messages": user("Hello!"), "thinking": {"type": "disabled"}}
-    assert result["prompt_ids"] == render_chat(Tokenizer.load(model), request).ids
+    assert result["prompt_ids"] == render_request(Tokenizer.load(model), request).ids
     assert (result["ids"], result["text"]) == ([0, 0], "!!")  # every logit is zero, and the first token wins
     assert (result["setup"]["modeling"], result["setup"]["spine"]) == ("moonshot", "bf16")
     assert result["setup"]["kernel"] != "scalar" and result["stats"]["passes"] == 2

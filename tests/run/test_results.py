@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import support
-from deltafin.text.chat import render_chat
 from runkit import golden_input, json_here, linked_mini, run_here
-from textkit import mini_tokenizer
+from textkit import mini_tokenizer, render_request
 
 MINI = ("--model", support.MINI)
 
@@ -63,7 +62,7 @@ def test_markup_is_control_in_a_raw_prompt_and_text_in_a_chat():
     assert json_here(*MINI, "--prompt", typed, "--max-new", 1)["prompt_ids"][-1] == mini_tokenizer().sep
     words = ("--prompt", typed, "--system", "S", "--reasoning-effort", "Medium", "--max-new", 1)
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": typed}]
-    expected = render_chat(mini_tokenizer(), {"messages": messages, "reasoning_effort": "high"})
+    expected = render_request(mini_tokenizer(), {"messages": messages, "reasoning_effort": "high"})
     assert json_here(*MINI, *words)["prompt_ids"] == expected.ids
 
 
@@ -72,7 +71,7 @@ def test_a_prompt_joins_the_messages_of_a_file_and_system_replaces_its_own(tmp_p
     (tmp_path / "chat.json").write_text(json.dumps([{"role": "system", "content": "old"}, *turns]), "utf-16")
     result = json_here(*MINI, "--messages", tmp_path / "chat.json", "--system", "new", "--prompt", "c", "--max-new", 0)
     messages = [{"role": "system", "content": "new"}, *turns, {"role": "user", "content": "c"}]
-    assert result["prompt_ids"] == render_chat(mini_tokenizer(), {"messages": messages}).ids
+    assert result["prompt_ids"] == render_request(mini_tokenizer(), {"messages": messages}).ids
 
 
 def test_a_seed_repeats_a_sample_and_an_unseeded_run_prints_its_own():

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 import support
 from deltafin.errors import InputError
-from deltafin.server.body import Fields
-from deltafin.server.rules import read_rules
-from deltafin.text.chat import render_chat
+from deltafin.server.dialects.chat_request import read_chat
 from deltafin.text.grammar import MAX_REFERENCE_DEPTH
 from deltafin.text.reply import ReplyParser
 from deltafin.text.rules import Constraints
 from deltafin.text.tokenizer import Tokenizer
+from textkit import render_request
 
 PLACE = {
     "type": "object",
@@ -75,7 +74,7 @@ def constraints(folder=support.MINI):
 
 
 def constraint_for(thinking=False, folder=support.MINI, **request):
-    return constraints(folder).for_reply(read_rules(Fields(request)), thinking)
+    return constraints(folder).for_reply(read_chat({"messages": [{"role": "user"}], **request}).rules(), thinking)
 
 
 def walk(seed, thinking, **request):
@@ -199,9 +198,9 @@ CALLS = [
 def test_a_good_reply_is_allowed_in_the_ids_that_the_next_prompt_has(folder, demands, message):
     tokenizer, question = constraints(folder).tokenizer, [{"role": "user", "content": "Go."}]
     turn = {"role": "assistant", "reasoning_content": "Not JSON: {{ \n\n 東", **message}
-    prompt = render_chat(tokenizer, {"messages": question}).ids
+    prompt = render_request(tokenizer, {"messages": question}).ids
     constraint = constraint_for(True, folder, **demands)
-    for token_id in render_chat(tokenizer, {"messages": [*question, turn]}, False).ids[len(prompt) :]:
+    for token_id in render_request(tokenizer, {"messages": [*question, turn]}, False).ids[len(prompt) :]:
         assert constraint.allowed()[token_id], tokenizer.token_bytes(token_id)
         constraint.advance(token_id)
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin.server.body import MAX_DEPTH
+from deltafin.server.dialects.dialect import MAX_SCHEMA_BYTES
 from deltafin.server.guards import MAX_BODY_BYTES
-from deltafin.server.rules import MAX_SCHEMA_BYTES
 from serving import CHAT, COMPLETIONS, NO_THINKING, assert_error, user
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"a": {}}}}}

@@ -53,7 +53,7 @@ def test_a_huge_limit_runs_and_a_stop_token_ends_the_reply(mini):
 def test_max_completion_tokens_comes_before_max_tokens(mini):
     reply = mini.ask(CHAT, messages=user("Hi"), max_tokens=9, max_completion_tokens=2, logit_bias=NO_STOP)
     assert reply["usage"]["completion_tokens"] == 2
-    assert set(reply["choices"][0]["message"]) == {"role", "content", "reasoning_content"}
+    assert set(reply["choices"][0]["message"]) == {"role", "content", "reasoning_content", "refusal"}
 
 
 @pytest.mark.parametrize("stream", [False, True])

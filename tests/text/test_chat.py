@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin.errors import InputError
-from deltafin.text.chat import render_chat, with_k3_effort
 from deltafin.text.markup import split_arguments
-from textkit import JSON_VALUES, TRICKY_TEXT, mini_tokenizer
+from textkit import JSON_VALUES, TRICKY_TEXT, mini_tokenizer, render_request
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Hi"}
@@ -18,7 +17,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 def render(*messages, generation_prompt=True, **fields):
-    return render_chat(mini_tokenizer(), {"messages": list(messages), **fields}, generation_prompt)
+    return render_request(mini_tokenizer(), {"messages": list(messages), **fields}, generation_prompt)
 
 
 def calling(arguments):
@@ -44,7 +43,7 @@ def whole_request(text):
 @given(TRICKY_TEXT)
 def test_typed_markup_stays_text_in_every_field(text):
     def control_ids(request):
-        return [i for i in render_chat(mini_tokenizer(), request).ids if i >= mini_tokenizer().first_special]
+        return [i for i in render_request(mini_tokenizer(), request).ids if i >= mini_tokenizer().first_special]
 
     assert control_ids(whole_request(text)) == control_ids(whole_request("plain"))
 
@@ -92,7 +91,7 @@ def test_the_next_turn_shares_the_last_branch_point(reasoning):
     ],
 )
 def test_openai_efforts_are_mapped(asked, meant):
-    assert render(USER, **with_k3_effort(asked)) == render(USER, **meant)
+    assert render(USER, **asked) == render(USER, **meant)
 
 
 def test_arguments_in_a_string_are_kept_as_written():
@@ -123,7 +122,7 @@ def test_arguments_as_an_object_and_as_its_json_give_one_prompt(arguments):
     [
         ({"messages": []}, "messages"),
         ({"messages": "Hi"}, "messages"),
-        ({"messages": [USER, "Hi"]}, "messages[1]"),
+        ({"messages": [USER, "Hi"]}, "messages"),
         ({"messages": [USER | {"content": 5}]}, "messages[0].content"),
         ({"messages": [USER | {"name": 5}]}, "messages[0].name"),
         ({"messages": [USER | {"content": [{"type": "image_url", "text": "x"}]}]}, "messages[0].content[0]"),
@@ -133,14 +132,14 @@ def test_arguments_as_an_object_and_as_its_json_give_one_prompt(arguments):
         ({"thinking": False}, "thinking"),
         ({"thinking": {"type": "off"}}, "thinking.type"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
-        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
     ],
 )
 def test_a_wrong_field_is_named(fields, field):
     with pytest.raises(InputError) as refusal:
-        render_chat(mini_tokenizer(), {"messages": [USER]} | fields)
+        render_request(mini_tokenizer(), {"messages": [USER]} | fields)
     assert refusal.value.field == field
-    assert str(refusal.value).startswith(field)
+    assert str(refusal.value).startswith(f"`{field}`")
 
 
 def places(node):
@@ -158,7 +157,7 @@ def test_any_value_anywhere_is_rendered_or_refused_by_name(data, value):
     node[key] = value
     before = copy.deepcopy(request)
     try:
-        assert render_chat(mini_tokenizer(), with_k3_effort(request)).ids[-1] == mini_tokenizer().sep
+        assert render_request(mini_tokenizer(), request).ids[-1] == mini_tokenizer().sep
     except InputError as error:
         assert error.field.startswith(tuple(request))
     assert request == before

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.errors import DeltafinError
-from deltafin.text.conversation import is_saved_conversation, read_messages, write_messages
 from deltafin.text.files import read_text
+from deltafin.text.message_files import is_saved_conversation, read_messages, write_messages
 
 TEXT = "  Café 東京 🌧\n\n\tsecond line "
 MESSAGES = [{"role": "user", "content": TEXT}]

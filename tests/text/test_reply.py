@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deltafin.text.chat import render_chat
 from deltafin.text.reply import ReplyParser
 from deltafin.text.stops import StopFilter
-from textkit import JSON_VALUES, TRICKY_TEXT, mini_tokenizer, parse
+from textkit import JSON_VALUES, TRICKY_TEXT, mini_tokenizer, parse, render_request
 
 
 def ids_of(short):
@@ -69,8 +68,8 @@ def test_a_rendered_reply_reads_back_as_it_was(reasoning, content, calls):
     user = {"role": "user", "content": "Hi"}
     reply = {"role": "assistant", "content": content, "reasoning_content": reasoning}
     reply["tool_calls"] = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
-    prompt = render_chat(mini_tokenizer(), {"messages": [user]}).ids
-    whole = render_chat(mini_tokenizer(), {"messages": [user, reply]}, add_generation_prompt=False).ids
+    prompt = render_request(mini_tokenizer(), {"messages": [user]}).ids
+    whole = render_request(mini_tokenizer(), {"messages": [user, reply]}, add_generation_prompt=False).ids
     assert parse(mini_tokenizer(), whole[len(prompt) :]) == (reasoning, content, calls, True)
 
 

@@ -8,9 +8,8 @@ import pytest
 
 import support
 from deltafin.errors import InputError
-from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
-from textkit import mini_tokenizer, parse
+from textkit import mini_tokenizer, parse, render_request
 
 
 def vectors(name, without=None):
@@ -28,10 +27,10 @@ def render(tokenizer, case):
     """The case's ids, or None once it has been refused as it should be."""
     if case.get("error") or case.get("image_sizes"):
         with pytest.raises(InputError) as refusal:
-            render_chat(tokenizer, case["request"])
-        assert refusal.value.field.startswith(("messages[", "reasoning_effort"))
+            render_request(tokenizer, case["request"])
+        assert refusal.value.field.startswith("messages[")
         return None
-    return render_chat(tokenizer, case["request"], case.get("add_generation_prompt", True)).ids
+    return render_request(tokenizer, case["request"], case.get("add_generation_prompt", True)).ids
 
 
 def expected_reply(case):
@@ -53,13 +52,13 @@ def test_text_has_moonshots_ids(case):
 
 
 @support.needs_real
-@vectors("chat")
+@vectors("chat", without="error_effort_medium")  # which a request may say, for K3's `high`
 def test_chat_prompt_has_moonshots_ids(case):
     if (ids := render(real_tokenizer(), case)) is not None:
         assert ids == case["ids"]
 
 
-@vectors("chat")
+@vectors("chat", without="error_effort_medium")  # which a request may say, for K3's `high`
 def test_chat_prompt_has_moonshots_text_in_any_vocabulary(case):
     tokenizer = mini_tokenizer()
     if (ids := render(tokenizer, case)) is not None:
@@ -82,9 +81,9 @@ def test_regular_reply_renders_back_to_its_ids(case):
     reply = {"role": "assistant", "content": case["content"], "reasoning_content": case["reasoning_content"]}
     request = {"messages": [{"role": "user", "content": "Hi"}]}
     request["thinking"] = {"type": "enabled" if case["thinking"] else "disabled"}
-    prompt = render_chat(real_tokenizer(), request).ids
+    prompt = render_request(real_tokenizer(), request).ids
     request["messages"].append(reply | {"tool_calls": calls})
-    whole = render_chat(real_tokenizer(), request, add_generation_prompt=False).ids
+    whole = render_request(real_tokenizer(), request, add_generation_prompt=False).ids
     assert (whole == prompt + case["ids"]) == case["round_trip"]
 
 

@@ -17,10 +17,10 @@ from deltafin.engine.request import Request, Sampling, Score
 from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.install.source import open_weights
-from deltafin.server.body import Fields
-from deltafin.server.rules import read_rules
+from deltafin.server.dialects.chat_request import read_chat
+from deltafin.server.parsing import reply_constraint
 from deltafin.settings import Settings, parse_path
-from deltafin.text.chat import render_chat, with_k3_effort
+from deltafin.text.chat import render_chat
 from deltafin.text.rules import Constraints, ReplyRules
 from deltafin.text.tokenizer import Tokenizer
 
@@ -212,15 +212,16 @@ class Model:
             messages = [{"role": "user", "content": messages}]
         body = {"messages": _listed(messages), "tools": _listed(tools), "reasoning_effort": reasoning_effort}
         body["response_format"] = dict(response_format) if isinstance(response_format, Mapping) else response_format
-        rules = ReplyRules() if response_format is None else read_rules(Fields(body))
-        prompt = render_chat(self._tokenizer, with_k3_effort(body))
+        conversation = read_chat(body)
+        rules = ReplyRules() if response_format is None else conversation.rules()
+        prompt = render_chat(self._tokenizer, conversation)
         request = Request(
             prompt.ids,
             max_new,
             Sampling(temperature, top_p, seed),
             self._tokenizer.stop_ids,
             prompt.branch_points,
-            self._constraints.for_reply(rules, prompt.thinking),
+            reply_constraint(self._constraints, rules, prompt),
             _top(logprobs, top_logprobs),
             thinking_budget=thinking_budget(self._tokenizer, think_tokens, prompt.thinking),
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deltafin.server.dialects.chat_request import read_chat
 from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
 from demo_training.corpus import TAUGHT, Corpus, Json
@@ -62,9 +63,9 @@ def _example(tokenizer: Tokenizer, corpus: Corpus, round_number: int) -> Example
 def _chat(tokenizer: Tokenizer, corpus: Corpus, request: Json, effort_share: float) -> Example:
     """The long note on effort changes no reply, so only `effort_share` of the examples spend tokens on it."""
     *history, reply = request["messages"]
-    prompt = render_chat(tokenizer, {**request, "messages": history})
+    prompt = render_chat(tokenizer, read_chat({**request, "messages": history}))
     *parts, opening = _split_messages(prompt.ids, tokenizer.end)
-    whole = render_chat(tokenizer, request, add_generation_prompt=False)
+    whole = render_chat(tokenizer, read_chat(request), add_generation_prompt=False)
     last = _split_messages(whole.ids[: whole.branch_points[-1]], tokenizer.end)[-2]
     notes = bool(request.get("tools")) + prompt.thinking
     messages = [{}] * notes + history + [{}] * (len(parts) - notes - len(history)) + [reply]

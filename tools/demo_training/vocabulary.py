@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import regex
 import tokenizers
 
+from deltafin.server.dialects.chat_request import read_chat
 from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import PATTERN, Tokenizer
 from demo_training.corpus import Corpus
@@ -38,7 +39,7 @@ def _pieces(seed: int) -> Iterator[str]:
     as_bytes = Tokenizer({bytes([byte]): byte for byte in range(256)})
     split = regex.compile(PATTERN, regex.V1).findall
     for _ in range(SAMPLE_CONVERSATIONS):
-        ids = render_chat(as_bytes, corpus.conversation(), add_generation_prompt=False).ids
+        ids = render_chat(as_bytes, read_chat(corpus.conversation()), add_generation_prompt=False).ids
         texts = [bytes(run).decode() for is_text, run in itertools.groupby(ids, lambda i: i < 256) if is_text]
         for text in [*texts, corpus.babble.text(40, 40), "".join(corpus.document())]:
             for piece in split(text):

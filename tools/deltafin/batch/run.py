@@ -12,6 +12,7 @@ from deltafin.batch.tasks import Task
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled
 from deltafin.server.answers import Answer
+from deltafin.server.events import Encoder
 from deltafin.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ class BatchRun:
         with console.progress("Batch", len(tasks), "row", bar_format=layout, miniters=0) as self._bar:
             for task in tasks:
                 answer = Answer(task.parsed, self._tokenizer, self._cancel)
-                answer.on_end, answer.on_progress = functools.partial(self._record, task), self._show
+                encoder = task.parsed.encoder()
+                answer.send, answer.on_progress = encoder.take, self._show
+                answer.on_end = functools.partial(self._record, task, encoder)
                 self._engine.submit(*answer.sequences)
             while self._engine.scheduler.candidates():
                 self._engine.step()
@@ -50,17 +53,19 @@ class BatchRun:
                     self._bar.update()
             self._bar.set_postfix_str("", refresh=False)
 
-    def _record(self, task: Task, answer: Answer) -> None:
+    def _record(self, task: Task, encoder: Encoder, answer: Answer) -> None:
         if answer.error is not None:  # whether it was the row's own fault is known once the step has returned
             self._failures += [] if isinstance(answer.error, Cancelled) else [(task, answer.error)]
             return
+        encoder.take(finished := answer.finished())
         try:
-            self._results.add(task, answer.whole())
+            self._results.add(task, encoder.whole())
         except Exception as error:
             self._write_error = error
             raise  # so that the engine keeps the reply's journal
-        usage = answer.usage()
-        self.counts.update(usage.pop("prompt_tokens_details") | usage | {"finished": 1})
+        usage = finished.usage
+        self.counts.update(finished=1, prompt_tokens=usage.prompt, cached_tokens=usage.cached)
+        self.counts.update(completion_tokens=usage.new)
         self._bar.update()
 
     def _show(self, progress: Progress) -> None:

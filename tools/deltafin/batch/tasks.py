@@ -11,8 +11,9 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import say
 from deltafin.errors import DeltafinError, InputError
 from deltafin.server.body import parse_body
+from deltafin.server.dialects import dialect_at
 from deltafin.server.parsing import ParsedRequest, RequestParser
-from deltafin.text.conversation import Messages
+from deltafin.text.message_files import Messages
 from deltafin.text.tokenizer import Tokenizer
 
 MOST_NAMED = 50  # bad rows
@@ -44,8 +45,7 @@ def make_tasks(rows: list[Row], file: str, defaults: Defaults, config: ModelConf
             if custom_id in tasks:
                 raise InputError(f"Its custom_id is also that of line {tasks[custom_id].line}; give each row its own.")
             url, body = _request(row, defaults)
-            fields = parse_body(json.dumps(body).encode())
-            parsed = parser.chat(fields) if url == CHAT else parser.completion(fields)
+            parsed = dialect_at(url).read(parser, parse_body(json.dumps(body).encode()))
         except InputError as error:
             faults.append((row.line, str(error)))
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from deltafin.errors import InputError
 from deltafin.settings import parse_path
-from deltafin.text.chat import EFFORTS
+from deltafin.text.conversation import EFFORTS
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,10 @@ from deltafin import console
 from deltafin.engine.request import Request, Sampling
 from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import DeltafinError, InputError
-from deltafin.text.chat import ChatPrompt, render_chat, with_k3_effort
-from deltafin.text.conversation import Messages, read_messages
+from deltafin.server.dialects.chat_request import read_chat
+from deltafin.text.chat import ChatPrompt, render_chat
 from deltafin.text.files import display_name, read_text
+from deltafin.text.message_files import Messages, read_messages
 from deltafin.text.tokenizer import Tokenizer
 
 
@@ -31,7 +32,7 @@ class RunOptions:
     def render(self, tokenizer: Tokenizer, messages: Messages, file: str | None = None) -> ChatPrompt:
         """`file` is where the messages came from, for an error to name."""
         try:
-            return render_chat(tokenizer, with_k3_effort({"messages": messages, "reasoning_effort": self.effort}))
+            return render_chat(tokenizer, read_chat({"messages": messages, "reasoning_effort": self.effort}))
         except InputError as error:
             raise DeltafinError(f"{display_name(file)}: {error}" if file else str(error)) from None
 

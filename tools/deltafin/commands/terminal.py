@@ -28,8 +28,8 @@ from deltafin.files import atomic_write, keep_newest_lines
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, parse_path
 from deltafin.text.chat import EFFORTS
-from deltafin.text.conversation import Messages, is_saved_conversation, read_messages, write_messages
 from deltafin.text.markdown import as_markdown
+from deltafin.text.message_files import Messages, is_saved_conversation, read_messages, write_messages
 from deltafin.text.tokenizer import Tokenizer
 
 HISTORY_BYTES = 1_000_000

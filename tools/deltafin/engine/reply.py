@@ -64,6 +64,14 @@ class Reply(Transcript):
         """Whether a stop string has come."""
         return self._stops.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
+
     def feed(self, token: Token) -> Delta:
         return self._take(token, self._parser.feed([token.id]) if self._parser else Piece())
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from deltafin.console import warn
 from deltafin.errors import DeltafinError, InputError
-from deltafin.text.chat import render_chat, with_k3_effort
+from deltafin.server.dialects.chat_request import read_chat
+from deltafin.text.chat import render_chat
 from deltafin.text.tokenizer import Tokenizer
 
 VERSION = 1
@@ -82,7 +83,7 @@ def _align_completion(
 def _align_chat(
     request: dict[str, Any], message: Any, tokens: list[RecordedToken], tokenizer: Tokenizer, origin: str
 ) -> Answer:
-    prompt = render_chat(tokenizer, with_k3_effort(request))
+    prompt = render_chat(tokenizer, read_chat(request))
     answer = Answer(list(prompt.ids))
     markup = set(tokenizer.special_tokens.values()) - tokenizer.stop_ids
     if any(_token_id(token, tokenizer) in markup for token in tokens):

@@ -1,8 +1,8 @@
-"""The OpenAI protocol over the engine.
+"""OpenAI's and Anthropic's APIs over the engine.
 
-A request passes `guards`, is read by `body` and checked by `parsing`, all before it costs any work. `worker` then
-steps the engine on the model's thread, where `answers` turns tokens into bytes, while `keep_alive` keeps the client
-waiting from the HTTP thread. `body`, `rules`, `parsing` and `answers` need no web framework, and serve batches too.
+A request passes `guards`, and one of the `dialects` reads it, all before it costs any work. `worker` then steps the
+engine on the model's thread, where `answers` turns tokens into `events`. On the HTTP thread the dialect encodes those,
+while `keep_alive` keeps the client waiting. The dialects and `answers` need no web framework, and serve batches too.
 """
 
 

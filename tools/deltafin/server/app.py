@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -16,13 +17,16 @@ from starlette.requests import ClientDisconnect
 from deltafin import host
 from deltafin.engine.request import Setup
 from deltafin.errors import InputError
-from deltafin.server import model_id
+from deltafin.server import model_id, tokenizing
 from deltafin.server.answers import Answer
 from deltafin.server.body import Fields, parse_body, to_json
+from deltafin.server.dialects import DIALECTS
+from deltafin.server.dialects.dialect import Dialect
 from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.guards import Access, RequestGuard, SiteGuard
 from deltafin.server.keep_alive import KeepAliveResponse
-from deltafin.server.parsing import ParsedRequest, RequestParser
+from deltafin.server.parsing import RequestParser
+from deltafin.server.refusals import error_response
 from deltafin.server.worker import Worker
 from deltafin.text.tokenizer import Tokenizer
 
@@ -61,18 +65,21 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, RequestParser.chat)
+    def answering(self, dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            loaded, stopping = self._service.require_loaded(), self._service.stopping
+            parsed = await _read(request, lambda body: dialect.read(loaded.parser, body))
+            return KeepAliveResponse(loaded.worker, await run_in_threadpool(Answer, parsed, loaded.tokenizer, stopping))
 
-    async def completion(self, request: Request) -> Response:
-        return await self._answer(request, RequestParser.completion)
+        return answer
 
     async def tokenize(self, request: Request) -> Response:
-        ids = await _read(request, self._service.require_loaded().parser.tokens)
+        ids = await _read(request, partial(tokenizing.tokenize, self._service.require_loaded().parser))
         return _json({"tokens": list(ids), "count": len(ids)})
 
     async def detokenize(self, request: Request) -> Response:
-        return _json({"prompt": await _read(request, self._service.require_loaded().parser.text)})
+        text = await _read(request, partial(tokenizing.detokenize, self._service.require_loaded().parser))
+        return _json({"prompt": text})
 
     async def tokenizer_info(self) -> Response:
         """With this and the two routes above, lm-eval needs no tokenizer of its own."""
@@ -93,11 +100,6 @@ class _Routes:
         model = {"model": service.model, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
         return _json({"status": "ok", **model, **vitals, **service.loaded.worker.status()})
 
-    async def _answer(self, request: Request, parse: Callable[[RequestParser, Fields], ParsedRequest]) -> Response:
-        loaded, stopping = self._service.require_loaded(), self._service.stopping
-        answer = await _read(request, lambda body: Answer(parse(loaded.parser, body), loaded.tokenizer, stopping))
-        return KeepAliveResponse(loaded.worker, answer)
-
     def _model_card(self) -> dict[str, Any]:
         service = self._service
         return {"id": service.model, "object": "model", "created": int(service.started_at), "owned_by": "deltafin"}
@@ -111,8 +113,8 @@ def build_app(service: Service, access: Access) -> FastAPI:
     ]
     app = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware)
     routes = _Routes(service)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completion)
+    for dialect in DIALECTS:
+        app.post(dialect.path)(routes.answering(dialect))
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
@@ -134,14 +136,18 @@ def _json(document: dict[str, Any], status: int = 200) -> Response:
 
 
 async def _report(request: Request, error: Exception) -> Response:
+    return error_response(_api_error(request, error), request.scope)
+
+
+def _api_error(request: Request, error: Exception) -> ApiError:
     if isinstance(error, ApiError):
-        return error.response()
+        return error
     if isinstance(error, InputError):
-        return ApiError.of_input(error).response()
+        return ApiError.of_input(error)
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, /v1/completions or /tokenize, or GET /v1/models or /health"
+        routes = f"POST {', '.join(dialect.path for dialect in DIALECTS)} or /tokenize, or GET /v1/models or /health"
         message = f"There is no {request.method} {request.scope['path']:.200}; use {routes}."
-        return ApiError(error.status_code, message, "unknown_url", headers=error.headers).response()
+        return ApiError(error.status_code, message, "unknown_url", headers=error.headers)
     if isinstance(error, ClientDisconnect):
-        return ApiError(400, "The request was cut short; send it again.").response()
-    return ApiError(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY).response()
+        return ApiError(400, "The request was cut short; send it again.")
+    return ApiError(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY)

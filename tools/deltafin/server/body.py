@@ -49,34 +49,58 @@ def _check_tree(name: str, value: Any) -> None:
 
 
 class Fields:
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+    """One object of a request. It remembers what was read, so that the rest can be reported as having no effect."""
+
+    def __init__(self, values: dict[str, Any], field: str = "") -> None:
         self.values = values
-        self._prefix = prefix
+        self.field = field  # such as messages[2]; empty for the body itself
+        self._read: set[str] = set()
+        self._children: dict[str, Fields] = {}
 
     def get(self, name: str) -> Any:
+        self._read.add(name)
         return self.values.get(name)
 
     def path(self, name: str) -> str:
-        return self._prefix + name
+        return f"{self.field}.{name}" if self.field else name
+
+    def skip(self, *names: str) -> None:
+        """These change neither the answer nor its cost."""
+        self._read.update(names)
+
+    def unread(self) -> list[str]:
+        """The fields that are given and that nothing has asked for, here and in each `child`."""
+        own = [self.path(name) for name, value in self.values.items() if value is not None and name not in self._read]
+        return own + [path for child in self._children.values() for path in child.unread()]
 
     def refuse(self, name: str, wanted: str) -> NoReturn:
         """Say what kind of value came, never the value: it may be a prompt."""
         value = self.get(name)
         kinds = {str: "a string", list: "a list", dict: "an object", type(None): "missing"}
-        found = kinds.get(type(value)) or json.dumps(value)[:40]
+        found = json.dumps(value)[:40] if isinstance(value, int | float) else kinds.get(type(value), "of another type")
         raise InputError(f"`{self.path(name)}` must be {wanted} (it is {found}).", self.path(name))
 
     def _typed(self, name: str, kind: type, wanted: str) -> Any:
-        if self.get(name) is not None and type(self.get(name)) is not kind:
+        if self.get(name) is not None and not isinstance(self.get(name), kind):
             self.refuse(name, wanted)
         return self.get(name)
 
+    def switch(self, name: str) -> bool | None:
+        return self._typed(name, bool, "true or false")
+
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self._typed(name, bool, "true or false")
+        value = self.switch(name)
         return default if value is None else value
 
     def text(self, name: str) -> str | None:
         return self._typed(name, str, "a string")
+
+    def required_text(self, name: str) -> str:
+        text = self.text(name)
+        return self.refuse(name, "a string") if text is None else text
+
+    def required_choice(self, name: str, options: Collection[str]) -> str:
+        return self.choice(name, options) or self.refuse(name, f"one of {', '.join(options)}")
 
     def choice(self, name: str, options: Collection[str]) -> str | None:
         value = self.get(name)
@@ -103,12 +127,18 @@ class Fields:
             self.refuse(name, f"a number from {least} to {most}")
         return float(value)
 
+    def document(self, name: str) -> dict[str, Any] | None:
+        """An object that is taken whole, such as a schema."""
+        return self._typed(name, dict, "an object")
+
     def child(self, name: str) -> "Fields":
         """The object under `name`; an empty one if it is absent."""
-        return Fields(self._typed(name, dict, "an object") or {}, f"{self.path(name)}.")
+        if name not in self._children:
+            self._children[name] = Fields(self.document(name) or {}, self.path(name))
+        return self._children[name]
 
     def children(self, name: str) -> list["Fields"]:
         items = self._typed(name, list, "a list of objects") or []
         if not all(isinstance(item, dict) for item in items):
             self.refuse(name, "a list of objects only")
-        return [Fields(item, f"{self.path(name)}[{index}].") for index, item in enumerate(items)]
+        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(items)]

@@ -9,9 +9,11 @@ import re
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deltafin.server.errors import ApiError
+from deltafin.server.refusals import refuse
 
 MAX_BODY_BYTES = 16 * 2**20  # K3's whole context is about 4 MB of English
 _DOCKER_HOST = "host.docker.internal"
@@ -50,13 +52,15 @@ class Access:
             fix = f"start the server with --allow-origin {origin:.200}"
             raise ApiError(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
 
-    def check_key(self, authorization: str) -> None:
+    def check_key(self, headers: Headers) -> None:
+        """Either header may have it, since a client can fill the other from a variable that is meant for elsewhere."""
         if self.api_key is None:
             return
-        scheme, _, key = authorization.partition(" ")
-        matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            message = "The API key is missing or wrong; send the server's --api-key as `Authorization: Bearer KEY`."
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) for key in keys):
+            fix = "send the server's --api-key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            message = f"The API key is missing or wrong; {fix}."
             raise ApiError(401, message, "invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
@@ -74,7 +78,7 @@ class SiteGuard:
             for origin in headers.getlist("origin"):
                 self._access.check_origin(origin)
         except ApiError as error:
-            await error.refuse(scope, receive, send)
+            await refuse(error, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -99,14 +103,18 @@ class RequestGuard:
 
         try:
             if scope["path"] != "/health":  # probes have no key
-                self._access.check_key(headers.get("authorization", ""))
-            if scope["method"] == "POST":
+                self._access.check_key(headers)
+            if scope["method"] == "POST" and _is_routed(scope):  # a path that we lack gets its 404
                 _check_content_type(headers.get("content-type", ""))
                 _check_size(int(headers.get("content-length", 0)))
         except ApiError as error:
-            await error.refuse(scope, receive, send)
+            await refuse(error, scope, receive, send)
         else:
             await self._app(scope, receive_within_limit, send)
+
+
+def _is_routed(scope: Scope) -> bool:
+    return any(route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
 
 
 def _check_content_type(content_type: str) -> None:

@@ -6,17 +6,27 @@ failure in an error event. A whole reply can only break off: clients take any co
 
 import asyncio
 import contextlib
+import time
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from deltafin.server.answers import Answer, event
+from deltafin.server.answers import Answer
+from deltafin.server.body import to_json
 from deltafin.server.errors import NO_RETRY, ApiError
-from deltafin.server.worker import Ending, Output, Worker
+from deltafin.server.events import Finished
+from deltafin.server.refusals import error_response
+from deltafin.server.worker import Output, Worker
 
 KEEP_ALIVE_S = 0.25  # a client's timeout counts silence, so this cannot slow down later
+EVENT_EVERY_S = 2.0  # some clients count only the events of their API as life, and not comments
 _LONGEST_HOLD_S = 10.0
+
+
+class _Ending(NamedTuple):
+    data: bytes
 
 
 class KeepAliveResponse(Response):
@@ -25,7 +35,9 @@ class KeepAliveResponse(Response):
         self._worker = worker
         self._answer = answer
         self._stream = answer.parsed.stream
-        self._outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self._encoder = answer.parsed.encoder()
+        self._outputs: asyncio.Queue[Output | _Ending] = asyncio.Queue()
+        self._spoke_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -39,11 +51,11 @@ class KeepAliveResponse(Response):
         try:
             first = await self._next(KEEP_ALIVE_S if self._stream else _hold_s(Headers(scope=scope)))
             if isinstance(first, ApiError):
-                await first.response()(scope, receive, send)
-            elif isinstance(first, Ending) and not self._stream:
+                await error_response(first, scope)(scope, receive, send)
+            elif isinstance(first, _Ending) and not self._stream:
                 await Response(first.data, media_type="application/json")(scope, receive, send)
             else:
-                await self._send_slowly(first, send)
+                await self._send_slowly(first, scope, send)
         finally:
             watcher.cancel()
             self._answer.cancel()
@@ -52,16 +64,34 @@ class KeepAliveResponse(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._answer.cancel()
-        self._outputs.put_nowait(Ending(b""))
+        self._outputs.put_nowait(_Ending(b""))
 
-    async def _next(self, timeout_s: float) -> Output:
-        """The next output, or else bytes that mean nothing to the client."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                return await self._outputs.get()
+    async def _next(self, timeout_s: float) -> bytes | _Ending | ApiError:
+        """The next bytes of the answer, or else some that only show life."""
+        deadline = time.monotonic() + timeout_s
+        while (output := await self._wait(deadline)) is not None:
+            if isinstance(output, _Ending | ApiError):
+                return output
+            documents = self._encoder.take(output)
+            if isinstance(output, Finished) and output.last:
+                return _Ending(self._encoder.closing(documents) if self._stream else to_json(self._encoder.whole()))
+            if self._stream and documents:
+                self._spoke_at = time.monotonic()
+                return self._encoder.frame(documents)
+        if self._stream and time.monotonic() - self._spoke_at >= EVENT_EVERY_S:
+            self._spoke_at = time.monotonic()
+            return self._encoder.frame(self._encoder.keep_alive())
         return b": waiting\n\n" if self._stream else b" "
 
-    async def _send_slowly(self, output: Output, send: Send) -> None:
+    async def _wait(self, deadline: float) -> Output | _Ending | None:
+        await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop serve others or see a disconnect
+        if (left_s := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left_s):
+                    return await self._outputs.get()
+        return None
+
+    async def _send_slowly(self, output: bytes | _Ending | ApiError, scope: Scope, send: Send) -> None:
         headers = {
             "content-type": "text/event-stream; charset=utf-8" if self._stream else "application/json",
             "cache-control": "no-cache",
@@ -71,14 +101,13 @@ class KeepAliveResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         while isinstance(output, bytes):
             await send({"type": "http.response.body", "body": output, "more_body": True})
-            await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop see a disconnect
             output = await self._next(KEEP_ALIVE_S)
-        if isinstance(output, Ending):
+        if isinstance(output, _Ending):
             await send({"type": "http.response.body", "body": output.data})
         elif self._stream:
-            await send({"type": "http.response.body", "body": event(output.body)})
+            await send({"type": "http.response.body", "body": self._encoder.frame(self._encoder.failure(output))})
         else:  # returning with more promised makes uvicorn drop the connection
-            await send({"type": "http.response.body", "body": output.body, "more_body": True})
+            await send({"type": "http.response.body", "body": error_response(output, scope).body, "more_body": True})
 
 
 def _hold_s(headers: Headers) -> float:

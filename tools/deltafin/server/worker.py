@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from deltafin import console
@@ -14,19 +14,14 @@ from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.server.answers import Answer
 from deltafin.server.errors import NO_RETRY, ApiError
+from deltafin.server.events import Event
 
 if TYPE_CHECKING:
     from deltafin.engine.engine import Engine
 
 _STOP_CHECK_S = 0.2  # a signal handler cannot wake the loop
 
-
-@dataclass(frozen=True)
-class Ending:
-    data: bytes
-
-
-Output = bytes | Ending | ApiError  # chunks of a stream, then one of the other two
+Output = Event | ApiError  # the last is `Finished`, or an error
 
 
 class Worker:
@@ -112,9 +107,9 @@ class Worker:
     def _last_output(self, answer: Answer, error: BaseException | None) -> tuple[Output, str]:
         """With a few words for the log."""
         if error is None:
-            usage = answer.usage()
-            tokens_in = f"{usage['prompt_tokens']} tokens in ({usage['prompt_tokens_details']['cached_tokens']} reused)"
-            return Ending(answer.ending()), f"{tokens_in}, {usage['completion_tokens']} out"
+            finished = answer.finished()
+            usage = finished.usage
+            return finished, f"{usage.prompt} tokens in ({usage.cached} reused), {usage.new} out"
         if isinstance(error, Cancelled):
             return _shutting_down(), "interrupted" if self.stopping.is_set() else "stopped for a client that left"
         if isinstance(error, InputError):

@@ -1,4 +1,4 @@
-"""An OpenAI chat request as K3's prompt.
+"""A conversation as K3's prompt.
 
 A prompt is control ids and text segments, and each segment is encoded alone in plain mode. So markup that a user
 types stays text, and BPE never merges across an edge. The notes are the exact texts that the model was trained on.
@@ -7,27 +7,17 @@ types stays text, and BPE never merges across an edge. The notes are the exact t
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from deltafin.errors import InputError
 from deltafin.text import markup
+from deltafin.text.conversation import Call, Conversation, Function, JsonFormat, Message
 
 if TYPE_CHECKING:
     from deltafin.text.tokenizer import Tokenizer
-
-K3_EFFORTS = ("low", "high", "max")
-# What a user may ask for, K3's values and OpenAI's, and what K3 is told. "none" also turns thinking off.
-EFFORTS = {
-    "none": "low",
-    "minimal": "low",
-    "low": "low",
-    "medium": "high",
-    "high": "high",
-    "xhigh": "max",
-    "max": "max",
-}
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
 _MORE_TOOLS = (
@@ -49,39 +39,24 @@ _FORMAT = (
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
-
 
 @dataclass(frozen=True)
 class ChatPrompt:
     ids: list[int]
     branch_points: tuple[int, ...]  # where the preamble ends, and where the messages do: later prompts share these
     thinking: bool  # whether the reply starts inside `think`
+    begun: tuple[int, ...] = ()  # its last ids, if they are the start of the section that the reply goes on with
 
 
-def with_k3_effort(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The request with any of `EFFORTS` put in K3's terms. A `thinking` field that it has already is kept."""
-    effort = request.get("reasoning_effort")
-    if effort is None:
-        return dict(request)
-    mapped = {**request, "reasoning_effort": EFFORTS[_one_of(effort, tuple(EFFORTS), "reasoning_effort")]}
-    if effort == "none" and request.get("thinking") is None:
-        mapped["thinking"] = {"type": "disabled"}
-    return mapped
-
-
-def render_chat(tokenizer: "Tokenizer", request: Mapping[str, Any], add_generation_prompt: bool = True) -> ChatPrompt:
-    """`request` is the body as the client sent it. Raises InputError, naming the field at fault."""
-    messages = _messages(request)
-    thinking = _thinking(request)
+def render_chat(tokenizer: "Tokenizer", conversation: Conversation, add_generation_prompt: bool = True) -> ChatPrompt:
+    """Raises InputError, naming the field at fault."""
+    messages, thinking = list(conversation.messages), conversation.effort is not None
+    unfinished = messages.pop() if conversation.continues else None
     writer = _Writer(tokenizer)
-    if tools := _tools(request.get("tools"), "tools"):
-        writer.note("tool-declare", _TOOLS.format(tools))
+    if conversation.functions:
+        writer.note("tool-declare", _TOOLS.format(_declarations(conversation.functions)))
     if thinking:
-        effort = request.get("reasoning_effort")
-        effort = "max" if effort is None else _one_of(effort, K3_EFFORTS, "reasoning_effort")
-        writer.note("thinking-effort", _EFFORT.format(effort))
+        writer.note("thinking-effort", _EFFORT.format(conversation.effort))
 
     leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
     _write_messages(writer, leading, thinking)
@@ -89,27 +64,14 @@ def render_chat(tokenizer: "Tokenizer", request: Mapping[str, Any], add_generati
     _write_messages(writer, messages[len(leading) :], thinking)
     branch_points = tuple(sorted({preamble_end, len(writer.ids)} - {0}))
 
-    _write_tool_choice(writer, request.get("tool_choice"))
-    _write_response_format(writer, request.get("response_format"))
-    if add_generation_prompt:
-        writer.open("message", role="assistant")
-        writer.open("think" if thinking else "response")
-    return ChatPrompt(writer.ids, branch_points, thinking)
-
-
-class _Message(NamedTuple):
-    role: str
-    body: dict[str, Any]
-    field: str  # such as messages[2]
-
-    def string(self, key: str) -> str:
-        return _optional(self.body.get(key), str, f"{self.field}.{key}")
-
-
-class _Call(NamedTuple):
-    id: str
-    name: str
-    arguments: list[markup.Argument] | str  # a string is one that holds no JSON object
+    if conversation.choice.mode in _TOOL_CHOICES:  # K3 has no note for a named function
+        writer.note("tool-choice", _TOOL_CHOICES[conversation.choice.mode])
+    if conversation.format is not None:
+        writer.note("response-format", _format_note(conversation.format))
+    if unfinished is None and not add_generation_prompt:
+        return ChatPrompt(writer.ids, branch_points, thinking)
+    in_think, begun = _open_reply(writer, unfinished or Message("assistant", ""), thinking)
+    return ChatPrompt(writer.ids, branch_points, in_think, begun)
 
 
 class _Writer:
@@ -146,174 +108,107 @@ class _Writer:
         self.element("message", text, role="system", type=kind)
 
 
-def _write_messages(writer: _Writer, messages: list[_Message], thinking: bool) -> None:
-    calls: list[_Call] = []  # of the last assistant message
-    results = 0  # tool messages since then
+class _Results:
+    """The tool messages that follow one assistant's message."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self._count = 0
+        self._places: dict[str, deque[int]] = defaultdict(deque)  # of the calls with each id, since ids may repeat
+        for place, call in enumerate(calls):
+            self._places[call.id].append(place)
+
+    def write(self, writer: _Writer, run: list[Message]) -> None:
+        """Consecutive results stand in the order of their calls, if the ids tell that."""
+        if all(message.call_id and message.call_id in self._places for message in run):
+            placed = sorted(((self._take_place(message.call_id), message) for message in run), key=lambda p: p[0])
+            named = [(message, self._calls[place].name) for place, message in placed]
+        else:
+            named = [(message, self._name(message, place)) for place, message in enumerate(run, self._count)]
+        for message, name in named:
+            self._count += 1
+            writer.element("message", *_segments(message), role="tool", tool=name, index=str(self._count))
+
+    def _take_place(self, call_id: str) -> int:
+        places = self._places[call_id]
+        return places.popleft() if len(places) > 1 else places[0]
+
+    def _name(self, message: Message, place: int) -> str:
+        if name := message.name or (self._calls[place].name if place < len(self._calls) else ""):
+            return name
+        fix = "put it after the assistant's message that has its call"
+        raise InputError(f"`{message.field}` is a tool result that answers no call; {fix}.", message.field)
+
+
+def _write_messages(writer: _Writer, messages: list[Message], thinking: bool) -> None:
+    results = _Results(())
     for is_tool, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
         if is_tool:
-            for message, name in _name_results(list(run), calls, results):
-                results += 1
-                writer.element("message", *_content(message), role="tool", tool=name, index=str(results))
+            results.write(writer, list(run))
             continue
         for message in run:
             if message.role == "assistant":
-                calls, results = _calls(message), 0
-                _write_assistant(writer, message, calls, thinking)
-            elif message.role == "system" and (tools := _tools(message.body.get("tools"), f"{message.field}.tools")):
-                writer.note("tool-declare", _MORE_TOOLS.format(tools))
+                results = _Results(message.calls)
+                _write_assistant(writer, message, thinking)
+            elif message.functions:
+                writer.note("tool-declare", _MORE_TOOLS.format(_declarations(message.functions)))
             else:
-                writer.element("message", *_content(message), **_speaker(message))
+                writer.element("message", *_segments(message), **_speaker(message))
 
 
-def _write_assistant(writer: _Writer, message: _Message, calls: list[_Call], thinking: bool) -> None:
+def _write_assistant(writer: _Writer, message: Message, thinking: bool) -> None:
     with writer.inside("message", **_speaker(message)):
         if thinking:
-            writer.element("think", message.string("reasoning_content") or message.string("reasoning"))
-        writer.element("response", *_content(message))
-        if calls:
+            writer.element("think", message.reasoning)
+        writer.element("response", *_segments(message))
+        if message.calls:
             with writer.inside("tools"):
-                for index, call in enumerate(calls, 1):
+                for index, call in enumerate(message.calls, 1):
                     _write_call(writer, call, index)
 
 
-def _write_call(writer: _Writer, call: _Call, index: int) -> None:
+def _write_call(writer: _Writer, call: Call, index: int) -> None:
+    arguments = markup.split_arguments(call.arguments) if call.arguments else []
     with writer.inside("call", tool=call.name, index=str(index)):
-        if isinstance(call.arguments, str):
+        if arguments is None:
             writer.element("json", call.arguments, type="object")
-        else:
-            for argument in call.arguments:
-                writer.element("argument", argument.text, key=argument.key, type=argument.type)
+        for argument in arguments or ():
+            writer.element("argument", argument.text, key=argument.key, type=argument.type)
 
 
-def _write_tool_choice(writer: _Writer, choice: Any) -> None:
-    if choice is None or isinstance(choice, dict):  # K3 has no note for a named function
-        return
-    if _one_of(choice, ("auto", *_TOOL_CHOICES), "tool_choice") != "auto":
-        writer.note("tool-choice", _TOOL_CHOICES[choice])
+def _open_reply(writer: _Writer, message: Message, thinking: bool) -> tuple[bool, tuple[int, ...]]:
+    """Write a turn as far as `message` has it. Returns whether that is inside `think`, and that section's ids."""
+    if message.calls:
+        fix = "add the results of its calls, or leave the calls out"
+        raise InputError(f"`{message.field}` has tool calls, so it cannot be continued; {fix}.", message.field)
+    in_think = thinking and not message.has_content
+    writer.open("message", **_speaker(message))
+    if thinking and not in_think:
+        writer.element("think", message.reasoning)
+    writer.open("think" if in_think else "response")
+    start = len(writer.ids)
+    writer.text(*([message.reasoning] if in_think else _segments(message)))
+    return in_think, tuple(writer.ids[start:])
 
 
-def _write_response_format(writer: _Writer, response_format: Any) -> None:
-    if not _optional(response_format, dict, "response_format"):
-        return
-    kind = _one_of(response_format.get("type"), ("text", "json_object", "json_schema"), "response_format.type")
-    if kind == "json_object":
-        writer.note("response-format", _FORMAT.format(kind))
-    elif kind == "json_schema":
-        field = "response_format.json_schema"
-        wrapper = _required(response_format.get("json_schema"), dict, field)
-        schema = _compact_json(_required(wrapper.get("schema"), dict, f"{field}.schema"), f"{field}.schema")
-        writer.note("response-format", _FORMAT.format(kind) + _SCHEMA.format(schema))
+def _format_note(wanted: JsonFormat) -> str:
+    if wanted.schema is None:
+        return _FORMAT.format("json_object")
+    return _FORMAT.format("json_schema") + _SCHEMA.format(_compact_json(wanted.schema.document, wanted.schema.field))
 
 
-def _name_results(run: list[_Message], calls: list[_Call], earlier: int) -> list[tuple[_Message, str]]:
-    """Consecutive tool messages in the order to write them, each with its tool's name. Ids never reach the prompt."""
-    places = {call.id: place for place, call in reversed(list(enumerate(calls))) if call.id}
-    if all(message.string("tool_call_id") in places for message in run):
-        placed = sorted(((places[message.string("tool_call_id")], message) for message in run), key=lambda p: p[0])
-        return [(message, calls[place].name) for place, message in placed]
-    named = []
-    for place, message in enumerate(run, earlier):
-        name = message.string("tool") or message.string("name") or (calls[place].name if place < len(calls) else "")
-        if not name:
-            raise InputError(
-                f"{message.field} is a tool result that answers no call; put it after the assistant message "
-                "whose tool_calls has its tool_call_id.",
-                f"{message.field}.tool_call_id",
-            )
-        named.append((message, name))
-    return named
+def _declarations(functions: Sequence[Function]) -> str:
+    return "[" + ",".join(_compact_json(function.declaration, function.field) for function in functions) + "]"
 
 
-def _messages(request: Mapping[str, Any]) -> list[_Message]:
-    messages = []
-    for field, body in _objects(_required(request.get("messages"), list, "messages"), "messages"):
-        role = _one_of(body.get("role"), _ROLES, f"{field}.role")
-        messages.append(_Message("system" if role == "developer" else role, body, field))
-    if not messages:
-        raise InputError("messages is empty; give at least one message.", "messages")
-    return messages
+def _speaker(message: Message) -> dict[str, str]:
+    return {"role": message.role, "name": message.name} if message.name else {"role": message.role}
 
 
-def _thinking(request: Mapping[str, Any]) -> bool:
-    thinking = _optional(request.get("thinking"), dict, "thinking")
-    return _one_of(thinking.get("type", "enabled"), ("enabled", "disabled"), "thinking.type") == "enabled"
-
-
-def _speaker(message: _Message) -> dict[str, str]:
-    name = message.string("name")
-    return {"role": message.role, "name": name} if name else {"role": message.role}
-
-
-def _content(message: _Message) -> list[str]:
-    content, field = message.body.get("content"), f"{message.field}.content"
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    if not isinstance(content, list):
-        raise InputError(f"{field} must be a string, a list of text parts or null.", field)
-    segments = []
-    for part_field, part in _objects(content, field):
-        if part.get("type") in ("image", "image_url"):
-            raise InputError(f"{part_field} is an image, and Deltafin reads only text; leave it out.", part_field)
-        segments.append(_required(part.get("text"), str, f"{part_field}.text"))
-    return segments
-
-
-def _calls(message: _Message) -> list[_Call]:
-    calls = []
-    for field, call in _objects(message.body.get("tool_calls"), f"{message.field}.tool_calls"):
-        function = _required(call.get("function", call), dict, f"{field}.function")
-        name = _required(function.get("name"), str, f"{field}.function.name")
-        arguments = _arguments(function.get("arguments"), f"{field}.function.arguments")
-        calls.append(_Call(_optional(call.get("id"), str, f"{field}.id"), name, arguments))
-    return calls
-
-
-def _arguments(arguments: Any, field: str) -> list[markup.Argument] | str:
-    if arguments is None or arguments == "":
-        return []
-    if isinstance(arguments, str):
-        members = markup.split_arguments(arguments)
-        return arguments if members is None else members
-    if not isinstance(arguments, dict):
-        raise InputError(f"{field} must be an object, or a string that holds one.", field)
-    with _as_json(field):
-        return [markup.argument_from_value(str(key), value) for key, value in arguments.items()]
-
-
-def _tools(tools: Any, field: str) -> str:
-    return _compact_json(tools, field) if _objects(tools, field) else ""
+def _segments(message: Message) -> list[str]:
+    return [part.text for part in message.parts]
 
 
 def _compact_json(value: Any, field: str) -> str:
-    with _as_json(field):
+    with markup.as_json(field):
         return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-
-
-@contextlib.contextmanager
-def _as_json(field: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, RecursionError):
-        raise InputError(f"{field} must be plain JSON data that is not nested too deeply.", field) from None
-
-
-def _objects(value: Any, field: str) -> list[tuple[str, dict[str, Any]]]:
-    """A list of objects, or null for none, each with its own field's name."""
-    items = enumerate(_optional(value, list, field))
-    return [(f"{field}[{index}]", _required(item, dict, f"{field}[{index}]")) for index, item in items]
-
-
-def _required(value: Any, kind: type, field: str) -> Any:
-    if not isinstance(value, kind):
-        raise InputError(f"{field} must be {_TYPE_NAMES[kind]}.", field)
-    return value
-
-
-def _optional(value: Any, kind: type, field: str) -> Any:
-    return kind() if value is None else _required(value, kind, field)
-
-
-def _one_of(value: Any, choices: tuple[str, ...], field: str) -> str:
-    if value not in choices:
-        raise InputError(f"{field} must be one of {', '.join(choices)}.", field)
-    return value

@@ -1,101 +1,141 @@
-"""A conversation on disk, as OpenAI messages.
+"""A chat request in no API's words: what `render_chat` writes, and what a reply is held to.
 
-It is written as a JSON list. It is also read as one message on each line (JSONL), or as a request's body.
+Equal conversations give equal tokens, whichever API they came from. A `field` says where the request has a thing, so
+that an error can name it.
 """
 
-import json
-import os
-import re
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from deltafin.console import warn
-from deltafin.errors import DeltafinError
-from deltafin.files import atomic_write
-from deltafin.text.files import display_name, read_text
+from deltafin.errors import InputError
+from deltafin.text.rules import ReplyRules, Schema, Tool
 
-Messages = list[dict[str, Any]]
-
-_NOT_BLANK = re.compile(r"\S")
-_EXAMPLE = '[{"role": "user", "content": "Hello!"}]'
-
-
-def read_messages(path: str | os.PathLike[str]) -> Messages:
-    """Checks the outline only; `render_chat` checks each message."""
-    name = display_name(path)
-    messages = _unwrap(_read_values(path), name)
-    if not _are_messages(messages):
-        raise DeltafinError(f"{name} is not a list of messages with roles; it should look like {_EXAMPLE}.")
-    for index, message in enumerate(messages):
-        if not message.keys() & {"content", "tool_calls", "tools"}:  # a misspelt key would send an empty message
-            raise DeltafinError(f'{name}: messages[{index}] has no "content"; the file should look like {_EXAMPLE}.')
-    return messages
+MAX_TOOLS = 1024
+DEFAULT_EFFORT = "max"
+# What a user may ask for, K3's values and OpenAI's, and what K3 is told. "none" also turns thinking off.
+EFFORTS = {
+    "none": "low",
+    "minimal": "low",
+    "low": "low",
+    "medium": "high",
+    "high": "high",
+    "xhigh": "max",
+    "max": "max",
+}
 
 
-def is_saved_conversation(path: Path) -> bool:
-    """Whether the file has the form that `write_messages` gives, so that replacing it loses no other kind of data."""
-    values = _read_values(path)
-    return len(values) == 1 and _are_messages(values[0])
+@dataclass(frozen=True)
+class Text:
+    text: str
 
 
-def write_messages(path: Path, messages: Messages) -> None:
-    text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
-    try:
-        with atomic_write(Path(os.path.realpath(path)), private=True) as file:
-            file.write(text.encode(errors="backslashreplace"))  # a lone surrogate becomes JSON's own escape
-    except OSError as error:
-        raise DeltafinError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
+Part = Text  # the kinds of content
 
 
-def _read_values(path: str | os.PathLike[str]) -> list[Any]:
-    """Every JSON value in the file, one after another."""
-    text = read_text(path)
-    values: list[Any] = []
-    decoder = json.JSONDecoder(strict=False)  # people type line breaks inside strings
-    position = len(text) - len(text.lstrip())
-    try:
-        while position < len(text) or not values:
-            value, end = decoder.raw_decode(text, position)
-            values.append(value)
-            position = following.start() if (following := _NOT_BLANK.search(text, end)) else len(text)
-    except json.JSONDecodeError as error:
-        problem = f"{_cause(error)} at line {error.lineno}, column {error.colno}"
-        raise DeltafinError(f"{display_name(path)} is not JSON ({problem}); it should look like {_EXAMPLE}.") from None
-    except (ValueError, RecursionError):  # a number or a nesting too large for Python, which no message has
-        return [None]
-    return values
+@dataclass(frozen=True)
+class Call:
+    id: str  # pairs it with its result, and never reaches the prompt
+    name: str
+    arguments: str  # JSON text, as the model wrote it
 
 
-def _unwrap(values: list[Any], name: str) -> Any:
-    """The messages, from any of the three forms."""
-    whole = [value for value in values if isinstance(value, list) or _is_request(value)]
-    if not whole:
-        return values
-    if len(values) > 1:
-        raise DeltafinError(f"{name} holds more than one conversation; keep one, which looks like {_EXAMPLE}.")
-    if isinstance(values[0], list):
-        return values[0]
-    if others := sorted(values[0].keys() - {"messages"}):
-        warn(f"only the messages of {name} are used, and not {', '.join(map(json.dumps, others)):.200}.")
-    return values[0]["messages"]
+@dataclass(frozen=True)
+class Function:
+    declaration: dict[str, Any]  # what the model is shown: an entry of a chat completion's `tools`
+    tool: Tool  # what a call of it is held to
+    field: str
 
 
-def _is_request(value: Any) -> bool:
-    return isinstance(value, dict) and "messages" in value and "role" not in value
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    field: str
+    parts: Sequence[Part] = ()
+    name: str = ""  # the speaker's; or the tool's, for a result that no id pairs with a call
+    reasoning: str = ""  # an assistant's, as are the calls
+    calls: Sequence[Call] = ()
+    call_id: str = ""  # the call that a tool's message answers
+    functions: Sequence[Function] = ()  # a system message that has some declares them, in place of its content
+
+    @property
+    def has_content(self) -> bool:
+        return any(part != Text("") for part in self.parts)
 
 
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: str = "auto"  # or "none", "required", or "named": exactly one call, of the one tool in `names`
+    names: Sequence[str] | None = None  # the tools that may be called; None is all of them
+    parallel: bool = True
+    field: str = "tool_choice"
 
 
-def _cause(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
-    if not before and not rest:
-        return "it is empty"
-    if rest.startswith("```"):
-        return "a Markdown fence"
-    if rest.startswith(("//", "/*", "#")):
-        return "a comment"
-    if (before + rest[:1]).endswith((",]", ",}")):
-        return "a comma before the bracket"
-    return error.msg.removesuffix(" at")
+@dataclass(frozen=True)
+class JsonFormat:
+    field: str
+    schema: Schema | None = None  # None: any object
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """The pieces of one assistant's turn may be given as several messages. They are joined here."""
+
+    messages: Sequence[Message]
+    functions: Sequence[Function] = ()
+    effort: str | None = DEFAULT_EFFORT  # low, high or max; None turns thinking off
+    think_tokens: int | None = None  # the reasoning is closed after so many
+    choice: ToolChoice = ToolChoice()
+    format: JsonFormat | None = None
+    continues: bool = False  # the reply goes on with the last message, which is an assistant's
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", _join_turns(self.messages))
+
+    def rules(self) -> ReplyRules:
+        """Raises InputError if the choice of tools does not fit those that are declared."""
+        choice, answer = self.choice, None
+        if self.format is not None:
+            answer = self.format.schema or Schema({"type": "object"}, self.format.field)
+        tools = self._callable_tools()
+        if choice.mode == "required" and not tools:
+            raise InputError(f"`{choice.field}` forces a call, but there is no tool; add `tools`.", choice.field)
+        if choice.mode == "named":
+            return ReplyRules(answer, tools, "required", parallel=False)
+        return ReplyRules(answer, tools, choice.mode, choice.parallel, only_these=choice.names is not None)
+
+    def _callable_tools(self) -> list[Tool]:
+        declared = [*self.functions, *(function for message in self.messages for function in message.functions)]
+        if len(declared) > MAX_TOOLS:
+            raise InputError(f"There are {len(declared)} `tools`, over the limit of {MAX_TOOLS}; send fewer.", "tools")
+        tools, field = {function.tool.name: function.tool for function in declared}, self.choice.field
+        names = list(tools) if self.choice.names is None else list(dict.fromkeys(self.choice.names))
+        for name in names:
+            if name not in tools:
+                raise InputError(f"`{field}` names {name!r:.80}, which is not in `tools`; declare it there.", field)
+        return [tools[name] for name in names]
+
+
+def k3_effort(asked: str | None, thinking: bool | None = None) -> str | None:
+    """A conversation's `effort`, for one of `EFFORTS` or none. `thinking` is a request's switch, which outranks it."""
+    if thinking is False or (thinking is None and asked == "none"):
+        return None
+    return EFFORTS[asked or DEFAULT_EFFORT]
+
+
+def _join_turns(messages: Iterable[Message]) -> list[Message]:
+    """Shown its words and its calls as two turns, K3 learns to stop before it calls, and no saved state matches."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and _same_turn(first := joined[-1], message):
+            parts, calls = [*first.parts, *message.parts], [*first.calls, *message.calls]
+            joined[-1] = replace(first, reasoning=first.reasoning + message.reasoning, parts=parts, calls=calls)
+        else:
+            joined.append(message)
+    return joined
+
+
+def _same_turn(first: Message, second: Message) -> bool:
+    if not (first.role == second.role == "assistant" and first.name == second.name):
+        return False
+    return bool(first.calls) or not (first.has_content and (second.has_content or second.reasoning))

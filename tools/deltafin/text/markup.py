@@ -1,8 +1,12 @@
 """The spelling that a prompt and a reply share: attribute values, and the arguments of a tool call."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
+
+from deltafin.errors import InputError
 
 
 class Argument(NamedTuple):
@@ -22,8 +26,13 @@ def parse_header(header: str) -> tuple[str, dict[str, str]]:
     return tag, {key: value.replace("&quot;", '"').replace("&amp;", "&") for key, value in attributes}
 
 
-def argument_from_value(key: str, value: Any) -> Argument:
-    return _argument(key, value, json.dumps(value, ensure_ascii=False))
+@contextlib.contextmanager
+def as_json(field: str) -> Iterator[None]:
+    """Around `json.dumps` of a request's value, which a caller in Python may have made of anything."""
+    try:
+        yield
+    except (TypeError, ValueError, RecursionError):
+        raise InputError(f"`{field}` must be plain JSON data that is not nested too deeply.", field) from None
 
 
 def split_arguments(source: str) -> list[Argument] | None:

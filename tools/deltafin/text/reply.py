@@ -56,6 +56,7 @@ class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, thinking: bool | None) -> None:
         self.section = "think" if thinking else "response"  # or "tools", or "over" after close(message)
         self.stopped = False  # a stop token has come
+        self.reasoning_tokens = 0  # of its text, without the markup around it
         self._tokenizer = tokenizer
         self._raw = thinking is None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -103,6 +104,7 @@ class ReplyParser:
         if self._header is not None:
             self._header += data
         elif self.section != "tools":
+            self.reasoning_tokens += self.section == "think"
             self._emit(self._decoder.decode(data))
         elif self._call and self._call.in_value:
             self._call.values[-1][2].extend(data)

@@ -32,6 +32,7 @@ class ReplyRules:
     tools: Sequence[Tool] = ()
     choice: str = "auto"  # or "none" or "required"
     parallel: bool = True
+    only_these: bool = False  # the prompt declares other tools too, which must not be called
 
     @property
     def fixes_the_ending(self) -> bool:
@@ -41,7 +42,7 @@ class ReplyRules:
     @property
     def bind(self) -> bool:
         limits_calls = not self.parallel or any(tool.strict for tool in self.tools)
-        return self.fixes_the_ending or self.choice == "none" or (bool(self.tools) and limits_calls)
+        return self.fixes_the_ending or self.choice == "none" or self.only_these or (bool(self.tools) and limits_calls)
 
 
 class Constraints:

@@ -7,17 +7,22 @@ class StopFilter:
     """Passes on the text before the first stop string to be completed, holding back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def feed(self, text: str) -> str:
         if self.stopped:
             return ""
         text, self._held = self._held + text, ""
         if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[:start]
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 text, self._held = text[:start], text[start:]

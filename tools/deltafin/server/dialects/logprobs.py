@@ -27,7 +27,7 @@ def chat_logprobs(tokenizer: Tokenizer, token: Token | None) -> dict[str, Any] |
         return {"token": _label(piece), "logprob": max(logprob, _LEAST), "bytes": list(piece)}
 
     top = [entry(*candidate) for candidate in token.score.top]
-    return {"content": [entry(token.id, token.score.logprob) | {"top_logprobs": top}]}
+    return {"content": [entry(token.id, token.score.logprob) | {"top_logprobs": top}], "refusal": None}
 
 
 class CompletionLogprobs:

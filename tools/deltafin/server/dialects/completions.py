@@ -1,0 +1,83 @@
+"""`/v1/completions`: raw text or token ids, continued or scored."""
+
+import uuid
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from deltafin.engine.request import Token
+from deltafin.errors import InputError
+from deltafin.server.body import Fields
+from deltafin.server.dialects.choices import ChoicesEncoder, Piece, openai_error, read_include_usage, read_max_tokens
+from deltafin.server.dialects.dialect import Dialect
+from deltafin.server.dialects.logprobs import CompletionLogprobs
+from deltafin.server.events import Document, Started, Wrote
+from deltafin.server.parsing import MAX_CHOICES, MAX_TOP_LOGPROBS, ParsedRequest, RequestParser, read_samples, read_stop
+from deltafin.text.tokenizer import Tokenizer
+
+DEFAULT_TOKENS = 256  # raw text has no natural end
+
+
+def parse(parser: RequestParser, body: Fields) -> ParsedRequest:
+    if body.text("suffix"):
+        raise InputError("`suffix` is not supported, because K3 does not fill in text; leave it out.", "suffix")
+    echo, top = body.flag("echo"), body.integer("logprobs", 0, MAX_TOP_LOGPROBS)
+    request = parser.request(body, read_max_tokens(body, DEFAULT_TOKENS), top)
+    request = replace(request, score_prompt=echo and top is not None)
+    prompts = [parser.with_prompt(request, ids, "prompt") for ids in read_prompts(body, parser.tokenizer)]
+    requests, samples = read_samples(body, prompts)
+    encoder = partial(_Encoder, tokenizer=parser.tokenizer, include_usage=read_include_usage(body), echo=echo)
+    answer_id, stop = f"cmpl-{uuid.uuid4().hex}", read_stop(body)
+    return ParsedRequest(answer_id, requests, None, stop, body.flag("stream"), encoder, parser.model, samples)
+
+
+def read_prompts(body: Fields, tokenizer: Tokenizer) -> list[list[int]]:
+    given, wanted = body.get("prompt"), "a string, a list of token ids, or a list of either"
+    several = isinstance(given, list) and given and isinstance(given[0], (str, list))
+    if several and len(given) > MAX_CHOICES:
+        body.refuse("prompt", f"at most {MAX_CHOICES} prompts")
+    return [
+        tokenizer.encode(prompt, special=True) if isinstance(prompt, str) else read_ids(body, "prompt", prompt, wanted)
+        for prompt in (given if several else [given])
+    ]
+
+
+def read_ids(body: Fields, name: str, ids: Any, wanted: str) -> list[int]:
+    if not isinstance(ids, list) or not all(type(item) is int for item in ids):
+        body.refuse(name, wanted)
+    return ids
+
+
+class _Encoder(ChoicesEncoder):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer, include_usage: bool, echo: bool) -> None:
+        super().__init__(parsed, include_usage)
+        self._tokenizer, self._echo = tokenizer, echo
+        self._scores = [CompletionLogprobs(tokenizer) for _ in parsed.requests]
+
+    def _opening(self, event: Started) -> Piece | None:
+        ids = self._parsed.requests[event.choice].prompt.ids
+        known = event.prompt_scores or [None] * (len(ids) - 1)
+        prompt = [Token(token_id, score) for token_id, score in zip(ids, [None, *known], strict=True)]
+        echo = self._text_piece(event.choice, self._tokenizer.decode(ids), prompt)  # offsets count it, echoed or not
+        return echo if self._echo else None
+
+    def _piece(self, event: Wrote) -> Piece | None:
+        text, token = event.delta.content, event.delta.token
+        has_news = text or (token and token.score)
+        return self._text_piece(event.choice, text, [token] if token else []) if has_news else None
+
+    def _text_piece(self, index: int, text: str, tokens: list[Token]) -> Piece:
+        wanted = self._parsed.requests[index].top_logprobs is not None
+        return {"text": text, "logprobs": self._scores[index].take(tokens) if wanted else None}
+
+    def _empty_piece(self, index: int) -> Piece:
+        return {"text": "", "logprobs": None}
+
+    def _join(self, index: int, pieces: list[Piece]) -> Document:
+        logprobs = self._join_logprobs(index, pieces, CompletionLogprobs(self._tokenizer).take([]))
+        return {"text": "".join(piece["text"] for piece in pieces), "logprobs": logprobs}
+
+
+DIALECT = Dialect("/v1/completions", parse, openai_error)

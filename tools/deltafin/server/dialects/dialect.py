@@ -1,0 +1,110 @@
+"""What a dialect is, and the parts of a request that all of them read alike."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from deltafin import console
+from deltafin.errors import InputError
+from deltafin.server.body import Fields
+from deltafin.server.errors import ApiError
+from deltafin.server.events import Document
+from deltafin.server.parsing import ParsedRequest, RequestParser
+from deltafin.text import markup
+from deltafin.text.conversation import Function, Part, Text
+from deltafin.text.rules import Schema, Tool
+
+MAX_SCHEMA_BYTES = 256 * 2**10
+_MOST_NAMED = 20  # fields without effect, in one line of the log
+_PICTURES = ("image", "image_url", "input_image")
+# Labels, and hints for a provider's cache and billing.
+_BOOKKEEPING = (
+    "user",
+    "metadata",
+    "client_metadata",
+    "safety_identifier",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "cache_control",
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    parse: Callable[[RequestParser, Fields], ParsedRequest]
+    error: Callable[[ApiError], Document]
+
+    def read(self, parser: RequestParser, body: Fields) -> ParsedRequest:
+        """Parse, and name in the log each field that had no effect."""
+        parsed = self.parse(parser, body)
+        body.skip(*_BOOKKEEPING)
+        if unread := body.unread():
+            names = ", ".join(json.dumps(name[:80]) for name in sorted(unread)[:_MOST_NAMED])
+            warn_once(f"{self.path} does not support {names}, so the answer is written without.")
+        return parsed
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """An agent sends the same fields with every turn, and a batch with every row."""
+    console.warn(message)
+
+
+def leave_out_tool(kind: object) -> None:
+    """For a tool that a provider would run itself, such as a web search."""
+    warn_once(f"a tool of the type {kind!r:.80} is left out, because the model can call only functions.")
+
+
+def read_parts(parent: Fields, name: str) -> list[Part]:
+    """Content: a string, null, or a list of parts that have `text`."""
+    content = parent.get(name)
+    if content is None or isinstance(content, str):
+        return [Text(content)] if content else []
+    if not isinstance(content, list):
+        parent.refuse(name, "a string, a list of text parts or null")
+    return [read_part(part) for part in parent.children(name)]
+
+
+def read_part(part: Fields) -> Part:
+    if part.get("type") in _PICTURES:
+        raise InputError(f"`{part.field}` is an image, and Deltafin reads only text; leave it out.", part.field)
+    return Text(part.required_text("refusal" if part.get("type") == "refusal" else "text"))
+
+
+def read_arguments(call: Fields, name: str) -> str:
+    """A call's arguments as JSON text. A string is kept as it is, since that is how the model wrote it."""
+    arguments = call.get(name)
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    if not isinstance(arguments, dict):
+        call.refuse(name, "an object, or a string that holds one")
+    with markup.as_json(call.path(name)):
+        return json.dumps(arguments, ensure_ascii=False)
+
+
+def read_function(entry: Fields, schema_name: str = "parameters", name: str | None = None) -> Function:
+    """From an object with `name`, `description`, a schema and `strict`. It is shown as a chat request would have it."""
+    tool = Tool(name or read_name(entry), read_schema(entry, schema_name), entry.flag("strict"))
+    shown: dict[str, Any] = {"name": tool.name, "description": entry.get("description")}
+    shown |= {"parameters": entry.get(schema_name), "strict": entry.get("strict")}
+    function = {key: value for key, value in shown.items() if value is not None}
+    return Function({"type": "function", "function": function}, tool, entry.field)
+
+
+def read_name(function: Fields) -> str:
+    return function.text("name") or function.refuse("name", "a function's name")
+
+
+def read_schema(parent: Fields, name: str, required: bool = False) -> Schema:
+    document, path = parent.document(name), parent.path(name)
+    if document is None and required:
+        parent.refuse(name, "a JSON Schema")
+    with markup.as_json(path):
+        size = len(json.dumps(document, separators=(",", ":")))
+    if size > MAX_SCHEMA_BYTES:
+        raise InputError(f"`{path}` takes {size} bytes, over the limit of {MAX_SCHEMA_BYTES}; shorten it.", path)
+    return Schema(document or {}, path)

@@ -1,0 +1,89 @@
+"""What happens to an answer, in no API's words, and the encoder that puts it in one API's.
+
+Each choice gives `Started`, then `Wrote` any number of times, then `Finished`. Several choices interleave.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deltafin.engine.reply import Delta, Transcript
+from deltafin.engine.request import Score
+from deltafin.server.body import to_json
+from deltafin.server.errors import ApiError
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens, of the whole request so far. A prompt counts once, however many samples it has."""
+
+    prompt: int
+    cached: int  # of the prompt's, those that came from saved state
+    new: int
+    reasoning: int  # of the new ones
+
+
+@dataclass(frozen=True)
+class Started:
+    """The choice's prompt has been read."""
+
+    choice: int
+    cached_tokens: int
+    prompt_scores: Sequence[Score] | None  # of each token but the first, if they were asked for
+
+
+@dataclass(frozen=True)
+class Wrote:
+    """One for each token, though it may add no text, and perhaps a last one with text that had been held back."""
+
+    choice: int
+    delta: Delta
+
+
+@dataclass(frozen=True)
+class Finished:
+    choice: int
+    reason: str  # "stop", "length" or "tool_calls"
+    stop_string: str | None  # the request's, if one ended it
+    reply: Transcript  # the sum of its deltas
+    usage: Usage
+    last: bool  # no event follows
+
+
+Event = Started | Wrote | Finished
+
+
+class Encoder(ABC):
+    """Writes one answer. It belongs to the one thread that receives the events, and never touches the engine."""
+
+    @abstractmethod
+    def take(self, event: Event) -> list[Document]:
+        """Called for every event, streamed or not. Returns what a stream sends for it."""
+
+    @abstractmethod
+    def whole(self) -> Document:
+        """The reply to a request that is not streamed, after the last event."""
+
+    @abstractmethod
+    def keep_alive(self) -> list[Document]:
+        """What a silent stream sends, which this API's clients count as life. It may come before any event."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> list[Document]:
+        """The end of a stream that fails."""
+
+    def frame(self, documents: Iterable[Document]) -> bytes:
+        """As server-sent events, each named for its `type` if it has one."""
+        return b"".join(map(_server_sent, documents))
+
+    def closing(self, documents: Iterable[Document]) -> bytes:
+        """As `frame`, for what the last event gave."""
+        return self.frame(documents)
+
+
+def _server_sent(document: Document) -> bytes:
+    name = f"event: {document['type']}\n".encode() if "type" in document else b""
+    return name + b"data: " + to_json(document) + b"\n\n"

@@ -1,0 +1,101 @@
+"""A conversation on disk, as OpenAI messages.
+
+It is written as a JSON list. It is also read as one message on each line (JSONL), or as a request's body.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from deltafin.console import warn
+from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
+from deltafin.text.files import display_name, read_text
+
+Messages = list[dict[str, Any]]
+
+_NOT_BLANK = re.compile(r"\S")
+_EXAMPLE = '[{"role": "user", "content": "Hello!"}]'
+
+
+def read_messages(path: str | os.PathLike[str]) -> Messages:
+    """Checks the outline only; the chat dialect checks each message."""
+    name = display_name(path)
+    messages = _unwrap(_read_values(path), name)
+    if not _are_messages(messages):
+        raise DeltafinError(f"{name} is not a list of messages with roles; it should look like {_EXAMPLE}.")
+    for index, message in enumerate(messages):
+        if not message.keys() & {"content", "tool_calls", "tools"}:  # a misspelt key would send an empty message
+            raise DeltafinError(f'{name}: messages[{index}] has no "content"; the file should look like {_EXAMPLE}.')
+    return messages
+
+
+def is_saved_conversation(path: Path) -> bool:
+    """Whether the file has the form that `write_messages` gives, so that replacing it loses no other kind of data."""
+    values = _read_values(path)
+    return len(values) == 1 and _are_messages(values[0])
+
+
+def write_messages(path: Path, messages: Messages) -> None:
+    text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
+    try:
+        with atomic_write(Path(os.path.realpath(path)), private=True) as file:
+            file.write(text.encode(errors="backslashreplace"))  # a lone surrogate becomes JSON's own escape
+    except OSError as error:
+        raise DeltafinError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
+
+
+def _read_values(path: str | os.PathLike[str]) -> list[Any]:
+    """Every JSON value in the file, one after another."""
+    text = read_text(path)
+    values: list[Any] = []
+    decoder = json.JSONDecoder(strict=False)  # people type line breaks inside strings
+    position = len(text) - len(text.lstrip())
+    try:
+        while position < len(text) or not values:
+            value, end = decoder.raw_decode(text, position)
+            values.append(value)
+            position = following.start() if (following := _NOT_BLANK.search(text, end)) else len(text)
+    except json.JSONDecodeError as error:
+        problem = f"{_cause(error)} at line {error.lineno}, column {error.colno}"
+        raise DeltafinError(f"{display_name(path)} is not JSON ({problem}); it should look like {_EXAMPLE}.") from None
+    except (ValueError, RecursionError):  # a number or a nesting too large for Python, which no message has
+        return [None]
+    return values
+
+
+def _unwrap(values: list[Any], name: str) -> Any:
+    """The messages, from any of the three forms."""
+    whole = [value for value in values if isinstance(value, list) or _is_request(value)]
+    if not whole:
+        return values
+    if len(values) > 1:
+        raise DeltafinError(f"{name} holds more than one conversation; keep one, which looks like {_EXAMPLE}.")
+    if isinstance(values[0], list):
+        return values[0]
+    if others := sorted(values[0].keys() - {"messages"}):
+        warn(f"only the messages of {name} are used, and not {', '.join(map(json.dumps, others)):.200}.")
+    return values[0]["messages"]
+
+
+def _is_request(value: Any) -> bool:
+    return isinstance(value, dict) and "messages" in value and "role" not in value
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not before and not rest:
+        return "it is empty"
+    if rest.startswith("```"):
+        return "a Markdown fence"
+    if rest.startswith(("//", "/*", "#")):
+        return "a comment"
+    if (before + rest[:1]).endswith((",]", ",}")):
+        return "a comma before the bracket"
+    return error.msg.removesuffix(" at")
