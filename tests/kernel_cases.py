@@ -21,7 +21,7 @@ from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
 from formats import from_bf16, to_bf16
 
-FORMATS = [Format.BF16, Format.INT8, Format.MXFP4]
+FORMATS = list(native.FORMAT_CODES)
 MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BUILD_TIMEOUT_S = 900
 START_TIMEOUT_S = 20
@@ -52,18 +52,19 @@ def library():
 
 
 @functools.cache
-def backend(kernel="auto", threads=2):
-    return CpuBackend(dataclasses.replace(Settings.from_env(), kernel=kernel, threads=threads))
+def backend(kernel="auto", threads=2, approx=False):
+    return CpuBackend(dataclasses.replace(Settings.from_env(), kernel=kernel, threads=threads, approx=approx))
 
 
-def every_backend():
+def every_backend(approx=False):
     """Each instruction set that this CPU has, and other thread counts."""
-    return [*(backend(kernel) for kernel in library().kernels), backend(threads=1), backend(threads=5)]
+    choices = [*((kernel, 2) for kernel in library().kernels), ("auto", 1), ("auto", 5)]
+    return [backend(kernel, threads, approx) for kernel, threads in choices]
 
 
-def agreed(compute):
+def agreed(compute, approx=False):
     """The result of `compute(backend)`, which must have the same bits on every backend."""
-    first, *others = every_backend()
+    first, *others = every_backend(approx)
     result = compute(first)
     for other in others:
         assert same_bits(compute(other), result), other.description

@@ -10,6 +10,17 @@
  *     INT8   | q0 q1 ...  n bytes | a zero if n is odd | a bf16 scale s for each 64 codes |     w = q s
  *     MXFP4  | c1:c0 c3:c2 ...  n/2 bytes |   and, apart, a byte e for each 32 codes    w = value(c) 2^(e - 127)
  *
+ * The other formats pad a row to whole groups of 64 columns:
+ *
+ *     INT6   | q0 ... q47 for each group | a bf16 scale s for each group |     w = q s
+ *            The low two bits of q[j], q[16 + j] and q[32 + j] are also the top six bits of q[48 + j].
+ *     INT4   | c1:c0 c3:c2 ...  32 bytes for each group | a bf16 scale s for each group |     w = INT4_VALUES[c] s
+ *     PACKED | 64 low bytes and 64 nibbles for each group | a byte `top` for each group | a zero if that is odd |
+ *            A bf16's high byte is its sign and 7 bits of its exponent. The nibble keeps the sign, and how far those
+ *            bits lie below `top`. Nibbles i and 32 + i share a byte, and `packed_place` gives each column's i.
+ *            A group whose weights lie too far apart has the top ESCAPED, and starts with a uint32: its number among
+ *            the groups of plain bf16 that follow the last row.
+ *
  * Each w is exact in fp32. Every output is summed in one order, whatever the instruction set, the threads or
  * the number of tokens:
  *
@@ -18,6 +29,10 @@
  *     columns a chain takes two; `column_in` in kernel/base.h says which.
  *  3. Chain i is added to chain i + 8, then i to i + 4; the four that are left give (0 + 1) + (2 + 3).
  *  4. The slabs' sums are added to zero, from the first to the last.
+ *
+ * K3_APPROX has one result too, for the formats whose weights are integers times a scale. Each block of 32 activations
+ * is rounded to integers up to 127, times a scale. A block's dot product d is then exact, and an output is one chain
+ * `sum = fma(d, the weights' scale * the activations' scale, sum)` from zero over the blocks in rising order.
  */
 
 /* Only the FMAs that are written out may happen, whatever flags the file is built with. */
@@ -30,6 +45,7 @@
 #endif
 
 #include "kernel/base.h"
+#include "kernel/formats.h"
 #include "kernel/pool.h"
 #include "kernel/context.h"
 #include "kernel/crc32c.h"
@@ -47,10 +63,10 @@
 
 /* Raise this, and VERSION in deltafin/kernels/build.py, when a signature or any result's bits change. If bits change,
  * raise ARITHMETIC in deltafin/kernels/cpu.py too. */
-EXPORT int df_version(void) { return 2; }
+EXPORT int df_version(void) { return 3; }
 
 static void fill_tables(void) {
-    fill_mxfp4_tables();
+    fill_format_tables();
     fill_crc_tables();
 }
 
@@ -68,15 +84,28 @@ EXPORT const kernel *df_kernel(const char *name) {
     return strcmp(name, "scalar") ? NULL : &operations_scalar;
 }
 
-/* These two may be called from any thread. The scalar kernel's CRC is the portable one. */
+/* These three may be called from any thread. The scalar kernel's CRC is the portable one. */
 
 EXPORT uint32_t df_crc32c(const kernel *k, uint32_t crc, const uint8_t *data, size_t size) {
     return ~(k == &operations_scalar ? crc_portable(~crc, data, size) : crc_fastest(~crc, data, size));
 }
 
-/* Returns nonzero if a weight is not finite. */
-EXPORT int df_quantize_int8(const kernel *k, const uint8_t *bf16, size_t rows, size_t columns, uint8_t *out) {
-    return k->quantize(bf16, rows, columns, out);
+/* Returns the bytes written, or SIZE_MAX if a lossy format meets a weight that is not finite. For PACKED, `out` must
+ * have room for every group to escape. */
+EXPORT size_t df_encode(const kernel *k, int format, const uint8_t *bf16, size_t rows, size_t columns, uint8_t *out) {
+    return k->encode(format, bf16, rows, columns, out);
+}
+
+/* `extra` is where MXFP4's scales start, or where a PACKED matrix ends. */
+static matrix described(int format, const uint8_t *data, const uint8_t *extra, size_t rows, size_t columns) {
+    if (format != PACKED) return (matrix){format, rows, columns, data, extra, 0};
+    const uint8_t *escapes = data + rows * row_bytes(PACKED, columns);
+    return (matrix){format, rows, columns, data, escapes, extra > escapes ? (size_t)(extra - escapes) : 0};
+}
+
+EXPORT void df_unpack(const kernel *k, const uint8_t *data, size_t size, size_t rows, size_t columns, uint8_t *bf16) {
+    matrix m = described(PACKED, data, data + size, rows, columns);
+    k->unpack(&m, bf16);
 }
 
 /* One thread at a time may use a context. Arrays are contiguous unless a stride, in floats, is given.
@@ -88,6 +117,12 @@ EXPORT context *df_open(const kernel *k, int threads) {
     c->kernel = k;
     pool_start(&c->pool, threads);
     return c;
+}
+
+/* From now on, multiply by integer dot products. Returns whether the CPU has an instruction for them. */
+EXPORT int df_approximate(context *c) {
+    c->approx = 1;
+    return c->fast_dots = c->kernel->has_fast_dots && c->kernel->has_fast_dots();
 }
 
 EXPORT int df_threads(const context *c) { return c->pool.threads; }
@@ -104,10 +139,11 @@ EXPORT void df_close(context *c) {
     free(c);
 }
 
-EXPORT int df_matmul(context *c, int format, const uint8_t *data, const uint8_t *scales, size_t rows, size_t columns,
+EXPORT int df_matmul(context *c, int format, const uint8_t *data, const uint8_t *extra, size_t rows, size_t columns,
                      const float *x, size_t x_stride, size_t tokens, float *out, size_t out_stride) {
-    matrix m = {format, rows, columns, data, scales};
-    return c->kernel->multiply(c, &m, x, x_stride, tokens, out, out_stride);
+    matrix m = described(format, data, extra, rows, columns);
+    matmul *multiply = c->approx && FORMAT[format].largest ? c->kernel->multiply_integers : c->kernel->multiply;
+    return multiply(c, &m, x, x_stride, tokens, out, out_stride);
 }
 
 EXPORT void df_situ(context *c, const float *gate, const float *up, size_t n, float beta, float linear_beta,
@@ -183,10 +219,10 @@ EXPORT int df_kda(context *c, const float *q, const float *k, const float *v, co
 }
 
 /* q [tokens, heads, nope + rope], latents [positions, rank + rope], out [tokens, heads, value] */
-EXPORT int df_latent_attention(context *c, const float *q, int format, const uint8_t *kv_b, const float *latents,
-                               size_t tokens, size_t positions, size_t heads, size_t nope, size_t rope, size_t value,
-                               size_t rank, float scale, float *out) {
-    attention_job job = {.kv_b = {format, heads * (nope + value), rank, kv_b, NULL},
+EXPORT int df_latent_attention(context *c, const float *q, int format, const uint8_t *kv_b, const uint8_t *extra,
+                               const float *latents, size_t tokens, size_t positions, size_t heads, size_t nope,
+                               size_t rope, size_t value, size_t rank, float scale, float *out) {
+    attention_job job = {.kv_b = described(format, kv_b, extra, heads * (nope + value), rank),
                          .q = q, .latents = latents, .out = out, .tokens = tokens, .past = positions - tokens,
                          .heads = heads, .nope = nope, .rope = rope, .value = value, .rank = rank, .scale = scale};
     return c->kernel->attend(c, job);

@@ -13,7 +13,7 @@ from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Situ
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
-from kernel_cases import agreed, backend, every_backend, normal, random_matrix, relative_error, same_bits
+from kernel_cases import FORMATS, agreed, backend, every_backend, normal, random_matrix, relative_error, same_bits
 from support import OP_TOLERANCE, golden_tensors
 
 BOUND = 1e-6
@@ -172,7 +172,7 @@ def attention_in_fp64(q, kv_b, latents, scale, nope):
     return torch.einsum("hts,shd->thd", scores.masked_fill(future, -torch.inf).softmax(-1), expanded[..., nope:])
 
 
-@pytest.mark.parametrize("stored_as", [Format.BF16, Format.INT8])
+@pytest.mark.parametrize("stored_as", [each for each in FORMATS if each is not Format.MXFP4])
 @pytest.mark.parametrize(
     ("tokens", "positions", "heads", "nope", "rope", "value", "rank"),
     [

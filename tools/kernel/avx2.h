@@ -4,11 +4,14 @@
 #define TARGET __attribute__((target("avx2,fma")))
 #define WIDTH 8
 #define DIRECT_TOKENS 4
-#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && (format) != MXFP4 ? 3 : (tokens) <= 2 ? 2 : 1)
+#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && FORMAT[format].bits >= 6 && (format) != PACKED ? 3 : (tokens) <= 2 ? 2 : 1)
 #define PANEL_ROWS 3
 #define OUTER_ROWS 4
+#define UNSIGNED_DOTS 1
+#define FAST_DOTS NULL
 
 typedef __m256 reg;
+typedef uint32_t words __attribute__((vector_size(32)));
 typedef struct {
     reg part[PARTS];
 } vec;
@@ -46,22 +49,59 @@ INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
     return widen_bf16(_mm256_loadu_si256((const void *)(codes + 32 * part)), step);
 }
 
-INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
-    __m128i bytes = _mm_set_epi64x(0, (int64_t)read_word(codes + 16 * step + 8 * part));
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes)) * widen_bf16(_mm256_set1_epi32(read_int32(scale - 2)), 1);
+INLINE reg to_floats(words a) { return _mm256_cvtepi32_ps((__m256i)a); }
+
+INLINE reg decode_int8(const uint8_t *codes, int part) {
+    return to_floats((words)_mm256_cvtepi8_epi32(_mm_set_epi64x(0, (int64_t)read_word(codes + 8 * part))));
 }
 
 /* Byte shuffles look up all 32 weights as bf16, because a permute across the register's halves is slow on many of the
  * CPUs that stop at AVX2. Each half takes the 8 bytes that its lanes need, once for each nibble. */
-INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, int part) {
     __m256i by_lane = _mm256_setr_epi8(0, 8, 4, 12, 1, 9, 5, 13, 0, 8, 4, 12, 1, 9, 5, 13,
                                        2, 10, 6, 14, 3, 11, 7, 15, 2, 10, 6, 14, 3, 11, 7, 15);
     __m256i bytes = _mm256_shuffle_epi8(in_both_halves(codes), by_lane);
     __m256i shifted = _mm256_srlv_epi32(bytes, _mm256_setr_epi32(0, 0, 4, 4, 0, 0, 4, 4));
     __m256i nibbles = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
-    __m256i low = _mm256_shuffle_epi8(in_both_halves(mxfp4_bytes[scale][0]), nibbles);
-    __m256i high = _mm256_shuffle_epi8(in_both_halves(mxfp4_bytes[scale][1]), nibbles);
-    return widen_bf16(part ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high), step);
+    __m256i low = _mm256_shuffle_epi8(in_both_halves(nibble_bytes[table][0]), nibbles);
+    __m256i high = _mm256_shuffle_epi8(in_both_halves(nibble_bytes[table][1]), nibbles);
+    return widen_bf16(part ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high), step) * scale;
 }
 
+INLINE reg splat_bf16(const uint8_t *scale) { return widen_bf16(_mm256_set1_epi32(read_int32(scale - 2)), 1); }
+
+INLINE words look_up(const int8_t *table, words indices) {
+    return (words)_mm256_shuffle_epi8(in_both_halves((const uint8_t *)table), (__m256i)indices);
+}
+
+INLINE void unpack_group(const uint8_t *codes, const uint8_t *high_of, uint8_t *bf16) {
+    words both = (words)_mm256_loadu_si256((const void *)(codes + GROUP));
+    UNROLL for (int p = 0; p < PARTS; p++) {
+        __m256i low = _mm256_loadu_si256((const void *)(codes + 32 * p));
+        __m256i high = (__m256i)look_up((const int8_t *)high_of, both >> 4 * p & 0x0f0f0f0f);
+        _mm256_storeu_si256((void *)(bf16 + 32 * p), _mm256_unpacklo_epi8(low, high));
+        _mm256_storeu_si256((void *)(bf16 + 64 + 32 * p), _mm256_unpackhi_epi8(low, high));
+    }
+}
+
+INLINE void copy_group(const uint8_t *from, uint8_t *bf16) {
+    UNROLL for (int i = 0; i < BF16_GROUP; i += 32)
+        _mm256_storeu_si256((void *)(bf16 + i), _mm256_loadu_si256((const void *)(from + i)));
+}
+
+INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
+    __m256i a[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        a[i] = _mm256_blend_epi32(in_both_halves(p + i * stride), in_both_halves(p + (4 + i) * stride), 0xf0);
+    __m256i low01 = _mm256_unpacklo_epi32(a[0], a[1]), high01 = _mm256_unpackhi_epi32(a[0], a[1]);
+    __m256i low23 = _mm256_unpacklo_epi32(a[2], a[3]), high23 = _mm256_unpackhi_epi32(a[2], a[3]);
+    out[0] = (words)_mm256_unpacklo_epi64(low01, low23), out[1] = (words)_mm256_unpackhi_epi64(low01, low23);
+    out[2] = (words)_mm256_unpacklo_epi64(high01, high23), out[3] = (words)_mm256_unpackhi_epi64(high01, high23);
+}
+
+INLINE words pair_products(words u, words s) { return (words)_mm256_maddubs_epi16((__m256i)u, (__m256i)s); }
+INLINE words add_halves(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+INLINE words widen_halves(words a) { return (words)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+
+#include "x86_dots.h"
 #include "operations.h"

@@ -11,8 +11,11 @@
 #define DIRECT_ROWS(format, tokens) ((tokens) <= 6 ? 4 : 3)
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
+#define UNSIGNED_DOTS 1
+#define FAST_DOTS has_vnni
 
 typedef __m512 reg;
+typedef uint32_t words __attribute__((vector_size(64)));
 typedef struct {
     reg part[PARTS];
 } vec;
@@ -43,20 +46,68 @@ INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
     return _mm512_castsi512_ps(step ? _mm512_and_si512(both, _mm512_set1_epi32(-65536)) : _mm512_slli_epi32(both, 16));
 }
 
-INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
+INLINE reg to_floats(words a) { return _mm512_cvtepi32_ps((__m512i)a); }
+
+INLINE reg decode_int8(const uint8_t *codes, int part) {
     (void)part;
-    __m128i bytes = _mm_loadu_si128((const void *)(codes + 16 * step));
-    __m512i factor = _mm512_and_si512(_mm512_set1_epi32(read_int32(scale - 2)), _mm512_set1_epi32(-65536));
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes)) * _mm512_castsi512_ps(factor);
+    return to_floats((words)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)codes)));
 }
 
 /* Each pair of lanes gets all 8 bytes and shifts them by its own amount; the permute looks only at a lane's low four
  * bits. Widening the bytes instead would compete with the permutes for the shuffle units. */
-INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, int part) {
     (void)part;
-    __m512i words = _mm512_set1_epi64((int64_t)read_word(codes + 8 * step));
+    __m512i bytes = _mm512_set1_epi64((int64_t)read_word(codes + 8 * step));
     __m512i shifts = _mm512_set_epi32(28, 28, 20, 20, 12, 12, 4, 4, 24, 24, 16, 16, 8, 8, 0, 0);
-    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), load(mxfp4_values[scale]));
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(bytes, shifts), load(nibble_values[table]) * scale);
 }
 
+INLINE reg splat_bf16(const uint8_t *scale) { return (reg)((words)_mm512_set1_epi32(read_int32(scale - 2)) & 0xffff0000); }
+
+INLINE words look_up(const int8_t *table, words indices) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+}
+
+INLINE void unpack_group(const uint8_t *codes, const uint8_t *high_of, uint8_t *bf16) {
+    words twice = (words)_mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)(codes + GROUP)));
+    words nibbles = twice >> (words){0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4} & 0x0f0f0f0f;
+    __m512i low = _mm512_loadu_si512(codes), high = (__m512i)look_up((const int8_t *)high_of, nibbles);
+    _mm512_storeu_si512(bf16, _mm512_unpacklo_epi8(low, high));
+    _mm512_storeu_si512(bf16 + 64, _mm512_unpackhi_epi8(low, high));
+}
+
+INLINE void copy_group(const uint8_t *from, uint8_t *bf16) {
+    UNROLL for (int i = 0; i < BF16_GROUP; i += 64) _mm512_storeu_si512(bf16 + i, _mm512_loadu_si512(from + i));
+}
+
+INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
+    __m512i a[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        a[i] = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(p + i * stride)));
+        UNROLL for (int quarter = 1; quarter < 4; quarter++) {
+            __m128i run = _mm_loadu_si128((const void *)(p + (4 * quarter + i) * stride));
+            a[i] = _mm512_mask_broadcast_i32x4(a[i], (uint16_t)(15 << 4 * quarter), run);
+        }
+    }
+    __m512i low01 = _mm512_unpacklo_epi32(a[0], a[1]), high01 = _mm512_unpackhi_epi32(a[0], a[1]);
+    __m512i low23 = _mm512_unpacklo_epi32(a[2], a[3]), high23 = _mm512_unpackhi_epi32(a[2], a[3]);
+    out[0] = (words)_mm512_unpacklo_epi64(low01, low23), out[1] = (words)_mm512_unpackhi_epi64(low01, low23);
+    out[2] = (words)_mm512_unpacklo_epi64(high01, high23), out[3] = (words)_mm512_unpackhi_epi64(high01, high23);
+}
+
+INLINE words pair_products(words u, words s) { return (words)_mm512_maddubs_epi16((__m512i)u, (__m512i)s); }
+INLINE words add_halves(words a, words b) { return (words)_mm512_add_epi16((__m512i)a, (__m512i)b); }
+INLINE words widen_halves(words a) { return (words)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+
+/* Written out, so that it can stand in a function that is also compiled for CPUs without VNNI. */
+INLINE words dot_of_four(words sum, words u, words s) {
+#ifdef EMULATE_AVX512
+    sum = (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+#else
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));
+#endif
+    return sum;
+}
+
+#include "x86_dots.h"
 #include "operations.h"

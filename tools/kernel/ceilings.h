@@ -10,7 +10,6 @@ INLINE void consume(const reg *regs, int count) {
 }
 
 INLINE void read_streams(int streams, const uint8_t *data, size_t length, size_t ahead) {
-    typedef uint32_t words __attribute__((vector_size(sizeof(reg))));
     words seen[8];
     memset(seen, 0, sizeof seen);
     ROLLED for (const uint8_t *p = data; p < data + length; p += LINE)

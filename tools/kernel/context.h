@@ -21,6 +21,7 @@ typedef struct {
 
 typedef struct {
     const struct kernel *kernel;
+    int approx, fast_dots;       /* integer dot products, and by an instruction made for them */
     scratch packed, shared, own; /* a matmul's activations; results between two steps; a part for each worker */
     pool pool;
 } context;
@@ -31,6 +32,28 @@ typedef struct {
     float *packed, *out;
     size_t x_stride, out_stride, tokens;
 } matmul_job;
+
+enum { DOT_BLOCK = 32 }; /* activations that share a scale in an integer dot product */
+
+typedef struct {
+    int8_t codes[DOT_BLOCK], signs[DOT_BLOCK];
+    float scale;
+    int32_t start; /* of the dot product: it undoes the weights' bias, or what taking the signs adds */
+} quantized;
+
+typedef struct {
+    const matrix *weights;
+    const float *x;
+    quantized *blocks;
+    float *out;
+    size_t x_stride, out_stride, tokens;
+    int fast;
+} integer_job;
+
+typedef struct {
+    stored_row at; /* in the tile's first row */
+    size_t stride, scale_stride, groups;
+} tile_stripe;
 
 typedef struct {
     const float *a, *b;
@@ -81,11 +104,15 @@ typedef struct {
     size_t ahead;
 } ceiling_job;
 
+typedef int matmul(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
+
 typedef struct kernel {
-    int (*multiply)(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
+    matmul *multiply, *multiply_integers;
+    int (*has_fast_dots)(void);
     int (*attend)(context *, attention_job);
     int (*index)(context *, index_job);
-    int (*quantize)(const uint8_t *, size_t, size_t, uint8_t *);
+    size_t (*encode)(int, const uint8_t *, size_t, size_t, uint8_t *);
+    void (*unpack)(const matrix *, uint8_t *);
     task *situ, *sigmoid, *row_sum, *softmax, *rms_norm, *weighted_sum, *conv, *kda, *read_memory, *burn_fma;
     int burn_lanes;
 } kernel;

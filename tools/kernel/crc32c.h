@@ -21,7 +21,6 @@ static int has_crc(void) {
 typedef uint32_t crc_register;
 static int has_crc(void) { return 1; }
 #elif defined(WITH_NEON) && defined(__linux__)
-#include <sys/auxv.h>
 #ifdef __clang__
 #define CRC_TARGET __attribute__((target("crc")))
 #define CRC_WORD(crc, word) __builtin_arm_crc32cd(crc, word)

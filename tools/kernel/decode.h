@@ -1,4 +1,4 @@
-/* Weights and activations, brought into the order that the sums take them in. A step is 16 columns. */
+/* Stored weights and activations, into the order that the sums take them in. A step is 16 columns. */
 
 /* Where a step's reg `p` goes: base + step * step_stride + p * part_stride. */
 typedef struct {
@@ -12,55 +12,83 @@ INLINE void place_pair(placement to, size_t step, const vec *pair) {
             store(to.base + (step + i) * to.step_stride + p * to.part_stride, pair[i].part[p]);
 }
 
-/* One reg of a row's group: `step` is 0 to 3. */
-INLINE reg decode_reg(int format, stored_row row, size_t group, int step, int part) {
-    const uint8_t *codes = row.codes + group * code_bytes(format, GROUP) + step / 2 * code_bytes(format, 32);
-    if (format == BF16) return decode_bf16(codes, step % 2, part);
-    if (format == INT8) return decode_int8(codes, row.scales + 2 * group, step % 2, part);
-    return decode_mxfp4(codes, row.scales[2 * group + step / 2], step % 2, part);
+/* A group that is ready for decode_reg. Whatever is not multiplied as it is stored has been expanded into `made`:
+ * a packed group's bf16, or the last 16 codes of an INT6 group. The compiler keeps that in registers. */
+typedef struct {
+    stored_row at;
+    uint8_t made[BF16_GROUP];
+} opened;
+
+INLINE void open_group(int format, const matrix *m, stored_row row, size_t group, opened *g) {
+    g->at = from_column(format, row, group * GROUP);
+    if (format == PACKED) {
+        if (__builtin_expect(*g->at.scales < ESCAPED, 1)) unpack_group(g->at.codes, high_bytes[*g->at.scales], g->made);
+        else copy_group(escaped_group(m, g->at.codes), g->made);
+    } else if (format == INT6) {
+        typedef uint32_t run __attribute__((vector_size(16)));
+        run a, b, c;
+        memcpy(&a, g->at.codes, 16), memcpy(&b, g->at.codes + 16, 16), memcpy(&c, g->at.codes + 32, 16);
+        run last = LAST_INT6_CODES(a, b, c);
+        memcpy(g->made, &last, 16);
+    }
 }
 
-INLINE void decode_pair(int format, stored_row row, size_t group, int step, vec *pair) {
+/* One reg of a group: `step` is 0 to 3. */
+INLINE reg decode_reg(int format, const opened *g, int step, int part) {
+    const uint8_t *codes = g->at.codes, *scales = g->at.scales;
+    int pair = step / 2;
+    switch (format) {
+    case BF16: return decode_bf16(codes + 64 * pair, step % 2, part);
+    case PACKED: return decode_bf16(g->made + 64 * pair, step % 2, part);
+    case INT8: return decode_int8(codes + 16 * step, part) * splat_bf16(scales);
+    case INT6: return decode_int8(step < 3 ? codes + 16 * step : g->made, part) * splat_bf16(scales);
+    case INT4: return decode_nibbles(codes + 16 * pair, INT4_TABLE, splat_bf16(scales), step % 2, part);
+    default: return decode_nibbles(codes + 16 * pair, scales[pair], splat(1), step % 2, part);
+    }
+}
+
+INLINE void decode_pair(int format, const opened *g, int step, vec *pair) {
     UNROLL for (int i = 0; i < 2; i++)
-        UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = decode_reg(format, row, group, step + i, p);
+        UNROLL for (int p = 0; p < PARTS; p++) pair[i].part[p] = decode_reg(format, g, step + i, p);
 }
 
-INLINE void decode_groups(int format, stored_row row, size_t groups, placement to) {
-    ROLLED for (size_t group = 0; group < groups; group++)
+INLINE void decode_groups(int format, const matrix *m, stored_row row, size_t groups, placement to) {
+    ROLLED for (size_t group = 0; group < groups; group++) {
+        opened g;
+        open_group(format, m, row, group, &g);
         UNROLL for (int step = 0; step < 4; step += 2) {
             vec pair[2];
-            decode_pair(format, row, group, step, pair);
+            decode_pair(format, &g, step, pair);
             place_pair(to, 4 * group + step, pair);
         }
+    }
 }
 
-FUNCTION void decode_whole_groups(int format, stored_row row, size_t groups, placement to) {
-    if (format == BF16) decode_groups(BF16, row, groups, to);
-    else if (format == INT8) decode_groups(INT8, row, groups, to);
-    else decode_groups(MXFP4, row, groups, to);
+FUNCTION void decode_whole_groups(const matrix *m, stored_row row, size_t groups, placement to) {
+    switch (m->format) { EACH_FORMAT(CASE, decode_groups, m, row, groups, to) }
 }
 
-/* `columns` weights of a row from `first` on, and zeros up to a whole group. */
+/* `columns` weights of a row from `first` on, and finite padding up to a whole group. */
 FUNCTION void decode_row(const matrix *m, size_t row, size_t first, size_t columns, placement to) {
     size_t groups = columns / GROUP, rest = columns % GROUP;
-    decode_whole_groups(m->format, row_at(m->format, m, row, first), groups, to);
+    decode_whole_groups(m, row_at(m->format, m, row, first), groups, to);
     if (!rest) return;
     stored_row tail = row_at(m->format, m, row, first + groups * GROUP);
-    uint8_t codes[2 * GROUP] = {0}, scales[4] = {0};
+    uint8_t codes[BF16_GROUP] = {0}, scales[4] = {0};
     memcpy(codes, tail.codes, code_bytes(m->format, rest));
     memcpy(scales + 2, tail.scales, scale_bytes(m->format, rest));
     to.base += 4 * groups * to.step_stride;
-    decode_whole_groups(m->format, (stored_row){codes, scales + 2}, 1, to);
+    decode_whole_groups(m, (stored_row){codes, scales + 2}, 1, to);
 }
 
 /* Ask for what decode_row will read. */
 FUNCTION void prefetch_row(const matrix *m, size_t row, size_t first, size_t columns) {
     stored_row from = row_at(m->format, m, row, first);
-    size_t bytes = code_bytes(m->format, columns);
+    size_t bytes = code_bytes(m->format, columns), scales = scale_bytes(m->format, columns);
     ROLLED for (size_t at = 0; at < bytes + LINE - 1; at += LINE) prefetch_far(from.codes, least(at, bytes - 1));
-    if (m->format == BF16) return;
+    if (!scales) return;
     prefetch_far(from.scales, 0);
-    prefetch_far(from.scales, scale_bytes(m->format, columns) - 1);
+    prefetch_far(from.scales, scales - 1);
 }
 
 /* 32 activations. The compiler makes shuffles of this. */
@@ -85,8 +113,10 @@ FUNCTION void pack_row(int format, const float *x, size_t columns, placement to)
             memset(tail, 0, sizeof tail);
             if (j < columns) memcpy(tail, x + j, (columns - j) * sizeof(float));
         }
-        if (format == BF16) pack_pair(BF16, from, to, j / LANES);
-        else if (format == INT8) pack_pair(INT8, from, to, j / LANES);
-        else pack_pair(MXFP4, from, to, j / LANES);
+        switch (FORMAT[format].order) {
+            CASE(BF16, pack_pair, from, to, j / LANES)
+            CASE(INT8, pack_pair, from, to, j / LANES)
+            CASE(MXFP4, pack_pair, from, to, j / LANES)
+        }
     }
 }

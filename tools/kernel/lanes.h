@@ -25,6 +25,18 @@ INLINE float first_lane(reg a) {
     return lanes[0];
 }
 
+INLINE words as_words(reg a) {
+    words bits;
+    memcpy(&bits, &a, sizeof bits);
+    return bits;
+}
+
+INLINE reg as_reg(words bits) {
+    reg a;
+    memcpy(&a, &bits, sizeof a);
+    return a;
+}
+
 INLINE void clear(vec *v, int count) {
     UNROLL for (int i = 0; i < count; i++)
         UNROLL for (int p = 0; p < PARTS; p++) v[i].part[p] = splat(0);

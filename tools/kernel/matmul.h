@@ -48,20 +48,23 @@ INLINE void direct_products(int rows, int tokens, const reg *w, const float *x, 
 }
 
 /* One group of every row, into chains[row * tokens + token]. */
-INLINE void direct_group(int format, int rows, int tokens, const stored_row *row, size_t group, const float *x,
-                         vec *chains) {
-    UNROLL for (int r = 0; r < rows; r++) {
-        prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES);
-        if (format == BF16) prefetch_near(row[r].codes + group * code_bytes(format, GROUP), PREFETCH_BYTES + LINE);
+INLINE void direct_group(int format, int rows, int tokens, const matrix *m, const stored_row *row, size_t group,
+                         const float *x, vec *chains) {
+    opened g[MOST_ROWS];
+    UNROLL for (int r = 0; r < MOST_ROWS; r++) {
+        if (r >= rows) continue;
+        open_group(format, m, row[r], group, g + r);
+        prefetch_near(g[r].at.codes, PREFETCH_BYTES);
+        if (code_bytes(format, GROUP) > LINE) prefetch_near(g[r].at.codes, PREFETCH_BYTES + LINE);
     }
     UNROLL for (int step = 0; step < 4; step += 2) {
         vec pair[2];
-        if (rows == 1) decode_pair(format, row[0], group, step, pair);
+        if (rows == 1) decode_pair(format, g, step, pair);
         UNROLL for (int p = 0; p < PARTS; p++)
             UNROLL for (int i = 0; i < 2; i++) { /* several rows go reg by reg, which keeps the fewest alive */
                 reg w[MOST_ROWS];
                 UNROLL for (int r = 0; r < MOST_ROWS; r++)
-                    if (r < rows) w[r] = rows == 1 ? pair[i].part[p] : decode_reg(format, row[r], group, step + i, p);
+                    if (r < rows) w[r] = rows == 1 ? pair[i].part[p] : decode_reg(format, g + r, step + i, p);
                 direct_products(rows, tokens, w, x + (step + i) * tokens * LANES, p, chains);
             }
     }
@@ -84,11 +87,11 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
             clear(chains, (rows * tokens + 3) / 4 * 4);
             if (format != BF16) {
                 UNROLL for (int r = 0; r < rows; r++)
-                    prefetch_near(row[r].scales + 2 * group, format == INT8 ? row_bytes(INT8, m->columns) : 4 * LINE);
+                    prefetch_near(row[r].scales + group * scale_bytes(format, GROUP), scale_stride(format, m->columns) + LINE);
             }
             size_t slab_end = least(groups, group + SLAB / GROUP);
             ROLLED for (; group < slab_end; group++)
-                direct_group(format, rows, tokens, row, group, job->packed + group * GROUP * tokens, chains);
+                direct_group(format, rows, tokens, m, row, group, job->packed + group * GROUP * tokens, chains);
             UNROLL for (int i = 0; i < rows * tokens; i += 4) add_sums(chains + i, sums + i);
         }
         for (int r = 0; r < rows && index[r] < m->rows; r++)
@@ -103,12 +106,11 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
     }
 #define DIRECT_ENTRY(format, tokens) [format][tokens] = ISA(direct_##format##_##tokens),
-#define EACH_FORMAT(X, tokens) X(BF16, tokens) X(INT8, tokens) X(MXFP4, tokens)
 #define FOUR_COUNTS(X, a, b, c, d) EACH_FORMAT(X, a) EACH_FORMAT(X, b) EACH_FORMAT(X, c) EACH_FORMAT(X, d)
 #define EACH_DIRECT(X) FOUR_COUNTS(X, 1, 2, 3, 4) FOUR_COUNTS(X, 5, 6, 7, 8)
 
 EACH_DIRECT(DIRECT_TASK)
-static task *const ISA(direct_tasks)[3][9] = {EACH_DIRECT(DIRECT_ENTRY)};
+static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY)};
 
 /* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
 INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {

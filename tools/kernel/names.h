@@ -17,12 +17,30 @@
 #define add_sums ISA(add_sums)
 #define decode_bf16 ISA(decode_bf16)
 #define decode_int8 ISA(decode_int8)
-#define decode_mxfp4 ISA(decode_mxfp4)
+#define decode_nibbles ISA(decode_nibbles)
+#define splat_bf16 ISA(splat_bf16)
+#define unpack_group ISA(unpack_group)
+#define copy_group ISA(copy_group)
+#define words ISA(words)
+#define to_floats ISA(to_floats)
+#define look_up ISA(look_up)
+#define transpose_runs ISA(transpose_runs)
+#define dot_sum ISA(dot_sum)
+#define dot_step ISA(dot_step)
+
+/* x86_dots.h, and what it needs */
+#define pair_products ISA(pair_products)
+#define add_halves ISA(add_halves)
+#define widen_halves ISA(widen_halves)
+#define dot_of_four ISA(dot_of_four)
+#define splat_four ISA(splat_four)
 
 /* lanes.h */
 #define load_some ISA(load_some)
 #define store_some ISA(store_some)
 #define first_lane ISA(first_lane)
+#define as_words ISA(as_words)
+#define as_reg ISA(as_reg)
 #define clear ISA(clear)
 #define sum_of ISA(sum_of)
 #define plain_sum ISA(plain_sum)
@@ -38,6 +56,8 @@
 /* decode.h */
 #define placement ISA(placement)
 #define place_pair ISA(place_pair)
+#define opened ISA(opened)
+#define open_group ISA(open_group)
 #define decode_reg ISA(decode_reg)
 #define decode_pair ISA(decode_pair)
 #define decode_groups ISA(decode_groups)
@@ -58,6 +78,20 @@
 #define panel_task ISA(panel_task)
 #define multiply_block ISA(multiply_block)
 #define run_matmul ISA(run_matmul)
+
+/* integer.h */
+#define bias_of ISA(bias_of)
+#define takes_signs ISA(takes_signs)
+#define quantize_block ISA(quantize_block)
+#define quantize_task ISA(quantize_task)
+#define load_integers ISA(load_integers)
+#define block_scale ISA(block_scale)
+#define add_block ISA(add_block)
+#define add_stripe ISA(add_stripe)
+#define run_stripe ISA(run_stripe)
+#define multiply_stripe ISA(multiply_stripe)
+#define integer_task ISA(integer_task)
+#define run_integer_matmul ISA(run_integer_matmul)
 
 /* rowwise.h */
 #define situ_task ISA(situ_task)
@@ -97,9 +131,18 @@
 #define index_task ISA(index_task)
 #define run_index ISA(run_index)
 
-/* quantize.h */
-#define quantize_group ISA(quantize_group)
-#define quantize_rows ISA(quantize_rows)
+/* encode.h */
+#define weight_bits ISA(weight_bits)
+#define largest_magnitude ISA(largest_magnitude)
+#define encode_int8 ISA(encode_int8)
+#define nearest_int6 ISA(nearest_int6)
+#define nearest_integers ISA(nearest_integers)
+#define fit_scale ISA(fit_scale)
+#define encode_fitted ISA(encode_fitted)
+#define encode_packed ISA(encode_packed)
+#define encode_as ISA(encode_as)
+#define encode_rows ISA(encode_rows)
+#define unpack_rows ISA(unpack_rows)
 
 /* ceilings.h */
 #define consume ISA(consume)

@@ -9,8 +9,11 @@
 #define DIRECT_ROWS(format, tokens) ((tokens) == 1 ? 2 : 1)
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
+#define UNSIGNED_DOTS 0
+#define FAST_DOTS has_sdot
 
 typedef float32x4_t reg;
+typedef uint32x4_t words;
 typedef struct {
     reg part[PARTS];
 } vec;
@@ -40,21 +43,79 @@ INLINE uint8x16_t to_top_of_lanes(uint32_t a, uint32_t b, uint32_t c, uint32_t d
 }
 
 /* A code at the top of a lane is a fixed-point number with 24 fraction bits, which saves widening it twice. */
-INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
-    uint16_t bits;
-    memcpy(&bits, scale, 2);
+INLINE reg decode_int8(const uint8_t *codes, int part) {
     uint8x16_t indices = to_top_of_lanes(4 * part, 4 * part + 1, 4 * part + 2, 4 * part + 3);
-    int32x4_t at_top = vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(codes + 16 * step), indices));
-    return vcvtq_n_f32_s32(at_top, 24) * vreinterpretq_f32_u32(vshll_n_u16(vdup_n_u16(bits), 16));
+    return vcvtq_n_f32_s32(vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(codes), indices)), 24);
 }
 
 /* 14 operations for 32 weights: two for the nibbles, four lookups of the weights' two bytes, eight to place them. */
-INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
+INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, int part) {
     uint8x16_t both = vld1q_u8(codes), nibbles = part / 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15));
-    uint8x16_t low = vld1q_u8(mxfp4_bytes[scale][0]), high = vld1q_u8(mxfp4_bytes[scale][1]);
+    uint8x16_t low = vld1q_u8(nibble_bytes[table][0]), high = vld1q_u8(nibble_bytes[table][1]);
     uint8x16x2_t bytes = {{vqtbl1q_u8(high, nibbles), vqtbl1q_u8(low, nibbles)}};
     uint32_t first = 8 * step + part % 2 * 2;
-    return vreinterpretq_f32_u8(vqtbl2q_u8(bytes, to_top_of_lanes(first, first + 4, first + 1, first + 5)));
+    return vreinterpretq_f32_u8(vqtbl2q_u8(bytes, to_top_of_lanes(first, first + 4, first + 1, first + 5))) * scale;
+}
+
+INLINE reg splat_bf16(const uint8_t *scale) {
+    uint16_t bits;
+    memcpy(&bits, scale, 2);
+    return vreinterpretq_f32_u32(vshll_n_u16(vdup_n_u16(bits), 16));
+}
+
+INLINE void unpack_group(const uint8_t *codes, const uint8_t *high_of, uint8_t *bf16) {
+    UNROLL for (int p = 0; p < PARTS; p++) {
+        uint8x16_t low = vld1q_u8(codes + 16 * p), both = vld1q_u8(codes + GROUP + p % 2 * 16);
+        uint8x16_t high = vqtbl1q_u8(vld1q_u8(high_of), p / 2 ? vshrq_n_u8(both, 4) : vandq_u8(both, vdupq_n_u8(15)));
+        vst1q_u8(bf16 + 16 * p, vzip1q_u8(low, high));
+        vst1q_u8(bf16 + 64 + 16 * p, vzip2q_u8(low, high));
+    }
+}
+
+INLINE void copy_group(const uint8_t *from, uint8_t *bf16) {
+    UNROLL for (int i = 0; i < BF16_GROUP; i += 16) vst1q_u8(bf16 + i, vld1q_u8(from + i));
+}
+
+INLINE reg to_floats(words a) { return vcvtq_f32_s32(vreinterpretq_s32_u32(a)); }
+
+INLINE words look_up(const int8_t *table, words indices) {
+    return vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_u32(indices)));
+}
+
+INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
+    words a[4];
+    UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u8(vld1q_u8(p + i * stride));
+    words low02 = vzip1q_u32(a[0], a[2]), high02 = vzip2q_u32(a[0], a[2]);
+    words low13 = vzip1q_u32(a[1], a[3]), high13 = vzip2q_u32(a[1], a[3]);
+    out[0] = vzip1q_u32(low02, low13), out[1] = vzip2q_u32(low02, low13);
+    out[2] = vzip1q_u32(high02, high13), out[3] = vzip2q_u32(high02, high13);
+}
+
+typedef struct {
+    words whole;
+} dot_sum;
+
+/* Written out, so that the library builds for any ARM CPU and still uses sdot where there is one. */
+#if defined(__ARM_FEATURE_DOTPROD)
+#define ALLOW_SDOT
+#elif defined(__clang__)
+#define ALLOW_SDOT ".arch_extension dotprod\n"
+#else
+#define ALLOW_SDOT ".arch armv8.2-a+crc+dotprod\n"
+#endif
+#define SDOT_CASE(lane)                                                                                            \
+    case lane: __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum->whole) : "w"(w), "w"(codes)); break;
+
+INLINE void dot_step(int largest, int fast, words w, const quantized *x, int step, dot_sum *sum) {
+    (void)largest;
+    if (fast) {
+        int8x16_t codes = vld1q_s8(x->codes + step / 4 * 16);
+        switch (step % 4) { SDOT_CASE(0) SDOT_CASE(1) SDOT_CASE(2) SDOT_CASE(3) }
+        return;
+    }
+    int8x16_t a = vreinterpretq_s8_u32(w), b = vreinterpretq_s8_s32(vdupq_n_s32(read_int32((const uint8_t *)x->codes + 4 * step)));
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    sum->whole = vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sum->whole), pairs));
 }
 
 #include "operations.h"

@@ -3,18 +3,22 @@
 #include "lanes.h"
 #include "decode.h"
 #include "matmul.h"
+#include "integer.h"
 #include "rowwise.h"
 #include "kda.h"
 #include "attention.h"
 #include "indexer.h"
-#include "quantize.h"
+#include "encode.h"
 #include "ceilings.h"
 
 static const kernel ISA(operations) = {
     .multiply = run_matmul,
+    .multiply_integers = run_integer_matmul,
+    .has_fast_dots = FAST_DOTS,
     .attend = run_attention,
     .index = run_index,
-    .quantize = quantize_rows,
+    .encode = encode_rows,
+    .unpack = unpack_rows,
     .situ = situ_task,
     .sigmoid = sigmoid_task,
     .row_sum = row_sum_task,
@@ -35,3 +39,5 @@ static const kernel ISA(operations) = {
 #undef DIRECT_ROWS
 #undef PANEL_ROWS
 #undef OUTER_ROWS
+#undef UNSIGNED_DOTS
+#undef FAST_DOTS

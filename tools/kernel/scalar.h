@@ -1,6 +1,7 @@
 /* The portable instruction set, and the specification of what the others define.
  *
  * A `reg` holds WIDTH floats and takes + - * and /. A `vec` is the 16 lanes of a sum, in PARTS regs.
+ * `words` holds WIDTH unsigned integers, and takes C's operators.
  * The tile sizes decide speed only, never a result. */
 
 #define ISA(name) name##_scalar
@@ -10,8 +11,11 @@
 #define DIRECT_ROWS(format, tokens) 1 /* ...this many rows at a time */
 #define PANEL_ROWS 2                  /* beyond that, this many rows are decoded into the L1 cache */
 #define OUTER_ROWS 2                  /* attention's tile is this many rows by three regs */
+#define UNSIGNED_DOTS 0               /* whether dot_step wants biased weights; see bias_of in integer.h */
+#define FAST_DOTS NULL                /* or what tells whether this CPU has a dot product instruction */
 
 typedef float reg;
+typedef uint32_t words;
 typedef struct {
     reg part[PARTS];
 } vec;
@@ -65,14 +69,54 @@ INLINE reg decode_bf16(const uint8_t *codes, int step, int part) {
     return read_bf16(codes + 2 * column_in(BF16, step, part));
 }
 
-/* The two bytes before `scale` are always readable, for those who would rather load four. */
-INLINE reg decode_int8(const uint8_t *codes, const uint8_t *scale, int step, int part) {
-    return (int8_t)codes[column_in(INT8, step, part)] * read_bf16(scale);
+/* Out of 16 codes, and not yet scaled. */
+INLINE reg decode_int8(const uint8_t *codes, int part) { return (int8_t)codes[part]; }
+
+INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, int part) {
+    int column = column_in(MXFP4, step, part);
+    return nibble_values[table][codes[column / 2] >> column % 2 * 4 & 15] * scale;
 }
 
-INLINE reg decode_mxfp4(const uint8_t *codes, uint8_t scale, int step, int part) {
-    int column = column_in(MXFP4, step, part);
-    return mxfp4_values[scale][codes[column / 2] >> column % 2 * 4 & 15];
+/* The two bytes before `scale` are always readable, for those who would rather load four. */
+INLINE reg splat_bf16(const uint8_t *scale) { return read_bf16(scale); }
+
+/* Both write a group's bf16, in the pieces that decode_bf16 loads. */
+
+INLINE void unpack_group(const uint8_t *codes, const uint8_t *high, uint8_t *bf16) {
+    ROLLED for (int column = 0; column < GROUP; column++) {
+        int place = packed_place(column);
+        bf16[2 * column] = codes[place];
+        bf16[2 * column + 1] = high[codes[GROUP + place % 32] >> place / 32 * 4 & 15];
+    }
+}
+
+INLINE void copy_group(const uint8_t *from, uint8_t *bf16) { memcpy(bf16, from, BF16_GROUP); }
+
+/* For integer dot products. */
+
+INLINE reg to_floats(words a) { return (float)(int32_t)a; }
+
+/* Each byte of `indices`, which is under 16, picks a byte of the table. */
+INLINE words look_up(const int8_t *table, words indices) {
+    words found = 0;
+    for (int i = 0; i < 32; i += 8) found |= (words)(uint8_t)table[indices >> i & 15] << i;
+    return found;
+}
+
+/* Lane r of out[j] is word j of the 16 bytes at p + r * stride. */
+INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
+    (void)stride;
+    memcpy(out, p, 16);
+}
+
+typedef struct {
+    words whole;
+} dot_sum;
+
+/* Adds each lane's four bytes times x's four codes of this step, 0 to 7. `whole` must be right after the last. */
+INLINE void dot_step(int largest, int fast, words w, const quantized *x, int step, dot_sum *sum) {
+    (void)largest, (void)fast;
+    ROLLED for (int i = 0; i < 4; i++) sum->whole += (words)((int8_t)(w >> 8 * i) * x->codes[4 * step + i]);
 }
 
 #include "operations.h"

@@ -9,7 +9,7 @@
 typedef struct {
     context *c;
     uint64_t random;
-    uint32_t digest;
+    uint32_t digest, first_digest; /* of everything, and of the exact operations on BF16, INT8 and MXFP4 */
     int failures, n_owned;
     void *owned[16];
 } trial;
@@ -48,8 +48,39 @@ static void record(trial *t, const void *result, size_t size) {
 
 static void write_bf16(uint8_t *to, float value) { memcpy(to, &(uint16_t){(uint16_t)(to_bits(value) >> 16)}, 2); }
 
+typedef struct {
+    int format;
+    size_t rows, columns;
+    const uint8_t *data, *extra; /* as df_matmul takes them */
+} sample;
+
+/* A copy of exactly `size` bytes, at an address that is only even. */
+static uint8_t *misaligned(trial *t, const uint8_t *data, size_t size) {
+    return memcpy((uint8_t *)borrow(t, 2 + size) + 2, data, size);
+}
+
+/* One bf16 weight in 200 is so small that its group does not pack. */
+static sample encoded_matrix(trial *t, int format, size_t rows, size_t columns) {
+    uint8_t *bf16 = malloc(2 * rows * columns), *out = malloc(3 * rows * round_up(2 * columns, BF16_GROUP));
+    if (!bf16 || !out) abort();
+    for (size_t i = 0; i < rows * columns; i++) {
+        float weight = uniform(t) / 8;
+        write_bf16(bf16 + 2 * i, next_random(t) % 200 ? weight : weight * 0x1p-20f);
+    }
+    size_t size = df_encode(t->c->kernel, format, bf16, rows, columns, out);
+    const uint8_t *data = misaligned(t, out, size);
+    add_to_digest(t, data, size);
+    if (format == PACKED) {
+        df_unpack(t->c->kernel, data, size, rows, columns, out);
+        expect(t, !memcmp(out, bf16, 2 * rows * columns), "packing loses nothing");
+    }
+    free(bf16), free(out);
+    return (sample){format, rows, columns, data, data + size};
+}
+
 /* At the least alignment that the format allows. */
-static matrix random_matrix(trial *t, int format, size_t rows, size_t columns) {
+static sample random_matrix(trial *t, int format, size_t rows, size_t columns) {
+    if (FORMAT[format].multiple == GROUP) return encoded_matrix(t, format, rows, columns);
     size_t size = rows * row_bytes(format, columns), offset = format == MXFP4 ? 1 : 2;
     size_t n_scales = format == MXFP4 ? rows * columns / 32 : 0;
     uint8_t *data = (uint8_t *)borrow(t, offset + size) + offset, *scales = borrow(t, n_scales);
@@ -59,34 +90,52 @@ static matrix random_matrix(trial *t, int format, size_t rows, size_t columns) {
     for (size_t end = 0; format == INT8 && (end += row_bytes(INT8, columns)) <= size;)
         for (size_t i = end - scale_bytes(INT8, columns); i < end; i += 2)
             write_bf16(data + i, (2 + uniform(t)) / 2048);
-    return (matrix){format, rows, columns, data, scales};
+    return (sample){format, rows, columns, data, scales};
 }
 
 /* Straight from the formats' definitions. */
-static double weight_at(const matrix *m, size_t row, size_t j) {
+static double weight_at(const sample *s, size_t row, size_t column) {
     static const double magnitudes[8] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-    stored_row from = row_at(m->format, m, row, 0);
-    if (m->format == BF16) return read_bf16(from.codes + 2 * j);
-    if (m->format == INT8) return (double)(int8_t)from.codes[j] * read_bf16(from.scales + j / GROUP * 2);
-    int code = from.codes[j / 2] >> j % 2 * 4 & 15;
-    return (code & 8 ? -1 : 1) * magnitudes[code & 7] * from_bits((uint32_t)from.scales[j / 32] << 23);
+    matrix m = described(s->format, s->data, s->extra, s->rows, s->columns);
+    stored_row group = row_at(m.format, &m, row, column / GROUP * GROUP);
+    const uint8_t *b = group.codes;
+    int j = column % GROUP, place = packed_place(j), code;
+    switch (m.format) {
+    case BF16: return read_bf16(b + 2 * j);
+    case PACKED:
+        if (*group.scales == ESCAPED) return read_bf16(m.apart + BF16_GROUP * read_int32(b) + 2 * j);
+        code = b[GROUP + place % 32] >> place / 32 * 4 & 15;
+        return read_bf16((uint8_t[]){b[place], (uint8_t)((*group.scales - code % 8) | code / 8 << 7)});
+    case INT8: return (double)(int8_t)b[j] * read_bf16(group.scales);
+    case INT6:
+        code = j < 48 ? b[j] : b[j - 48] % 4 * 64 + b[j - 32] % 4 * 16 + b[j - 16] % 4 * 4;
+        return (double)(int8_t)code * read_bf16(group.scales);
+    case INT4: return (double)INT4_VALUES[b[j / 2] >> j % 2 * 4 & 15] * read_bf16(group.scales);
+    default:
+        code = b[j / 2] >> j % 2 * 4 & 15;
+        return (code & 8 ? -1 : 1) * magnitudes[code & 7] * from_bits((uint32_t)group.scales[j / 32] << 23);
+    }
 }
 
 static void try_matmul(trial *t, int format, size_t tokens, size_t rows, size_t columns) {
-    matrix m = random_matrix(t, format, rows, format == MXFP4 ? round_up(columns, 32) : columns);
+    sample m = random_matrix(t, format, rows, format == MXFP4 ? round_up(columns, 32) : columns);
     float *x = random_floats(t, tokens * m.columns, 1), *out = random_floats(t, tokens * rows, 1);
-    df_matmul(t->c, format, m.data, m.scales, rows, m.columns, x, m.columns, tokens, out, rows);
-    double error = 0, size = 0;
-    for (size_t i = 0; i < tokens * rows; i++) {
-        double sum = 0;
-        for (size_t j = 0; j < m.columns; j++) {
-            double term = weight_at(&m, i % rows, j) * x[i / rows * m.columns + j];
-            sum += term;
-            size += term * term;
+    df_matmul(t->c, format, m.data, m.extra, rows, m.columns, x, m.columns, tokens, out, rows);
+    double error = 0, size = 0, *weights = borrow(t, m.columns * sizeof(double));
+    for (size_t row = 0; row < rows; row += 3) {
+        for (size_t j = 0; j < m.columns; j++) weights[j] = weight_at(&m, row, j);
+        for (size_t token = 0; token < tokens; token++) {
+            double wrong = out[token * rows + row];
+            for (size_t j = 0; j < m.columns; j++) {
+                double term = weights[j] * x[token * m.columns + j];
+                wrong -= term;
+                size += term * term;
+            }
+            error += wrong * wrong;
         }
-        error += (out[i] - sum) * (out[i] - sum);
     }
-    expect(t, error <= 1e-12 * size, "matmul is within 1e-6 of fp64");
+    if (t->c->approx) expect(t, error <= 1e-4 * size, "an integer matmul is within 1e-2 of fp64");
+    else expect(t, error <= 1e-12 * size, "matmul is within 1e-6 of fp64");
     record(t, out, tokens * rows * sizeof(float));
 }
 
@@ -100,7 +149,7 @@ static void try_every_code(trial *t, size_t tokens) {
     for (int j = 0; j < 64; j++) x[j * 64 + j] = 1;
     for (size_t j = 0; j < 64; j += tokens)
         df_matmul(t->c, MXFP4, codes, scales, ROWS, 64, x + j * 64, 64, tokens, out + j * ROWS, ROWS);
-    matrix m = {MXFP4, ROWS, 64, codes, scales};
+    sample m = {MXFP4, ROWS, 64, codes, scales};
     int exact = 1;
     for (size_t i = 0; i < 64 * ROWS; i++) /* scale 0 is half of scale 1 */
         exact &= out[i] == (i % ROWS ? weight_at(&m, i % ROWS, i / ROWS) : weight_at(&m, 1, i / ROWS) / 2);
@@ -109,10 +158,10 @@ static void try_every_code(trial *t, size_t tokens) {
 }
 
 static void try_expert(trial *t, size_t tokens, size_t width, size_t latent) {
-    matrix gate = random_matrix(t, MXFP4, width, latent), up = random_matrix(t, MXFP4, width, latent);
-    matrix down = random_matrix(t, MXFP4, latent, width);
+    sample gate = random_matrix(t, MXFP4, width, latent), up = random_matrix(t, MXFP4, width, latent);
+    sample down = random_matrix(t, MXFP4, latent, width);
     float *x = random_floats(t, tokens * latent, 4), *out = random_floats(t, tokens * latent, 0);
-    df_expert(t->c, gate.data, gate.scales, up.data, up.scales, down.data, down.scales, width, latent, x, latent,
+    df_expert(t->c, gate.data, gate.extra, up.data, up.extra, down.data, down.extra, width, latent, x, latent,
               tokens, 4, 25, out);
     record(t, out, tokens * latent * sizeof(float));
 }
@@ -150,12 +199,12 @@ static void try_kda(trial *t, size_t tokens, size_t heads, size_t dim) {
 
 static void try_attention(trial *t, int format, size_t tokens, size_t positions, size_t heads, size_t rank) {
     size_t nope = 11, rope = 5, value = 7;
-    matrix kv_b = random_matrix(t, format, heads * (nope + value), rank);
+    sample kv_b = random_matrix(t, format, heads * (nope + value), rank);
     float *q = random_floats(t, tokens * heads * (nope + rope), 8);
     float *latents = random_floats(t, positions * (rank + rope), 1);
     float *out = random_floats(t, tokens * heads * value, 0);
-    df_latent_attention(t->c, q, format, kv_b.data, latents, tokens, positions, heads, nope, rope, value, rank,
-                        0.25f, out);
+    df_latent_attention(t->c, q, format, kv_b.data, kv_b.extra, latents, tokens, positions, heads, nope, rope, value,
+                        rank, 0.25f, out);
     record(t, out, tokens * heads * value * sizeof(float));
 }
 
@@ -167,9 +216,9 @@ static void try_index(trial *t, size_t tokens, size_t positions, size_t heads, s
 }
 
 static void try_quantize(trial *t, size_t rows, size_t columns) {
-    matrix m = random_matrix(t, BF16, rows, columns);
+    sample m = random_matrix(t, BF16, rows, columns);
     uint8_t *out = borrow(t, rows * row_bytes(INT8, columns));
-    expect(t, !df_quantize_int8(t->c->kernel, m.data, rows, columns, out), "finite weights are quantised");
+    expect(t, df_encode(t->c->kernel, INT8, m.data, rows, columns, out) != SIZE_MAX, "finite weights are quantised");
     record(t, out, rows * row_bytes(INT8, columns));
 }
 
@@ -180,16 +229,30 @@ static void try_crc(trial *t, size_t size) {
     record(t, &crc, sizeof crc);
 }
 
-static trial try_everything(const kernel *k, int threads) {
+static void try_shapes(trial *t, int format) {
     static const size_t shapes[][3] = {/* tokens, rows, columns */
                                        {1, 1, 1},   {1, 211, 1088}, {3, 5, 63},   {2, 7, 1025},
                                        {9, 101, 320}, {14, 13, 2100}, {103, 26, 96}};
+    for (size_t i = 0; i < COUNT(shapes); i++) try_matmul(t, format, shapes[i][0], shapes[i][1], shapes[i][2]);
+    for (size_t tokens = 1; tokens <= 12; tokens++) try_matmul(t, format, tokens, 7, 1152);
+}
+
+/* Twice, so that a CPU with a dot product instruction also runs the code for those without. */
+static void try_integers(trial *t) {
+    df_approximate(t->c);
+    for (int round = 0; round < 2; round++, t->c->fast_dots = 0)
+        for (int format = 0; format < FORMATS; format++) {
+            if (!FORMAT[format].largest) continue;
+            try_matmul(t, format, 1, 113, 1024);
+            try_matmul(t, format, 7, 19, 577);
+            try_matmul(t, format, 97, 3, 1600);
+        }
+}
+
+static trial try_everything(const kernel *k, int threads) {
     trial t = {.c = df_open(k, threads), .random = 1};
     if (!t.c) abort();
-    for (int format = BF16; format <= MXFP4; format++) {
-        for (size_t i = 0; i < COUNT(shapes); i++) try_matmul(&t, format, shapes[i][0], shapes[i][1], shapes[i][2]);
-        for (size_t tokens = 1; tokens <= 12; tokens++) try_matmul(&t, format, tokens, 7, 1152);
-    }
+    for (int format = BF16; format <= MXFP4; format++) try_shapes(&t, format);
     try_every_code(&t, 1);
     try_every_code(&t, 64);
     try_expert(&t, 1, 128, 64);
@@ -204,6 +267,12 @@ static trial try_everything(const kernel *k, int threads) {
     try_index(&t, 1, 3, 50, 7);
     for (size_t n = 1; n < 500; n = 3 * n + 1) try_quantize(&t, 3, n);
     for (size_t n = 1; n < 100000; n = 7 * n + 2) try_crc(&t, n);
+    t.first_digest = t.digest;
+    for (int format = PACKED; format < FORMATS; format++) {
+        try_shapes(&t, format);
+        try_attention(&t, format, 3, 20, 3, 70);
+    }
+    try_integers(&t);
     df_close(t.c);
     return t;
 }
@@ -218,7 +287,7 @@ int main(void) {
         trial t = try_everything(k, i ? 3 : 1);
         if (!i) expected = t.digest;
         expect(&t, t.digest == expected, "the bits are those of the scalar kernel on one thread");
-        printf("%-6s %08x %s\n", names[i], t.digest, t.failures ? "FAILED" : "ok");
+        printf("%-6s %08x-%08x %s\n", names[i], t.first_digest, t.digest, t.failures ? "FAILED" : "ok");
         failures += t.failures;
     }
     return failures != 0;

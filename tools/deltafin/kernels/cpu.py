@@ -14,13 +14,14 @@ from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.settings import Settings
 
 ARITHMETIC = 1  # raise it when any bit of a kernel's result changes, so that saved states are computed again
+_DOT_INSTRUCTIONS = {"avx512": " by VNNI", "neon": " by sdot"}
 _CPU = torch.device("cpu")
 
 
 class CpuBackend(Backend):
     device = _CPU
     name = "cpu"
-    arithmetic = f"cpu-{ARITHMETIC}"  # every instruction set gives the same bits
+    arithmetic = f"cpu-{ARITHMETIC}"  # every instruction set gives the same bits, with K3_APPROX too
     shares_host_memory = True
 
     def __init__(self, settings: Settings) -> None:
@@ -30,6 +31,10 @@ class CpuBackend(Backend):
         self.context = native.Context(library, settings.kernel, settings.threads or host.default_threads())
         self.kernel, self.threads = self.context.kernel, self.context.threads
         self.description = f"CPU, {self.kernel} kernel, {self.threads} thread{'s' if self.threads > 1 else ''}"
+        if settings.approx:
+            instruction = _DOT_INSTRUCTIONS[self.kernel] if self.context.approximate() else ""
+            self.arithmetic += "-integer"
+            self.description += f", integer dot products{instruction} (K3_APPROX, lossy)"
 
     def host_buffer(self, nbytes: int) -> np.ndarray:
         buffer = host.aligned_buffer(nbytes)
@@ -154,7 +159,7 @@ class CpuBackend(Backend):
         if kv_b.format is Format.MXFP4 or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
             raise ValueError(f"queries {tuple(q.shape)} and latents {tuple(latents.shape)} do not fit kv_b")
         out = _empty(tokens, heads, value)
-        inputs = q.data_ptr(), *_described(kv_b)[:2], latents.data_ptr()
+        inputs = q.data_ptr(), *_described(kv_b)[:3], latents.data_ptr()
         sizes = tokens, positions, heads, nope, rope, value, rank
         _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
         return out
@@ -203,12 +208,10 @@ def _target(out: Tensor, shape: tuple[int, ...]) -> int:
     return out.data_ptr()
 
 
-def _stored(data: Tensor | None, nbytes: int) -> int:
+def _stored(data: Tensor | None) -> tuple[int, int]:
     if data is None or data.dtype is not torch.uint8 or not data.is_cpu or not data.is_contiguous():
         raise TypeError("weights must be contiguous uint8 on the CPU")
-    if data.numel() != nbytes:
-        raise ValueError(f"expected {nbytes} bytes of weights, not {data.numel()}")
-    return data.data_ptr()
+    return data.data_ptr(), data.numel()
 
 
 def _described(weights: Matrix) -> tuple[int, ...]:
@@ -220,12 +223,15 @@ def _described(weights: Matrix) -> tuple[int, ...]:
 
 
 def _pointers(weights: Matrix) -> tuple[int, int]:
-    data = _stored(weights.data, weights.rows * weights.format.row_bytes(weights.columns))
+    """Where the rows start; and where MXFP4's scales start, or else where the data ends."""
+    data, nbytes = _stored(weights.data)
+    native.check_size(weights.format, weights.rows, weights.columns, nbytes)
     if weights.format is not Format.MXFP4:
-        return data, 0
-    if weights.columns % MXFP4_GROUP:
-        raise ValueError(f"MXFP4 rows are multiples of {MXFP4_GROUP} columns, not {weights.columns}")
-    return data, _stored(weights.scales, weights.rows * weights.columns // MXFP4_GROUP)
+        return data, data + nbytes
+    scales, count = _stored(weights.scales)
+    if weights.columns % MXFP4_GROUP or count != weights.rows * weights.columns // MXFP4_GROUP:
+        raise ValueError(f"{weights.rows} MXFP4 rows of {weights.columns} columns cannot have {count} scales")
+    return data, scales
 
 
 def _scratch(failed: int) -> None:

@@ -1,20 +1,21 @@
 """The C library through ctypes, without torch. Every call releases the GIL."""
 
 import ctypes
+import math
 import threading
 import weakref
 from typing import Any
 
 import numpy as np
 
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import ESCAPE_BYTES, GROUP, Format
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
 from deltafin.kernels import build
 from deltafin.settings import Settings
 
 KERNELS = ("avx512", "avx2", "neon", "scalar")  # the fastest first
-FORMAT_CODES = {Format.BF16: 0, Format.INT8: 1, Format.MXFP4: 2}
+FORMAT_CODES = {Format.BF16: 0, Format.INT8: 1, Format.MXFP4: 2, Format.PACKED: 3, Format.INT6: 4, Format.INT4: 5}
 
 _TYPES: dict[str, Any] = {
     "p": ctypes.c_void_p,
@@ -30,8 +31,10 @@ _TYPES: dict[str, Any] = {
 _SIGNATURES = {
     "df_kernel": "p s",
     "df_crc32c": "u pupn",
-    "df_quantize_int8": "i ppnnp",
+    "df_encode": "n pipnnp",
+    "df_unpack": "- ppnnnp",
     "df_open": "p pi",
+    "df_approximate": "i p",
     "df_threads": "i p",
     "df_release_scratch": "- p",
     "df_close": "- p",
@@ -45,7 +48,7 @@ _SIGNATURES = {
     "df_weighted_sum": "- pppnnnp",
     "df_conv": "i pppnnnp",
     "df_kda": "i ppppppppfppnnnp",
-    "df_latent_attention": "i ppippnnnnnnnfp",
+    "df_latent_attention": "i ppipppnnnnnnnfp",
     "df_index_scores": "i ppppnnnnnp",
     "df_read_memory": "n ppnin",
     "df_burn_fma": "d pn",
@@ -82,16 +85,37 @@ class Library:
         view = np.frombuffer(data, np.uint8)
         return self.functions.df_crc32c(self.table(kernel), crc, view.ctypes.data, view.size)
 
-    def quantize_int8(self, bf16_rows: np.ndarray, kernel: str = "auto") -> np.ndarray:
-        """The bits of bf16 weights, uint16 [rows, columns], as Format.INT8 rows."""
+    def encode(self, stored_as: Format, bf16_rows: np.ndarray, kernel: str = "auto") -> np.ndarray:
+        """The bits of bf16 weights, uint16 [rows, columns], as the bytes of a block of PACKED, INT8, INT6 or INT4."""
         if bf16_rows.dtype != np.uint16 or bf16_rows.ndim != 2:
             raise TypeError(f"expected a uint16 matrix, not {bf16_rows.dtype} {bf16_rows.shape}")
+        if stored_as not in (Format.PACKED, Format.INT8, Format.INT6, Format.INT4):
+            raise TypeError(f"there is no encoder for {stored_as.value}")
         source = np.ascontiguousarray(bf16_rows)
         rows, columns = source.shape
-        out = np.empty((rows, Format.INT8.row_bytes(columns)), np.uint8)
-        if self.functions.df_quantize_int8(self.table(kernel), source.ctypes.data, rows, columns, out.ctypes.data):
+        most_escapes = math.ceil(columns / GROUP) if stored_as is Format.PACKED else 0
+        out = np.empty(rows * (stored_as.row_bytes(columns) + most_escapes * ESCAPE_BYTES), np.uint8)
+        matrix = FORMAT_CODES[stored_as], source.ctypes.data, rows, columns
+        size = self.functions.df_encode(self.table(kernel), *matrix, out.ctypes.data)
+        if size > out.size:
             raise ValueError("a weight is not finite")
+        return out[:size]
+
+    def quantize_int8(self, bf16_rows: np.ndarray, kernel: str = "auto") -> np.ndarray:
+        return self.encode(Format.INT8, bf16_rows, kernel).reshape(len(bf16_rows), -1)
+
+    def unpack(self, data: Any, rows: int, columns: int, kernel: str = "auto") -> np.ndarray:
+        """The bf16 bits, uint16 [rows, columns], of a PACKED block in any contiguous buffer."""
+        view, out = np.frombuffer(data, np.uint8), np.empty((rows, columns), np.uint16)
+        check_size(Format.PACKED, rows, columns, view.size)
+        self.functions.df_unpack(self.table(kernel), view.ctypes.data, view.size, rows, columns, out.ctypes.data)
         return out
+
+
+def check_size(stored_as: Format, rows: int, columns: int, nbytes: int) -> None:
+    beyond_rows = nbytes - rows * stored_as.row_bytes(columns)
+    if beyond_rows < 0 or (beyond_rows % ESCAPE_BYTES if stored_as is Format.PACKED else beyond_rows):
+        raise ValueError(f"{nbytes} bytes are not {rows} rows of {columns} weights in {stored_as.value}")
 
 
 class Context:
@@ -109,6 +133,10 @@ class Context:
         self.threads: int = library.functions.df_threads(handle)
         if self.threads < threads:
             warn(f"The system allowed only {self.threads} of {threads} threads; set K3_THREADS to silence this.")
+
+    def approximate(self) -> bool:
+        """Multiply by integer dot products from now on. Returns whether the CPU has an instruction for them."""
+        return bool(self._functions.df_approximate(self.handle))
 
     def release_scratch(self) -> None:
         if self._finalizer.alive:
