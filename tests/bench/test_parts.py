@@ -17,6 +17,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.errors import DeltafinError
 from deltafin.kernels import native
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 
 
 def test_a_token_of_k3_needs_the_published_bytes():
@@ -33,7 +34,7 @@ def test_no_cache_profits_from_the_mapping(tmp_path):
     """Every expert is one file here, yet each that the router chooses is read, and every layer is."""
     settings = Settings.from_env(os.environ | {"K3_MODELING": "builtin", "K3_THREADS": "1"})
     config = ModelConfig.parse(tiny_config(num_hidden_layers=9))
-    weights = mapped.generate(config, "int8", 4, 1, tmp_path / "files", native.load(settings))
+    weights = mapped.generate(config, SpineKind.INT8, 4, 1, tmp_path / "files", native.load(settings))
     assert all(tensor.checksums for unit in layout.units(config) for tensor in weights.tensors(unit))
     with contextlib.closing(Runner(settings, weights)) as runner:
         run = runner.run([7], 1)

@@ -23,6 +23,7 @@ from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 from support import MINI
 
 K3 = ModelConfig.parse(k3_config())
@@ -37,7 +38,7 @@ def machine(drive_gb_s=5.0, compute_gb_s=None):
 
 
 @functools.cache
-def case(ram_gb=8, spine="int8", local_share=1.0):
+def case(ram_gb=8, spine=SpineKind.INT8, local_share=1.0):
     return Case(K3, Settings.from_env({"K3_RAM_GB": str(ram_gb)}), spine, local_share)
 
 
@@ -46,7 +47,7 @@ def test_a_token_reads_the_bytes_that_the_engine_reads():
     weights = FolderWeights(MINI)
     with Engine(weights, settings, cache_experts=False) as engine, engine.generate(Request([1, 2], 4)) as generation:
         read = [engine.bytes_read for _ in generation]
-        mini = Case(weights.config, settings, "bf16")
+        mini = Case(weights.config, settings, SpineKind.BF16)
         vars(mini)["plan"] = engine.plan  # without an expert cache, whose hits are K3's and not this model's
     predicted = token_seconds(mini, machine(1e-9))  # at a byte a second
     embedding_bytes = weights.config.vocab_size * weights.config.hidden_size * 2
@@ -115,7 +116,7 @@ def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
     ("now", "hardware", "words"),
     [
         ({"ram_gb": 56, "local_share": 0.0}, (5, 40), "to have the whole model on disk"),
-        ({"ram_gb": 56, "spine": "bf16"}, (5, 40), "For the smaller int8 weights"),
+        ({"ram_gb": 56, "spine": SpineKind.BF16}, (5, 40), "For the smaller int8 weights"),
         ({"ram_gb": 8}, (5, 40), "Unset K3_RAM_GB"),
         ({"ram_gb": 56}, (0.5, 40), "Move the install to a drive"),
         ({"ram_gb": 56}, (6, 2), "processor twice as fast"),

@@ -12,6 +12,7 @@ from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
 from deltafin.kernels import native
+from deltafin.spines import SpineKind
 from installing import given_install, install, read_span, settings, weights
 
 
@@ -35,7 +36,9 @@ def test_only_matrices_change_however_they_are_cut_into_blocks(monkeypatch):
         convert(settings())
     assert verify(settings()).problems == []
     for unit in stored.units:
-        for source, made in zip(stored.bf16_tensors(unit), stored.int8_file(unit).tensors, strict=True):
+        for source, made in zip(
+            stored.tensors(SpineKind.BF16, unit), stored.tensors(SpineKind.INT8, unit), strict=True
+        ):
             expected = tensor_bytes(source)
             kept = ("norm", "res_proj", "embed_tokens", "moe.gate.", "conv1d", "A_log", "dt_bias")
             if not any(word in source.spec.key for word in kept):
@@ -65,11 +68,11 @@ def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
 def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
     stored = given_install()
     convert(settings())
-    stored.bf16.remove()
+    stored.spines[SpineKind.BF16].remove()
     with weights() as opened:
         assert opened.spine == "int8"
-    with pytest.raises(DeltafinError, match="only complete one"):
-        remove.remove_int8(settings())
+    with pytest.raises(DeltafinError, match="the released one is not"):
+        remove.remove_spine(settings(), SpineKind.INT8)
 
 
 def test_space_is_checked_first(root, monkeypatch):
@@ -82,8 +85,8 @@ def test_space_is_checked_first(root, monkeypatch):
 
 def test_a_damaged_source_is_never_converted():
     stored = given_install("stream")
-    matrix = stored.bf16_tensors(0)[3]
+    matrix = stored.tensors(SpineKind.BF16, 0)[3]
     installing.flip_bit(matrix.path, matrix.offset)
     with pytest.raises(DeltafinError, match="is damaged"):
         convert(settings())
-    assert stored.int8_file(0) is None
+    assert stored.tensors(SpineKind.INT8, 0) is None

@@ -21,6 +21,7 @@ from deltafin.install import filesystem
 from deltafin.install.adopt import adopt
 from deltafin.install.status import read_status
 from deltafin.install.store import open_install
+from deltafin.spines import SpineKind
 from installing import NO_FLOOR, read_span, settings
 
 
@@ -103,14 +104,14 @@ def test_tensors_above_2_gib_at_offsets_above_4_gib_in_constant_memory(scratch, 
         output, peak = run_limited("setup_k3.py", "--full", *NO_FLOOR)
     assert "3 of 3 shards" in output and peak < 700e6
     stored = open_install(settings())
-    (table,) = stored.bf16_tensors(layout.embedding_unit(stored.config))
+    (table,) = stored.tensors(SpineKind.BF16, layout.embedding_unit(stored.config))
     whole = stored.reader.read(Span(table.path, 0, table.nbytes), host.aligned_buffer(table.nbytes + (1 << 15)))
     assert len(whole) > 2**31 and bytes(whole[-4:]) == b"\0\0" + mark
     del whole
     shutil.rmtree(root)
 
     adopted = adopt(settings(), scratch / "source")
-    (table,) = adopted.bf16_tensors(layout.embedding_unit(adopted.config))
+    (table,) = adopted.tensors(SpineKind.BF16, layout.embedding_unit(adopted.config))
     assert table.blocks[-1].span.offset > 2**32
     assert run_limited("convert_spine_int8.py")[1] < 2e9
     with installing.weights() as opened:

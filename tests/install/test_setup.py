@@ -24,6 +24,7 @@ from deltafin.install.layers import parse_layers
 from deltafin.install.plan import Sizes
 from deltafin.install.setup import SetupOptions, preview, set_up
 from deltafin.install.status import read_status
+from deltafin.spines import SpineKind
 from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
 
 
@@ -47,7 +48,7 @@ def test_setup_does_not_import_torch():
 def test_an_expert_is_stored_as_its_raw_span_and_spine_tensors_are_aligned(root):
     stored = given_install()
     assert expert_files(root)[0].read_bytes() == installing.read_span(FolderWeights(support.MINI).locate_expert(1, 0))
-    offsets = [tensor.offset for tensor in stored.bf16_tensors(1)]
+    offsets = [tensor.offset for tensor in stored.tensors(SpineKind.BF16, 1)]
     assert offsets == sorted(offsets) and not any(offset % 16384 for offset in offsets)
 
 
@@ -74,8 +75,8 @@ def test_moonshots_code_is_downloaded_and_never_run(hub, root, tmp_path):
 def test_sizes_of_the_real_model():
     sizes = Sizes.of(ModelConfig.parse(k3_config()))
     assert (sizes.experts, sizes.experts_per_token) == (1_446_456_066_048, 25_829_572_608)
-    assert 0 < sizes.spine - (108_811_877_376 + 2 * 2_348_810_240) < 30e6
-    assert 0.5 < sizes.int8_spine / sizes.spine < 0.54
+    assert 0 < sizes.spines[SpineKind.BF16] - (108_811_877_376 + 2 * 2_348_810_240) < 30e6
+    assert 0.5 < sizes.spines[SpineKind.INT8] / sizes.spines[SpineKind.BF16] < 0.54
 
 
 def test_no_flag_streams_when_full_does_not_fit_and_says_exactly_what_to_free(monkeypatch):
@@ -178,7 +179,7 @@ def test_remove_leaves_a_working_install(hub, root):
     for part in ("experts:2-3", "int8", "state"):
         assert "Freed" in setup_script("--remove", part).stdout
     status = read_status(settings())
-    assert (status.experts.count, status.int8.count, status.mode) == (6 * 24, 0, "stream")
+    assert (status.experts.count, status.spines[SpineKind.INT8].count, status.mode) == (6 * 24, 0, "stream")
     assert list((root / "k3-state").iterdir()) == []
     installing.assert_golden()
     remove.remove_experts(settings(), None)

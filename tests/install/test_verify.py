@@ -13,6 +13,7 @@ from deltafin.install import remove
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
+from deltafin.spines import SpineKind
 from installing import NO_FLOOR, expert_files, flip_bit, given_install, install, settings, setup_script
 
 
@@ -32,7 +33,7 @@ def test_a_damaged_expert_is_named_until_setup_fetches_it_alone(hub, root):
 
 @pytest.mark.parametrize("place", ["block", "padding", "table"])
 def test_a_damaged_spine_file_is_named_and_only_its_bad_blocks_are_fetched(place, hub):
-    tensors = given_install("stream").bf16_tensors(3)
+    tensors = given_install("stream").tensors(SpineKind.BF16, 3)
     victim = tensors[3]
     table = victim.path.stat().st_size - 40
     flip_bit(victim.path, {"block": victim.offset, "padding": tensors[0].nbytes, "table": table}[place])
@@ -65,7 +66,7 @@ def test_a_damaged_manifest_or_config_is_named(root):
 def test_a_damaged_int8_file_is_converted_again_with_no_download(hub):
     stored = given_install("stream")
     convert(settings())
-    victim = stored.int8_file(2).tensors[3]
+    victim = stored.tensors(SpineKind.INT8, 2)[3]
     good = victim.path.read_bytes()
     flip_bit(victim.path, victim.offset)
     assert str(victim.path) in verify(settings()).problems[0]
@@ -84,7 +85,7 @@ def test_missing_experts_fail_a_full_install_only(root):
 
 @pytest.mark.parametrize("part", ["spine", "experts"])
 def test_a_flipped_bit_stops_a_generation(part, root):
-    matrix = given_install().bf16_tensors(4)[3]
+    matrix = given_install().tensors(SpineKind.BF16, 4)[3]
     if part == "spine":
         flip_bit(matrix.path, matrix.offset)
     for path in expert_files(root)[:24] if part == "experts" else []:
@@ -94,7 +95,7 @@ def test_a_flipped_bit_stops_a_generation(part, root):
 
 
 def test_damage_met_while_finishing_a_shard_is_mended_on_the_way(root):
-    matrix = given_install("stream").bf16_tensors(2)[3]
+    matrix = given_install("stream").tensors(SpineKind.BF16, 2)[3]
     with installing.weights() as opened:
         installing.fetch_expert(opened, 2, 7)
     flip_bit(expert_files(root)[0])

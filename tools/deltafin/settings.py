@@ -15,6 +15,7 @@ from typing import Any
 
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
+from deltafin.spines import SpineKind
 
 PACKAGE_DIR = Path(__file__).resolve().parent
 GB = 10**9  # disk settings
@@ -94,7 +95,7 @@ class Settings:
 
     code_dir: Path | None = _from("K3_CODE_DIR", parse_path)
     modeling: str = _from("K3_MODELING", _choice("auto", "moonshot", "builtin"), "auto")
-    spine: str = _from("K3_SPINE", _choice("auto", "int8", "bf16"), "auto")
+    spine: str = _from("K3_SPINE", _choice("auto", *SpineKind), "auto")
     device: str = _from("K3_DEV", _device, "auto")
     approx: bool = _from("K3_APPROX", _switch, False)
     kernel: str = _from("K3_KERNEL", _choice("auto", "avx512", "avx2", "neon", "scalar"), "auto")
@@ -145,6 +146,10 @@ class Settings:
         return cls(user_cache_dir=_user_dir(environ, "XDG_CACHE_HOME", "~/Library/Caches", "~/.cache"), **values)
 
     @property
+    def named_spine(self) -> SpineKind | None:
+        return None if self.spine == "auto" else SpineKind(self.spine)
+
+    @property
     def meta_dir(self) -> Path:
         return self.root / "k3-meta"
 
@@ -183,6 +188,10 @@ def command_line(verb: str) -> str:
         "trace": "trace_report",
     }
     return f"./venv/bin/python tools/{scripts.get(verb, verb)}.py"
+
+
+def convert_command(spine: SpineKind) -> str:
+    return command_line("convert") + f" --to {spine}" * (spine is not SpineKind.INT8)
 
 
 def _unquote(text: str) -> str:

@@ -12,6 +12,7 @@ from deltafin.bench.runner import Run, Runner
 from deltafin.bench.workbench import Workbench
 from deltafin.bench.worker import Worker
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 from deltafin.storage import plan
 
 GENERATION_PROMPT_TOKENS = 4
@@ -40,7 +41,7 @@ def measure(bench: Workbench) -> Findings:
         for run, length in ((short_prefill, short_length), (first, _first_length(bench)), (long_prefill, long_length))
     }
     early_ms, *_, late_ms = prefill_ms.values()
-    latent_row = plan.Sizes(bench.config, bench.settings.spine).latent_row
+    latent_row = plan.Sizes(bench.config, SpineKind(bench.settings.spine)).latent_row
     figures = {
         "token_ms": {str(short_length): [1e3 * s for s in short_s], str(long_length): [1e3 * s for s in long_s]},
         "prefill_ms_per_token": prefill_ms,

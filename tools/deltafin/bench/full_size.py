@@ -22,18 +22,24 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import duration, memory_size, progress, say, size
 from deltafin.kernels import native
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 
 BATCH = 8
 SCORED_PROMPTS, SCORED_TOKENS = 16, 8
 
 
 def disk_bytes(sizes: Sizes, spine: str) -> int:
-    return mapped.generated_bytes(_config(sizes), spine, sizes.distinct_layers, sizes.distinct_experts)
+    return mapped.generated_bytes(_config(sizes), SpineKind(spine), sizes.distinct_layers, sizes.distinct_experts)
 
 
 def measure(bench: Workbench) -> Findings:
     bench.remove_slice()
-    sizes, spine, config, folder = bench.sizes, bench.settings.spine, _config(bench.sizes), bench.folder / "full-size"
+    sizes, spine, config, folder = (
+        bench.sizes,
+        SpineKind(bench.settings.spine),
+        _config(bench.sizes),
+        bench.folder / "full-size",
+    )
     note = (
         f"{config.layers} layers with {config.experts} experts each ({size(model_bytes(config, spine))}) are mapped "
         f"onto {size(disk_bytes(sizes, spine))} of generated files, which are deleted afterwards. No cache of the "

@@ -13,13 +13,15 @@ import numpy as np
 
 from deltafin.checkpoint import layout, writer
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.layout import Format, TensorSpec
+from deltafin.checkpoint.layout import TensorSpec
 from deltafin.checkpoint.synthetic import RandomValues
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.console import progress
 from deltafin.host import ALIGNMENT
-from deltafin.install.spine import file_bytes
+from deltafin.install.spine import SpineWriter, file_bytes
 from deltafin.kernels.native import Library
+from deltafin.spines import SpineKind
+from deltafin.storage.blocks import encode_block
 
 # An even router would send 64 tokens to 610 of 896 experts. K3's tokens share far more: 32 of them are reported to
 # touch about 190 in a layer. A router bias of this spread gives about that number.
@@ -28,7 +30,12 @@ ROUTER_BIAS_DEVIATION = 0.11
 
 class MappedWeights(Weights):
     def __init__(
-        self, config: ModelConfig, spine: str, folder: Path, units: dict[int, list[StoredTensor]], experts: list[Span]
+        self,
+        config: ModelConfig,
+        spine: SpineKind,
+        folder: Path,
+        units: dict[int, list[StoredTensor]],
+        experts: list[Span],
     ) -> None:
         self.config, self.spine, self.folder = config, spine, folder
         self.identity = str(folder)
@@ -48,13 +55,13 @@ class MappedWeights(Weights):
         return self._experts[(layer * (self.config.experts + 1) + expert) % len(self._experts)]
 
 
-def generated_bytes(config: ModelConfig, spine: str, layers: int, experts: int) -> int:
+def generated_bytes(config: ModelConfig, spine: SpineKind, layers: int, experts: int) -> int:
     spine_bytes = sum(file_bytes(config, unit, spine) for unit in _distinct_units(config, layers))
     return spine_bytes + experts * layout.expert_bytes(config)
 
 
 def generate(
-    config: ModelConfig, spine: str, layers: int, experts: int, folder: Path, library: Library
+    config: ModelConfig, spine: SpineKind, layers: int, experts: int, folder: Path, library: Library
 ) -> MappedWeights:
     """Write the first `layers` layers, the head, the embedding and so many `experts`."""
     folder.mkdir()
@@ -81,7 +88,9 @@ def _distinct_units(config: ModelConfig, layers: int) -> list[int]:
     return [*range(layers), layout.head_unit(config), layout.embedding_unit(config)]
 
 
-def _append_tensor(path: Path, spec: TensorSpec, spine: str, values: RandomValues, library: Library) -> StoredTensor:
+def _append_tensor(
+    path: Path, spec: TensorSpec, spine: SpineKind, values: RandomValues, library: Library
+) -> StoredTensor:
     stored_as = spec.format_in(spine)
     block_rows = spec.block_rows(stored_as)
 
@@ -93,12 +102,10 @@ def _append_tensor(path: Path, spec: TensorSpec, spine: str, values: RandomValue
             block = np.concatenate(list(values(entry))).astype(writer.DTYPES[entry.dtype], copy=False)
             if spec.key.endswith("e_score_correction_bias"):
                 block *= ROUTER_BIAS_DEVIATION / block.std()
-            if stored_as is Format.INT8:
-                block = library.quantize_int8(block.view(np.uint16).reshape(entry.shape))
-            yield block.ravel().view(np.uint8)
+            yield encode_block(library, stored_as, block, entry.shape[0])
 
-    offset, checksums = _append(path, blocks(), library)
-    return StoredTensor(spec, stored_as, path, offset, block_rows, checksums)
+    with open(path, "ab") as file:
+        return SpineWriter(file, library.crc32c).add(StoredTensor(spec, stored_as, path, 0, block_rows), blocks())
 
 
 def _append(path: Path, blocks: Iterable[np.ndarray], library: Library) -> tuple[int, list[int]]:

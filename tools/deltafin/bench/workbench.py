@@ -24,6 +24,7 @@ from deltafin.install.convert import Conversion, convert
 from deltafin.kernels.select import find_gpu
 from deltafin.model.moonshot import find_code
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 from deltafin.storage import plan
 
 
@@ -92,14 +93,14 @@ def slice_config(sizes: Sizes) -> ModelConfig:
     return ModelConfig.parse(synthetic.k3_config(**sizes.slice))
 
 
-def spine_of(settings: Settings) -> str:
-    return "bf16" if settings.spine == "bf16" else "int8"
+def spine_of(settings: Settings) -> SpineKind:
+    return settings.named_spine or SpineKind.INT8
 
 
 def model_bytes(config: ModelConfig, spine: str, experts_per_layer: int | None = None) -> int:
     """The matrices of the spine and the head, and so many experts of each layer (by default all)."""
     experts = len(config.moe_layers) * (config.experts if experts_per_layer is None else experts_per_layer)
-    return sum(plan.Sizes(config, spine).units) + experts * layout.expert_bytes(config)
+    return sum(plan.Sizes(config, SpineKind(spine)).units) + experts * layout.expert_bytes(config)
 
 
 def token_bytes(config: ModelConfig, spine: str) -> int:

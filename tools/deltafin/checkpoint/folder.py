@@ -12,6 +12,7 @@ from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
+from deltafin.spines import SpineKind
 
 MAP_VERSION = 1
 WORTH_CACHING_BYTES = 1 << 20  # a smaller index and its headers parse faster than anyone notices
@@ -29,7 +30,7 @@ class FolderWeights(Weights):
         downloads.refuse_lfs_pointers(folder, ["config.json", "tokenizer_config.json", "tiktoken.model"])
         self.config = ModelConfig.load(folder)
         self.folder = folder
-        self.spine = "bf16"
+        self.spine = SpineKind.BF16
         self.label = label or str(folder)
         self.repair = f"check the drive, or download that file into {folder} again"
         self.shards, self.identity = _load_maps(folder, self.config, cache_dir)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from deltafin.checkpoint.config import MXFP4_GROUP, Indexer, ModelConfig
+from deltafin.spines import SpineKind
 
 GROUP = 64  # columns that share a scale in the integer spines, or an exponent in the packed one
 INT4_VALUES = (-64, -52, -41, -32, -24, -17, -11, -5, 0, 6, 12, 19, 26, 34, 44, 56)
@@ -44,10 +45,24 @@ class Format(Enum):
         }[self.value]
 
 
+_MATRIX_FORMATS = {
+    SpineKind.BF16: Format.BF16,
+    SpineKind.PACKED: Format.PACKED,
+    SpineKind.INT8: Format.INT8,
+    SpineKind.INT6: Format.INT6,
+    SpineKind.INT4: Format.INT4,
+}
+
+
+def matrix_format(spine: SpineKind) -> Format:
+    """The format of nearly all of that spine's bytes."""
+    return _MATRIX_FORMATS[spine]
+
+
 class Role(Enum):
     VECTOR = "vector"  # small: always in memory, as fp32
-    MATRIX = "matrix"  # streamed or pinned; int8 in the int8 spine, except for the indexer's
-    ROUTER = "router"  # a matrix that stays bf16, because rounding it changes which experts run
+    MATRIX = "matrix"  # streamed or pinned; rounded in a lossy spine, except for the indexer's
+    ROUTER = "router"  # a matrix that is never rounded, because rounding it changes which experts run
     EMBEDDING = "embedding"
 
 
@@ -63,17 +78,21 @@ class TensorSpec:
     def name(self) -> str:
         return self.prefix + self.key
 
-    def format_in(self, spine: str) -> Format:
-        """The indexer's matrices stay bf16, like the router: rounding them would change which positions are chosen."""
-        is_quantized = self.role is Role.MATRIX and not self.key.startswith("self_attn.indexer.")
-        return Format.INT8 if spine == "int8" and is_quantized else self.format
+    def format_in(self, spine: SpineKind) -> Format:
+        """The indexer's matrices are never rounded, like the router: that would change which positions are chosen."""
+        if spine == SpineKind.PACKED:
+            is_changed = self.role is not Role.VECTOR
+        else:
+            is_changed = self.role is Role.MATRIX and not self.key.startswith("self_attn.indexer.")
+        return matrix_format(spine) if is_changed else self.format
 
     def block_rows(self, stored_as: Format) -> int:
         """Rows in each block, the piece that is read, checked and multiplied at once."""
         if self.role is Role.VECTOR or self.key == "self_attn.kv_b_proj.weight":  # attention needs it whole
             return self.shape[0]
         limit = EMBEDDING_BLOCK_BYTES if self.role is Role.EMBEDDING else BLOCK_BYTES
-        rows = max(1, limit // stored_as.row_bytes(self.shape[1]))
+        widest = Format.BF16 if stored_as is Format.PACKED else stored_as  # a block may fail to pack
+        rows = max(1, limit // widest.row_bytes(self.shape[1]))
         return min(self.shape[0], rows - rows % 64 if rows > 64 else rows)
 
 

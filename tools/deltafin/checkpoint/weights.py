@@ -4,13 +4,18 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
+from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Format, TensorSpec
 from deltafin.errors import DeltafinError
+from deltafin.spines import SpineKind
+
+ESCAPED_SHARE = 0.01  # of a packed spine's groups, for plans; real weights have about 0.003
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,19 @@ class Block:
 
     first_row: int
     rows: int
+    columns: int
+    format: Format  # the tensor's, except that a block which packing does not shrink is BF16
     span: Span
+    released_crc32c: int | None  # the span's checksum or, in a packed tensor, that of its bytes once unpacked
+
+    @property
+    def released_bytes(self) -> int:
+        return self.rows * Format.BF16.row_bytes(self.columns) if self.format is Format.PACKED else self.span.length
 
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A spine tensor: `spec.shape` values, row after row without gaps, from `offset` in `path`."""
+    """A spine tensor: `spec.shape` values, block after block without gaps, from `offset` in `path`."""
 
     spec: TensorSpec
     format: Format
@@ -40,25 +52,73 @@ class StoredTensor:
     offset: int
     block_rows: int
     checksums: Sequence[int] | None = None  # one for each block
+    lengths: Sequence[int] | None = None  # PACKED only, since its blocks vary
+    unpacked_checksums: Sequence[int] | None = None  # PACKED only
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.spec.shape[1:])
 
     @property
     def row_bytes(self) -> int:
-        return self.format.row_bytes(math.prod(self.spec.shape[1:]))
+        return self.format.row_bytes(self.columns)
 
     @property
     def nbytes(self) -> int:
-        return self.spec.shape[0] * self.row_bytes
+        return self.spec.shape[0] * self.row_bytes if self.lengths is None else self._starts[-1]
+
+    @property
+    def block_count(self) -> int:
+        return math.ceil(self.spec.shape[0] / self.block_rows)
+
+    @property
+    def longest_block(self) -> int:
+        return self.block(0).span.length if self.lengths is None else max(self.lengths)
+
+    @property
+    def released_checksums(self) -> Sequence[int] | None:
+        """The checksums of the blocks' values, which packing does not change."""
+        return self.unpacked_checksums or self.checksums
+
+    def as_released(self) -> "StoredTensor":
+        """A lossless tensor's format and blocks once it is unpacked."""
+        return StoredTensor(self.spec, self.spec.format, Path(), 0, self.block_rows, self.released_checksums)
 
     def block(self, index: int) -> Block:
-        first_row = index * self.block_rows
+        first_row, stored_as = index * self.block_rows, self.format
         rows = min(self.block_rows, self.spec.shape[0] - first_row)
-        checksum = None if self.checksums is None else self.checksums[index]
-        span = Span(self.path, self.offset + first_row * self.row_bytes, rows * self.row_bytes, checksum)
-        return Block(first_row, rows, span)
+        if self.lengths is None:
+            start, length = first_row * self.row_bytes, rows * self.row_bytes
+        else:
+            start, length = self._starts[index], self.lengths[index]
+            if length == rows * Format.BF16.row_bytes(self.columns):
+                stored_as = Format.BF16
+        checksum, released = (sums[index] if sums else None for sums in (self.checksums, self.released_checksums))
+        span = Span(self.path, self.offset + start, length, checksum)
+        return Block(first_row, rows, self.columns, stored_as, span, released)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
-        return tuple(self.block(index) for index in range(math.ceil(self.spec.shape[0] / self.block_rows)))
+        return tuple(map(self.block, range(self.block_count)))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.lengths or (), initial=0))
+
+
+def planned_tensors(config: ModelConfig, unit: int, spine: SpineKind) -> list[StoredTensor]:
+    """The unit as the config implies it, placed nowhere. The lengths of packed blocks are estimates."""
+    return [_planned(spec, spec.format_in(spine)) for spec in layout.unit_specs(config, unit)]
+
+
+def _planned(spec: TensorSpec, stored_as: Format) -> StoredTensor:
+    tensor = StoredTensor(spec, stored_as, Path(), 0, spec.block_rows(stored_as))
+    if stored_as is not Format.PACKED:
+        return tensor
+    plain = Format.BF16.row_bytes(tensor.columns)
+    row_bytes = min(plain, tensor.row_bytes + math.ceil(ESCAPED_SHARE * plain))
+    firsts = range(0, spec.shape[0], tensor.block_rows)
+    return replace(tensor, lengths=[min(tensor.block_rows, spec.shape[0] - first) * row_bytes for first in firsts])
 
 
 class Weights(ABC):
@@ -66,7 +126,7 @@ class Weights(ABC):
 
     config: ModelConfig
     folder: Path  # holds config.json, the tokenizer's files and perhaps Moonshot's code
-    spine: str  # "bf16" or "int8"
+    spine: SpineKind
     identity: str  # changes whenever the weights may have; a saved state belongs to one identity
     label: str  # what start-up calls this model
     repair: str  # what to do about an unreadable or damaged file, as a clause: "run ..."

@@ -27,7 +27,7 @@ VERBS = {
     "batch": "answer a file of prompts, sharing every pass",
     "serve": "serve the OpenAI API",
     "fetch": "finish a streaming install",
-    "convert": "convert the spine to int8",
+    "convert": "make a smaller spine: packed, int8, int6 or int4",
     "bench": "measure the kernels and the engine",
     "perplexity": "score a text, or compare two set-ups",
     "trace": "report on the router's choices",

@@ -1,24 +1,42 @@
-"""Make an int8 copy of the spine (60 GB for Kimi K3), which halves what each token reads of it. It resumes.
+"""Make a smaller copy of the spine, the weights that every token reads. It resumes. The sizes are Kimi K3's.
 
-The copy is lossy. Once it is complete it is used by default; K3_SPINE=bf16 runs the released weights.
+  packed  87 GB, lossless; it can replace the released bf16 spine (114 GB)
+  int8    60 GB, slightly lossy
+  int6    47 GB, lossy
+  int4    33 GB, the most lossy
+  bf16    makes the released spine again from the packed one, after `setup --remove bf16`
+
+K3_SPINE chooses one. By default int8 runs if it is complete, or else packed, or else bf16.
 """
 
 import argparse
 
 from deltafin.console import duration, size
-from deltafin.settings import Settings
+from deltafin.settings import Settings, command_line
+from deltafin.spines import SpineKind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    kinds = [kind.value for kind in SpineKind]
+    parser.add_argument(
+        "--to", type=str.lower, choices=kinds, default=SpineKind.INT8, help="the spine to make (default int8)"
+    )
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.convert import convert
+    from deltafin.install.manifest import FOLDER
+    from deltafin.install.status import read_status
 
-    done = convert(settings)
+    kind = SpineKind(arguments.to)
+    done = convert(settings, kind)
     if done.bytes_read:
         rate = done.bytes_read / done.seconds / 1e9
         print(f"Converted {size(done.bytes_read)} in {duration(done.seconds)} ({rate:.2f} GB/s).")
-    print("The int8 spine is complete, and is used unless K3_SPINE=bf16.")
+    status = read_status(settings)
+    assert status is not None
+    use = "unless K3_SPINE names another" if status.default_spine is kind else f"with K3_SPINE={kind}"
+    print(f"The {kind} spine is complete, and is used {use}.")
+    if kind is SpineKind.PACKED and status.mode != FOLDER and (spare := status.spines[SpineKind.BF16].bytes):
+        print(f"It can replace the bf16 spine. To free {size(spare)}, run: {command_line('setup')} --remove bf16")
     return 0

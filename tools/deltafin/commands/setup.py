@@ -12,6 +12,7 @@ from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import say, size
 from deltafin.errors import DeltafinError
 from deltafin.settings import GB, Settings, command_line, parse_gigabytes, parse_path
+from deltafin.spines import SpineKind
 
 if TYPE_CHECKING:
     from deltafin.install.setup import SetupOptions
@@ -25,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one("--from", dest="folder", type=parse_path, metavar="DIR", help="use a Hugging Face download where it lies")
     one("--status", action="store_true", help="show what is installed")
     one("--verify", action="store_true", help="read everything again, and name what is damaged")
-    one("--remove", metavar="PART", help="free space: experts, experts:LAYERS (such as 1-40), int8 or state")
+    one(
+        "--remove",
+        metavar="PART",
+        help="free space: experts, experts:LAYERS (such as 1-40), state, or a spine such as int8",
+    )
     parser.add_argument(
         "--release",
         type=str.lower,
@@ -142,11 +147,12 @@ def _remove(settings: Settings, what: str) -> int:
         case ("experts", colon, layers):
             freed = remove.remove_experts(settings, parse_layers(layers) if colon else None)
             say(f"They are downloaded again when a token needs them, or by `{command_line('fetch')}`.")
-        case ("int8", "", ""):
-            freed = remove.remove_int8(settings)
+        case (spine, "", "") if spine in list(SpineKind):
+            freed = remove.remove_spine(settings, SpineKind(spine))
         case ("state", "", ""):
             freed = remove.remove_state(settings)
         case _:
-            raise DeltafinError(f"--remove does not know {what!r:.60}; give experts, experts:LAYERS, int8 or state.")
+            parts = f"experts, experts:LAYERS, {', '.join(SpineKind)} or state"
+            raise DeltafinError(f"--remove does not know {what!r:.60}; give {parts}.")
     print(f"Freed {size(freed)}.")
     return 0

@@ -9,6 +9,7 @@ from deltafin.doctor.forecast import Case, Machine, token_seconds
 from deltafin.doctor.location import InstallLocation, shortfall
 from deltafin.doctor.rates import DriveRate
 from deltafin.settings import GIB, command_line
+from deltafin.spines import SpineKind
 from deltafin.storage.plan import paging_margin_bytes
 
 FAST_DRIVE_BYTES_PER_S = 6e9  # a PCIe 4.0 NVMe drive
@@ -34,11 +35,11 @@ def _free_changes(location: InstallLocation, case: Case, machine: Machine) -> It
         finish = f"`{command_line('fetch')}`" if location.has_weights else f"`{command_line('setup')} --full`"
         text = f"Find {lacking} more space, here or on another drive, and run {finish}" if lacking else f"Run {finish}"
         yield f"{text} to have the whole model on disk", replace(case, local_share=1.0), machine
-    if case.spine == "bf16":
-        steps = [] if location.status and location.status.int8.complete else [f"run `{command_line('convert')}`"]
-        if case.settings.spine == "bf16":
+    if not case.spine.is_lossy:
+        steps = [] if location.has_spine(SpineKind.INT8) else [f"run `{command_line('convert')}`"]
+        if case.settings.named_spine:
             steps.append("unset K3_SPINE")
-        yield f"For the smaller int8 weights, {' and '.join(steps)}", replace(case, spine="int8"), machine
+        yield f"For the smaller int8 weights, {' and '.join(steps)}", replace(case, spine=SpineKind.INT8), machine
     all_memory_gb = min(host.total_memory_bytes() - 2 * paging_margin_bytes(), host.most_budget_bytes()) / GIB
     if all_memory_gb * GIB > case.plan.budget_bytes:
         text = "Unset K3_RAM_GB and close other programs" if case.settings.ram_gb else "Close other programs"

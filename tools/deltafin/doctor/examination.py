@@ -15,6 +15,7 @@ from deltafin.doctor.known_answer import KnownAnswer
 from deltafin.doctor.location import InstallLocation, check_space, find_location, measure_drives
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 from deltafin.storage.plan import make_plan
 
 BENCH_RAM_GB = 8.0
@@ -24,8 +25,8 @@ BENCH_RAM_GB = 8.0
 class Findings:
     checks: list[Check]
     machine: Machine | None = None
-    modes: dict[tuple[str, str], Forecast] = field(default_factory=dict)  # by install mode and spine
-    current_mode: tuple[str, str] | None = None  # how the model runs now, or would after a plain install
+    modes: dict[tuple[str, SpineKind], Forecast] = field(default_factory=dict)  # by install mode and spine
+    current_mode: tuple[str, SpineKind] | None = None  # how the model runs now, or would after a plain install
     bench: dict[str, Forecast] = field(default_factory=dict)  # the cases of `bench --full-size`, by budget
     advice: str | None = None
     load: float = field(default_factory=lambda: os.getloadavg()[0])  # processes that wanted a core, before measuring
@@ -82,7 +83,7 @@ def _add_forecasts(findings: Findings, location: InstallLocation, settings: Sett
     cases = {
         (mode, spine): Case(location.config, settings, spine, shares[mode])
         for mode in shares
-        for spine in ("int8", "bf16")
+        for spine in dict.fromkeys([SpineKind.INT8, SpineKind.BF16, location.spine])
     }
     for key, case in cases.items():
         with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spine
@@ -96,7 +97,7 @@ def _add_forecasts(findings: Findings, location: InstallLocation, settings: Sett
     k3 = ModelConfig.parse(k3_config())
     for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):
         with contextlib.suppress(DeltafinError):
-            findings.bench[name] = forecast(Case(k3, replace(settings, ram_gb=ram_gb), "int8"), machine)
+            findings.bench[name] = forecast(Case(k3, replace(settings, ram_gb=ram_gb), SpineKind.INT8), machine)
 
 
 def _check_answer(answer: KnownAnswer, settings: Settings, findings: Findings) -> Check:

@@ -18,6 +18,7 @@ from deltafin.checkpoint.layout import Format
 from deltafin.doctor.rates import ComputeRate, DriveRate
 from deltafin.install.plan import LINK_BYTES_PER_S
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 from deltafin.storage.plan import MemoryPlan, make_plan
 
 PROMPT_TOKENS = (64, 2000)
@@ -40,7 +41,7 @@ _HIT_RATE_BY_CACHED_SHARE = {0: 0, 20 / 1446: 0.21, 48 / 1446: 0.35, 77 / 1446: 
 
 @dataclass(frozen=True)
 class Machine:
-    spine_drives: dict[str, DriveRate]  # by spine
+    spine_drives: dict[SpineKind, DriveRate]
     expert_drives: tuple[DriveRate, ...]  # a layer's experts are spread evenly over them
     compute: ComputeRate | None  # None without a kernel: the forecast then counts the drives alone
 
@@ -49,7 +50,7 @@ class Machine:
 class Case:
     config: ModelConfig
     settings: Settings
-    spine: str
+    spine: SpineKind
     local_share: float = 1.0  # of the experts; the others are downloaded
 
     @cached_property
@@ -98,8 +99,7 @@ def _pass_seconds(case: Case, machine: Machine, tokens: int, spine_read: int, hi
     if (compute := machine.compute) is None:
         return max(drives_s, experts_arrive_s)
 
-    spine_format = Format.INT8 if case.spine == "int8" else Format.BF16
-    spine_s = compute.seconds(spine_format, case.spine_bytes, tokens)
+    spine_s = compute.seconds(layout.matrix_format(case.spine), case.spine_bytes, tokens)
     experts_s = compute.seconds(Format.MXFP4, expert_bytes, tokens * config.experts_per_token / touched)
     cores = max(compute.threads, host.default_threads())
     reading_s = sum(nbytes * drive.cpu_s_per_byte for drive, nbytes in read_by_drive.items()) / cores

@@ -17,7 +17,8 @@ from deltafin.install.setup import DEFAULT_KEEP_FREE
 from deltafin.install.status import Status, install_status
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, open_install
 from deltafin.kernels.native import Library
-from deltafin.settings import Settings, command_line
+from deltafin.settings import Settings, command_line, convert_command
+from deltafin.spines import SpineKind
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,18 @@ class InstallLocation:
 
     @property
     def has_weights(self) -> bool:
-        return self.status is not None and (self.status.spine.complete or self.status.int8.complete)
+        return self.status is not None and any(share.complete for share in self.status.spines.values())
 
     @property
-    def spine(self) -> str:
+    def spine(self) -> SpineKind:
         """The spine that an engine would take, now or after a new install and its conversion."""
-        if self.settings.spine != "auto":
-            return self.settings.spine
-        return "bf16" if self.has_weights and self.status and not self.status.int8.complete else "int8"
+        named = self.settings.named_spine
+        if named is SpineKind.BF16 and not self.has_spine(named) and self.has_spine(SpineKind.PACKED):
+            return SpineKind.PACKED
+        return named or (self.status and self.status.default_spine) or SpineKind.INT8
+
+    def has_spine(self, kind: SpineKind) -> bool:
+        return self.status is not None and self.status.spines[kind].complete
 
     @property
     def local_share(self) -> float:
@@ -65,16 +70,20 @@ def find_location(settings: Settings) -> tuple[InstallLocation, Check]:
 
 
 def _judge_install(location: InstallLocation, install: Install, status: Status) -> Check:
+    released = status.spines[SpineKind.BF16]
+    others = [
+        f"{share.count} in {kind}, " for kind, share in status.spines.items() if share.count and share is not released
+    ]
     detail = (
-        f"{size(status.weight_bytes)} in {status.root}: {status.spine.count} of {status.spine.total} spine parts, "
-        f"{status.int8.count} in int8, and {status.experts.count:,} of {status.experts.total:,} experts."
+        f"{size(status.weight_bytes)} in {status.root}: {released.count} of {released.total} spine parts, "
+        f"{''.join(others)}and {status.experts.count:,} of {status.experts.total:,} experts."
     )
     if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
         return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
     if not location.has_weights:
         return Check("install", WARNING, f"{detail} It cannot run yet; run `{command_line('setup')}`.")
-    if not (status.int8 if location.spine == "int8" else status.spine).complete:
-        fix = command_line("convert" if location.spine == "int8" else "setup")
+    if not location.has_spine(location.spine):
+        fix = command_line("setup") if status.spine_download_bytes else convert_command(location.spine)
         return Check("install", PROBLEM, f"{detail} K3_SPINE={location.spine} needs that whole spine; run `{fix}`.")
     return Check("install", OK, detail)
 
@@ -103,7 +112,8 @@ def measure_drives(
     """Measures each drive once, however many folders are on it. The machine is None if one cannot be measured."""
     adopted = location.install.folder if isinstance(location.install, AdoptedInstall) else None
     expert_dirs = (adopted,) if adopted else location.drives.expert_dirs
-    spine_dirs = {"int8": location.drives.spine_dir, "bf16": adopted or location.drives.spine_dir}
+    spine_dirs = dict.fromkeys(SpineKind, location.drives.spine_dir)
+    spine_dirs[SpineKind.BF16] = adopted or location.drives.spine_dir
     by_device: dict[int, rates.DriveRate] = {}
     by_folder: dict[Path, rates.DriveRate] = {}
     checks = []

@@ -34,7 +34,7 @@ def as_text(findings: Findings) -> str:
 
 def _forecast_lines(findings: Findings) -> list[str]:
     forecasts = findings.modes.values()
-    rows = {
+    rows: dict[str, list[str]] = {
         "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in findings.modes],
         "": [spine for _, spine in findings.modes],
         **{words: [_wait(expected.task_s[name]) for expected in forecasts] for name, words in _TASK_NAMES.items()},

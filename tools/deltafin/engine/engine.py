@@ -332,7 +332,7 @@ class Engine:
         library = native.load(settings)
         if backend is None:
             backend = resources.enter_context(contextlib.closing(open_backend(settings, Trial())))
-        self.setup = Setup(backend.name, layer_class.name, weights.spine, backend.kernel)
+        self.setup = Setup(backend.name, layer_class.name, weights.spine.value, backend.kernel)
 
         claim = resources.enter_context(contextlib.closing(Claim(settings.user_cache_dir / "engines")))
         planner = choose_planner(weights, settings, backend, claim, cache_experts)
@@ -349,7 +349,9 @@ class Engine:
         folder = resources.enter_context(
             contextlib.closing(StateFolder(settings.state_dir, int(settings.state_gb * GB)))
         )
-        model_identity = _digest(weights.identity, weights.spine, layer_class.identity, backend.name, settings.approx)
+        model_identity = _digest(
+            weights.identity, weights.spine.values, layer_class.identity, backend.name, settings.approx
+        )
         state_identity = _digest(model_identity, backend.arithmetic, ARITHMETIC_VERSION)
         self.journals = Journals(model_identity, folder)
         states = SavedStates(self.model, state_identity, folder, library.crc32c)

@@ -58,8 +58,9 @@ def adopt(settings: Settings, folder: Path, release: str | None = None, same_wei
         manifest.save(settings)
         install = AdoptedInstall(settings, manifest, Drives.wanted(settings, manifest).claim(settings, manifest))
         if old.mode == FOLDER and old.checkpoint and old.checkpoint != manifest.checkpoint:
-            warn("these weights differ from those adopted before, so any int8 spine made from those is deleted.")
-            install.int8.remove(old.checkpoint[: len(install.tag)])
+            warn("these weights differ from those adopted before, so any spine made from those is deleted.")
+            for store in install.spines.values():
+                store.remove(old.checkpoint[: len(install.tag)])
         move_into_place(install)
         return install
 

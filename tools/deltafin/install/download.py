@@ -16,7 +16,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from deltafin.checkpoint.header import ShardMap
-from deltafin.checkpoint.weights import Span, StoredTensor
+from deltafin.checkpoint.weights import Block, Span, StoredTensor
 from deltafin.console import progress, warn
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.files import WriteBatch
@@ -27,6 +27,7 @@ from deltafin.install.remote import Remote
 from deltafin.install.shards import Part
 from deltafin.install.store import Install
 from deltafin.install.verify import seal, set_aside
+from deltafin.spines import SpineKind
 
 _REPAIR_ROUNDS = 2
 _EARLY_CHECKS = 3  # a repair hashes the shard again after each of its first finds, to stop as soon as it can
@@ -54,6 +55,7 @@ class Download:
     def __init__(self, install: Install, remote: Remote, keep_free: int) -> None:
         self._install = install
         self._crc32c = install.crc32c  # builds the C library, or fails, before any weight is fetched
+        self._bf16 = install.spines[SpineKind.BF16]
         self._remote = remote
         self._keep_free = keep_free
         self._batch = WriteBatch()
@@ -83,24 +85,24 @@ class Download:
         return kept == self._install.config.experts_in(layer)
 
     def _fetch_missing_units(self) -> None:
-        self._fetch_units([unit for unit in self._install.units if self._install.bf16.open(unit) is None])
+        self._fetch_units([unit for unit in self._install.units if self._install.exact_tensors(unit) is None])
 
     def _fetch_units(self, units: list[int], distrusted: Span | None = None) -> None:
         """Write the units' files, taking from an older copy every block that is still good."""
         install = self._install
         plans = {unit: self._plan_unit(unit) for unit in units}
         jobs = [
-            (block.span, old.block(index).span if old else None)
+            (block.span, old.block(index) if old else None)
             for plan in plans.values()
             for source, old in plan
             for index, block in enumerate(source.blocks)
         ]
 
-        def get(job: tuple[Span, Span | None], slot: Slot) -> memoryview:
+        def get(job: tuple[Span, Block | None], slot: Slot) -> memoryview:
             source, old = job
-            if old is not None and old != distrusted:
+            if old is not None and old.span != distrusted:
                 with contextlib.suppress(DeltafinError):
-                    return slot.read(install.reader, old)
+                    return install.read_released(old, slot)
             return self._fetch(source.path.name, source.offset, source.length, slot)
 
         spilled: list[Path] = []
@@ -115,15 +117,15 @@ class Download:
     def _write_unit(self, unit: int, sources: list[StoredTensor], blocks: Iterator[memoryview]) -> None:
         install = self._install
         install.drives.check()
-        needed = spine.file_bytes(install.config, unit, "bf16")
-        filesystem.require_room(install.bf16.folders[0], needed, self._keep_free)
-        with install.bf16.write(unit, self._crc32c) as writer:
+        needed = spine.file_bytes(install.config, unit, SpineKind.BF16)
+        filesystem.require_room(self._bf16.folders[0], needed, self._keep_free)
+        with self._bf16.write(unit, self._crc32c) as writer:
             for source in sources:
                 writer.add(source, blocks)
 
     def _spill_block(self, data: memoryview, spilled: list[Path]) -> Callable[[Slot], memoryview]:
         """Keep a spine block that came early in a file of its own, until its unit's file has been written up to it."""
-        install, folder = self._install, self._install.bf16.folders[0]
+        install, folder = self._install, self._bf16.folders[0]
         install.drives.check()
         folder.mkdir(exist_ok=True)
         filesystem.require_room(folder, len(data), self._keep_free)
@@ -141,7 +143,8 @@ class Download:
 
     def _plan_unit(self, unit: int) -> list[tuple[StoredTensor, StoredTensor | None]]:
         sources = self._install.source_tensors(unit)
-        old = self._install.bf16.open(unit) or self._install.bf16.open(unit, spine.DAMAGED)
+        stores = self._bf16, self._install.spines[SpineKind.PACKED]
+        old = next(filter(None, (store.open(unit, suffix) for store in stores for suffix in ("", spine.DAMAGED))), None)
         if old is None:
             return [(source, None) for source in sources]
         return [(replace(s, block_rows=o.block_rows), o) for s, o in zip(sources, old.tensors, strict=True)]
@@ -229,7 +232,7 @@ class Download:
             span = self._install.locate_expert(*part.expert)
         if span is not None:
             try:
-                return slot.read(self._install.reader, span)
+                return self._install.read_part(replace(part, span=span), slot)
             except DeltafinError as error:
                 if part.expert is None or span.path.exists():
                     return _Damage(span.path, error)
@@ -285,7 +288,7 @@ class Download:
         with in_order(lambda p, slot: self._fetch(shard.name, p.offset, p.length, slot), parts, CONNECTIONS) as fresh:
             for part, data in zip(parts, fresh, strict=True):
                 crc = self._crc32c(data)
-                if part.span is None or crc == part.span.crc32c:
+                if part.span is None or crc == part.crc32c:
                     continue
                 if part.expert:
                     part.span.path.unlink(missing_ok=True)

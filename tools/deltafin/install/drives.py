@@ -14,10 +14,11 @@ from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, volumes
 from deltafin.install.manifest import FOLDER, MANIFEST_NAME, Manifest
 from deltafin.settings import Settings, command_line
+from deltafin.spines import SpineKind
 
 MARKER = ".deltafin-drive"
 EXPERTS_FOLDER = "k3-experts"
-SPINE_FOLDERS = {"bf16": "k3-resident", "int8": "k3-resident-int8"}
+SPINE_FOLDERS = {kind: "k3-resident" if kind is SpineKind.BF16 else f"k3-resident-{kind}" for kind in SpineKind}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Drives:
     def in_use(self) -> list[Path]:
         return list(dict.fromkeys([self.root, self.spine_dir, *self.expert_dirs]))
 
-    def spine_folders(self, spine: str) -> list[Path]:
+    def spine_folders(self, spine: SpineKind) -> list[Path]:
         """Where to look, starting with where the files belong."""
         return [each / SPINE_FOLDERS[spine] for each in dict.fromkeys([self.spine_dir, *self.former_dirs, self.root])]
 

@@ -38,6 +38,7 @@ class Manifest:
     expert_dirs: list[Path] = field(default_factory=list)
     former_dirs: list[Path] = field(default_factory=list)  # these may still hold files that are due to move
     repairs: int = 0  # how often stored weights turned out to differ from the source's
+    bf16_removed: bool = False  # on purpose: the packed spine stands for it
     files: dict[str, str] = field(default_factory=dict)  # path under k3-meta -> sha256
     shards: dict[str, ShardRecord] = field(default_factory=dict)
 

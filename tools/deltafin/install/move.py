@@ -16,7 +16,7 @@ def misplaced(install: Install) -> list[tuple[Path, Path]]:
     """Each file that is not where it belongs, with the folder that it belongs in."""
     moves = [
         (path, store.folders[0])
-        for store in (install.bf16, install.int8)
+        for store in install.spines.values()
         for unit in install.units
         for path in store.paths(unit)
         if path.parent != store.folders[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.weights import planned_tensors
 from deltafin.console import duration, size
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, filesystem, spine, volumes
@@ -16,6 +17,7 @@ from deltafin.install.drives import Drives
 from deltafin.install.remote import WHOLE_FOLDER
 from deltafin.install.store import Install
 from deltafin.settings import GB, Settings
+from deltafin.spines import SpineKind
 
 LINK_BYTES_PER_S = 100e6  # a gigabit link, for estimates
 WORKING_CACHE_TOKENS = 2  # a streaming install should have room for the experts of this many tokens
@@ -25,20 +27,19 @@ WORKING_CACHE_TOKENS = 2  # a streaming install should have room for the experts
 class Sizes:
     """Bytes on disk, from the config alone."""
 
-    spine: int
-    int8_spine: int
+    spines: dict[SpineKind, int]
     experts: int
     experts_per_token: int
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Sizes":
-        bf16, int8 = (sum(spine.file_bytes(config, u, kind) for u in layout.units(config)) for kind in ("bf16", "int8"))
+        spines = {kind: sum(spine.file_bytes(config, u, kind) for u in layout.units(config)) for kind in SpineKind}
         each, per_token = layout.expert_bytes(config), len(config.moe_layers) * config.experts_per_token
-        return cls(bf16, int8, each * config.total_experts, each * per_token)
+        return cls(spines, each * config.total_experts, each * per_token)
 
     @property
     def full(self) -> int:
-        return self.spine + self.experts
+        return self.spines[SpineKind.BF16] + self.experts
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,11 @@ def make_plan(
     later: Counter[Path] = Counter()
     download = 0
     for unit in layout.units(config):
-        if not (install and install.bf16.open(unit)):
-            download += sum(tensor.nbytes for tensor in spine.planned_tensors(config, unit, "bf16"))
-            written[drives.spine_dir] += _on_disk(spine.file_bytes(config, unit, "bf16"), drives.spine_dir)
-        if not (install and install.int8.paths(unit)):
-            later[drives.spine_dir] += spine.file_bytes(config, unit, "int8")
+        if not (install and install.exact_tensors(unit)):
+            download += sum(tensor.nbytes for tensor in planned_tensors(config, unit, SpineKind.BF16))
+            written[drives.spine_dir] += _on_disk(spine.file_bytes(config, unit, SpineKind.BF16), drives.spine_dir)
+        if not (install and install.spines[SpineKind.INT8].paths(unit)):
+            later[drives.spine_dir] += spine.file_bytes(config, unit, SpineKind.INT8)
     wanted, left = _missing_experts(config, install, layers)
     expert_bytes = layout.expert_bytes(config)
     cap = math.inf if settings.cache_gb is None else settings.cache_gb * GB

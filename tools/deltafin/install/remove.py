@@ -4,12 +4,15 @@ import contextlib
 import shutil
 from collections.abc import Collection
 
+from deltafin.console import progress
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, locks
 from deltafin.install.layers import choose_layers
 from deltafin.install.manifest import FULL, STREAM
-from deltafin.install.store import AdoptedInstall, locked_install, rerun_setup
-from deltafin.settings import Settings
+from deltafin.install.pipeline import DISK_READERS, in_order
+from deltafin.install.store import AdoptedInstall, Install, locked_install, rerun_setup
+from deltafin.settings import Settings, convert_command
+from deltafin.spines import SpineKind
 
 
 def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
@@ -35,11 +38,53 @@ def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
         return freed
 
 
-def remove_int8(settings: Settings) -> int:
-    with locked_install(settings, locks.CONVERT) as install:
-        if all(map(install.int8_file, install.units)) and not all(map(install.bf16_tensors, install.units)):
-            raise DeltafinError(f"The int8 spine is the only complete one; {rerun_setup()} first to restore the other.")
-        return install.int8.remove()
+def remove_spine(settings: Settings, kind: SpineKind) -> int:
+    """Refuses to delete weights that could not be made again from those that stay."""
+    if kind.is_lossy:
+        with locked_install(settings, locks.CONVERT) as install:
+            if not install.missing_units(kind) and not all(map(install.exact_tensors, install.units)):
+                raise DeltafinError(
+                    f"The {kind} spine is complete and the released one is not; {rerun_setup()} first to restore that."
+                )
+            return install.spines[kind].remove()
+    with locked_install(settings, locks.DOWNLOAD, locks.CONVERT) as install:
+        return replace_bf16_by_packed(install) if kind is SpineKind.BF16 else _remove_packed(install)
+
+
+def replace_bf16_by_packed(install: Install) -> int:
+    """Delete the bf16 files, once the packed ones have been read back as the same bytes. The caller has both locks."""
+    if isinstance(install, AdoptedInstall):
+        raise DeltafinError(
+            f"The bf16 spine is in the shards of {install.folder}, which Deltafin never writes to; "
+            "it cannot be removed apart from the experts."
+        )
+    if install.missing_units(SpineKind.PACKED):
+        raise DeltafinError(
+            f"Only a complete packed spine can replace the bf16 one; run `{convert_command(SpineKind.PACKED)}` first."
+        )
+    store = install.spines[SpineKind.BF16]
+    units = [install.tensors(SpineKind.PACKED, unit) or [] for unit in install.units if store.has_file(unit)]
+    blocks = [block for tensors in units for tensor in tensors for block in tensor.blocks]
+    with (
+        progress("Checking the packed spine", sum(block.released_bytes for block in blocks), disable=not blocks) as bar,
+        in_order(install.read_released, blocks, DISK_READERS) as results,
+    ):
+        for data in results:
+            bar.update(len(data))
+    freed = store.remove()  # before the manifest is written, since the drive may be full
+    install.manifest.bf16_removed = True
+    install.manifest.save(install.settings)
+    return freed
+
+
+def _remove_packed(install: Install) -> int:
+    if isinstance(install, AdoptedInstall):
+        install.check_folder()
+    if any(map(install.spines[SpineKind.PACKED].has_file, install.missing_units(SpineKind.BF16))):
+        raise DeltafinError(
+            f"The packed spine is the only copy of the released weights; run `{convert_command(SpineKind.BF16)}` first."
+        )
+    return install.spines[SpineKind.PACKED].remove()
 
 
 def remove_state(settings: Settings) -> int:

@@ -8,7 +8,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.releases import require_release
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
-from deltafin.install import backups, filesystem, locks, spine, volumes
+from deltafin.install import backups, filesystem, locks, volumes
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert_units
 from deltafin.install.download import Download
@@ -19,8 +19,10 @@ from deltafin.install.metadata import Metadata, peek_config
 from deltafin.install.move import misplaced, move_into_place
 from deltafin.install.plan import Plan, make_plan
 from deltafin.install.remote import Remote, source_address
+from deltafin.install.remove import replace_bf16_by_packed
 from deltafin.install.store import Install
 from deltafin.settings import GB, Settings, command_line
+from deltafin.spines import SpineKind
 
 DEFAULT_KEEP_FREE = 100 * GB
 
@@ -108,7 +110,7 @@ def _install_metadata(settings: Settings, options: SetupOptions, manifest: Manif
 
 def _install_weights(install: Install, options: SetupOptions, remote: Remote) -> None:
     settings, manifest = install.settings, install.manifest
-    install.bf16.tidy()
+    install.spines[SpineKind.BF16].tidy()
     for layer in install.config.moe_layers:
         install.experts.tidy(layer)
     if manifest.former_dirs or misplaced(install):
@@ -119,13 +121,13 @@ def _install_weights(install: Install, options: SetupOptions, remote: Remote) ->
         say("\n".join(choice.lines()))
     choice.require_fit()
     backups.exclude(install.drives.weight_folders())
-    manifest.mode = choice.mode
+    manifest.mode, manifest.bf16_removed = choice.mode, install.does_without_bf16
     manifest.save(settings)
     Download(install, remote, options.keep_free).run(choice.layers, choice.plan.download_bytes)
     if remote.was_used and (remote.address.host, remote.address.path) != (manifest.host, manifest.path):
         manifest.host, manifest.path, manifest.pinned_path = remote.address.host, remote.address.path, None
         manifest.save(settings)
-    _mend_int8(install)
+    _mend_spines(install)
 
 
 def _choose(
@@ -153,16 +155,26 @@ def _choose(
     return choice(STREAM, [], f"A full install does not fit; for that, free {full.plan.to_free(True)}.")
 
 
-def _mend_int8(install: Install) -> None:
-    """Convert again what was found damaged, or was made from bytes that have been repaired since."""
+def _mend_spines(install: Install) -> None:
+    """Convert again what was found damaged, or was made from bytes that have been repaired since.
 
-    def spoiled() -> list[int]:
-        begun = [u for u in install.units if install.int8.paths(u) or install.int8.paths(u, spine.DAMAGED)]
-        return [unit for unit in begun if install.int8_file(unit) is None]
+    A bf16 unit comes back from its packed one. A packed unit that stands alone is mended by way of a bf16 one.
+    """
 
-    if spoiled():
+    def spoiled(kind: SpineKind) -> list[int]:
+        if kind is SpineKind.BF16:
+            return [] if install.manifest.bf16_removed else install.missing_units(kind)
+        if kind is SpineKind.PACKED and install.manifest.bf16_removed:
+            return install.missing_units(kind)
+        begun = filter(install.spines[kind].has_file, install.units)
+        return [unit for unit in begun if install.tensors(kind, unit) is None]
+
+    for kind in filter(spoiled, SpineKind):
         with locks.working_on(install.settings, locks.CONVERT):
-            convert_units(install, spoiled())
+            convert_units(install, kind, spoiled(kind))
+    if install.manifest.bf16_removed and install.has_files(SpineKind.BF16):
+        with locks.working_on(install.settings, locks.CONVERT):
+            replace_bf16_by_packed(install)
 
 
 def _refresh_adopted(settings: Settings, manifest: Manifest, release: str | None) -> Install:
@@ -173,7 +185,7 @@ def _refresh_adopted(settings: Settings, manifest: Manifest, release: str | None
             f"or give its new place to `{command_line('setup')} --from`."
         )
     install = adopt(settings, manifest.folder, release, same_weights=True)
-    _mend_int8(install)
+    _mend_spines(install)
     return install
 
 

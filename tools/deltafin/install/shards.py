@@ -7,7 +7,7 @@ from pathlib import Path
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
-from deltafin.checkpoint.weights import Span, StoredTensor
+from deltafin.checkpoint.weights import Block, Span, StoredTensor
 
 REST_BLOCK_BYTES = 16 << 20  # both numbers are part of the stored format, so they must not change
 SAMPLE_BYTES = 1024
@@ -20,6 +20,14 @@ class Part:
     span: Span | None  # where it is stored, if it is
     unit: int | None = None  # for a spine block
     expert: tuple[int, int] | None = None  # layer and expert
+    block: Block | None = None  # for a spine block that is stored, perhaps packed
+
+    @property
+    def crc32c(self) -> int | None:
+        """Of the bytes as the shard has them."""
+        if self.block:
+            return self.block.released_crc32c
+        return self.span.crc32c if self.span else None
 
 
 def spine_tensors(config: ModelConfig, shard: ShardMap, folder: Path) -> Iterator[tuple[int, StoredTensor]]:
@@ -59,7 +67,8 @@ def shard_parts(
         stored = stored_tensors.get(source.spec.name)
         for block in (stored or source).blocks:
             offset = source.offset + block.first_row * source.row_bytes
-            parts.append(Part(offset, block.span.length, block.span if stored else None, unit=unit))
+            span, held = (block.span, block) if stored else (None, None)
+            parts.append(Part(offset, block.released_bytes, span, unit=unit, block=held))
     length = layout.expert_bytes(config)
     for layer, offsets in shard.experts.items():
         parts += [Part(at, length, stored_expert(layer, n), expert=(layer, n)) for n, at in enumerate(offsets)]

@@ -9,19 +9,21 @@ from deltafin.console import warn
 from deltafin.errors import DeltafinError
 from deltafin.install import volumes
 from deltafin.install.manifest import Manifest
-from deltafin.settings import PACKAGE_DIR, Settings, command_line, parse_path
+from deltafin.settings import PACKAGE_DIR, Settings, command_line, convert_command, parse_path
+from deltafin.spines import SpineKind
 
 DEMO_LABEL = "the demo (a toy model in Kimi K3's format, not Kimi K3)"
 
 
 def open_weights(settings: Settings, model_dir: Path | None = None, demo: bool = False) -> Weights:
+    needs_conversion = settings.named_spine not in (None, SpineKind.BF16)
     if demo:
-        if settings.spine == "int8":
-            warn("K3_SPINE=int8 is ignored, since the demo has only a bf16 spine.")
+        if needs_conversion:
+            warn(f"K3_SPINE={settings.spine} is ignored, since the demo has only a bf16 spine.")
         return FolderWeights(PACKAGE_DIR / "demo", label=DEMO_LABEL)
     if model_dir is not None:
         folder = find_snapshot(parse_path(str(model_dir)))
-        if settings.spine != "int8":
+        if not needs_conversion:
             return FolderWeights(folder, cache_dir=settings.meta_dir / "folders")
         _require_adopted(settings, folder)
     return _open_installed(settings)
@@ -31,8 +33,8 @@ def _require_adopted(settings: Settings, folder: Path) -> None:
     manifest = Manifest.load(settings)
     if not (manifest and manifest.folder and manifest.folder.resolve() == folder.resolve()):
         raise DeltafinError(
-            f"K3_SPINE=int8, but {folder} has no int8 spine; adopt it with `{command_line('setup')} --from`, "
-            f"then run `{command_line('convert')}`."
+            f"K3_SPINE={settings.spine}, but {folder} has no {settings.spine} spine; adopt it with "
+            f"`{command_line('setup')} --from`, then run `{convert_command(SpineKind(settings.spine))}`."
         )
 
 

@@ -16,10 +16,11 @@ from typing import IO, Any
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.weights import StoredTensor
+from deltafin.checkpoint.weights import StoredTensor, planned_tensors
 from deltafin.files import atomic_write
 from deltafin.host import ALIGNMENT
 from deltafin.install import filesystem, records
+from deltafin.spines import SpineKind
 
 DAMAGED = ".damaged"
 _TRAILER = struct.Struct("<II8s")  # the table's length, its zlib CRC-32, and _MAGIC
@@ -32,23 +33,18 @@ Crc = Callable[..., int]
 class SpineFile:
     path: Path
     tensors: list[StoredTensor]
-    made_from: str | None  # for int8: `checksum_digest` of the bf16 unit
+    made_from: str | None  # `checksum_digest` of the bf16 unit, for any other kind
 
 
 def checksum_digest(tensors: list[StoredTensor]) -> str:
-    return records.digest([tensor.checksums for tensor in tensors])
+    """Names a unit's values. A packed unit has the digest of the bf16 one."""
+    return records.digest([tensor.released_checksums for tensor in tensors])
 
 
-def planned_tensors(config: ModelConfig, unit: int, spine: str) -> list[StoredTensor]:
-    """The unit as the config implies it, placed nowhere."""
-    specs = [(spec, spec.format_in(spine)) for spec in layout.unit_specs(config, unit)]
-    return [StoredTensor(spec, stored_as, Path(), 0, spec.block_rows(stored_as)) for spec, stored_as in specs]
-
-
-def file_bytes(config: ModelConfig, unit: int, spine: str) -> int:
+def file_bytes(config: ModelConfig, unit: int, spine: SpineKind) -> int:
     """A little more than the unit's file takes."""
     tensors = planned_tensors(config, unit, spine)
-    table = sum(256 + 12 * tensor.spec.shape[0] // tensor.block_rows for tensor in tensors)
+    table = sum(256 + (36 if tensor.lengths else 12) * tensor.block_count for tensor in tensors)
     return sum(tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors) + table
 
 
@@ -67,6 +63,10 @@ class SpineStore:
     def paths(self, unit: int, suffix: str = "") -> list[Path]:
         return [path for folder in self.folders if (path := folder / (self.name(unit) + suffix)).exists()]
 
+    def has_file(self, unit: int) -> bool:
+        """Usable or not."""
+        return bool(self.paths(unit) or self.paths(unit, DAMAGED))
+
     def open(self, unit: int, suffix: str = "") -> SpineFile | None:
         """None if the file is missing, cut short or has a damaged table."""
         for path in self.paths(unit, suffix):
@@ -75,7 +75,8 @@ class SpineStore:
                 for spec in layout.unit_specs(self._config, unit):
                     entry = table["tensors"][spec.name]
                     place = layout.Format(entry["format"]), path, entry["offset"], entry["block_rows"]
-                    tensors.append(StoredTensor(spec, *place, entry["crc32c"]))
+                    packing = entry.get("lengths"), entry.get("unpacked_crc32c")
+                    tensors.append(StoredTensor(spec, *place, entry["crc32c"], *packing))
                 return SpineFile(path, tensors, table["made_from"])
         return None
 
@@ -112,10 +113,25 @@ class SpineWriter:
         self._crc32c = crc32c
         self._table: dict[str, Any] = {}
 
-    def add(self, tensor: StoredTensor, pieces: Iterator[Any]) -> None:
-        """Append a tensor in its format and blocks, taking as many `pieces` (buffers of bytes) as it holds."""
+    def add(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
+        """Append a tensor in its format and blocks, taking as many `pieces` (buffers of bytes) as it holds.
+
+        A packed tensor takes one piece for each block. Returns the tensor with its offset and checksums.
+        """
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        tensor = replace(tensor, offset=self._file.tell(), checksums=None)
+        tensor = replace(tensor, offset=self._file.tell(), checksums=None, lengths=None)
+        is_packed = tensor.format is layout.Format.PACKED
+        tensor = self._add_packed(tensor, pieces) if is_packed else self._add_rows(tensor, pieces)
+        self._table[tensor.spec.name] = {
+            "format": tensor.format.value,
+            "offset": tensor.offset,
+            "block_rows": tensor.block_rows,
+            "crc32c": tensor.checksums,
+            **({"lengths": tensor.lengths, "unpacked_crc32c": tensor.unpacked_checksums} if is_packed else {}),
+        }
+        return tensor
+
+    def _add_rows(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
         checksums, piece = [], memoryview(b"")
         for block in tensor.blocks:
             crc, left = 0, block.span.length
@@ -125,12 +141,15 @@ class SpineWriter:
                 crc = self._crc32c(head, crc)
                 left -= self._file.write(head)
             checksums.append(crc)
-        self._table[tensor.spec.name] = {
-            "format": tensor.format.value,
-            "offset": tensor.offset,
-            "block_rows": tensor.block_rows,
-            "crc32c": checksums,
-        }
+        return replace(tensor, checksums=checksums)
+
+    def _add_packed(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
+        checksums, lengths = [], []
+        for _ in range(tensor.block_count):
+            piece = memoryview(next(pieces)).cast("B")
+            checksums.append(self._crc32c(piece))
+            lengths.append(self._file.write(piece))
+        return replace(tensor, checksums=checksums, lengths=lengths)
 
     def finish(self, made_from: str | None) -> None:
         table = json.dumps({"version": records.VERSION, "made_from": made_from, "tensors": self._table}).encode()

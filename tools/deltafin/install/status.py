@@ -5,12 +5,14 @@ from pathlib import Path
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.releases import RELEASES
+from deltafin.checkpoint.weights import planned_tensors
 from deltafin.console import size
-from deltafin.install import experts, filesystem, spine
+from deltafin.install import experts, filesystem
 from deltafin.install.manifest import FOLDER, FULL, STREAM
 from deltafin.install.plan import download_time
 from deltafin.install.store import AdoptedInstall, Install, open_install
 from deltafin.settings import Settings, command_line
+from deltafin.spines import AUTO_ORDER, SpineKind
 
 _MODES = {FULL: "full", STREAM: "streaming", FOLDER: "adopted folder", None: "metadata only"}
 
@@ -38,8 +40,8 @@ class Status:
     revision: str | None
     spine_dir: Path
     expert_dirs: tuple[Path, ...]
-    spine: Share
-    int8: Share
+    spines: dict[SpineKind, Share]
+    spine_download_bytes: int  # of the units that are there neither in bf16 nor packed
     experts: Share
     cached_bytes: int  # the experts that may be evicted
     shards_checked: int
@@ -47,11 +49,16 @@ class Status:
 
     @property
     def weight_bytes(self) -> int:
-        return self.spine.bytes + self.int8.bytes + self.experts.bytes
+        return sum(share.bytes for share in self.spines.values()) + self.experts.bytes
 
     @property
     def complete(self) -> bool:
-        return self.experts.complete and (self.spine.complete or self.int8.complete)
+        return self.experts.complete and self.default_spine is not None
+
+    @property
+    def default_spine(self) -> SpineKind | None:
+        """The one that K3_SPINE=auto takes, if any can run."""
+        return next((kind for kind in AUTO_ORDER if self.spines[kind].complete), None)
 
     def lines(self) -> list[str]:
         meta, state = (filesystem.bytes_under(self.root / name) for name in ("k3-meta", "k3-state"))
@@ -63,8 +70,7 @@ class Status:
             "source": self.source,
             "revision": self.revision or "not given by the source",
             "metadata": size(meta),
-            "spine": f"{size(self.spine.bytes)}, {self.spine.count} of {self.spine.total} parts",
-            "int8 spine": f"{size(self.int8.bytes)}, {self.int8.count} of {self.int8.total} parts",
+            **self._spine_rows(),
             "experts": f"{size(self.experts.bytes)}, {self.experts.count:,} of {self.experts.total:,}{cached}",
             "saved state": size(state),
             "checked": f"{self.shards_checked} of {self.shards} shards against the source's sha256",
@@ -73,10 +79,23 @@ class Status:
             rows["spine in"] = str(self.spine_dir)
         if self.mode != FOLDER and self.expert_dirs != (self.root,):
             rows["experts in"] = ", ".join(map(str, self.expert_dirs))
-        if missing := self.spine.missing_bytes + self.experts.missing_bytes:
-            verb = "fetch" if self.spine.complete else "setup"
+        if missing := self.spine_download_bytes + self.experts.missing_bytes:
+            verb = "setup" if self.spine_download_bytes else "fetch"
             rows["to finish"] = f"{size(missing)}, {download_time(missing)}: {command_line(verb)}"
         return [f"{name:<12} {value}" for name, value in rows.items()]
+
+    def _spine_rows(self) -> dict[str, str]:
+        """The released spine, those that are begun, and int8, which setup suggests."""
+        rows = {
+            "spine" if kind is SpineKind.BF16 else f"{kind} spine": (
+                f"{size(share.bytes)}, {share.count} of {share.total} parts"
+            )
+            for kind, share in self.spines.items()
+            if share.count or kind in (SpineKind.BF16, SpineKind.INT8)
+        }
+        if self.spines[SpineKind.PACKED].complete and not self.spines[SpineKind.BF16].count:
+            rows["spine"] = "replaced by the packed spine"
+        return rows
 
 
 def read_status(settings: Settings) -> Status | None:
@@ -102,8 +121,10 @@ def install_status(install: Install) -> Status:
         revision=manifest.revision,
         spine_dir=install.drives.spine_dir,
         expert_dirs=(manifest.folder,) if manifest.folder else install.drives.expert_dirs,
-        spine=_spine_share(config, "bf16", [unit for unit in install.units if install.bf16_tensors(unit)]),
-        int8=_spine_share(config, "int8", [unit for unit in install.units if install.int8_file(unit)]),
+        spines={kind: _spine_share(install, kind) for kind in SpineKind},
+        spine_download_bytes=_planned_bytes(
+            config, SpineKind.BF16, [unit for unit in install.units if not install.exact_tensors(unit)]
+        ),
         experts=Share(count, total, count * expert_bytes, (total - count) * expert_bytes),
         cached_bytes=cached * expert_bytes,
         shards_checked=sum(record.seal is not None for record in manifest.shards.values()),
@@ -111,7 +132,12 @@ def install_status(install: Install) -> Status:
     )
 
 
-def _spine_share(config: ModelConfig, kind: str, present: list[int]) -> Share:
-    sizes = [sum(t.nbytes for t in spine.planned_tensors(config, unit, kind)) for unit in range(config.layers + 2)]
-    have = sum(sizes[unit] for unit in present)
-    return Share(len(present), len(sizes), have, sum(sizes) - have)
+def _spine_share(install: Install, kind: SpineKind) -> Share:
+    present = {unit: tensors for unit in install.units if (tensors := install.tensors(kind, unit))}
+    have = sum(tensor.nbytes for tensors in present.values() for tensor in tensors)
+    missing = _planned_bytes(install.config, kind, [unit for unit in install.units if unit not in present])
+    return Share(len(present), len(install.units), have, missing)
+
+
+def _planned_bytes(config: ModelConfig, kind: SpineKind, units: list[int]) -> int:
+    return sum(tensor.nbytes for unit in units for tensor in planned_tensors(config, unit, kind))

@@ -11,16 +11,19 @@ from typing import Any
 from deltafin.checkpoint import downloads, layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
-from deltafin.checkpoint.weights import Span, StoredTensor
+from deltafin.checkpoint.weights import Block, Span, StoredTensor
 from deltafin.errors import DeltafinError
 from deltafin.install import locks, records, shards, volumes
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertStore
 from deltafin.install.manifest import FOLDER, Manifest
+from deltafin.install.pipeline import Slot
 from deltafin.install.shards import Part
-from deltafin.install.spine import SpineFile, SpineStore, checksum_digest
+from deltafin.install.spine import SpineStore, checksum_digest
 from deltafin.kernels import native
 from deltafin.settings import Settings, command_line
+from deltafin.spines import SpineKind
+from deltafin.storage.blocks import decode_block
 from deltafin.storage.reader import Reader
 
 LAYOUT_NAME = "layout.json"
@@ -81,8 +84,7 @@ class Install:
         self.require_intact("config.json")
         self.config = ModelConfig.load(settings.meta_dir)
         self.tag = manifest.checkpoint[:12]
-        self.bf16 = SpineStore(self.config, self.tag, drives.spine_folders("bf16"))
-        self.int8 = SpineStore(self.config, self.tag, drives.spine_folders("int8"))
+        self.spines = {kind: SpineStore(self.config, self.tag, drives.spine_folders(kind)) for kind in SpineKind}
         self.experts = ExpertStore(self.config, self.tag, drives)
 
     @property
@@ -90,8 +92,12 @@ class Install:
         return layout.units(self.config)
 
     @cached_property
+    def library(self) -> native.Library:
+        return native.load(self.settings)
+
+    @cached_property
     def crc32c(self) -> Callable[..., int]:
-        return native.load(self.settings).crc32c
+        return self.library.crc32c
 
     @cached_property
     def reader(self) -> Reader:
@@ -121,15 +127,50 @@ class Install:
         found = (shards.spine_tensors(self.config, shard, Path()) for shard in self.shards)
         return {tensor.spec.name: tensor for tensors in found for _, tensor in tensors}
 
-    def bf16_tensors(self, unit: int) -> list[StoredTensor] | None:
-        file = self.bf16.open(unit)
-        return file.tensors if file else None
+    def tensors(self, kind: SpineKind, unit: int) -> list[StoredTensor] | None:
+        """None if the unit is missing, or was converted from bytes that have been repaired since."""
+        if kind is SpineKind.BF16:
+            return self._bf16_tensors(unit)
+        if (file := self.spines[kind].open(unit)) is None:
+            return None
+        source = self.exact_tensors(unit) if kind.is_lossy else self._bf16_tensors(unit)
+        return None if source and file.made_from != checksum_digest(source) else file.tensors
 
-    def int8_file(self, unit: int) -> SpineFile | None:
-        """None also if the unit was converted from bytes that have been repaired since."""
-        file = self.int8.open(unit)
-        source = file and self.bf16_tensors(unit)
-        return None if file and source and file.made_from != checksum_digest(source) else file
+    def exact_tensors(self, unit: int) -> list[StoredTensor] | None:
+        """The unit with its released values: in bf16, or else packed."""
+        return self._bf16_tensors(unit) or self.tensors(SpineKind.PACKED, unit)
+
+    def missing_units(self, kind: SpineKind) -> list[int]:
+        return [unit for unit in self.units if self.tensors(kind, unit) is None]
+
+    def has_files(self, kind: SpineKind) -> bool:
+        return any(map(self.spines[kind].has_file, self.units))
+
+    @property
+    def does_without_bf16(self) -> bool:
+        """Whether the packed spine has replaced the bf16 one, which may also have been deleted by hand."""
+        return self.has_files(SpineKind.PACKED) and (self.manifest.bf16_removed or not self.has_files(SpineKind.BF16))
+
+    def read_released(self, block: Block, slot: Slot) -> memoryview:
+        """A block of `exact_tensors` as the source has it, checked."""
+        data = slot.read(self.reader, block.span)
+        if block.format is not layout.Format.PACKED:
+            return data
+        unpacked = decode_block(self.library, block, data)
+        if self.crc32c(unpacked) != block.released_crc32c:
+            raise DeltafinError(
+                f"{block.span.path} is damaged (wrong weights at byte {block.span.offset:,}); {self.repair}."
+            )
+        return unpacked.data
+
+    def read_part(self, part: Part, slot: Slot) -> memoryview:
+        """A stored part as its shard has it, checked."""
+        assert part.span is not None
+        return self.read_released(part.block, slot) if part.block else slot.read(self.reader, part.span)
+
+    def _bf16_tensors(self, unit: int) -> list[StoredTensor] | None:
+        file = self.spines[SpineKind.BF16].open(unit)
+        return file.tensors if file else None
 
     def locate_expert(self, layer: int, expert: int) -> Span | None:
         file = self.experts.find(layer, expert)
@@ -142,7 +183,7 @@ class Install:
         for layer in shard.experts:
             self.count_experts(layer)  # refreshes the listing that locate_expert uses
         units = {unit for unit, _ in shards.spine_tensors(self.config, shard, Path())}
-        stored = {tensor.spec.name: tensor for unit in units for tensor in self.bf16_tensors(unit) or []}
+        stored = {tensor.spec.name: tensor for unit in units for tensor in self.exact_tensors(unit) or []}
         rest = self._rest_spans(shard, shards.rest_runs(self.config, shard))
         return shards.shard_parts(self.config, shard, stored, self.locate_expert, rest)
 
@@ -153,7 +194,7 @@ class Install:
 
 
 class AdoptedInstall(Install):
-    """The weights stay in the user's folder; their checksums, and any int8 spine, are under the root."""
+    """The weights stay in the user's folder; their checksums, and any converted spine, are under the root."""
 
     def __init__(self, settings: Settings, manifest: Manifest, drives: Drives) -> None:
         super().__init__(settings, manifest, drives)
@@ -179,7 +220,11 @@ class AdoptedInstall(Install):
             self._sums[shard] = records.read_record(self.settings.meta_dir / sums_name(shard), rerun_setup())["sums"]
         return self._sums[shard]
 
-    def bf16_tensors(self, unit: int) -> list[StoredTensor]:
+    @property
+    def does_without_bf16(self) -> bool:
+        return False
+
+    def _bf16_tensors(self, unit: int) -> list[StoredTensor]:
         tensors = []
         for source in self.source_tensors(unit):
             block_rows, checksums = self.sums(source.path.name)["tensors"][source.spec.name]

@@ -8,7 +8,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from deltafin.checkpoint.header import ShardMap
-from deltafin.checkpoint.weights import Span
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, locks, records, spine
@@ -18,6 +17,7 @@ from deltafin.install.shards import Part
 from deltafin.install.status import install_status
 from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, locked_install
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Findings:
 
 def seal(parts: list[Part]) -> str:
     """A digest of the parts' checksums. While it stays the same, a shard need not be hashed again."""
-    return records.digest([part.span and part.span.crc32c for part in parts])
+    return records.digest([part.crc32c for part in parts])
 
 
 def set_aside(install: Install, path: Path) -> None:
@@ -56,7 +56,7 @@ def set_aside(install: Install, path: Path) -> None:
     Other files are left as they are: setup always hashes the metadata, and an adopted folder is never written to.
     """
     with contextlib.suppress(FileNotFoundError):
-        if path.parent in install.bf16.folders + install.int8.folders:
+        if any(path.parent in store.folders for store in install.spines.values()):
             path.replace(path.with_name(path.name + spine.DAMAGED))
         elif path.parent.parent in install.drives.expert_folders():
             path.replace(path.with_suffix(f".{experts.DAMAGED}"))
@@ -102,12 +102,13 @@ class _Verification:
 
     def _report_absent(self) -> None:
         install = self._install
+        exact = install.spines[SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16]
         for unit in install.units:
-            for path in install.bf16.paths(unit, spine.DAMAGED) + install.int8.paths(unit, spine.DAMAGED):
-                self._report(path, "was found damaged before")
-            absent = not install.bf16.paths(unit) and not install.bf16.paths(unit, spine.DAMAGED)
-            if absent and install.manifest.mode and not self._findings.adopted:
-                self._report(install.bf16.folders[0] / install.bf16.name(unit), "is missing")
+            for store in install.spines.values():
+                for path in store.paths(unit, spine.DAMAGED):
+                    self._report(path, "was found damaged before")
+            if not exact.has_file(unit) and install.manifest.mode and not self._findings.adopted:
+                self._report(exact.folders[0] / exact.name(unit), "is missing")
         for layer in install.config.moe_layers:
             files, usable = install.experts.files(layer), install.experts.listing(layer)
             for file in files:
@@ -126,13 +127,14 @@ class _Verification:
                 with contextlib.suppress(FileNotFoundError):
                     if part.span.path.stat().st_size != part.length:
                         self._report_damage(part.span.path, "has the wrong size")
+        stored = [part for part in parts if part.span]
         spans = [part.span for part in parts if part.span]
         can_match = record.sha256 is not None and len(spans) == len(parts)
         if not can_match:
             self._findings.shards_without_sha256 += record.sha256 is None
             self._findings.shards_in_part += record.sha256 is not None
             self._findings.bytes_unmatched += sum(span.length for span in spans)
-        sha256 = self._read(spans, hashing=can_match)
+        sha256 = self._read(stored, hashing=can_match)
         rest_is_suspect = any(str(spans[0].path) in problem for problem in self._findings.problems)
         if sha256 is not None and not rest_is_suspect:
             record.failed = sha256 != record.sha256
@@ -144,28 +146,30 @@ class _Verification:
             self._findings.problems.append(f"{shard.name} does not match the source's sha256.")
 
     def _check_spine_files(self, unit: int) -> None:
-        for store in (self._install.bf16, self._install.int8):
+        read_with_shards = {tensor.path for tensor in self._install.exact_tensors(unit) or []}
+        for store in self._install.spines.values():
             file = store.open(unit)
             if file is None:
                 for path in store.paths(unit):
                     self._report_damage(path, "is cut short, or its table is damaged")
                 continue
-            if store is self._install.int8:  # bf16 blocks were read with their shards
-                self._read([block.span for tensor in file.tensors for block in tensor.blocks], hashing=False)
+            if file.path not in read_with_shards:
+                blocks = [block for tensor in file.tensors for block in tensor.blocks]
+                self._read([Part(0, block.released_bytes, block.span, block=block) for block in blocks], hashing=False)
             if not spine.padding_is_clean(file):
                 self._report_damage(file.path, "is damaged between two tensors")
 
-    def _read(self, spans: list[Span], hashing: bool) -> str | None:
-        """The sha256 of the spans, if it is wanted and all are good."""
+    def _read(self, parts: list[Part], hashing: bool) -> str | None:
+        """The sha256 of those stored parts, if it is wanted and all are good."""
 
-        def read(span: Span, slot: Slot) -> memoryview | None:
+        def read(part: Part, slot: Slot) -> memoryview | None:
             try:
-                return slot.read(self._install.reader, span)
+                return self._install.read_part(part, slot)
             except DeltafinError:
                 return None
 
-        digest = hashlib.sha256()
-        with in_order(read, spans, DISK_READERS) as results:
+        digest, spans = hashlib.sha256(), [part.span for part in parts if part.span]
+        with in_order(read, parts, DISK_READERS) as results:
             for span, data in zip(spans, results, strict=True):
                 hashing = hashing and data is not None
                 if data is None and span.path.exists():

@@ -15,7 +15,8 @@ from deltafin.install.plan import download_time
 from deltafin.install.remote import Remote
 from deltafin.install.spine import checksum_digest
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, rerun_setup
-from deltafin.settings import command_line
+from deltafin.settings import command_line, convert_command
+from deltafin.spines import AUTO_ORDER, SpineKind
 
 OUTAGE_S = 30.0  # how long a generation waits for the network
 
@@ -32,7 +33,7 @@ class InstalledWeights(Weights):
         self.spine, self._units = self._choose_spine()
         spine_digests = [checksum_digest(tensors) for tensors in self._units]
         manifest = install.manifest
-        self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine, spine_digests])
+        self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
         self._cache = ExpertCache(install)
         self._cache.trim()
         self._meter = _Meter()
@@ -96,23 +97,21 @@ class InstalledWeights(Weights):
     def _missing_in(self, layer: int) -> int:
         return self.config.experts_in(layer) - self._install.count_experts(layer)
 
-    def _choose_spine(self) -> tuple[str, list[list[StoredTensor]]]:
-        install, wanted, convert = self._install, self._install.settings.spine, command_line("convert")
-        int8 = [] if wanted == "bf16" else [file.tensors for file in map(install.int8_file, install.units) if file]
-        if len(int8) == len(install.units):
-            if wanted == "auto":
-                self._notices.append("Using the int8 spine, since it is complete; K3_SPINE=bf16 runs the released one.")
-            return "int8", int8
-        if wanted == "int8":
-            state = "unfinished" if int8 else "not there"
-            raise DeltafinError(f"K3_SPINE=int8, but the int8 spine is {state}; run `{convert}`.")
-        if int8:
-            self._notices.append(f"Using the bf16 spine, since the int8 one is unfinished; `{convert}` finishes it.")
-        bf16 = [install.bf16_tensors(unit) or [] for unit in install.units]
-        if not all(bf16):
-            path = install.bf16.folders[0] / install.bf16.name(bf16.index([]))
-            raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
-        return "bf16", bf16
+    def _choose_spine(self) -> tuple[SpineKind, list[list[StoredTensor]]]:
+        install, named = self._install, self._install.settings.named_spine
+        candidates = AUTO_ORDER if named is None else (named, SpineKind.PACKED) if named is SpineKind.BF16 else (named,)
+        for kind in candidates:
+            units = [install.tensors(kind, unit) or [] for unit in install.units]
+            if all(units):
+                self._notices += _reasons(install, kind, candidates[: candidates.index(kind)])
+                return kind, units
+        if named not in (None, SpineKind.BF16) and all(map(install.exact_tensors, install.units)):
+            state = "unfinished" if install.has_files(kind) else "not there"
+            raise DeltafinError(f"K3_SPINE={kind}, but the {kind} spine is {state}; run `{convert_command(kind)}`.")
+        kind = SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16
+        store = install.spines[kind]
+        path = store.folders[0] / store.name(install.missing_units(kind)[0])
+        raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
 
     def _download(self, layer: int, expert: int, data: memoryview, cancel: threading.Event) -> None:
         install = self._install
@@ -141,6 +140,24 @@ class InstalledWeights(Weights):
                     into[:] = data
                     return True
         return False
+
+
+def _reasons(install: Install, chosen: SpineKind, passed_over: tuple[SpineKind, ...]) -> list[str]:
+    """Why that spine runs, unless it is the one that was named or the only one."""
+    if SpineKind.BF16 in passed_over:
+        return [
+            "Using the packed spine, which gives the same bits, since the bf16 one is not all there; "
+            f"`{convert_command(SpineKind.BF16)}` makes it again."
+        ]
+    if unfinished := [kind for kind in passed_over if install.has_files(kind)]:
+        return [
+            f"Using the {chosen} spine, since the {kind} one is unfinished; `{convert_command(kind)}` finishes it."
+            for kind in unfinished
+        ]
+    if chosen.is_lossy and install.settings.named_spine is None:
+        exact = SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16
+        return [f"Using the {chosen} spine, since it is complete; K3_SPINE={exact} runs the released weights."]
+    return []
 
 
 def _require_usable(install: Install) -> None:

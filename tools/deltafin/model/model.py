@@ -112,8 +112,9 @@ class Model:
         """Only a pinned layer leaves the drive idle, and only its router is at hand this early."""
         if self.predictor is None or layer not in self.config.moe_layers or self.experts.holds_all(layer):
             return
-        if (router := self.spine.pinned(self.spine.matrices[layer][ROUTER])) is not None:
-            self.experts.prefetch(layer, self.predictor.guess(layer, router, self.vectors[layer][ROUTER_BIAS]))
+        if self.spine.is_pinned(router := self.spine.matrices[layer][ROUTER]):
+            bias = self.vectors[layer][ROUTER_BIAS]
+            self.experts.prefetch(layer, self.predictor.guess(layer, lambda x: self.spine.matmul(x, router), bias))
 
 
 class _StoredLayer:

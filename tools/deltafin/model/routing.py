@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.backend import Backend, Situ
 from deltafin.storage.experts import Expert
 from deltafin.storage.meter import Meter
 
@@ -70,10 +70,10 @@ class Predictor:
         self._guesses: list[int] = []
         self._hit_rate: dict[int, float] = {}
 
-    def guess(self, layer: int, router: Matrix, bias: Tensor) -> list[int]:
+    def guess(self, layer: int, router: Callable[[Tensor], Tensor], bias: Tensor) -> list[int]:
         if self._last_input is None:
             return []
-        scores = self._backend.sigmoid(self._backend.matmul(self._last_input, router))[0] + bias
+        scores = self._backend.sigmoid(router(self._last_input))[0] + bias
         self._guesses = np.argsort(-self._backend.to_host(scores).numpy())[: self._count].tolist()
         return self._guesses if self._hit_rate.get(layer, 0.5) >= self.LEAST_HIT_RATE else []
 

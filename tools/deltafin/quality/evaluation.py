@@ -50,7 +50,7 @@ class Evaluation:
         for setup in setups:  # this also finds a set-up that cannot run before the other has taken hours
             with contextlib.closing(open_weights(setup.settings)) as weights:
                 arithmetic = (setup.settings.device, setup.settings.modeling, setup.settings.approx)
-                digest.update(repr((weights.identity, weights.spine, arithmetic)).encode())
+                digest.update(repr((weights.identity, weights.spine.values, arithmetic)).encode())
                 self._row_bytes = weights.config.vocab_size * LOGIT.itemsize
         for passage in passages:
             digest.update(repr((passage.ids, passage.targets)).encode())

@@ -87,7 +87,14 @@ def choose_planner(
         if working_set and not settings.ram_gb:  # beyond it a Mac pages long before an allocation fails
             budget_bytes = min(budget_bytes, process_bytes + working_set)
         return Planner(
-            weights.config, weights.spine, settings, budget_bytes, process_bytes, device_bytes, cache_experts
+            weights.config,
+            weights.spine,
+            settings,
+            budget_bytes,
+            process_bytes,
+            device_bytes,
+            cache_experts,
+            weights.tensors,
         )
 
     planner = _within_machine(settings, claim, process_bytes, plan_for)

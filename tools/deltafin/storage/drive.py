@@ -23,6 +23,7 @@ class Drive:
 
     def __init__(self, weights: Weights, library: Library, meter: Meter, abandoned: Callable[[], bool]) -> None:
         self.weights = weights
+        self.library = library
         self.meter = meter
         self.reader = Reader(library.crc32c, weights.repair)
         self._abandoned = abandoned

@@ -13,8 +13,10 @@ from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Role
+from deltafin.checkpoint.weights import StoredTensor, planned_tensors
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 from deltafin.storage.reader import window_bytes
 
 MAX_DRAFT_PASS = 8  # positions in the widest pass that checks a draft
@@ -24,6 +26,8 @@ SLACK_BYTES = 64 << 20  # Python objects, stacks, and code that is paged in late
 LEAST_SLOTS = 3
 LEAST_SAVED_STATES = 3  # two that a pass takes on its way, and one that is being written
 USEFUL_PASS = 256  # prompt tokens that a pass should still have room for when another sequence joins
+
+UnitTensors = Callable[[int], list[StoredTensor]]
 
 
 @dataclass(frozen=True)
@@ -59,18 +63,18 @@ class MemoryPlan:
 
 
 class Sizes:
-    """The bytes that each part of a model takes in memory."""
+    """The bytes that each part of a model takes in memory. Without the `stored` tensors, packed ones are estimated."""
 
-    def __init__(self, config: ModelConfig, spine: str) -> None:
+    def __init__(self, config: ModelConfig, spine: SpineKind, stored: UnitTensors | None = None) -> None:
         c = config
-        units = [layout.unit_specs(c, unit) for unit in range(layout.head_unit(c) + 1)]
-        matrices = [[(s, s.format_in(spine)) for s in unit if s.role is not Role.VECTOR] for unit in units]
-        self.units = [sum(s.shape[0] * f.row_bytes(s.shape[1]) for s, f in unit) for unit in matrices]
-        self.vectors = 4 * sum(math.prod(s.shape) for unit in units for s in unit if s.role is Role.VECTOR)
-        self.ring_slot = window_bytes(max(s.block_rows(f) * f.row_bytes(s.shape[1]) for u in matrices for s, f in u))
-        self.layer_blocks = max(sum(math.ceil(s.shape[0] / s.block_rows(f)) for s, f in unit) for unit in matrices[:-1])
+        units = [stored(u) if stored else planned_tensors(c, u, spine) for u in range(layout.head_unit(c) + 1)]
+        matrices = [[t for t in unit if t.spec.role is not Role.VECTOR] for unit in units]
+        self.units = [sum(t.nbytes for t in unit) for unit in matrices]
+        self.vectors = 4 * sum(math.prod(t.spec.shape) for unit in units for t in unit if t.spec.role is Role.VECTOR)
+        self.ring_slot = window_bytes(max(t.longest_block for unit in matrices for t in unit))
+        self.layer_blocks = max(sum(t.block_count for t in unit) for unit in matrices[:-1])
         self.expert_slot = window_bytes(layout.expert_bytes(c))
-        self.card_units = [sum(card_bytes(s.shape[0] * f.row_bytes(s.shape[1])) for s, f in u) for u in matrices]
+        self.card_units = [sum(card_bytes(t.nbytes) for t in unit) for unit in matrices]
         self.card_expert = card_bytes(layout.expert_bytes(c))
 
         kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
@@ -114,14 +118,15 @@ class Planner:
     def __init__(
         self,
         config: ModelConfig,
-        spine: str,
+        spine: SpineKind,
         settings: Settings,
         budget_bytes: int,
         process_bytes: int = USUAL_PROCESS_BYTES,
         device_bytes: int | None = None,
         cache_experts: bool = True,
+        stored: UnitTensors | None = None,
     ) -> None:
-        self.sizes = sizes = Sizes(config, spine)
+        self.sizes = sizes = Sizes(config, spine, stored)
         self.budget_bytes = budget_bytes
         self._config = config
         self._settings = settings
@@ -281,7 +286,7 @@ def machine_budget_bytes(process_bytes: int) -> int:
 
 
 def make_plan(
-    config: ModelConfig, spine: str, settings: Settings, context: int = LATENT_STEP, tokens: int = 1
+    config: ModelConfig, spine: SpineKind, settings: Settings, context: int = LATENT_STEP, tokens: int = 1
 ) -> MemoryPlan:
     """The plan that an engine started now, on the CPU, would make."""
     budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())

@@ -1,18 +1,18 @@
 """The spine's matrices, each multiplied where it lies: pinned in memory, or block by block in a ring of buffers.
 
 The ring reads ahead in the order of use, and runs on from the head into the next token's first layer. A layer is
-pinned by keeping its blocks as they pass through, so pinning costs no read of its own.
+pinned by keeping its blocks as they pass through, so pinning costs no read of its own. A pinned tensor is one
+matrix, unless it is packed: each packed block is a matrix of its own.
 """
 
 from collections import deque
 from collections.abc import Callable, Collection
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deltafin.checkpoint import layout
-from deltafin.checkpoint.layout import Role
+from deltafin.checkpoint.layout import Format, Role
 from deltafin.checkpoint.weights import Block, StoredTensor
 from deltafin.kernels.backend import Backend, Matrix
 from deltafin.storage.drive import Drive
@@ -38,7 +38,7 @@ class Spine:
         self._next_place = 0
         self._pinned_units: Collection[int] = ()
         self._host_units: Collection[int] = ()
-        self._pinned: dict[StoredTensor, Matrix] = {}
+        self._pinned: dict[StoredTensor, list[tuple[int, Matrix]]] = {}  # each matrix with its first row
         self._in_host: dict[StoredTensor, np.ndarray] = {}  # for a device with memory of its own: the second tier
         self._filling: StoredTensor | None = None
         self._unconfirmed: list[StoredTensor] = []  # pinned by copies that the device may have lost
@@ -51,8 +51,8 @@ class Spine:
         self._pinned = {t: held for t, held in self._pinned.items() if self._unit[t] in self._pinned_units}
         self._in_host = {t: held for t, held in self._in_host.items() if self._unit[t] in self._host_units}
 
-    def pinned(self, tensor: StoredTensor) -> Matrix | None:
-        return self._pinned.get(tensor)
+    def is_pinned(self, tensor: StoredTensor) -> bool:
+        return tensor in self._pinned
 
     def confirm_pins(self) -> None:
         self._unconfirmed.clear()
@@ -64,8 +64,8 @@ class Spine:
     def matmul(self, x: Tensor, tensor: StoredTensor) -> Tensor:
         """x [tokens, columns] -> [tokens, rows]"""
         with self._drive.meter("spine matmuls"):
-            if (whole := self._pinned.get(tensor)) is not None:
-                return self._backend.matmul(x, whole)
+            if (pinned := self._pinned.get(tensor)) is not None and len(pinned) == 1:
+                return self._backend.matmul(x, pinned[0][1])
             out = x.new_empty(x.shape[0], tensor.spec.shape[0])
             self.for_each_block(tensor, lambda first, m: self._backend.matmul(x, m, out[:, first : first + m.rows]))
             return out
@@ -73,11 +73,12 @@ class Spine:
     def for_each_block(self, tensor: StoredTensor, use: Callable[[int, Matrix], object]) -> None:
         """Call `use` with each block's first row and its rows, which are valid only during the call."""
         if tensor in self._pinned:
-            use(0, self._pinned[tensor])
+            for first_row, matrix in self._pinned[tensor]:
+                use(first_row, matrix)
         elif tensor in self._in_host:
             for block in tensor.blocks:
                 rows = self._backend.upload(self._in_host[tensor][_bytes_of(tensor, block)])
-                use(block.first_row, _matrix(tensor, block.rows, rows))
+                use(block.first_row, _matrix(block, rows))
         else:
             self._stream(tensor, use)
 
@@ -99,11 +100,11 @@ class Spine:
                 on_device[_bytes_of(tensor, block)].copy_(rows)
             if in_host is not None:
                 in_host[_bytes_of(tensor, block)] = data
-            use(block.first_row, _matrix(tensor, block.rows, rows))
+            use(block.first_row, _matrix(block, rows))
             self._release_first()
             self._read_ahead(place)
         if on_device is not None:
-            self._pinned[tensor] = _matrix(tensor, tensor.spec.shape[0], on_device)
+            self._pinned[tensor] = _pinned_matrices(tensor, on_device)
             self._unconfirmed.append(tensor)
         if in_host is not None:
             self._in_host[tensor] = in_host
@@ -147,5 +148,11 @@ def _bytes_of(tensor: StoredTensor, block: Block) -> slice:
     return slice(start, start + block.span.length)
 
 
-def _matrix(tensor: StoredTensor, rows: int, data: torch.Tensor) -> Matrix:
-    return Matrix(tensor.format, rows, tensor.spec.shape[1], data)
+def _matrix(block: Block, data: Tensor) -> Matrix:
+    return Matrix(block.format, block.rows, block.columns, data)
+
+
+def _pinned_matrices(tensor: StoredTensor, data: Tensor) -> list[tuple[int, Matrix]]:
+    if tensor.format is Format.PACKED:
+        return [(block.first_row, _matrix(block, data[_bytes_of(tensor, block)])) for block in tensor.blocks]
+    return [(0, Matrix(tensor.format, tensor.spec.shape[0], tensor.columns, data))]

@@ -7,6 +7,7 @@ import numpy as np
 from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format, Role
+from deltafin.storage.blocks import decode_block
 from deltafin.storage.drive import Drive
 from deltafin.storage.reader import window_bytes
 
@@ -29,9 +30,9 @@ class Embedding:
     """Rows come from the drive when asked for: the whole table is as large as two layers."""
 
     def __init__(self, drive: Drive) -> None:
-        self._reader = drive.reader
+        self._drive = drive
         (self._table,) = drive.weights.tensors(layout.embedding_unit(drive.weights.config))
-        self._buffer = host.aligned_buffer(window_bytes(self._table.block(0).span.length))
+        self._buffer = host.aligned_buffer(window_bytes(self._table.longest_block))
 
     def rows(self, token_ids: Sequence[int]) -> np.ndarray:
         """fp32 [tokens, hidden]"""
@@ -39,8 +40,9 @@ class Embedding:
         block_of, row_of = np.divmod(np.asarray(token_ids), table.block_rows)
         out = np.empty((len(token_ids), table.spec.shape[1]), np.float32)
         for index in set(block_of.tolist()):
-            rows = self._reader.read(table.block(index).span, self._buffer).reshape(-1, table.row_bytes)
-            out[block_of == index] = _widen(rows[row_of[block_of == index]], table.format)
+            block = table.block(index)
+            data = decode_block(self._drive.library, block, self._drive.reader.read(block.span, self._buffer))
+            out[block_of == index] = _widen(data.reshape(block.rows, -1)[row_of[block_of == index]], table.spec.format)
         return out
 
 
