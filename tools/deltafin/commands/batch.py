@@ -106,7 +106,7 @@ def _defaults(arguments: argparse.Namespace) -> "Defaults":
     if arguments.messages == arguments.input == "-":
         raise DeltafinError("--messages and IN cannot both read standard input; put one of them in a file.")
     fields = {"max_tokens": arguments.max_new, "reasoning_effort": arguments.reasoning_effort, "seed": arguments.seed}
-    fields |= {"temperature": arguments.temperature, "top_p": arguments.top_p}
+    fields |= {"temperature": arguments.temperature, "top_p": arguments.top_p, "think_tokens": arguments.think_tokens}
     given = {name: value for name, value in fields.items() if value is not None}
     return Defaults(asks_for_chat(arguments), earlier_messages(arguments), given)
 

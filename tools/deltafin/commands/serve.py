@@ -1,4 +1,4 @@
-"""Serve the OpenAI API: point a client's base URL at http://127.0.0.1:8000/v1.
+"""Serve OpenAI's and Anthropic's APIs, at http://127.0.0.1:8000/v1.
 
 Requests share each pass over the weights, and may take hours.
 docs/server.md has the routes, the limits and settings for clients.
@@ -7,7 +7,7 @@ docs/server.md has the routes, the limits and settings for clients.
 import argparse
 import re
 
-from deltafin.commands.options import add_model_arguments, whole_number
+from deltafin.commands.options import add_model_arguments, add_think_tokens, whole_number
 from deltafin.settings import Settings
 
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--queue", type=whole_number(0, 1024), default=64, metavar="N", help="let N more requests wait (default: 64)"
     )
     parser.add_argument("--greedy", action="store_true", help="accept and ignore every sampling field")
+    add_think_tokens(parser)
     parser.add_argument(
         "--allow-host", type=_name, action="append", default=[], metavar="NAME", help="accept this Host (repeatable)"
     )
@@ -52,6 +53,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         parallel=arguments.parallel or (1 if arguments.queue == 0 else None),
         queue_length=arguments.queue,
         greedy=arguments.greedy,
+        think_tokens=arguments.think_tokens,
         trust_remote_code=arguments.trust_remote_code,
     )
     serve(options, settings, lambda: open_weights(settings, arguments.model, arguments.demo))

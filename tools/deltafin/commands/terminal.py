@@ -27,7 +27,7 @@ from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, keep_newest_lines
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, parse_path
-from deltafin.text.chat import EFFORTS
+from deltafin.text.conversation import EFFORTS
 from deltafin.text.markdown import as_markdown
 from deltafin.text.message_files import Messages, is_saved_conversation, read_messages, write_messages
 from deltafin.text.tokenizer import Tokenizer

@@ -11,6 +11,7 @@ import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.engine.request import Constraint, Request, Sampling
+from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import InputError
 from deltafin.server import model_id
 from deltafin.server.body import Fields
@@ -62,13 +63,14 @@ class RequestParser:
         max_context: int | None = None,
         greedy: bool = False,
         token_ceiling: int = 0,
+        think_ceiling: int | None = None,
     ) -> None:
         self.model = model_id(config.release)
         self.config, self.tokenizer = config, tokenizer
         self._max_context = max_context
         self._constraints = Constraints(tokenizer, config.vocab_size)
         self._greedy = greedy
-        self._token_ceiling = token_ceiling
+        self._token_ceiling, self._think_ceiling = token_ceiling, think_ceiling
 
     def request(self, body: Fields, max_new: int | None, top_logprobs: int | None = None) -> Request:
         """With the body's sampling fields, which have the same names in every API. The prompt comes later."""
@@ -85,7 +87,9 @@ class RequestParser:
         prompt = render_chat(self.tokenizer, conversation)
         request = self.with_prompt(request, prompt.ids, field)
         constraint = reply_constraint(self._constraints, rules, prompt)
-        request = replace(request, branch_points=prompt.branch_points, constraint=constraint)
+        limits = [limit for limit in (conversation.think_tokens, self._think_ceiling) if limit is not None]
+        budget = thinking_budget(self.tokenizer, min(limits, default=None), prompt.thinking)
+        request = replace(request, branch_points=prompt.branch_points, constraint=constraint, thinking_budget=budget)
         return Turn(request, prompt.thinking, () if rules.fixes_the_ending else stop)
 
     def tokens(self, conversation: Conversation, add_generation_prompt: bool = True) -> list[int]:

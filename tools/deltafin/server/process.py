@@ -40,6 +40,7 @@ class Options:
     parallel: int | None  # None: the default, or fewer if memory is short
     queue_length: int
     greedy: bool
+    think_tokens: int | None
     trust_remote_code: bool
 
 
@@ -67,9 +68,8 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
             engine.scheduler.parallel, engine.scheduler.interactive = options.parallel or fitting, True
             _announce(options, settings, weights, fitting)
             worker = Worker(engine, options.queue_length, service.stopping)
-            parser = RequestParser(
-                engine.config, tokenizer, engine.max_context, options.greedy, settings.server_max_tokens
-            )
+            ceilings = (settings.server_max_tokens, options.think_tokens)
+            parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings)
             service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
             console.say(f"Ready: {service.model} at {url}")
             worker.run()
@@ -82,6 +82,7 @@ def _announce(options: Options, settings: Settings, weights: Weights, fitting: i
         f"{fitting} at a time" + (f", since memory is too short for {wanted} replies" if fitting < wanted else ""),
         "greedy whatever a request says" if options.greedy else "greedy unless a request sets a temperature",
         f"replies of at most {settings.server_max_tokens} tokens" if settings.server_max_tokens else "no token ceiling",
+        *([] if options.think_tokens is None else [f"reasoning of at most {options.think_tokens} tokens"]),
         f"up to {options.queue_length} requests may wait" if options.queue_length else "no queue",
         "API key required" if options.access.api_key else "any API key accepted",
     ]

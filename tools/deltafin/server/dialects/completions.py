@@ -1,11 +1,12 @@
 """`/v1/completions`: raw text or token ids, continued or scored."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from deltafin.engine.request import Token
+from deltafin.engine.request import Score, Token
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.choices import ChoicesEncoder, Piece, openai_error, read_include_usage, read_max_tokens
@@ -58,7 +59,7 @@ class _Encoder(ChoicesEncoder):
 
     def _opening(self, event: Started) -> Piece | None:
         ids = self._parsed.requests[event.choice].prompt.ids
-        known = event.prompt_scores or [None] * (len(ids) - 1)
+        known: Sequence[Score | None] = event.prompt_scores or [None] * (len(ids) - 1)
         prompt = [Token(token_id, score) for token_id, score in zip(ids, [None, *known], strict=True)]
         echo = self._text_piece(event.choice, self._tokenizer.decode(ids), prompt)  # offsets count it, echoed or not
         return echo if self._echo else None
