@@ -1,7 +1,11 @@
 """The dialects with no server and no model: a body's prompt, and what is sent for a recorded reply."""
 
+import copy
 import functools
 import json
+import operator
+
+from hypothesis import strategies as st
 
 import support
 from deltafin.checkpoint.config import ModelConfig
@@ -10,7 +14,24 @@ from deltafin.server.answers import Answer
 from deltafin.server.body import parse_body, to_json
 from deltafin.server.dialects import dialect_at
 from deltafin.server.parsing import RequestParser
+from scripted import reply_ids
 from textkit import mini_tokenizer
+
+ODD_VALUES = st.sampled_from(
+    [None, True, -1, 2**64, 1e300, float("nan"), "", "\ud800", "\0", [], [[]], {}, {"type": []}]
+)
+
+
+def places(value):
+    """The path to every value inside this one."""
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [(key, *path) for key, child in children for path in [(), *places(child)]]
+
+
+def replaced(body, place, value):
+    body = copy.deepcopy(body)
+    functools.reduce(operator.getitem, place[:-1], body)[place[-1]] = value
+    return body
 
 
 @functools.cache
@@ -20,6 +41,15 @@ def mini_parser():
 
 def parsed(path, body):
     return dialect_at(path).read(mini_parser(), parse_body(json.dumps(body).encode()))
+
+
+def prompt_text(path, body):
+    return mini_tokenizer().decode(parsed(path, body).requests[0].prompt_ids)
+
+
+def turn_ids(turn):
+    """What the model would write for this OpenAI message."""
+    return reply_ids(mini_tokenizer(), turn, thinking=True)
 
 
 def written(path, body, ids, finish_reason="stop"):

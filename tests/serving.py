@@ -16,7 +16,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import support
 
 MODEL = "deltafin-kimi-k3"
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 NO_THINKING = {"thinking": {"type": "disabled"}}
 NO_STOP = {"577": -100, "578": -100}  # the mini model's two stop tokens
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 10**6, "logit_bias": NO_STOP}
@@ -37,11 +37,11 @@ def wait_for(condition, timeout_s=120):
 class Server:
     """Listening once it is made; `ready` waits for the model. `folder` gets its log and its DELTAFIN_ROOT."""
 
-    def __init__(self, folder, *arguments, env=None):
+    def __init__(self, folder, *arguments, env=None, program=None):
         self._log_path = folder / "server.log"
         environment = os.environ | {"DELTAFIN_ROOT": str(folder / "root"), "K3_THREADS": "1", "K3_MODELING": "builtin"}
         with open(self._log_path, "w") as log:
-            command = support.script_command("serve_openai.py", "--port", 0, *arguments)
+            command = [*(program or support.script_command("serve_openai.py")), "--port", "0", *map(str, arguments)]
             self.process = subprocess.Popen(command, env=environment | (env or {}), stdout=log, stderr=log)
         self.port = int(self._wait_for_log(r"Listening on http://[0-9.]+:([0-9]+)/v1")[1])
         self.url = f"http://127.0.0.1:{self.port}"

@@ -4,9 +4,8 @@ import json
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from dialectkit import written
+from dialectkit import turn_ids, written
 from serving import CHAT, joined_parts, parts, user
-from textkit import mini_tokenizer, render_request
 
 REASONING, CONTENT = "Zwei Städte: 東京 🌧️", "少々お待ちください\u2028🪐"
 CALLS = [("get_weather", '{"city": "東京", "days": [1, 2]}'), ("get_time", "{}")]
@@ -15,8 +14,7 @@ CALLS = [("get_weather", '{"city": "東京", "days": [1, 2]}'), ("get_time", "{}
 def test_at_every_cut_the_joined_stream_is_the_whole_reply_and_no_markup_leaks():
     calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in CALLS]
     turn = {"role": "assistant", "reasoning_content": REASONING, "content": CONTENT, "tool_calls": calls}
-    prompt = render_request(mini_tokenizer(), {"messages": user("Go.")}).ids
-    ids = render_request(mini_tokenizer(), {"messages": [*user("Go."), turn]}, False).ids[len(prompt) :]
+    ids = turn_ids(turn)
     request = {"messages": user("Go.")}
     for cut in range(len(ids) + 1):
         recording = (ids[:cut], "stop" if cut == len(ids) else "length")

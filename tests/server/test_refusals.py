@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from deltafin.server.body import MAX_DEPTH
 from deltafin.server.dialects.dialect import MAX_SCHEMA_BYTES
 from deltafin.server.guards import MAX_BODY_BYTES
+from dialectkit import ODD_VALUES, places, replaced
 from serving import CHAT, COMPLETIONS, NO_THINKING, assert_error, user
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"a": {}}}}}
@@ -151,13 +152,6 @@ def test_a_body_over_the_limit_is_refused_however_it_is_sent(mini):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def places(value, path=()):
-    yield path
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, child in children:
-        yield from places(child, (*path, key))
-
-
 RICH = {
     "messages": [
         {"role": "system", "tools": [TOOL]},
@@ -174,18 +168,12 @@ RICH = {
     "logit_bias": {"1": 1},
     **NO_THINKING,
 }
-ODD_VALUES = st.sampled_from(
-    [None, True, -1, 2**64, 1e300, float("nan"), "", "\ud800", "\0", [], [[]], {}, {"type": []}]
-)
 
 
 @settings(max_examples=250)
-@given(place=st.sampled_from(list(places(RICH))[1:]), value=ODD_VALUES)
+@given(place=st.sampled_from(places(RICH)), value=ODD_VALUES)
 def test_no_value_in_any_place_gives_a_500(mini, place, value):
-    body = parent = json.loads(json.dumps(RICH))
-    for key in place[:-1]:
-        parent = parent[key]
-    parent[place[-1]] = value
+    body = replaced(RICH, place, value)
     response = mini.post(CHAT, body | {"stream": "checked last, so that nothing runs"})
     assert response.status_code == 400 and response.json()["error"]["param"], response.text
 

@@ -20,7 +20,7 @@ from deltafin.errors import InputError
 from deltafin.server import model_id, tokenizing
 from deltafin.server.answers import Answer
 from deltafin.server.body import Fields, parse_body, to_json
-from deltafin.server.dialects import DIALECTS
+from deltafin.server.dialects import DIALECTS, messages
 from deltafin.server.dialects.dialect import Dialect
 from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.guards import Access, RequestGuard, SiteGuard
@@ -73,6 +73,9 @@ class _Routes:
 
         return answer
 
+    async def count_tokens(self, request: Request) -> Response:
+        return _json(await _read(request, partial(messages.count_tokens, self._service.require_loaded().parser)))
+
     async def tokenize(self, request: Request) -> Response:
         ids = await _read(request, partial(tokenizing.tokenize, self._service.require_loaded().parser))
         return _json({"tokens": list(ids), "count": len(ids)})
@@ -115,6 +118,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
     routes = _Routes(service)
     for dialect in DIALECTS:
         app.post(dialect.path)(routes.answering(dialect))
+    app.post("/v1/messages/count_tokens")(routes.count_tokens)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
