@@ -71,6 +71,8 @@ def read_conversation(body: Fields) -> Conversation:
         functions, choice = _functions(body), _tool_choice(body)
     asked = [entries[-1].values.get("partial"), body.get("continue_final_message")]
     continues = True in asked and messages[-1].role == "assistant"
+    if continues:
+        body.skip("add_generation_prompt")  # vLLM wants it false here
     if True in asked and not continues:
         warn_once("a request asks to continue a last message that is not the assistant's, so a new turn is written.")
     budget = _first_given(body, _BUDGETS, lambda parent, name: parent.integer(name, 0))
