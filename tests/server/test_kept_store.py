@@ -47,12 +47,12 @@ def test_an_answer_opens_again_as_it_was_and_only_for_its_owner(path):
         assert (modes, stat.S_IMODE(path.parent.stat().st_mode)) == ({0o600}, 0o700)
     with opened(path) as store:
         so_far = store.get("a")
-        store.end("a", "completed", 1)
+        store.end("a", "completed")
         for answer in (so_far, store.get("a")):
             assert (answer.reasoning, answer.content, answer.calls) == ("think \ud800", "日本\0", pieces[2].calls)
             assert (answer.tokens, answer.cached_tokens, answer.seed) == (3, 2, 7)
         assert store.pieces("a", 1) == pieces[1:]
-        assert (store.fields("a"), store.input("a")) == ({"temperature": 1}, [{"content": "question \udfff"}])
+        assert store.request("a") == {"temperature": 1, "input": [{"content": "question \udfff"}]}
 
 
 def test_tokens_are_added_only_in_order_and_only_while_the_answer_is_open():
@@ -84,7 +84,7 @@ def test_shared_history_is_stored_once_and_goes_with_its_last_answer(inputs, ran
             gone = random.choice(sorted(left))
             store.delete(gone)
             del left[gone]
-            assert {name: "".join(item["content"] for item in store.input(name)) for name in left} == left
+            assert {name: "".join(item["content"] for item in store.request(name)["input"]) for name in left} == left
             prefixes = {texts[: n + 1] for texts in left.values() for n in range(len(texts))}
             with store.database.read() as db:
                 assert db.execute("SELECT count(*) FROM items").fetchone()[0] == len(prefixes) + bool(left)
@@ -118,7 +118,7 @@ def test_an_older_database_is_migrated_and_a_newer_or_damaged_one_is_left_untouc
     with opened(path) as store:
         add(store, "a", "kept")
     with opened(path, migrations=[*MIGRATIONS, ["CREATE TABLE later (x)"]]) as store:
-        assert store.input("a") == [{"content": "kept"}]
+        assert store.request("a")["input"] == [{"content": "kept"}]
     with contextlib.closing(sqlite3.connect(path)) as db:
         assert db.execute("SELECT count(*) FROM later").fetchone() == (0,)
     for data, words in ((path.read_bytes(), "a newer Deltafin"), (b"not a database" * 99, "is damaged")):

@@ -22,6 +22,7 @@ class Answer:
     def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer, cancel: threading.Event | None = None) -> None:
         self.id, self.parsed, self.tokenizer = parsed.id, parsed, tokenizer
         self.send: Callable[[Event], object] = lambda event: None
+        self.on_wrote: Callable[[Wrote], None] = lambda event: None  # beside `send`
         self.before_end: Callable[[Finished], None] = lambda finished: None  # if it raises, the answer fails
         self.on_end: Callable[[Answer], None] = lambda answer: None
         self.on_progress: Callable[[Progress], None] = lambda progress: None
@@ -107,4 +108,5 @@ class _Choice(Listener):
             scores = sequence.journal.prompt_scores if sequence.request.score_prompt else None
             self._answer.send(Started(self._index, sequence.stats.reused_tokens, scores))
         if delta is not None:
-            self._answer.send(Wrote(self._index, delta))
+            self._answer.on_wrote(event := Wrote(self._index, delta))
+            self._answer.send(event)

@@ -20,11 +20,13 @@ from deltafin.errors import InputError
 from deltafin.server import model_id, tokenizing
 from deltafin.server.answers import Answer
 from deltafin.server.body import Fields, parse_body, to_json
-from deltafin.server.dialects import DIALECTS, messages
+from deltafin.server.dialects import DIALECTS, messages, responses
 from deltafin.server.dialects.dialect import Dialect
 from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.guards import Access, RequestGuard, SiteGuard
 from deltafin.server.keep_alive import KeepAliveResponse
+from deltafin.server.kept.keeper import Keeper
+from deltafin.server.kept.routes import ResponseRoutes
 from deltafin.server.parsing import RequestParser
 from deltafin.server.refusals import error_response
 from deltafin.server.worker import Worker
@@ -48,6 +50,7 @@ class Loaded:
 class Service:
     """Written by the model's thread, read by the routes."""
 
+    kept: Keeper
     stage: str = "starting"
     model: str = model_id()
     stopping: threading.Event = field(default_factory=threading.Event)
@@ -117,7 +120,9 @@ def build_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware)
     routes = _Routes(service)
     for dialect in DIALECTS:
-        app.post(dialect.path)(routes.answering(dialect))
+        if dialect is not responses.DIALECT:  # its routes also keep the answer
+            app.post(dialect.path)(routes.answering(dialect))
+    ResponseRoutes(service.kept, lambda: service.require_loaded().worker, service.stopping.is_set).add_to(app)
     app.post("/v1/messages/count_tokens")(routes.count_tokens)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)

@@ -77,13 +77,13 @@ class Encoder(ABC):
 
     def frame(self, documents: Iterable[Document]) -> bytes:
         """As server-sent events, each named for its `type` if it has one."""
-        return b"".join(map(_server_sent, documents))
+        return b"".join(map(server_sent, documents))
 
     def closing(self, documents: Iterable[Document]) -> bytes:
         """As `frame`, for what the last event gave."""
         return self.frame(documents)
 
 
-def _server_sent(document: Document) -> bytes:
+def server_sent(document: Document) -> bytes:
     name = f"event: {document['type']}\n".encode() if "type" in document else b""
     return name + b"data: " + to_json(document) + b"\n\n"

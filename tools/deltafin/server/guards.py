@@ -105,7 +105,8 @@ class RequestGuard:
             if scope["path"] != "/health":  # probes have no key
                 self._access.check_key(headers)
             if scope["method"] == "POST" and _is_routed(scope):  # a path that we lack gets its 404
-                _check_content_type(headers.get("content-type", ""))
+                if _has_body(headers):  # a cancellation has none
+                    _check_content_type(headers.get("content-type", ""))
                 _check_size(int(headers.get("content-length", 0)))
         except ApiError as error:
             await refuse(error, scope, receive, send)
@@ -115,6 +116,10 @@ class RequestGuard:
 
 def _is_routed(scope: Scope) -> bool:
     return any(route.matches(scope)[0] == Match.FULL for route in scope["app"].routes)
+
+
+def _has_body(headers: Headers) -> bool:
+    return "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
 
 
 def _check_content_type(content_type: str) -> None:

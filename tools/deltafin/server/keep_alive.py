@@ -92,12 +92,7 @@ class KeepAliveResponse(Response):
         return None
 
     async def _send_slowly(self, output: bytes | _Ending | ApiError, scope: Scope, send: Send) -> None:
-        headers = {
-            "content-type": "text/event-stream; charset=utf-8" if self._stream else "application/json",
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",  # nginx would hold the keep-alives back
-            **NO_RETRY,
-        }
+        headers = slow_headers(self._stream)
         await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         while isinstance(output, bytes):
             await send({"type": "http.response.body", "body": output, "more_body": True})
@@ -108,6 +103,15 @@ class KeepAliveResponse(Response):
             await send({"type": "http.response.body", "body": self._encoder.frame(self._encoder.failure(output))})
         else:  # returning with more promised makes uvicorn drop the connection
             await send({"type": "http.response.body", "body": error_response(output, scope).body, "more_body": True})
+
+
+def slow_headers(stream: bool) -> dict[str, str]:
+    return {
+        "content-type": "text/event-stream; charset=utf-8" if stream else "application/json",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",  # nginx would hold the keep-alives back
+        **NO_RETRY,
+    }
 
 
 def _hold_s(headers: Headers) -> float:

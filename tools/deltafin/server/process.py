@@ -23,6 +23,8 @@ from deltafin.errors import DeltafinError
 from deltafin.server import model_id
 from deltafin.server.app import Loaded, Service, build_app
 from deltafin.server.guards import Access, is_loopback
+from deltafin.server.kept.keeper import Keeper
+from deltafin.server.kept.store import Store
 from deltafin.server.parsing import RequestParser
 from deltafin.server.worker import Worker
 from deltafin.settings import Settings
@@ -46,8 +48,9 @@ class Options:
 
 def serve(options: Options, settings: Settings, open_weights: Callable[[], Weights]) -> None:
     """Returns after SIGINT or SIGTERM."""
-    service = Service()
+    service = Service(Keeper(Store.of(settings)))
     with (
+        contextlib.closing(service.kept.store.database),
         _listen(options) as listener,
         _stop_on_signals(service),
         _http_thread(build_app(service, options.access), listener),
@@ -70,9 +73,10 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
             worker = Worker(engine, options.queue_length, service.stopping)
             ceilings = (settings.server_max_tokens, options.think_tokens)
             parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings)
-            service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
-            console.say(f"Ready: {service.model} at {url}")
-            worker.run()
+            with service.kept.working(worker, parser):
+                service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
+                console.say(f"Ready: {service.model} at {url}")
+                worker.run()
     console.say("Stopped.")
 
 

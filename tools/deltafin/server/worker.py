@@ -34,6 +34,14 @@ class Worker:
         self._lock = threading.Lock()
         self._accepted: dict[Answer, float] = {}  # with the time of arrival, in that order
 
+    @property
+    def parallel(self) -> int:
+        return self._engine.scheduler.parallel
+
+    def has_room(self) -> bool:
+        with self._lock:
+            return self._has_room(self._requests())
+
     def submit(self, answer: Answer, post: Callable[[Output], None]) -> None:
         """`post` is called from the model's thread, and must not block."""
         answer.send, answer.on_end = post, lambda _: self._finish(answer, post)
@@ -66,12 +74,16 @@ class Worker:
             pass
         self._engine.end_stopped()
 
-    def _require_room(self) -> None:
+    def _has_room(self, requests: list[dict[str, Any]]) -> bool:
         """A request whose client has left does not count, since its retry may well be this one."""
-        parallel, requests = self._engine.scheduler.parallel, self._requests()
-        waiting = [request for request in requests if request["state"] == "waiting"]
-        if sum(request["sequences"] for request in requests) < parallel or len(waiting) < self._queue_length:
+        waiting = sum(request["state"] == "waiting" for request in requests)
+        return sum(request["sequences"] for request in requests) < self.parallel or waiting < self._queue_length
+
+    def _require_room(self) -> None:
+        parallel, requests = self.parallel, self._requests()
+        if self._has_room(requests):
             return
+        waiting = [request for request in requests if request["state"] == "waiting"]
         line = [sequence for sequence in self._engine.scheduler.line() if not sequence.cancelled]
         retry_s = max(1, math.ceil(self._engine.pace.next_place_s(line, parallel) or 1))
         fix = "a longer --queue" if self._queue_length else "--queue N to let requests wait"
@@ -111,7 +123,9 @@ class Worker:
             usage = finished.usage
             return finished, f"{usage.prompt} tokens in ({usage.cached} reused), {usage.new} out"
         if isinstance(error, Cancelled):
-            return _shutting_down(), "interrupted" if self.stopping.is_set() else "stopped for a client that left"
+            has_client = answer.parsed.requests[0].kept_reply is None
+            stopped = "stopped for a client that left" if has_client else "stopped"
+            return _shutting_down(), "interrupted" if self.stopping.is_set() else stopped
         if isinstance(error, InputError):
             return ApiError.of_input(error), "refused"
         expected = isinstance(error, DeltafinError | OSError)

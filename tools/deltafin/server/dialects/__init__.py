@@ -1,9 +1,9 @@
 """The APIs that the server speaks. Each reads a body and encodes events, and none drives the engine."""
 
-from deltafin.server.dialects import chat, completions, messages
+from deltafin.server.dialects import chat, completions, messages, responses
 from deltafin.server.dialects.dialect import Dialect
 
-DIALECTS = (chat.DIALECT, completions.DIALECT, messages.DIALECT)
+DIALECTS = (chat.DIALECT, completions.DIALECT, responses.DIALECT, messages.DIALECT)
 
 
 def dialect_at(path: str) -> Dialect:

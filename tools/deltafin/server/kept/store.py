@@ -63,14 +63,10 @@ class Store:
         error = row["error"] and json.loads(row["error"])
         return KeptAnswer(**columns, error=error, reasoning=text.reasoning, content=text.content, calls=text.calls)
 
-    def fields(self, answer_id: str) -> dict[str, Any]:
-        """Its request without the `input`."""
+    def request(self, answer_id: str) -> dict[str, Any]:
         with self.database.read() as db:
-            return items.load(db, _row(db, answer_id)["fields"])[0]
-
-    def input(self, answer_id: str) -> list[dict[str, Any]]:
-        with self.database.read() as db:
-            return items.load(db, _row(db, answer_id)["input"])
+            row = _row(db, answer_id)
+            return items.load(db, row["fields"])[0] | {"input": items.load(db, row["input"])}
 
     def pieces(self, answer_id: str, start: int = 0) -> list[Piece]:
         with self.database.read() as db:
@@ -101,12 +97,15 @@ class Store:
             query = "SELECT number, id, fingerprint FROM answers WHERE status IN (?, ?) ORDER BY number"
             return [OpenAnswer(*row) for row in db.execute(query, OPEN)]
 
-    def append(self, answer_id: str, start: int, pieces: Sequence[Piece], cached_tokens: int = 0) -> bool:
+    def append(
+        self, answer_id: str, start: int, pieces: Sequence[Piece], cached_tokens: int = 0, reasoning_tokens: int = 0
+    ) -> bool:
         """Add the pieces from position `start`, or with none just mark the answer as begun.
 
         Returns False, and adds nothing, if it is no longer open or has another number of tokens.
         """
-        with self.database.write(durable=False) as db:  # what a power cut takes comes out the same again
+        has_calls = any(piece.calls for piece in pieces)  # all but their ids comes out the same after a power cut
+        with self.database.write(durable=has_calls) as db:
             row = _find(db, answer_id)
             if row is None or row["status"] not in OPEN or row["tokens"] != start:
                 return False
@@ -114,16 +113,17 @@ class Store:
             db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", rows)
             tokens = start + sum(piece.token is not None for piece in pieces)
             cached_tokens = row["cached_tokens"] if start else cached_tokens  # not what a resumed answer finds saved
-            _update(db, row, status="in_progress", tokens=tokens, cached_tokens=cached_tokens)
+            counts = {"tokens": tokens, "cached_tokens": cached_tokens, "reasoning_tokens": reasoning_tokens}
+            _update(db, row, status="in_progress", **counts)
         return True
 
-    def end(self, answer_id: str, status: str, reasoning_tokens: int = 0, error: str | None = None) -> None:
+    def end(self, answer_id: str, status: str, error: str | None = None) -> None:
         """An answer that has ended already stays as it is."""
         with self.database.write() as db:
             if (row := _row(db, answer_id))["status"] in OPEN:
                 ending = {"status": status, "ended_at": int(time.time()), "error": error and json.dumps(error)}
                 text = Piece.join(self.pieces(answer_id)).dump()
-                _update(db, row, **ending, reasoning_tokens=reasoning_tokens, text=text)
+                _update(db, row, **ending, text=text)
 
     def reopen(self, answer_id: str) -> None:
         """Only an answer that was cancelled or has failed has more to come."""

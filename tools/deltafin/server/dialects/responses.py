@@ -1,0 +1,168 @@
+"""`/v1/responses`: a body as a conversation. `responses_output` writes the reply, and `server/kept/` keeps it."""
+
+import secrets
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from deltafin.errors import InputError
+from deltafin.server.body import Fields
+from deltafin.server.dialects.choices import openai_error
+from deltafin.server.dialects.dialect import Dialect, read_parts, read_schema, warn_once
+from deltafin.server.dialects.logprobs import chat_logprobs
+from deltafin.server.dialects.responses_output import ResponseWriter, unseal
+from deltafin.server.dialects.responses_tools import Toolbox
+from deltafin.server.errors import ApiError
+from deltafin.server.events import Document, Encoder, Event, Finished, Started, Wrote
+from deltafin.server.kept.answer import KeptAnswer, Piece
+from deltafin.server.parsing import MAX_TOP_LOGPROBS, ParsedRequest, RequestParser
+from deltafin.text.conversation import EFFORTS, Conversation, JsonFormat, Message, Text, k3_effort
+from deltafin.text.tokenizer import Tokenizer
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+_KEPT_ELSEWHERE = {
+    "conversation": "use `previous_response_id`, or send the whole conversation as `input`",
+    "prompt": "send its text as `instructions` or `input`",
+}
+
+
+def parse(parser: RequestParser, body: Fields, earlier: Sequence[Document] | None = None) -> ParsedRequest:
+    """`earlier` has the items that `previous_response_id` stands for. It is None where no answers are kept."""
+    body.skip("stream_options", "max_tool_calls", "prompt_cache_options")  # the second counts only hosted tools
+    body.document("metadata")
+    if body.choice("truncation", ["auto", "disabled"]) == "auto":
+        warn_once("`truncation` is auto, but a prompt is never cut: one that is too long is refused.")
+    if body.flag("background") and not body.flag("store", default=True):
+        raise InputError("An answer in the `background` has to be kept; leave out `store`, or set it to true.", "store")
+    body.switch("store")
+    request = parser.request(body, body.integer("max_output_tokens", 0), _top_logprobs(body))
+    turn = parser.turn(request, read_conversation(body, earlier), "input")
+    unkept = body.values | {"store": False, "background": False}
+    encoder = partial(ResponseEncoder, request=unkept, tokenizer=parser.tokenizer)
+    answer_id, stream = f"resp_{uuid.uuid4().hex}", body.flag("stream")
+    return ParsedRequest(answer_id, [turn.request], turn.thinking, turn.stop, stream, encoder, parser.model)
+
+
+def read_conversation(body: Fields, earlier: Sequence[Document] | None = None) -> Conversation:
+    for name, fix in _KEPT_ELSEWHERE.items():
+        if body.get(name) is not None:
+            raise InputError(f"`{name}` names something that only OpenAI keeps; {fix}.", name)
+    if body.text("previous_response_id") and earlier is None:
+        problem = "`previous_response_id` works only in the server"
+        raise InputError(f"{problem}; send the whole conversation as `input`.", "previous_response_id")
+    toolbox, instructions = Toolbox(body), body.text("instructions")
+    messages = [Message("system", "instructions", [Text(instructions)])] if instructions else []
+    items = [*(Fields(item, "previous_response_id") for item in earlier or ()), *read_input(body)]
+    messages += filter(None, (_message(item, toolbox) for item in items))
+    if not messages:
+        body.refuse("input", "a string, or a list with at least one message")
+    reasoning = body.child("reasoning")
+    reasoning.skip("summary", "generate_summary")  # the reasoning comes whole
+    effort = k3_effort(reasoning.choice("effort", EFFORTS), reasoning.switch("enabled"))
+    budget, choice = reasoning.integer("max_tokens", 0), toolbox.read_choice(body)
+    return Conversation(messages, toolbox.functions, effort, budget, choice, _format(body))
+
+
+def read_input(body: Fields) -> list[Fields]:
+    given = body.get("input")
+    if isinstance(given, str):
+        return [Fields({"role": "user", "content": given}, "input")]
+    return body.children("input") if isinstance(given, list | None) else body.refuse("input", "a string or a list")
+
+
+def _message(item: Fields, toolbox: Toolbox) -> Message | None:
+    """The conversation joins the items of one turn."""
+    match item.text("type") or "message":
+        case "message":
+            return Message(_ROLES[item.required_choice("role", _ROLES)], item.field, read_parts(item, "content"))
+        case "reasoning":
+            return Message("assistant", item.field, reasoning=text) if (text := _reasoning(item)) else None
+        case "function_call" | "custom_tool_call":
+            return Message("assistant", item.field, calls=[toolbox.read_call(item)])
+        case "function_call_output" | "custom_tool_call_output":
+            name, call_id = item.text("name") or "", item.text("call_id") or ""
+            return Message("tool", item.field, read_parts(item, "output"), name, call_id=call_id)
+        case "additional_tools":
+            return Message("system", item.field, functions=more) if (more := toolbox.declare(item)) else None
+        case kind if kind in _HOSTED_CALLS:
+            warn_once(f"an item of the type {kind} is left out of the prompt, because its tool is.")
+            return None
+    item.refuse("type", "message, reasoning, function_call or function_call_output")
+
+
+def _reasoning(item: Fields) -> str:
+    """Clients differ in which of these they send back."""
+    whole, summary = ([part.required_text("text") for part in item.children(name)] for name in ("content", "summary"))
+    return "".join(whole) or unseal(item.text("encrypted_content") or "") or "\n\n".join(summary)
+
+
+def _format(body: Fields) -> JsonFormat | None:
+    wanted = body.child("text").child("format")
+    kind = wanted.required_choice("type", ["text", "json_object", "json_schema"]) if wanted.values else "text"
+    if kind != "json_schema":
+        return JsonFormat(wanted.field) if kind == "json_object" else None
+    wanted.skip("name", "description", "strict")  # K3's note has no place for the first two, and every schema holds
+    return JsonFormat(wanted.field, read_schema(wanted, "schema", required=True))
+
+
+def _top_logprobs(body: Fields) -> int | None:
+    top, include = body.integer("top_logprobs", 0, MAX_TOP_LOGPROBS), body.get("include")
+    if include is not None and not (isinstance(include, list) and all(isinstance(name, str) for name in include)):
+        body.refuse("include", "a list of strings")
+    return (top or 0) if top or "message.output_text.logprobs" in (include or ()) else None
+
+
+def new_answer(parsed: ParsedRequest, fingerprint: str = "") -> KeptAnswer:
+    prompt_tokens = len(parsed.requests[0].prompt)
+    return KeptAnswer(parsed.id, parsed.model, fingerprint, secrets.randbits(31), int(time.time()), prompt_tokens)
+
+
+def piece_of(event: Wrote, tokenizer: Tokenizer) -> Piece:
+    delta, scores = event.delta, chat_logprobs(tokenizer, event.delta.token)
+    token, logprob = delta.token.id if delta.token else None, scores["content"][0] if scores else None
+    return Piece(token, delta.reasoning, delta.content, tuple(delta.calls), logprob)
+
+
+def status_of(finished: Finished) -> str:
+    return "incomplete" if finished.reason == "length" else "completed"
+
+
+class ResponseEncoder(Encoder):
+    """For an answer that its client waits for."""
+
+    def __init__(self, parsed: ParsedRequest, request: Document, tokenizer: Tokenizer) -> None:
+        self.answer = new_answer(parsed)
+        self.writer = ResponseWriter(request, self.answer)
+        self._tokenizer = tokenizer
+        self._last: Document = {}
+
+    def take(self, event: Event) -> list[Document]:
+        events = self._opening()
+        if isinstance(event, Started):
+            self.answer = replace(self.answer, cached_tokens=event.cached_tokens)
+        elif isinstance(event, Wrote):
+            self.answer = replace(self.answer, tokens=self.answer.tokens + bool(event.delta.token))
+            events += self.writer.feed([piece_of(event, self._tokenizer)])
+        else:
+            ended = replace(self.answer, status=status_of(event), ended_at=int(time.time()))
+            events += self.writer.closing(replace(ended, reasoning_tokens=event.usage.reasoning))
+            self._last = events[-1]["response"]
+        return events
+
+    def whole(self) -> Document:
+        return self._last
+
+    def keep_alive(self) -> list[Document]:
+        return self._opening() or [self.writer.keep_alive()]
+
+    def failure(self, error: ApiError) -> list[Document]:
+        return self._opening() + self.writer.closing(replace(self.answer, status="failed", error=str(error)))
+
+    def _opening(self) -> list[Document]:
+        return [] if self.writer.next_number else self.writer.opening()
+
+
+DIALECT = Dialect("/v1/responses", parse, openai_error)

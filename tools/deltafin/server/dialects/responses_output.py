@@ -1,0 +1,211 @@
+"""An answer as the Responses API shows it: a response object, and the numbered events that build one.
+
+Both follow from the request and the answer's pieces alone. So a stream that is made again, in another process too, has
+the same events with the same numbers, and a whole reply cannot disagree with it.
+"""
+
+import base64
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from deltafin.server.dialects.responses_tools import Toolbox
+from deltafin.server.events import Document
+from deltafin.server.kept.answer import KeptAnswer, Piece
+from deltafin.text.reply import ToolCall
+
+_SEALED = "deltafin:"
+_ECHOED: Document = {
+    "background": False,
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "previous_response_id": None,
+    "store": True,
+    "temperature": 0.0,
+    "tool_choice": "auto",
+    "top_logprobs": 0,
+    "top_p": 1.0,
+}
+
+
+class ResponseWriter:
+    """`request` is a body that has been checked. Each method that returns events moves on past them."""
+
+    def __init__(self, request: Document, answer: KeptAnswer) -> None:
+        self.next_number = 0
+        self._first = answer
+        self.echo = _echo(request)
+        self._toolbox = Toolbox.of(request)
+        self._seal = "reasoning.encrypted_content" in (request.get("include") or ())
+        self._done: list[Document] = []
+        self._open: _TextItem | None = None
+        self._has_answered = False
+        self._unspoken: list[Document] = []  # scores of tokens that hold the start of a character
+
+    def opening(self) -> list[Document]:
+        if not self.echo["background"]:
+            return [self._snapshot("created", "in_progress"), self._snapshot("in_progress", "in_progress")]
+        steps = (("created", "queued"), ("queued", "queued"), ("in_progress", "in_progress"))
+        return [self._snapshot(kind, status) for kind, status in steps]
+
+    def feed(self, pieces: Iterable[Piece]) -> list[Document]:
+        return [event for piece in pieces for event in self._feed(piece)]
+
+    def closing(self, answer: KeptAnswer) -> list[Document]:
+        """An item that was broken off gets no `done`, or Codex would put it in the prompt of its next try."""
+        events: list[Document] = []
+        if answer.status == "completed" and not self._has_answered:  # a turn that says nothing is still a turn
+            events += [*self._close("completed"), *self._begin("message")]
+        if answer.status in ("completed", "incomplete"):
+            events += self._close(answer.status)
+        kind = "incomplete" if answer.status == "cancelled" else answer.status  # the API has no event for that
+        return [*events, self._event(kind, response=self.response(answer))]
+
+    def keep_alive(self, status: str = "in_progress", number: int | None = None) -> Document:
+        """It goes out often, so it leaves out the request's long parts. With a `number`, it takes no new one."""
+        response: Document = self._head(status) | {"tools": [], "instructions": None, "text": {}}
+        if number is None:
+            return self._event("in_progress", response=response)
+        return {"type": "response.in_progress", "sequence_number": number, "response": response}
+
+    def whole(self, answer: KeptAnswer, pieces: Iterable[Piece]) -> Document:
+        """The response so far, from all of its pieces."""
+        self.feed(pieces)
+        return self.response(answer) if answer.is_open else self.closing(answer)[-1]["response"]
+
+    def response(self, answer: KeptAnswer) -> Document:
+        unfinished = [self._open.item("in_progress" if answer.is_open else "incomplete")] if self._open else []
+        return self._head(answer.status) | {
+            "completed_at": answer.ended_at if answer.status == "completed" else None,
+            "error": answer.error and {"code": "server_error", "message": answer.error},
+            "incomplete_details": {"reason": "max_output_tokens"} if answer.status == "incomplete" else None,
+            "output": self._done + unfinished,
+            **({} if answer.is_open else {"usage": _usage(answer)}),
+        }
+
+    def _head(self, status: str) -> Document:
+        first = self._first
+        head = {"id": first.id, "object": "response", "created_at": first.created_at, "model": first.model}
+        return head | {"status": status, "error": None, "incomplete_details": None, "output": [], **self.echo}
+
+    def _snapshot(self, kind: str, status: str) -> Document:
+        return self._event(kind, response=self._head(status))
+
+    def _event(self, kind: str, **fields: Any) -> Document:
+        self.next_number += 1
+        return {"type": f"response.{kind}", "sequence_number": self.next_number - 1, **fields}
+
+    def _feed(self, piece: Piece) -> Iterator[Document]:
+        scores = [*self._unspoken, piece.logprob] if piece.logprob else self._unspoken
+        silent = not (piece.reasoning or piece.content)
+        self._unspoken = scores if silent and scores and scores[-1]["token"].startswith("bytes:") else []
+        self._has_answered |= bool(piece.content or piece.calls)
+        if piece.reasoning:
+            yield from self._write("reasoning", piece.reasoning, [])
+        if piece.content:
+            yield from self._write("message", piece.content, scores)
+        for call in piece.calls:
+            yield from self._call(call)
+
+    def _write(self, kind: str, text: str, scores: list[Document]) -> Iterator[Document]:
+        if self._open is None or self._open.kind != kind:
+            yield from self._close("completed")
+            yield from self._begin(kind)
+        assert self._open is not None
+        self._open.texts.append(text)
+        self._open.scores += scores
+        more = {"logprobs": scores} if kind == "message" else {}
+        yield self._event(f"{self._open.part_kind}.delta", **self._open.place, delta=text, **more)
+
+    def _begin(self, kind: str) -> Iterator[Document]:
+        item = self._open = _TextItem(kind, self._item_id("rs" if kind == "reasoning" else "msg"), len(self._done))
+        yield self._event("output_item.added", output_index=item.index, item=item.item("in_progress") | {"content": []})
+        yield self._event("content_part.added", **item.place, part=item.part())
+
+    def _close(self, status: str) -> Iterator[Document]:
+        if (item := self._open) is None:
+            return
+        self._open, part, done = None, item.part(), item.item(status)
+        if item.kind == "reasoning" and self._seal:
+            done["encrypted_content"] = seal(part["text"])
+        more = {"logprobs": item.scores} if item.kind == "message" else {}
+        yield self._event(f"{item.part_kind}.done", **item.place, text=part["text"], **more)
+        yield self._event("content_part.done", **item.place, part=part)
+        yield self._finish(done)
+
+    def _call(self, call: ToolCall) -> Iterator[Document]:
+        yield from self._close("completed")
+        item = self._toolbox.call_item(call) | {"id": self._item_id("fc"), "status": "completed"}
+        place = {"item_id": item["id"], "output_index": len(self._done)}
+        key, kind = ("input", "custom_tool_call_input") if "input" in item else ("arguments", "function_call_arguments")
+        yield self._event(
+            "output_item.added", output_index=len(self._done), item=item | {key: "", "status": "in_progress"}
+        )
+        yield self._event(f"{kind}.delta", **place, delta=item[key])
+        yield self._event(f"{kind}.done", **place, name=item["name"], **{key: item[key]})
+        yield self._finish(item)
+
+    def _finish(self, item: Document) -> Document:
+        self._done.append(item)
+        return self._event("output_item.done", output_index=len(self._done) - 1, item=item)
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._first.id.removeprefix('resp_')}_{len(self._done)}"
+
+
+class _TextItem:
+    """Reasoning or a message, while it grows."""
+
+    def __init__(self, kind: str, item_id: str, index: int) -> None:
+        self.kind, self.index = kind, index
+        self.part_kind = "reasoning_text" if kind == "reasoning" else "output_text"
+        self.place: Document = {"item_id": item_id, "output_index": index, "content_index": 0}
+        self.texts: list[str] = []
+        self.scores: list[Document] = []
+
+    def part(self) -> Document:
+        more = {"annotations": [], "logprobs": list(self.scores)} if self.kind == "message" else {}
+        return {"type": self.part_kind, "text": "".join(self.texts), **more}
+
+    def item(self, status: str) -> Document:
+        more: Document = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return {"id": self.place["item_id"], "type": self.kind, "status": status, **more, "content": [self.part()]}
+
+
+def owner_of(item_id: str) -> str:
+    """The id of the response that has this item in its output."""
+    return "resp_" + item_id.partition("_")[2].rpartition("_")[0]
+
+
+def seal(reasoning: str) -> str:
+    """For clients that send only `encrypted_content` back. It hides nothing: the text stands beside it."""
+    return _SEALED + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str) -> str | None:
+    """None for what another provider has encrypted."""
+    with contextlib.suppress(ValueError):
+        if sealed.startswith(_SEALED):
+            return base64.b64decode(sealed.removeprefix(_SEALED), validate=True).decode()
+    return None
+
+
+def _echo(request: Document) -> Document:
+    echo = {name: default if request.get(name) is None else request[name] for name, default in _ECHOED.items()}
+    blank = {"parameters": None, "strict": False}
+    tools = [blank | tool if tool.get("type") == "function" else tool for tool in request.get("tools") or ()]
+    text = {"format": (request.get("text") or {}).get("format") or {"type": "text"}}
+    reasoning = {"effort": (request.get("reasoning") or {}).get("effort"), "summary": None}
+    return echo | {"tools": tools, "text": text, "reasoning": reasoning, "truncation": "disabled"}
+
+
+def _usage(answer: KeptAnswer) -> Document:
+    return {
+        "input_tokens": answer.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": answer.tokens,
+        "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        "total_tokens": answer.prompt_tokens + answer.tokens,
+    }

@@ -1,0 +1,225 @@
+"""Has the engine write the unfinished answers, with no client.
+
+The store is the queue. A thread of its own reads it, so an answer from before a restart, one that another server left
+behind and a new one all start in the same way.
+"""
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from deltafin import console
+from deltafin.errors import Cancelled, InputError
+from deltafin.server.answers import Answer
+from deltafin.server.body import Fields
+from deltafin.server.dialects import responses
+from deltafin.server.errors import ApiError
+from deltafin.server.events import Finished, Wrote
+from deltafin.server.kept.answer import Piece
+from deltafin.server.kept.claims import Claims
+from deltafin.server.kept.store import OpenAnswer, Store
+from deltafin.server.parsing import RequestParser
+from deltafin.server.worker import Output, Worker
+
+LOOK_EVERY_S = 0.5  # for what other servers have changed, and for a free place
+RETRY_S = 3.0  # after the store has failed
+
+
+class Background:
+    """`fingerprint` is the loaded model's. All but `running` is for any thread."""
+
+    def __init__(self, store: Store, worker: Worker, parser: RequestParser, fingerprint: str) -> None:
+        self.parser, self.fingerprint = parser, fingerprint
+        self._store, self._worker = store, worker
+        path = store.database.path
+        self._claims = Claims(path and path.with_name("claims.lock"))
+        self._runs: dict[OpenAnswer, _Run] = {}  # only the thread changes this and the next
+        self._elsewhere: set[str] = set()
+        self._problem: str | None = None  # why the store cannot be written, until it has been again
+        self._retry_at = 0.0
+        self._changed, self._closing = threading.Event(), False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._watch, name="kept answers", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing = True
+            self.wake()
+            thread.join()
+            self._claims.close()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def progress(self, answer: OpenAnswer, line: list[OpenAnswer]) -> dict[str, Any]:
+        """`line` is every unfinished answer."""
+        if answer.fingerprint != self.fingerprint:
+            return {"place": None, "problem": "It was asked of another model; start the server with that one."}
+        requests = self._worker.status()["requests"]
+        known = {request["id"]: request for request in requests}
+        ours = [each.id for each in line if each.fingerprint == self.fingerprint and each.id not in self._elsewhere]
+        waiting = [request["id"] for request in requests if request["state"] == "waiting"]
+        waiting += [answer_id for answer_id in ours if answer_id not in known]
+        place = waiting.index(answer.id) + 1 if answer.id in waiting else 0
+        return known.get(answer.id, {}) | {"place": place, "problem": self._problem}
+
+    def _watch(self) -> None:
+        while not self._closing:
+            self._changed.clear()
+            try:
+                self._look()
+            except (ApiError, OSError) as error:
+                self._report(error)
+            self._changed.wait(LOOK_EVERY_S)
+
+    def _look(self) -> None:
+        for answer, run in list(self._runs.items()):
+            if run.ended:
+                del self._runs[answer]
+                self._claims.release(answer.number)
+        line = self._store.unfinished()
+        for answer in self._runs.keys() - line:
+            self._runs[answer].cancel()
+        self._elsewhere &= {answer.id for answer in line}
+        for answer in line:
+            if answer not in self._runs and answer.fingerprint == self.fingerprint and self._has_room():
+                self._claim(answer)
+
+    def _has_room(self) -> bool:
+        """The rest wait in the store, so that they cannot fill the queue of those who have a client."""
+        resting = self._worker.stopping.is_set() or time.monotonic() < self._retry_at
+        return not resting and len(self._runs) < 2 * self._worker.parallel and self._worker.has_room()
+
+    def _claim(self, answer: OpenAnswer) -> None:
+        if not self._claims.take(answer.number):
+            self._elsewhere.add(answer.id)
+            return
+        self._elsewhere.discard(answer.id)
+        try:
+            self._begin(answer)
+        except InputError as error:  # the server now has a shorter context, say
+            self._store.end(answer.id, "failed", str(error))
+        except ApiError as error:
+            if error.status not in (404, 429) and not self._worker.stopping.is_set():
+                raise
+        except Exception as error:
+            console.say("".join(traceback.format_exception(error)))
+            self._store.end(answer.id, "failed", f"The server failed with {type(error).__name__}; see its log.")
+        finally:
+            if answer not in self._runs:
+                self._claims.release(answer.number)
+
+    def _begin(self, answer: OpenAnswer) -> None:
+        with self._store.database.read():
+            kept, body, pieces = (
+                self._store.get(answer.id),
+                self._store.request(answer.id),
+                self._store.pieces(answer.id),
+            )
+        if not kept.is_open:  # the server that held the claim has just finished it
+            return
+        parsed = responses.parse(self.parser, Fields(body), earlier=())
+        (request,) = parsed.requests
+        if request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=kept.seed))
+        request = replace(request, kept_reply=[piece.token for piece in pieces if piece.token is not None])
+        work = Answer(replace(parsed, id=kept.id, requests=[request]), self.parser.tokenizer, self._worker.stopping)
+        run = _Run(self._store, work, kept.tokens, self._report, self.wake)
+        self._worker.submit(work, run.post)
+        self._runs[answer] = run
+
+    def _report(self, error: Exception | None) -> None:
+        """How the last write went."""
+        problem = error and str(error)
+        if problem:
+            self._retry_at = time.monotonic() + RETRY_S
+        if problem and problem != self._problem:
+            console.warn(f"{problem} Answers in the background wait until then.")
+        self._problem = problem or None
+
+
+class _Run:
+    """One stretch of work on an answer, on the model's thread. A token is in the store before anyone can read it."""
+
+    def __init__(
+        self,
+        store: Store,
+        work: Answer,
+        stored: int,
+        report: Callable[[Exception | None], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self.ended = False
+        self._store, self._work, self._report, self._on_end = store, work, report, on_end
+        self._stored = stored
+        self._replayed = stored  # so many tokens are still to come again
+        self._held_back: list[Piece] = []  # an interruption gives this too, so it counts only with a true ending
+        self._begun = self._given_up = False
+        work.on_progress = lambda progress: self._begin()
+
+    def cancel(self) -> None:
+        self._work.cancel()
+
+    def post(self, output: Output) -> None:
+        if isinstance(output, Wrote):
+            self._add(responses.piece_of(output, self._work.tokenizer))
+        elif isinstance(output, Finished | ApiError):
+            with self._writing():
+                self._end(output)
+            self.ended = True
+            self._on_end()
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            with self._writing():
+                self._append([])
+
+    def _add(self, piece: Piece) -> None:
+        if piece.token is None:
+            self._held_back.append(piece)
+        elif self._replayed:
+            self._replayed -= 1
+        else:
+            with self._writing():
+                if self._append([piece]):
+                    self._stored += 1
+                    self._report(None)
+
+    def _end(self, output: Finished | ApiError) -> None:
+        if isinstance(output, Finished):
+            with self._store.database.write():
+                if self._append(self._held_back):
+                    self._store.end(self._work.id, responses.status_of(output))
+        elif not (self._given_up or isinstance(self._work.error, Cancelled)):
+            self._store.end(self._work.id, "failed", str(output))
+        if not self._given_up:
+            self._report(None)
+
+    def _append(self, pieces: list[Piece]) -> bool:
+        usage = self._work.usage()
+        if not (
+            self._given_up or self._store.append(self._work.id, self._stored, pieces, usage.cached, usage.reasoning)
+        ):
+            self._give_up()
+        return not self._given_up
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """If the store fails, the answer stays open, and goes on later from the last token that is in it."""
+        try:
+            yield
+        except ApiError as error:
+            self._give_up()
+            self._report(None if error.status == 404 else error)
+
+    def _give_up(self) -> None:
+        self._given_up = True
+        self._work.cancel()

@@ -1,0 +1,153 @@
+"""`/v1/responses` and the routes under it."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import StreamingResponse
+
+from deltafin.server.body import Fields, parse_body, to_json
+from deltafin.server.dialects.responses_output import ResponseWriter
+from deltafin.server.errors import ApiError
+from deltafin.server.events import Document, server_sent
+from deltafin.server.keep_alive import EVENT_EVERY_S, KEEP_ALIVE_S, KeepAliveResponse, slow_headers
+from deltafin.server.kept.answer import OPEN
+from deltafin.server.kept.keeper import Keeper
+from deltafin.server.kept.store import Store
+from deltafin.server.worker import Worker
+
+_FOLLOW_EVERY_S = 0.05
+
+
+class ResponseRoutes:
+    """`worker` raises while the model loads."""
+
+    def __init__(self, keeper: Keeper, worker: Callable[[], Worker], stopping: Callable[[], bool]) -> None:
+        self._keeper, self._worker, self._stopping = keeper, worker, stopping
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/v1/responses")(self.create)
+        app.get("/v1/responses")(self.newest)
+        app.post("/v1/responses/input_tokens")(self.input_tokens)
+        app.get("/v1/responses/{answer_id}")(self.retrieve)
+        app.delete("/v1/responses/{answer_id}")(self.delete)
+        app.post("/v1/responses/{answer_id}/cancel")(self.cancel)
+        app.post("/v1/responses/{answer_id}/resume")(self.resume)
+
+    async def create(self, request: Request) -> Response:
+        worker = self._worker()
+        return await run_in_threadpool(self._create, await request.body(), worker)
+
+    async def input_tokens(self, request: Request) -> Response:
+        raw = await request.body()
+        count = await run_in_threadpool(lambda: self._keeper.count_tokens(parse_body(raw).values))
+        return _json({"object": "response.input_tokens", "input_tokens": count})
+
+    def newest(self, request: Request) -> Response:
+        query = _query(request)
+        limit = query.integer("limit", 1, 100) or 20
+        ids = self._keeper.store.newest(limit + 1, request.query_params.get("after"))
+        data = [self._keeper.response(answer_id) for answer_id in ids[:limit]]
+        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+        return _json({"object": "list", "data": data, **ends, "has_more": len(ids) > limit})
+
+    def retrieve(self, answer_id: str, request: Request) -> Response:
+        query = _query(request)
+        after = query.integer("starting_after", -1)
+        if query.flag("stream"):
+            return self._stream(answer_id, -1 if after is None else after)
+        return _json(self._keeper.response(answer_id))
+
+    def delete(self, answer_id: str) -> Response:
+        self._keeper.delete(answer_id)
+        return _json({"id": answer_id, "object": "response", "deleted": True})
+
+    def cancel(self, answer_id: str) -> Response:
+        self._keeper.stop(answer_id)
+        return _json(self._keeper.response(answer_id))
+
+    def resume(self, answer_id: str) -> Response:
+        self._keeper.resume(answer_id)
+        return _json(self._keeper.response(answer_id))
+
+    def _create(self, raw: bytes, worker: Worker) -> Response:
+        body = parse_body(raw)
+        if not body.flag("background"):
+            return KeepAliveResponse(worker, self._keeper.foreground(body.values, worker))
+        answer = self._keeper.start(body.values)
+        if body.flag("stream"):
+            return self._stream(answer.id, -1)
+        return _json(ResponseWriter(body.values, answer).response(answer))
+
+    def _stream(self, answer_id: str, after: int) -> Response:
+        follower = _Follower(self._keeper.store, answer_id, after)
+        return StreamingResponse(self._follow(follower), headers=slow_headers(stream=True))
+
+    async def _follow(self, follower: "_Follower") -> AsyncIterator[bytes]:
+        event_at = bytes_at = time.monotonic()
+        while not follower.ended:
+            try:
+                if self._stopping():
+                    raise ApiError(503, "The server is stopping; ask for the rest once it is back.", "shutting_down")
+                data = await run_in_threadpool(follower.news)
+            except ApiError as error:
+                yield follower.failure(error)
+                return
+            now = time.monotonic()
+            if data or (now - event_at >= EVENT_EVERY_S and not follower.ended):
+                event_at = bytes_at = now
+                yield data or follower.keep_alive()
+            elif now - bytes_at >= KEEP_ALIVE_S:
+                bytes_at = now
+                yield b": waiting\n\n"
+            await asyncio.sleep(0 if follower.ended else _FOLLOW_EVERY_S)
+
+
+class _Follower:
+    """The events of a kept answer, past the number `after`. It reads only the store, so any server can write them."""
+
+    def __init__(self, store: Store, answer_id: str, after: int) -> None:
+        self.ended = False
+        self._store, self._id, self._after = store, answer_id, after
+        self._writer = ResponseWriter(store.request(answer_id), store.get(answer_id))
+        self._pieces = 0
+        self._status = "queued"
+
+    def news(self) -> bytes:
+        with self._store.database.read():
+            self._status, pieces = self._store.status(self._id), self._store.pieces(self._id, self._pieces)
+            ending = None if self._status in OPEN else self._store.get(self._id)
+        events = [] if self._writer.next_number else self._writer.opening()
+        events += self._writer.feed(pieces) + (self._writer.closing(ending) if ending else [])
+        self._pieces, self.ended = self._pieces + len(pieces), ending is not None
+        return b"".join(server_sent(event) for event in events if event["sequence_number"] > self._after)
+
+    def keep_alive(self) -> bytes:
+        """It repeats the last number, so that the numbers do not depend on timing."""
+        return server_sent(self._writer.keep_alive(self._status, self._last_number()))
+
+    def failure(self, error: ApiError) -> bytes:
+        """The stream's failure, not the answer's. OpenAI's SDK raises only for the nested form."""
+        details = {"code": error.code, "message": str(error), "param": None}
+        return server_sent({"type": "error", "sequence_number": self._last_number(), **details, "error": details})
+
+    def _last_number(self) -> int:
+        return max(self._writer.next_number - 1, self._after)
+
+
+def _query(request: Request) -> Fields:
+    return Fields({name: _value(text) for name, text in request.query_params.items()})
+
+
+def _value(text: str) -> Any:
+    if re.fullmatch(r"-?[0-9]{1,18}", text):
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _json(document: Document) -> Response:
+    return Response(to_json(document), media_type="application/json")
