@@ -226,5 +226,5 @@ def test_tokenize_gives_the_ids_of_every_vector_with_the_real_vocabulary(tmp_pat
 
 
 def test_an_unknown_route_or_method_names_the_real_ones(mini):
-    assert_error(mini.post("/v1/responses", {}), 404, "/v1/chat/completions")
+    assert_error(mini.post("/v1/embeddings", {}), 404, "/v1/chat/completions")
     assert_error(requests.get(mini.url + CHAT), 405, "POST")
