@@ -73,7 +73,7 @@ class Database:
             except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
                 raise
             except sqlite3.DatabaseError as error:
-                _empty_the_log(db)  # a full disk then has room for a deletion
+                _empty_the_log(db)  # so that its space can be used again
                 raise self._explained(error) from None
             if self._must_scrub:
                 self._must_scrub = False
