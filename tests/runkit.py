@@ -9,12 +9,12 @@ import pty
 import re
 import select
 import signal
-import subprocess
 import termios
 import time
 from types import SimpleNamespace
 
 import support
+import warm
 from deltafin.commands import run as command
 from deltafin.settings import Settings
 
@@ -63,7 +63,7 @@ class Terminal:
         termios.tcsetwinsize(screen, (40, 200))
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
-        self.process = subprocess.Popen(support.script_command(script, *words), env=environment, **streams)
+        self.process = warm.start(support.script_command(script, *words), env=environment, **streams)
         os.close(screen)
         self._unread = b""
 

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import time
 
 import openai
@@ -14,6 +13,7 @@ import requests
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import support
+import warm
 
 MODEL = "deltafin-kimi-k3"
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
@@ -42,7 +42,7 @@ class Server:
         environment = os.environ | {"DELTAFIN_ROOT": str(folder / "root"), "K3_THREADS": "1", "K3_MODELING": "builtin"}
         with open(self._log_path, "w") as log:
             command = [*(program or support.script_command("serve_openai.py")), "--port", "0", *map(str, arguments)]
-            self.process = subprocess.Popen(command, env=environment | (env or {}), stdout=log, stderr=log)
+            self.process = warm.start(command, env=environment | (env or {}), stdout=log, stderr=log)
         self.port = int(self._wait_for_log(r"Listening on http://[0-9.]+:([0-9]+)/v1")[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)

@@ -3,12 +3,13 @@
 import functools
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
+
+import warm
 
 REPO = Path(__file__).resolve().parents[1]
 TOOLS = REPO / "tools"
@@ -42,8 +43,7 @@ def script_command(script, *arguments):
 def run_script(script, *arguments, env=None, stdin=None, timeout=300):
     """Run a real script from tools/, with `env` added to the environment."""
     environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-    command = script_command(script, *arguments)
-    return subprocess.run(command, env=environment, input=stdin or "", capture_output=True, text=True, timeout=timeout)
+    return warm.run(script_command(script, *arguments), stdin or "", timeout, env=environment)
 
 
 def assert_refused(result, *words):

@@ -14,6 +14,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 import support
+import warm
 from deltafin.batch import results
 from deltafin.commands import batch
 from deltafin.engine.sampling import Sampler
@@ -119,7 +120,7 @@ def test_after_a_stop_no_finished_row_and_no_token_is_lost(folder, root, number)
             for path in root.glob("k3-state/*.reply")
         ]
 
-    with subprocess.Popen(support.script_command("batch.py", *words), stdout=subprocess.PIPE, text=True) as process:
+    with warm.start(support.script_command("batch.py", *words), stdout=subprocess.PIPE, text=True) as process:
         wait_until(lambda: (folder / "out.jsonl").exists() and (folder / "out.jsonl").stat().st_size)
         process.send_signal(number)
         said = process.communicate(timeout=PATIENCE_S)[0]

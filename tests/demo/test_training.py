@@ -1,7 +1,6 @@
 """tools/train_demo.py: the model that it trains is the model that the engine runs."""
 
 import signal
-import subprocess
 import time
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 import support
+import warm
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.text.tokenizer import Tokenizer
 from demo_training import batches, export, vocabulary
@@ -55,7 +55,7 @@ def test_an_interrupted_training_resumes_and_writes_the_same_files(tmp_path):
     progress = tmp_path / "progress.pt"
     options = ("--rounds", 3, "--progress", progress, "--out")
     assert support.run_script("train_demo.py", *options, tmp_path / "whole").returncode == 0
-    with subprocess.Popen(support.script_command("train_demo.py", *options, tmp_path / "resumed")) as process:
+    with warm.start(support.script_command("train_demo.py", *options, tmp_path / "resumed")) as process:
         while process.poll() is None and not progress.exists():
             time.sleep(0.1)
         process.send_signal(signal.SIGKILL)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+import warm
 from deltafin.engine import engine as engine_module
 from deltafin.engine import save_policy
 from deltafin.engine.request import Request, Sampling
@@ -162,7 +163,7 @@ def test_a_run_that_cannot_resume_so_long_a_pass_goes_on_from_the_pass_before(mo
 def test_a_killed_run_keeps_its_reply(root):
     arguments = ("--model", MINI, "--prompt-ids", ",".join(map(str, prompt())), "--temperature", "0.3", "--json")
     command = script_command("kimi_run.py", *arguments)
-    with subprocess.Popen(command, env=os.environ | {"K3_MODELING": "builtin"}, stdout=subprocess.DEVNULL) as process:
+    with warm.start(command, env=os.environ | {"K3_MODELING": "builtin"}, stdout=subprocess.DEVNULL) as process:
         while sum(path.read_bytes().count(b"\n") for path in root.glob("k3-state/*.reply")) < 6:
             assert process.poll() is None
             time.sleep(0.005)

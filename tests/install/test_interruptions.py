@@ -11,6 +11,7 @@ import pytest
 
 import installing
 import support
+import warm
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.convert import convert
 from deltafin.install.verify import verify
@@ -30,7 +31,7 @@ def killed_runs(points, script, *arguments):
     """Yield after each killed run, until one reaches its end."""
     for point in points:
         command = [sys.executable, "-c", KILLER, str(point), script, *arguments]
-        result = subprocess.run(command, cwd=support.TOOLS, capture_output=True, text=True, timeout=300)
+        result = warm.run(command, cwd=support.TOOLS)
         if result.returncode == 0:
             return
         assert result.returncode == -signal.SIGKILL, result.stderr
@@ -90,7 +91,7 @@ def test_ctrl_c_ends_a_stalled_download_with_no_traceback(hub, root):
     reached, released = threading.Event(), threading.Event()
     given_install("stream")
     hub.fault = installing.every(150, lambda request: reached.set() or released.wait(120))
-    with subprocess.Popen(
+    with warm.start(
         support.script_command("setup_k3.py", "--full", *NO_FLOOR), stderr=subprocess.PIPE, text=True
     ) as process:
         assert reached.wait(120)
@@ -104,7 +105,7 @@ def test_ctrl_c_ends_a_stalled_download_with_no_traceback(hub, root):
 
 def test_two_at_once_fetch_each_byte_once(hub, root):
     for command in (["setup_k3.py", "--full", *NO_FLOOR], ["convert_spine_int8.py"]):
-        both = [subprocess.Popen(support.script_command(*command), stdout=subprocess.DEVNULL) for _ in range(2)]
+        both = [warm.start(support.script_command(*command), stdout=subprocess.DEVNULL) for _ in range(2)]
         assert [process.wait(300) for process in both] == [0, 0]
     assert len(hub.ranges()) == len(set(hub.ranges()))
     assert_finished(root)

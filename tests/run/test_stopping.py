@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import support
+import warm
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.layout import embedding_unit
 from deltafin.commands.logits import LogitsFile
@@ -23,7 +24,7 @@ def endless_run(tmp_path, *words):
     """Without a tokenizer or a generation config, no token is a stop token."""
     folder = linked_mini(tmp_path / "model", without=("tiktoken.model", "generation_config.json"))
     command = support.script_command("kimi_run.py", "--model", folder, *golden_input("len5"), *words)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with warm.start(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
         finally:
@@ -100,5 +101,5 @@ def test_the_logits_file_is_whole_after_every_row(tmp_path):
 def test_a_log_that_cannot_be_written_stops_nothing():
     command = support.script_command("kimi_run.py", "--demo", "--chat", "--prompt", SATURN)
     with open("/dev/full", "w") as full:
-        run = subprocess.run(command, stdout=subprocess.PIPE, stderr=full, text=True, timeout=PATIENCE_S)
+        run = warm.run(command, stderr=full)
     assert run.returncode == 0 and "Titan, Rhea and Iapetus" in run.stdout

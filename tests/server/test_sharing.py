@@ -9,6 +9,7 @@ import pytest
 import requests
 
 import support
+import warm
 from deltafin.text.tokenizer import Tokenizer
 from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, NO_THINKING, Server, user, wait_for
 
@@ -91,7 +92,7 @@ def test_health_lists_those_that_run_and_those_that_wait_with_a_growing_wait(ser
 
 def test_the_server_lives_on_when_the_reader_of_its_log_goes():
     command = support.script_command("serve_openai.py", "--model", support.MINI, "--port", 0)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with warm.start(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = process.stderr.readline().split()[2].rstrip(";")
             process.stderr.close()

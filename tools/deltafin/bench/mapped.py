@@ -99,7 +99,7 @@ def _append_tensor(
             entry = writer.Entry(
                 spec.name, spec.format.value, (min(block_rows, spec.shape[0] - first), *spec.shape[1:])
             )
-            block = np.concatenate(list(values(entry))).astype(writer.DTYPES[entry.dtype], copy=False)
+            block = np.concatenate(list(values(entry))).astype(writer.numpy_dtype(entry.dtype), copy=False)
             if spec.key.endswith("e_score_correction_bias"):
                 block *= ROUTER_BIAS_DEVIATION / block.std()
             yield encode_block(library, stored_as, block, entry.shape[0])

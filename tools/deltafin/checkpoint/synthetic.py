@@ -16,7 +16,7 @@ import numpy as np
 
 from deltafin.checkpoint import writer
 from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
-from deltafin.checkpoint.writer import DTYPES, Entry
+from deltafin.checkpoint.writer import Entry, numpy_dtype
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
 
@@ -165,7 +165,9 @@ class RandomValues:
         mean, deviation = _distribution(entry)
         if entry.size <= PIECE_VALUES or entry.dtype != "BF16" or mean:
             return self._random.standard_normal(count, np.float32) * deviation + mean
-        return (self._stretch(self._pool(deviation), count) ^ self._stretch(self._signs, count)).view(DTYPES["BF16"])
+        return (self._stretch(self._pool(deviation), count) ^ self._stretch(self._signs, count)).view(
+            numpy_dtype("BF16")
+        )
 
     def _bytes(self, count: int) -> np.ndarray:
         return self._stretch(self._bits.view(np.uint8), count) ^ self._stretch(self._bits.view(np.uint8), count)
@@ -173,7 +175,7 @@ class RandomValues:
     def _pool(self, deviation: float) -> np.ndarray:
         if deviation not in self._pools:
             values = self._random.standard_normal(POOL_VALUES, np.float32) * deviation
-            self._pools[deviation] = values.astype(DTYPES["BF16"]).view(np.uint16)
+            self._pools[deviation] = values.astype(numpy_dtype("BF16")).view(np.uint16)
         return self._pools[deviation]
 
     def _stretch(self, pool: np.ndarray, count: int) -> np.ndarray:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from deltafin.checkpoint import layout
@@ -19,7 +18,13 @@ from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
 from deltafin.checkpoint.header import INDEX_NAME, LENGTH_BYTES
 from deltafin.files import atomic_write
 
-DTYPES: dict[str, np.dtype] = {"F32": np.dtype("<f4"), "BF16": np.dtype(ml_dtypes.bfloat16), "U8": np.dtype("u1")}
+ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}  # in their order on disk
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    import ml_dtypes  # it can take two seconds to load, and every command imports this module
+
+    return np.dtype({"F32": "<f4", "BF16": ml_dtypes.bfloat16, "U8": "u1"}[name])
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return (self.size + self.padding) * DTYPES[self.dtype].itemsize
+        return (self.size + self.padding) * ITEM_BYTES[self.dtype]
 
 
 # An entry's values: one array, or consecutive pieces of it. Floats are rounded to the entry's dtype.
@@ -64,13 +69,13 @@ def write_shard(path: Path, entries: list[Entry], values: Values) -> None:
             given, written = values(entry), 0
             for piece in [given] if isinstance(given, np.ndarray) else given:
                 stored = piece.astype(
-                    DTYPES[entry.dtype], casting="safe" if entry.dtype == "U8" else "unsafe", copy=False
+                    numpy_dtype(entry.dtype), casting="safe" if entry.dtype == "U8" else "unsafe", copy=False
                 )
                 file.write(stored.ravel().view(np.uint8).data)
                 written += stored.size
             if written != entry.size:
                 raise ValueError(f"{entry.name} has shape {list(entry.shape)}, but {written} values were given")
-            file.write(bytes(entry.padding * DTYPES[entry.dtype].itemsize))
+            file.write(bytes(entry.padding * ITEM_BYTES[entry.dtype]))
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
@@ -92,7 +97,7 @@ def shard_header(entries: list[Entry]) -> bytes:
 
 def shard_entries(config: ModelConfig) -> Iterator[tuple[str, list[Entry]]]:
     """Each shard's name, and its tensors in their order on disk."""
-    dtypes = list(DTYPES)
+    dtypes = list(ITEM_BYTES)
     for number, entries in enumerate(_shard_contents(config), start=1):
         name = f"model-{number:05d}-of-{config.layers + 3:06d}.safetensors"
         yield name, sorted(entries, key=lambda entry: (dtypes.index(entry.dtype), entry.name))

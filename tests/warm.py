@@ -1,0 +1,179 @@
+"""Starts a script as a fork of a Python that has imported torch already, which saves seconds each time.
+
+The script still has a process of its own, with its own streams, signals, environment and exit status. `start` falls
+back to an ordinary process wherever a fork would differ from one. Run as a program, this file is that Python.
+"""
+
+import atexit
+import contextlib
+import functools
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+TOOLS = str(Path(__file__).resolve().parents[1] / "tools")
+PRELOADED = ("deltafin.engine.engine", "deltafin.install.setup", "deltafin.server.app", "uvicorn", "llguidance")
+# Variables that Python or a library reads as it starts, and the one whose tests measure the process's own memory.
+READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_", "OMP_", "MKL_", "MALLOC_", "CUDA_", "TORCH", "TRITON_", "K3_RAM_GB")
+_OPTIONS = {"stdin", "stdout", "stderr", "env", "cwd", "text", "encoding", "errors"}
+
+
+def start(command, **options):
+    """As `subprocess.Popen`, for `[sys.executable, script or "-c", ...]`."""
+    environment = dict(options.get("env") or os.environ)
+    if environment.get("PYTHONPATH") == TOOLS and "PYTHONPATH" not in _AT_IMPORT:  # a fork has the package already
+        del environment["PYTHONPATH"]
+    differs = any(environment.get(n) != _AT_IMPORT.get(n) for n in {*environment, *_AT_IMPORT} if _read_at_start(n))
+    # Apple's frameworks, which torch loads, do not survive a fork.
+    can_fork = sys.platform == "linux" and options.keys() <= _OPTIONS and not differs
+    return (_Forked if can_fork else subprocess.Popen)(command, **options)
+
+
+def run(command, input="", timeout=300, **options):
+    """As `subprocess.run` with captured text."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with start(command, text=True, **(pipes | options)) as process:
+        try:
+            out, err = process.communicate(input, timeout)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def _read_at_start(name):
+    return name.startswith(READ_AT_START)
+
+
+_AT_IMPORT = dict(os.environ)
+
+
+@functools.cache
+def _server():
+    """It ends with this process, whose end of the socket then closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        environment = {name: value for name, value in _AT_IMPORT.items() if name != "PYTEST_CURRENT_TEST"}
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], **pipes)
+    assert ours.recv(1), process.stderr.read().decode()
+    return ours, process
+
+
+class _Forked(subprocess.Popen):
+    """Popen makes the pipes and talks through them. Only starting and waiting are replaced."""
+
+    def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
+        pipes = rest[3:9]
+        streams = [own if given == -1 else given for own, given in enumerate((pipes[0], pipes[3], pipes[5]))]
+        self._news, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(_server()[0], [b"!"], [theirs.fileno(), *streams])
+        self._close_pipe_fds(*pipes)
+        environment = {name: os.fspath(value) for name, value in (env or os.environ).items()}
+        job = [[os.fspath(word) for word in args[1:]], os.path.abspath(cwd or "."), environment]
+        self._news.sendall(json.dumps(job).encode() + b"\n")
+        self.pid = self._next_number()
+
+    def _next_number(self):
+        data = self._news.recv(4, socket.MSG_WAITALL)
+        assert len(data) == 4, "the fork server has gone"
+        return int.from_bytes(data, "little", signed=True)
+
+    def poll(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            if not select.select([self._news], [], [], timeout and max(0, timeout))[0]:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            with self._news:
+                self.returncode = self._next_number()
+        return self.returncode
+
+
+def _serve(requests):
+    """Returns only in a script's process, with its arguments. Its parent is a fork that reports how it ended."""
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        if os.fork() == 0:
+            break
+        for descriptor in descriptors:
+            os.close(descriptor)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+    else:
+        os._exit(0)
+    requests.close()
+    news, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+    with news.makefile() as lines:
+        words, folder, environment = json.loads(lines.readline())
+    pid = os.fork()
+    for own, given in enumerate(streams):
+        if pid == 0:
+            os.dup2(given, own)
+        os.close(given)
+    if pid:
+        with contextlib.suppress(OSError):
+            news.sendall(pid.to_bytes(4, "little"))
+            news.sendall(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]).to_bytes(4, "little", signed=True))
+        os._exit(0)
+    news.close()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())
+    return words
+
+
+def _execute(words):
+    """As Python itself would. Returns the exit status."""
+    try:
+        if words[0] == "-c":
+            sys.argv, sys.path[0] = ["-c", *words[2:]], ""
+            exec(words[1], {"__name__": "__main__"})
+        else:
+            sys.argv, sys.path[0] = words, str(Path(words[0]).parent)
+            runpy.run_path(words[0], run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _main():
+    status = 1
+
+    @atexit.register  # the first, so it runs last: after threads and other handlers, and before torch's slow teardown
+    def leave():
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)
+
+    sys.path[0] = TOOLS
+    for name in PRELOADED + ("transformers.modeling_utils",) * bool(os.environ.get("K3_CODE_DIR")):
+        importlib.import_module(name)
+    gc.freeze()
+    requests = socket.socket(fileno=int(sys.argv[1]))
+    requests.sendall(b"!")
+    status = _execute(_serve(requests))
+
+
+if __name__ == "__main__":
+    _main()
