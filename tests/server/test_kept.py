@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import resource
+import shutil
 import sqlite3
 import time
 
@@ -118,13 +119,18 @@ def test_only_what_is_stored_can_be_read_and_deleting_a_turn_breaks_no_later_one
             getattr(demo.client.responses, verb)(gone.id)
     third = create(model=MODEL, input="Hello!", previous_response_id=second.id, max_output_tokens=1)
     assert third.usage.input_tokens_details.cached_tokens >= second.usage.total_tokens - 1 > first.usage.total_tokens
+    asked = demo.client.responses.input_items.list(third.id, limit=3, order="asc")
+    questions = [item.content[0].text for item in asked if item.type == "message" and item.role == "user"]
+    assert questions == ["Hello!", "What is the capital of France?", "Hello!"]
     assert_error(requests.get(f"{demo.url}{RESPONSES}/{third.id}?starting_after=x"), 400, param="starting_after")
 
 
 def test_of_two_servers_one_writes_an_answer_and_the_other_takes_over_when_that_is_killed(tmp_path):
     with on_root(tmp_path, "a", "--queue", 0) as one, on_root(tmp_path, "b", "--queue", 0) as other:
-        answer_id = start(one.ready(), ENDLESS, seed=9)
-        seen = events_of(other.ready(), answer_id, most=30)
+        one.ready()
+        other.ready()
+        answer_id = start(one, ENDLESS, seed=9)
+        seen = events_of(other, answer_id, most=30)
         time.sleep(1)  # each has now looked for work twice
         (writer,) = [server for server in (one, other) if server.health()["busy"]]
         survivor = other if writer is one else one
@@ -209,3 +215,22 @@ def test_while_the_disk_takes_nothing_answers_wait_and_say_why(tmp_path):
         events = events_of(server, answer_id)[:-1]
         assert outline(events) == outline(events_of(server, start(server, ENDLESS, seed=2), most=len(events)))
         assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_an_error_of_the_engine_fails_an_answer_with_its_text_and_it_can_be_tried_again(tmp_path):
+    shard = shutil.copytree(support.MINI, tmp_path / "model") / "model-00005-of-000012.safetensors"
+    shard.chmod(0o600)
+    intact = shard.read_bytes()
+    with on_root(tmp_path, "a", model=("--model", shard.parent), K3_PIN_LAYERS="0") as server:
+        answer_id = start(server.ready(), ENDLESS, seed=4)
+        events_of(server, answer_id, most=15)
+        shard.write_bytes(b"")
+        *before, last = events_of(server, answer_id)
+        assert last["type"] == "response.failed" and shard.name in last["response"]["error"]["message"]
+        assert last["response"]["output"][-1]["status"] == "incomplete"
+        shard.write_bytes(intact)
+        assert requests.post(f"{server.url}{RESPONSES}/{answer_id}/resume").json()["error"] is None
+        events = events_of(server, answer_id, most=len(before) + 10)
+        assert events[: len(before)] == before
+        assert outline(events) == outline(events_of(server, start(server, ENDLESS, seed=4), most=len(events)))

@@ -5,6 +5,7 @@ import json
 import openai
 import pydantic
 import pytest
+import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -253,7 +254,10 @@ def test_errors_have_openais_shape(demo):
 def test_replies_and_events_fit_openais_schema(demo, fields):
     for event in events_in(demo.post(RESPONSES, fields | {"stream": True}).text.splitlines()):
         openai_schema.validate("ResponseStreamEvent", event)
-    openai_schema.validate("Response", demo.ask(RESPONSES, **fields))
+    openai_schema.validate("Response", response := demo.ask(RESPONSES, **fields))
+    openai_schema.validate(
+        "ResponseItemList", requests.get(f"{demo.url}{RESPONSES}/{response['id']}/input_items").json()
+    )
 
 
 @openai_schema.needs_schema

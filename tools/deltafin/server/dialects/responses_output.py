@@ -174,6 +174,18 @@ class _TextItem:
         return {"id": self.place["item_id"], "type": self.kind, "status": status, **more, "content": [self.part()]}
 
 
+def listed_input(items: Iterable[Document]) -> list[Document]:
+    """Input items in their long form. Each id is its place, since those that a client gives may repeat."""
+    listed = []
+    for place, given in enumerate(items):
+        item = given | {"id": f"item_{place}", "type": given.get("type") or "message", "status": "completed"}
+        if item["type"] == "message" and isinstance(text := item.get("content"), str):
+            said = {"type": "output_text", "annotations": [], "logprobs": []}
+            item["content"] = [(said if item["role"] == "assistant" else {"type": "input_text"}) | {"text": text}]
+        listed.append(item)
+    return listed
+
+
 def owner_of(item_id: str) -> str:
     """The id of the response that has this item in its output."""
     return "resp_" + item_id.partition("_")[2].rpartition("_")[0]

@@ -171,10 +171,12 @@ class _Run:
         if isinstance(output, Wrote):
             self._add(responses.piece_of(output, self._work.tokenizer))
         elif isinstance(output, Finished | ApiError):
-            with self._writing():
-                self._end(output)
-            self.ended = True
-            self._on_end()
+            try:
+                with self._writing():
+                    self._end(output)
+            finally:
+                self.ended = True
+                self._on_end()
 
     def _begin(self) -> None:
         if not self._begun:

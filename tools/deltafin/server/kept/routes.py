@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
 from deltafin.server.body import Fields, parse_body, to_json
-from deltafin.server.dialects.responses_output import ResponseWriter
+from deltafin.server.dialects.responses_output import ResponseWriter, listed_input
 from deltafin.server.errors import ApiError
 from deltafin.server.events import Document, server_sent
 from deltafin.server.keep_alive import EVENT_EVERY_S, KEEP_ALIVE_S, KeepAliveResponse, slow_headers
@@ -34,6 +34,7 @@ class ResponseRoutes:
         app.get("/v1/responses")(self.newest)
         app.post("/v1/responses/input_tokens")(self.input_tokens)
         app.get("/v1/responses/{answer_id}")(self.retrieve)
+        app.get("/v1/responses/{answer_id}/input_items")(self.input_items)
         app.delete("/v1/responses/{answer_id}")(self.delete)
         app.post("/v1/responses/{answer_id}/cancel")(self.cancel)
         app.post("/v1/responses/{answer_id}/resume")(self.resume)
@@ -48,12 +49,25 @@ class ResponseRoutes:
         return _json({"object": "response.input_tokens", "input_tokens": count})
 
     def newest(self, request: Request) -> Response:
-        query = _query(request)
-        limit = query.integer("limit", 1, 100) or 20
+        limit, data = _limit(request), []
         ids = self._keeper.store.newest(limit + 1, request.query_params.get("after"))
-        data = [self._keeper.response(answer_id) for answer_id in ids[:limit]]
-        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-        return _json({"object": "list", "data": data, **ends, "has_more": len(ids) > limit})
+        for answer_id in ids[:limit]:
+            try:
+                data.append(self._keeper.response(answer_id))
+            except ApiError as error:
+                if error.status != 404:  # it has just been deleted
+                    raise
+        return _page(data, has_more=len(ids) > limit)
+
+    def input_items(self, answer_id: str, request: Request) -> Response:
+        query, limit = _query(request), _limit(request)
+        items = listed_input(self._keeper.store.request(answer_id)["input"])
+        if query.choice("order", ["asc", "desc"]) != "asc":
+            items.reverse()
+        if (after := request.query_params.get("after")) is not None:
+            ids = [item["id"] for item in items]
+            items = items[ids.index(after) + 1 :] if after in ids else query.refuse("after", "the id of an input item")
+        return _page(items[:limit], has_more=len(items) > limit)
 
     def retrieve(self, answer_id: str, request: Request) -> Response:
         query = _query(request)
@@ -147,6 +161,15 @@ def _value(text: str) -> Any:
     if re.fullmatch(r"-?[0-9]{1,18}", text):
         return int(text)
     return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _limit(request: Request) -> int:
+    return _query(request).integer("limit", 1, 100) or 20
+
+
+def _page(data: list[Document], has_more: bool) -> Response:
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
+    return _json({"object": "list", "data": data, **ends, "has_more": has_more})
 
 
 def _json(document: Document) -> Response:
