@@ -21,6 +21,7 @@ from deltafin.errors import DeltafinError
 from deltafin.install.adopt import adopt
 from deltafin.kernels import native
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 from interpreters import other_release, run_without
 from support import MINI, REAL, assert_refused, golden_prompts, golden_tensors, needs_real, run_script
 
@@ -62,6 +63,7 @@ def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp
     seconds = {(row["mode"], row["spine"]): row["token_s"] for row in document["forecasts"]}
     assert seconds["full", "int8"] >= 78e9 / document["drives"][0]["bytes_per_s"]
     assert seconds["full", "int8"] < seconds["full", "bf16"] and seconds["full", "int8"] <= seconds["streaming", "int8"]
+    assert {spine for _, spine in seconds} == set(SpineKind) and document["recommended_spine"] in set(SpineKind)
     assert {budget: row["budget_bytes"] for budget, row in document["bench_full_size"].items()} == {
         "8gb": 8 << 30,
         "default": 4 << 30,
@@ -80,6 +82,7 @@ def test_without_torch_or_a_compiler_it_names_both_and_still_forecasts(tmp_path)
     for wait in ("Short answer, effort low", "Short answer, effort max", "Coding agent"):
         assert re.search(rf"{wait}.* [0-9.]+ (s|min|h)\n", result.stdout), result.stdout
     assert all(words in result.stdout for words in ("300 tokens of thinking", "2,000 at max", "7,000 tokens"))
+    assert re.search(r"bf16 +packed +int8 +int6 +int4", result.stdout) and "The spine to use: int" in result.stdout
     assert "What would help most: Put right the problem with the packages" in result.stdout
 
 
@@ -144,7 +147,7 @@ def test_an_adopted_folder_is_measured_without_writing_to_it(examined, tmp_path)
     assert "192 of 192 experts" in by_name(document)["install"]["detail"]
     assert document["drives"][0]["folder"].endswith("download") and folder.stat().st_mtime_ns == modified
     assert [(row["mode"], row["spine"]) for row in document["forecasts"] if row["current"]] == [("full", "bf16")]
-    assert "convert" in by_name(examined(K3_SPINE="int8"))["install"]["detail"]
+    assert "convert_spine_int8.py --to int4" in by_name(examined(K3_SPINE="int4"))["install"]["detail"]
 
 
 @pytest.mark.parametrize(
@@ -231,7 +234,7 @@ def test_with_no_file_k3_is_held_to_its_five_largest_logits(error, status, verdi
     config, asked = ModelConfig.parse(k3_config()), []
     logits = np.zeros((1, config.vocab_size), np.float32)
     logits[0, K3_ANSWER.top_ids] = np.add(K3_ANSWER.top_logits, error)
-    engine = SimpleNamespace(config=config, setup=SimpleNamespace(spine="bf16"))
+    engine = SimpleNamespace(config=config, spine=SpineKind.BF16)
     engine.forced_logits = lambda ids, first, on_progress: asked.append((ids, first)) or [logits]
     monkeypatch.setattr(known_answer, "open_weights", lambda settings: engine)
     monkeypatch.setattr("deltafin.engine.engine.Engine", lambda weights, settings: contextlib.nullcontext(weights))

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from deltafin import host
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.synthetic import k3_config
 from deltafin.doctor import report
-from deltafin.doctor.advice import best_change
+from deltafin.doctor.advice import best_change, best_spine, spine_advice
 from deltafin.doctor.examination import Findings
 from deltafin.doctor.forecast import Case, Machine, forecast, token_seconds
 from deltafin.doctor.location import find_location
@@ -32,9 +33,9 @@ TOKEN_EXPERT_BYTES = 92 * 16 * 17_547_264
 
 def machine(drive_gb_s=5.0, compute_gb_s=None):
     drive = DriveRate(Path("/drive"), drive_gb_s * 1e9, 0.0)
-    one = dict.fromkeys(("BF16", "INT8", "MXFP4"), 1e-9 / (compute_gb_s or 1))
+    one = dict.fromkeys((each.value for each in Format), 1e-9 / (compute_gb_s or 1))
     compute = ComputeRate(2, one, {name: 16 * seconds for name, seconds in one.items()}) if compute_gb_s else None
-    return Machine({"int8": drive, "bf16": drive}, (drive,), compute)
+    return Machine(dict.fromkeys(SpineKind, drive), (drive,), compute)
 
 
 @functools.cache
@@ -52,6 +53,27 @@ def test_a_token_reads_the_bytes_that_the_engine_reads():
     predicted = token_seconds(mini, machine(1e-9))  # at a byte a second
     embedding_bytes = weights.config.vocab_size * weights.config.hidden_size * 2
     assert 0 <= read[3] - read[2] - round(predicted) <= embedding_bytes
+
+
+def test_fewer_experts_are_forecast_to_read_less():
+    fewer = replace(case(), settings=replace(case().settings, experts=12))
+    expected = (fewer.plan.streamed_bytes + TOKEN_EXPERT_BYTES * 12 / 16) / 5e9
+    assert token_seconds(fewer, machine(5)) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("now", "best", "steps"),
+    [
+        ({"ram_gb": 8}, "int4", "convert_spine_int8.py --to int4` and set K3_SPINE=int4."),
+        ({"ram_gb": 512}, "packed", "convert_spine_int8.py --to packed`."),
+        ({"ram_gb": 8, "local_share": 0.0}, "bf16", "as fast as the fastest here."),
+    ],
+)
+def test_the_most_exact_spine_that_is_nearly_as_fast_as_the_best_is_recommended(now, best, steps):
+    now = case(**now, spine=SpineKind.BF16)
+    assert best_spine(now, machine(5)) == best
+    location, _ = find_location(Settings.from_env())
+    assert steps in spine_advice(location, now, SpineKind(best))
 
 
 def test_a_fast_processor_leaves_the_drives_time():
@@ -116,7 +138,7 @@ def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
     ("now", "hardware", "words"),
     [
         ({"ram_gb": 56, "local_share": 0.0}, (5, 40), "to have the whole model on disk"),
-        ({"ram_gb": 56, "spine": SpineKind.BF16}, (5, 40), "For the smaller int8 weights"),
+        ({"ram_gb": 56, "spine": SpineKind.BF16}, (5, 40), "For the smaller int4 weights"),
         ({"ram_gb": 8}, (5, 40), "Unset K3_RAM_GB"),
         ({"ram_gb": 56}, (0.5, 40), "Move the install to a drive"),
         ({"ram_gb": 56}, (6, 2), "processor twice as fast"),

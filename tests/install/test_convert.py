@@ -10,6 +10,7 @@ from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, remove
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
+from deltafin.install.status import read_status
 from deltafin.install.verify import verify
 from deltafin.kernels import native
 from deltafin.spines import SpineKind
@@ -43,7 +44,7 @@ def test_only_matrices_change_however_they_are_cut_into_blocks(monkeypatch):
             kept = ("norm", "res_proj", "embed_tokens", "moe.gate.", "conv1d", "A_log", "dt_bias")
             if not any(word in source.spec.key for word in kept):
                 rows = np.frombuffer(expected, np.uint16).reshape(source.spec.shape)
-                expected = native.load(settings()).quantize_int8(rows).tobytes()
+                expected = native.load(settings()).encode(layout.Format.INT8, rows).tobytes()
             assert tensor_bytes(made) == expected, source.spec.name
     installing.assert_golden(K3_SPINE="bf16")
 
@@ -90,3 +91,45 @@ def test_a_damaged_source_is_never_converted():
     with pytest.raises(DeltafinError, match="is damaged"):
         convert(settings())
     assert stored.tensors(SpineKind.INT8, 0) is None
+
+
+def test_auto_takes_int8_then_packed_then_bf16_and_never_a_lower_rung():
+    given_install("stream")
+    taken = []
+    for kind in (SpineKind.INT4, SpineKind.INT6, SpineKind.PACKED, SpineKind.INT8):
+        with pytest.raises(DeltafinError, match=f"the {kind} spine is not there"):
+            weights(K3_SPINE=kind)
+        convert(settings(), kind)
+        with weights() as auto:
+            taken.append(auto.spine)
+    assert taken == ["bf16", "bf16", "packed", "int8"]
+    identities = {}
+    for kind in SpineKind:
+        with weights(K3_SPINE=kind) as opened:
+            identities.setdefault(opened.identity, []).append(opened.spine)
+    assert list(identities.values()) == [["bf16", "packed"], ["int8"], ["int6"], ["int4"]]
+
+
+def test_each_rung_loses_more_than_the_one_above_and_start_up_says_that_it_is_lossy(capsys):
+    adopt(settings(), support.MINI)
+    errors = []
+    for kind in (SpineKind.INT8, SpineKind.INT6, SpineKind.INT4):
+        convert(settings(), kind)
+        logits, golden = installing.forced_logits("len17", K3_SPINE=kind)
+        errors.append(np.median(np.linalg.norm(logits - golden, axis=1) / np.linalg.norm(golden, axis=1)))
+        assert f"Lossy:   the {kind} spine\n" in capsys.readouterr().err
+    assert 0 < errors[0] < errors[1] < errors[2] < 0.5
+
+
+@pytest.mark.parametrize("kind", [SpineKind.INT6, SpineKind.INT4])
+def test_a_lower_rung_is_shown_verified_mended_and_removed(kind, hub):
+    stored = given_install()
+    assert f"K3_SPINE={kind}" in support.run_script("convert_spine_int8.py", "--to", kind.upper()).stdout
+    assert any(line.startswith(f"{kind} spine") and "11 of 11" in line for line in read_status(settings()).lines())
+    victim = stored.tensors(kind, 2)[3]
+    good = victim.path.read_bytes()
+    installing.flip_bit(victim.path, victim.offset)
+    (problem,) = verify(settings()).problems
+    install(None)
+    assert str(victim.path) in problem and victim.path.read_bytes() == good and hub.ranges() == []
+    assert installing.setup_script("--remove", kind).returncode == 0 and not stored.has_files(kind)

@@ -17,7 +17,9 @@ from deltafin.checkpoint import folder
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.adopt import adopt
 from deltafin.install.convert import convert
+from deltafin.install.remove import remove_spine
 from deltafin.install.verify import verify
+from deltafin.spines import SpineKind
 from installing import install, settings, weights
 
 
@@ -59,6 +61,17 @@ def test_the_same_checkpoint_is_still_stored_as_the_same_files(old, hub, root, t
     install() if kind == "full" else adopt(settings(), tmp_path / "source")
     convert(settings())
     assert weight_files(root) == weight_files(tmp_path / kind) != {} and identities() == old[kind]
+
+
+def test_its_bf16_spine_can_be_packed_removed_and_made_again(old, tmp_path, monkeypatch):
+    monkeypatch.setenv("DELTAFIN_ROOT", str(tmp_path / "full"))
+    before = weight_files(tmp_path / "full")
+    convert(settings(), SpineKind.PACKED)
+    remove_spine(settings(), SpineKind.BF16)
+    assert identities() == old["full"]
+    convert(settings(), SpineKind.BF16)
+    remove_spine(settings(), SpineKind.PACKED)
+    assert weight_files(tmp_path / "full") == before
 
 
 def test_a_header_cache_is_used_with_the_same_identity(old, tmp_path, monkeypatch):

@@ -14,7 +14,9 @@ import support
 import warm
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.convert import convert
+from deltafin.install.remove import remove_spine
 from deltafin.install.verify import verify
+from deltafin.spines import SpineKind
 from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
 
 # Runs a script, and kills it as it is about to make its nth rename: every lasting step of an install is one.
@@ -75,15 +77,21 @@ def test_a_killed_download_loses_only_the_files_in_flight(script, step, hub, roo
     assert_finished(root)
 
 
-def test_a_killed_conversion_keeps_its_finished_files(root):
-    given_install()
+@pytest.mark.parametrize(
+    ("kind", "step"), [("int8", 1), ("packed", 9), ("bf16", 9), pytest.param("int4", 1, marks=pytest.mark.slow)]
+)
+def test_a_killed_conversion_keeps_its_finished_files(kind, step, root):
+    stored, kind, runs = given_install(), SpineKind(kind), "bf16"
+    if kind is SpineKind.BF16:
+        convert(settings(), runs := SpineKind.PACKED)
+        remove_spine(settings(), kind)
     done = {}
-    for _ in killed_runs(itertools.count(1), "convert_spine_int8.py"):
+    for _ in killed_runs(itertools.count(min(step, 4), step), "convert_spine_int8.py", "--to", kind):
         with installing.weights() as opened:
-            assert opened.spine == "bf16"
-        done = {path: path.stat().st_ino for path in root.glob("k3-resident-int8/*.spine")} | done
-    assert len(done) >= 8 and all(path.stat().st_ino == inode for path, inode in done.items())
-    assert convert(settings()).bytes_read == 0
+            assert opened.spine == runs
+        done = {path: path.stat().st_ino for path in stored.spines[kind].folders[0].glob("*.spine")} | done
+    assert len(done) >= (8 if step == 1 else 2) and all(path.stat().st_ino == inode for path, inode in done.items())
+    assert convert(settings(), kind).bytes_read == 0
     assert_finished(root)
 
 

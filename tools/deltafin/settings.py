@@ -96,6 +96,7 @@ class Settings:
     code_dir: Path | None = _from("K3_CODE_DIR", parse_path)
     modeling: str = _from("K3_MODELING", _choice("auto", "moonshot", "builtin"), "auto")
     spine: str = _from("K3_SPINE", _choice("auto", *SpineKind), "auto")
+    experts: int | None = _from("K3_EXPERTS", _count(1))  # for each token; None: as many as the model chooses
     device: str = _from("K3_DEV", _device, "auto")
     approx: bool = _from("K3_APPROX", _switch, False)
     kernel: str = _from("K3_KERNEL", _choice("auto", "avx512", "avx2", "neon", "scalar"), "auto")

@@ -1,11 +1,12 @@
 """`config.json`, checked once: every size that the engine uses comes from here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from deltafin.checkpoint import foreign
 from deltafin.checkpoint.config_keys import Keys
+from deltafin.errors import DeltafinError
 from deltafin.files import read_json_object
 
 MXFP4_GROUP = 32
@@ -117,6 +118,18 @@ class ModelConfig:
 
     def experts_in(self, layer: int) -> int:
         return self.expert_counts[layer]
+
+    def routed_to(self, experts: int | None) -> "ModelConfig":
+        """The same model if each token took only its best `experts`, as K3_EXPERTS asks. None changes nothing."""
+        if experts is None:
+            return self
+        if experts > self.experts_per_token:
+            raise DeltafinError(
+                f"K3_EXPERTS={experts}, but this model routes each token to only {self.experts_per_token} experts; "
+                "set it to that or less, or unset it."
+            )
+        text_config = self.text_config | {"num_experts_per_token": experts}
+        return replace(self, experts_per_token=experts, text_config=text_config)
 
     @classmethod
     def load(cls, folder: Path) -> "ModelConfig":

@@ -2,6 +2,7 @@
 
   perplexity.py book.txt --max-tokens 4096
   perplexity.py book.txt --compare bf16 int8
+  perplexity.py book.txt --compare int8 int8,K3_EXPERTS=12
   perplexity.py prompts.jsonl --record https://HOST/v1 --api-key-file key.txt --output answers.jsonl
   perplexity.py answers.jsonl
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare",
         nargs=2,
         metavar=("REFERENCE", "OTHER"),
-        help="two set-ups, each bf16, int8, exact, approx or settings such as K3_DEV=cpu,K3_SPINE=int8",
+        help="two set-ups, each a spine, exact, approx, a setting, or several, such as int6,approx,K3_EXPERTS=12",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     add_model_arguments(parser)

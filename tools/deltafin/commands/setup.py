@@ -117,6 +117,7 @@ def _show_next_steps(install: "Install", meta_only: bool) -> None:
     else:
         print(f"\nTo generate, run: {command_line('run')} --chat")
         print(f"To halve what the spine reads, run once: {command_line('convert')}")
+        print("Or add --to packed, which saves a quarter and changes no answer.")
         if suggestion := suggest_known_answer(install):
             print(suggestion)
     if not settings.root_is_default:

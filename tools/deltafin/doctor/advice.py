@@ -1,5 +1,6 @@
-"""The one change that would help most, found by forecasting each."""
+"""The spine to use, and the one change that would help most, found by forecasting each."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,14 +9,48 @@ from deltafin.console import duration, memory_size, size
 from deltafin.doctor.forecast import Case, Machine, token_seconds
 from deltafin.doctor.location import InstallLocation, shortfall
 from deltafin.doctor.rates import DriveRate
-from deltafin.settings import GIB, command_line
-from deltafin.spines import SpineKind
+from deltafin.errors import DeltafinError
+from deltafin.settings import GIB, command_line, convert_command
+from deltafin.spines import AUTO_ORDER, SpineKind
 from deltafin.storage.plan import paging_margin_bytes
 
 FAST_DRIVE_BYTES_PER_S = 6e9  # a PCIe 4.0 NVMe drive
 WORTH_DOING = 1.15  # a change that costs nothing comes before any purchase, if it is at least this much faster
+NEARLY_AS_FAST = 1.15  # a spine may take this many times as long as the fastest, to be more exact
+WORTH_CONVERTING = 1.05
 
 Change = tuple[str, Case, Machine]
+
+
+def best_spine(case: Case, machine: Machine) -> SpineKind:
+    """The most exact that is nearly as fast as the fastest. Of the two lossless ones it takes the faster, and
+    keeps the one in use if there is little between them."""
+    seconds = {}
+    for kind in SpineKind:
+        with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spines
+            seconds[kind] = token_seconds(replace(case, spine=kind), machine)
+    near = [kind for kind in seconds if seconds[kind] <= NEARLY_AS_FAST * min(seconds.values())]
+    equally_exact = [kind for kind in near if kind.values == near[0].values]
+    return min(equally_exact, key=lambda kind: seconds[kind] * (1 if kind is case.spine else WORTH_CONVERTING))
+
+
+def spine_advice(location: InstallLocation, case: Case, best: SpineKind) -> str:
+    text = f"{best}, the most exact that is nearly as fast as the fastest here."
+    if steps := _steps_to(location, case, best):
+        text += f" To use it, {steps}."
+    if best.is_lossy:
+        text += f" It is lossy; `{command_line('perplexity')} FILE --compare bf16 {best}` measures how much."
+    return text
+
+
+def _steps_to(location: InstallLocation, case: Case, kind: SpineKind) -> str:
+    """Empty if that spine runs already."""
+    is_at_hand = location.has_spine(kind) or (kind is SpineKind.BF16 and not location.has_weights)  # setup brings it
+    steps = [] if is_at_hand else [f"run `{convert_command(kind)}`"]
+    by_default = next((each for each in AUTO_ORDER if each is kind or location.has_spine(each)), None)
+    if (case.settings.named_spine or by_default) is not kind:
+        steps.append("unset K3_SPINE" if by_default is kind else f"set K3_SPINE={kind}")
+    return " and ".join(steps)
 
 
 def best_change(location: InstallLocation, case: Case, machine: Machine) -> str:
@@ -35,11 +70,8 @@ def _free_changes(location: InstallLocation, case: Case, machine: Machine) -> It
         finish = f"`{command_line('fetch')}`" if location.has_weights else f"`{command_line('setup')} --full`"
         text = f"Find {lacking} more space, here or on another drive, and run {finish}" if lacking else f"Run {finish}"
         yield f"{text} to have the whole model on disk", replace(case, local_share=1.0), machine
-    if not case.spine.is_lossy:
-        steps = [] if location.has_spine(SpineKind.INT8) else [f"run `{command_line('convert')}`"]
-        if case.settings.named_spine:
-            steps.append("unset K3_SPINE")
-        yield f"For the smaller int8 weights, {' and '.join(steps)}", replace(case, spine=SpineKind.INT8), machine
+    if not case.spine.is_lossy and (best := best_spine(case, machine)) not in (case.spine, SpineKind.BF16):
+        yield f"For the smaller {best} weights, {_steps_to(location, case, best)}", replace(case, spine=best), machine
     all_memory_gb = min(host.total_memory_bytes() - 2 * paging_margin_bytes(), host.most_budget_bytes()) / GIB
     if all_memory_gb * GIB > case.plan.budget_bytes:
         text = "Unset K3_RAM_GB and close other programs" if case.settings.ram_gb else "Close other programs"

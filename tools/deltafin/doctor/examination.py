@@ -28,6 +28,8 @@ class Findings:
     modes: dict[tuple[str, SpineKind], Forecast] = field(default_factory=dict)  # by install mode and spine
     current_mode: tuple[str, SpineKind] | None = None  # how the model runs now, or would after a plain install
     bench: dict[str, Forecast] = field(default_factory=dict)  # the cases of `bench --full-size`, by budget
+    recommended_spine: SpineKind | None = None
+    spine_advice: str | None = None
     advice: str | None = None
     load: float = field(default_factory=lambda: os.getloadavg()[0])  # processes that wanted a core, before measuring
 
@@ -81,18 +83,19 @@ def _add_forecasts(findings: Findings, location: InstallLocation, settings: Sett
     complete = location.status is not None and location.status.experts.complete
     shares = {"full": 1.0} if complete else {"full": 1.0, "streaming": location.local_share}
     cases = {
-        (mode, spine): Case(location.config, settings, spine, shares[mode])
-        for mode in shares
-        for spine in dict.fromkeys([SpineKind.INT8, SpineKind.BF16, location.spine])
+        (mode, spine): Case(location.config, settings, spine, shares[mode]) for mode in shares for spine in SpineKind
     }
     for key, case in cases.items():
-        with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spine
+        with contextlib.suppress(DeltafinError):  # K3_PIN_LAYERS may fit only the smaller spines
             findings.modes[key] = forecast(case, machine)
     will_be_full = complete or not (
         location.has_weights or location.download_plan(full=True).shortfalls(with_allowance=True)
     )
     findings.current_mode = ("full" if will_be_full else "streaming", location.spine)
-    findings.advice = advice.best_change(location, cases[findings.current_mode], machine)
+    current = cases[findings.current_mode]
+    findings.recommended_spine = advice.best_spine(current, machine)
+    findings.spine_advice = advice.spine_advice(location, current, findings.recommended_spine)
+    findings.advice = advice.best_change(location, current, machine)
 
     k3 = ModelConfig.parse(k3_config())
     for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):

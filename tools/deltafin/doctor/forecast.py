@@ -85,7 +85,8 @@ def token_seconds(case: Case, machine: Machine) -> float:
 
 
 def _pass_seconds(case: Case, machine: Machine, tokens: int, spine_read: int, hit_rate: float) -> float:
-    config, touched = case.config, experts_touched(case.config, tokens)
+    config = case.config.routed_to(case.settings.experts)
+    touched = experts_touched(config, tokens)
     expert_bytes = touched * len(config.moe_layers) * layout.expert_bytes(config)
     missed = expert_bytes * (1 - hit_rate)
 

@@ -8,6 +8,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.synthetic import k3_config
 from deltafin.console import progress
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
+from deltafin.engine.lossy import lossy_choices
 from deltafin.engine.request import Progress
 from deltafin.errors import DeltafinError
 from deltafin.files import parse_json_object
@@ -67,7 +68,7 @@ def check(answer: KnownAnswer, settings: Settings) -> Check:
                 bar.update(now.layer - bar.n)
 
             (rows,) = engine.forced_logits(answer.prompt_ids, len(answer.prompt_ids) - 1, on_progress=show)
-        return judge(answer, rows[0], lossy=engine.setup.spine == "int8" or settings.approx)
+        return judge(answer, rows[0], lossy=bool(lossy_choices(weights, settings)))
 
 
 def judge(answer: KnownAnswer, logits: np.ndarray, lossy: bool) -> Check:
@@ -80,10 +81,13 @@ def judge(answer: KnownAnswer, logits: np.ndarray, lossy: bool) -> Check:
         return Check("known answer", OK, detail)
     if same_top and np.linalg.norm(errors) <= LOSSY * np.linalg.norm(expected):
         if lossy:
-            return Check("known answer", OK, f"{detail} That is usual for the int8 spine or K3_APPROX.")
+            return Check("known answer", OK, f"{detail} That is usual for a lossy spine, K3_EXPERTS or K3_APPROX.")
         return Check("known answer", WARNING, f"{detail} That is more than rounding, unless it changed an expert.")
-    exact = ", and try K3_SPINE=bf16 K3_APPROX=0" if lossy else ""
-    return Check("known answer", PROBLEM, f"{detail} Run `{command_line('setup')} --verify`{exact}.")
+    verify = f"`{command_line('setup')} --verify`"
+    if lossy:
+        exact = "K3_SPINE=bf16 K3_APPROX=0 and without K3_EXPERTS"
+        return Check("known answer", PROBLEM, f"{detail} Try again with {exact}; if it still differs, run {verify}.")
+    return Check("known answer", PROBLEM, f"{detail} Run {verify}.")
 
 
 def _numbers(value: object, kinds: tuple[type, ...]) -> list:

@@ -118,7 +118,9 @@ def compute_rate(library: native.Library, settings: Settings) -> ComputeRate:
         addresses = itertools.cycle(weights.ctypes.data + n * block_bytes for n in range(WEIGHT_BYTES // block_bytes))
 
         def multiply() -> None:
-            matrix = native.FORMAT_CODES[stored_as], next(addresses), scales.ctypes.data, ROWS, COLUMNS
+            address = next(addresses)
+            scales_or_end = scales.ctypes.data if stored_as is Format.MXFP4 else address + block_bytes
+            matrix = native.FORMAT_CODES[stored_as], address, scales_or_end, ROWS, COLUMNS
             if library.functions.df_matmul(
                 context.handle, *matrix, x.ctypes.data, COLUMNS, tokens, out.ctypes.data, ROWS
             ):
@@ -128,6 +130,8 @@ def compute_rate(library: native.Library, settings: Settings) -> ComputeRate:
 
     threads = settings.threads or host.default_threads()
     with contextlib.closing(native.Context(library, settings.kernel, threads)) as context:
+        if settings.approx:
+            context.approximate()
         one, many = ({f.value: seconds_per_byte(f, tokens) for f in native.FORMAT_CODES} for tokens in (1, MANY_TOKENS))
         return ComputeRate(context.threads, one, many, first_touch_s)
 

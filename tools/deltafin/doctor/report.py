@@ -27,16 +27,21 @@ def as_text(findings: Findings) -> str:
     lines = [f"{check.status:<9}{check.name:<9} {check.detail}" for check in findings.checks]
     if findings.modes:
         lines += ["", *_forecast_lines(findings)]
+    if findings.spine_advice:
+        lines += ["", f"The spine to use: {findings.spine_advice}"]
     if findings.advice:
         lines += ["", f"What would help most: {findings.advice}"]
     return "\n".join(lines)
 
 
 def _forecast_lines(findings: Findings) -> list[str]:
-    forecasts = findings.modes.values()
+    """Streaming gets one column, since it waits for the network with every spine."""
+    spine = findings.current_mode and findings.current_mode[1]
+    shown = {key: expected for key, expected in findings.modes.items() if key[0] == "full" or key[1] == spine}
+    forecasts = shown.values()
     rows: dict[str, list[str]] = {
-        "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in findings.modes],
-        "": [spine for _, spine in findings.modes],
+        "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in shown],
+        "": [kind for _, kind in shown],
         **{words: [_wait(expected.task_s[name]) for expected in forecasts] for name, words in _TASK_NAMES.items()},
         "Each token (about 3/4 of a word)": [duration(expected.token_s) for expected in forecasts],
     }
@@ -52,7 +57,8 @@ def _assumptions(findings: Findings) -> list[str]:
     low, most, agent = TASKS["chat_low"], TASKS["chat_max"], TASKS["agent_first_prompt"]
     lines = [
         "* is how it runs, or would run, here. A full install has the whole model on disk.",
-        "int8 shrinks the weights that every token reads, at a small cost in accuracy; bf16 keeps them as released.",
+        "The spine is the weights that every token reads. bf16 keeps them as released, and packed gives the same",
+        "answers from fewer bytes. int8, int6 and int4 shrink them further, each at a greater cost in accuracy.",
         f"The model thinks before it answers. We assume a question of {low.prompt_tokens} tokens, then "
         f"{low.output_tokens} tokens of thinking and answer at",
         f"--reasoning-effort low and {most.output_tokens:,} at max; a hard question takes many more. "
@@ -93,6 +99,7 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
         ],
         "tasks": {name: asdict(task) for name, task in TASKS.items()},
         "bench_full_size": {budget: _figures(expected) for budget, expected in findings.bench.items()},
+        "recommended_spine": findings.recommended_spine,
         "advice": findings.advice,
     }
     return _without_home(document)

@@ -17,6 +17,7 @@ from deltafin.engine import decoding
 from deltafin.engine.draft import Drafter, NgramDrafter, Pacer, PassCosts
 from deltafin.engine.generation import OnProgress, PromptLogits, Tokens
 from deltafin.engine.journal import Journals
+from deltafin.engine.lossy import lossy_choices, routing_identity
 from deltafin.engine.pace import Pace
 from deltafin.engine.passes import Outcome, Pass
 from deltafin.engine.request import Progress, Request, Setup
@@ -349,9 +350,8 @@ class Engine:
         folder = resources.enter_context(
             contextlib.closing(StateFolder(settings.state_dir, int(settings.state_gb * GB)))
         )
-        model_identity = _digest(
-            weights.identity, weights.spine.values, layer_class.identity, backend.name, settings.approx
-        )
+        computation = weights.spine.values, layer_class.identity, backend.name, settings.approx
+        model_identity = _digest(weights.identity, *computation, *routing_identity(weights, settings))
         state_identity = _digest(model_identity, backend.arithmetic, ARITHMETIC_VERSION)
         self.journals = Journals(model_identity, folder)
         states = SavedStates(self.model, state_identity, folder, library.crc32c)
@@ -362,6 +362,8 @@ class Engine:
         config, plan = self.config, self.plan
         pinned = sum(unit < config.layers for unit in plan.pinned_units + plan.host_units)
         say(f"Model:   {self.weights.label} ({config.layers} layers, {self.weights.spine} spine)")
+        if lossy := lossy_choices(self.weights, self.settings):
+            say(f"Lossy:   {', '.join(lossy)}")
         say(f"Layers:  {self._layer_class.description}")
         say(f"Device:  {self.model.backend.description}")
         say(

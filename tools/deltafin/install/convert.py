@@ -31,8 +31,9 @@ class Conversion:
 
 
 def convert(settings: Settings, kind: SpineKind = SpineKind.INT8) -> Conversion:
-    is_restoring = kind is SpineKind.BF16  # a download also writes those files, and the manifest
-    with locked_install(settings, *[locks.DOWNLOAD] * is_restoring, locks.CONVERT) as install:
+    is_restoring = kind is SpineKind.BF16
+    jobs = [locks.DOWNLOAD, locks.CONVERT] if is_restoring else [locks.CONVERT]  # a download writes bf16 files too
+    with locked_install(settings, *jobs) as install:
         if is_restoring and install.manifest.bf16_removed:
             install.manifest.bf16_removed = False
             install.manifest.save(settings)

@@ -75,9 +75,9 @@ class InstalledWeights(Weights):
         """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
         if not self._missing_at_start:
             return None
-        nbytes = 0.0
+        nbytes, per_token = 0.0, self.config.routed_to(self._install.settings.experts).experts_per_token
         for layer in self.config.moe_layers:
-            touched = 1 - (1 - self.config.experts_per_token / self.config.experts_in(layer)) ** tokens
+            touched = 1 - (1 - per_token / self.config.experts_in(layer)) ** tokens
             nbytes += touched * self._missing_in(layer) * self._install.experts.expert_bytes
         if not nbytes:
             return None

@@ -33,19 +33,20 @@ class LayerClass(Protocol):
 
 
 def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
+    config = weights.config.routed_to(settings.experts)
     if settings.modeling == "builtin":
-        return BuiltinLayers(weights.config)
-    if weights.config.indexer is not None:
+        return BuiltinLayers(config)
+    if config.indexer is not None:
         if settings.modeling == "moonshot":
             raise DeltafinError("K3_MODELING=moonshot, but Moonshot's code lacks Kimi K3.1's indexer; unset it.")
-        return BuiltinLayers(weights.config, because="Moonshot published no layer code for Kimi K3.1")
+        return BuiltinLayers(config, because="Moonshot published no layer code for Kimi K3.1")
     folders = [folder for folder in (settings.code_dir, settings.meta_dir, weights.folder) if folder is not None]
     code = find_code(folders, trust_remote_code, required=settings.modeling == "moonshot")
     if settings.code_dir is not None and (code is None or code.folder != settings.code_dir):
         warn(f"K3_CODE_DIR={settings.code_dir} does not hold Moonshot's two pinned files, so it is not used.")
     if code is not None:
-        return MoonshotLayers(weights.config, code)
-    return BuiltinLayers(weights.config, because="Moonshot's code is not at hand")
+        return MoonshotLayers(config, code)
+    return BuiltinLayers(config, because="Moonshot's code is not at hand")
 
 
 class Template:

@@ -30,7 +30,7 @@ Stream = tuple[Tensor, Tensor]  # the residual stream: hidden [tokens, hidden], 
 
 class Model:
     def __init__(self, drive: Drive, backend: Backend, layer_class: LayerClass, settings: Settings) -> None:
-        self.config = config = drive.weights.config
+        self.config = config = drive.weights.config.routed_to(settings.experts)
         self.backend = backend
         self.meter = drive.meter
         self.memory = StateMemory(config, backend)

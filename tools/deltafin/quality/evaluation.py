@@ -21,6 +21,7 @@ import deltafin
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import progress, say, size
 from deltafin.engine.engine import Engine
+from deltafin.engine.lossy import routing_identity
 from deltafin.engine.request import Progress, Request
 from deltafin.engine.sequence import Listener, Sequence
 from deltafin.errors import DeltafinError, InputError
@@ -50,7 +51,8 @@ class Evaluation:
         for setup in setups:  # this also finds a set-up that cannot run before the other has taken hours
             with contextlib.closing(open_weights(setup.settings)) as weights:
                 arithmetic = (setup.settings.device, setup.settings.modeling, setup.settings.approx)
-                digest.update(repr((weights.identity, weights.spine.values, arithmetic)).encode())
+                routing = routing_identity(weights, setup.settings)
+                digest.update(repr((weights.identity, weights.spine.values, arithmetic, *routing)).encode())
                 self._row_bytes = weights.config.vocab_size * LOGIT.itemsize
         for passage in passages:
             digest.update(repr((passage.ids, passage.targets)).encode())

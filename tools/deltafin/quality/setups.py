@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields, replace
 
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 
-SHORTHANDS = {"bf16": "K3_SPINE=bf16", "int8": "K3_SPINE=int8", "exact": "K3_APPROX=0", "approx": "K3_APPROX=1"}
+SHORTHANDS = {kind.value: f"K3_SPINE={kind}" for kind in SpineKind} | {"exact": "K3_APPROX=0", "approx": "K3_APPROX=1"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def parse_setup(text: str, base: Settings) -> NamedSetup:
         variable, equals, value = SHORTHANDS.get(part.lower(), part).partition("=")
         if not equals or not variable.upper().startswith("K3_") or variable.upper() not in names:
             raise DeltafinError(
-                f"--compare does not know {part!r}; give {', '.join(SHORTHANDS)} or a setting such as K3_DEV=cpu."
+                f"--compare does not know {part!r}; give {', '.join(SHORTHANDS)} or a setting such as K3_EXPERTS=12."
             )
         changes[variable.upper()] = value
     parsed = Settings.from_env(changes)

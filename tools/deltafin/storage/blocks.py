@@ -18,8 +18,6 @@ def encode_block(library: Library, stored_as: Format, released: Any, rows: int) 
     data = np.frombuffer(released, np.uint8)
     if stored_as in (Format.F32, Format.BF16):
         return data
-    if stored_as is Format.INT8:
-        return library.quantize_int8(data.view(np.uint16).reshape(rows, -1)).ravel()
     encoded = library.encode(stored_as, data.view(np.uint16).reshape(rows, -1))
     return data if stored_as is Format.PACKED and len(encoded) >= len(data) else encoded
 

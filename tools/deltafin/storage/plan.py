@@ -126,6 +126,7 @@ class Planner:
         cache_experts: bool = True,
         stored: UnitTensors | None = None,
     ) -> None:
+        config = config.routed_to(settings.experts)
         self.sizes = sizes = Sizes(config, spine, stored)
         self.budget_bytes = budget_bytes
         self._config = config

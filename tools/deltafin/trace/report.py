@@ -34,14 +34,15 @@ def summarize(path: Path, run: str | None = None) -> Summary:
         warn(f"skipped {reader.damaged_lines} cut or damaged line(s) of {path}.")
     usage = max(models.values(), key=lambda model: model.choices)
     if others := sum(len(model.runs) for model in models.values() if model is not usage):
-        warn(f"left out {others} run(s) of a model that does not choose {usage.k} experts; --run selects one.")
+        warn(f"left out {others} run(s) that do not choose {usage.k} experts a token; --run selects one.")
     return usage.summary()
 
 
 def expert_bytes(summary: Summary) -> int | None:
     """The size of an expert if the trace has K3's shape. The trace itself does not record it."""
     k3 = ModelConfig.parse(k3_config())
-    return layout.expert_bytes(k3) if summary.k == k3.experts_per_token else None
+    is_k3 = summary.k == k3.experts_per_token or summary.layers == list(k3.moe_layers)  # K3_EXPERTS lowers k
+    return layout.expert_bytes(k3) if is_k3 else None
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
