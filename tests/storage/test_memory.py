@@ -15,6 +15,7 @@ from deltafin.checkpoint.synthetic import k3_config, write_checkpoint
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError, InputError
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 from deltafin.storage import budget
 from deltafin.storage.plan import Demand, Planner, Sizes
 from engines import assert_equals_cold_run, generate, open_engine, prompt
@@ -36,7 +37,7 @@ def test_sizes_are_those_of_the_released_model():
     assert sizes.latent_row * len(K3.mla_layers) == 55_296
 
 
-@pytest.mark.parametrize("spine", ["bf16", "int8"])
+@pytest.mark.parametrize("spine", list(SpineKind))
 def test_k3_runs_in_8_gb_with_passes_of_2000_tokens_or_8_sequences(spine):
     eight = planner(8, spine)
     eight.check()
@@ -44,7 +45,7 @@ def test_k3_runs_in_8_gb_with_passes_of_2000_tokens_or_8_sequences(spine):
     assert eight.most_sequences(8) == 8 > planner(5, spine).most_sequences(8) > 1
 
 
-@given(st.floats(4, 400), st.sampled_from(["bf16", "int8"]), st.floats(0, 1), st.floats(0, 1))
+@given(st.floats(4, 400), st.sampled_from(SpineKind), st.floats(0, 1), st.floats(0, 1))
 def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
     plans = planner(gib, spine)
     start = int(context_share * (plans.max_context - 1))
@@ -65,6 +66,13 @@ def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
     assert np.diff(sorted(half.pinned_units)).max() <= 3
     assert half.cache_bytes < max(Sizes(K3, "int8").units)
     assert large.streamed_bytes == 0 and large.cache_bytes > 55 * GIB
+
+
+@pytest.mark.parametrize(("spine", "mac_gib"), [("int6", 64), ("int4", 48)])
+def test_the_lower_rungs_fit_whole_in_a_macs_default_budget(spine, mac_gib):
+    plan = planner(host.MAC_BUDGET_SHARE * mac_gib, spine).plan()
+    assert plan.streamed_bytes == 0 and plan.loading_slots >= K3.experts_per_token
+    assert plan.total_bytes <= plan.budget_bytes
 
 
 def test_a_long_context_takes_from_the_expert_cache_before_the_pinned_layers():

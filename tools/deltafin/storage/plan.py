@@ -6,6 +6,7 @@ plans again before each pass, so a long prefill, a growing context or another se
 
 import bisect
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -139,13 +140,7 @@ class Planner:
         self.ring_slots = self.loading_slots = LEAST_SLOTS
         self.saved_bytes = LEAST_SAVED_STATES * sizes.recurrent_state
         self.least_bytes = self._host_bytes() + (0 if device_bytes else self.demand_bytes(Demand()))
-        spare = max(0, budget_bytes - self.least_bytes)
-        self.ring_slots += min(sizes.layer_blocks, spare // 10 // sizes.ring_slot)
-        self.loading_slots += min(2 * config.experts_per_token, spare // 10 // sizes.expert_slot)
-        conversations = 16 * (sizes.recurrent_state + self._latent_bytes((4096,)))
-        self.saved_bytes = max(
-            self.saved_bytes, min(conversations, (device_bytes or min(budget_bytes, 5 * spare)) // 10)
-        )
+        self._widen(max(0, budget_bytes - self.least_bytes))
         self.most_snapshots = self.saved_bytes // sizes.recurrent_state - 1  # inside one pass
 
         positions = range(1, config.max_positions + 1)
@@ -242,6 +237,23 @@ class Planner:
         scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))
         in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
         return self._state_bytes(demand) + drafted * sizes.draft_token + activations + scratch + in_transit
+
+    def _widen(self, spare: int) -> None:
+        """Give the read buffers and the saved states up to a tenth each of what is spare. Where the whole spine fits,
+        they take only halves of what it leaves, so that they do not push its last layers out."""
+        sizes, per_token = self.sizes, self._config.experts_per_token
+        left = spare - sum(sizes.units)
+        if self._device_bytes or self._settings.pin_layers is not None or left < per_token * sizes.expert_slot:
+            left = sys.maxsize
+        loading = min(2 * per_token, min(spare // 10, left // 2) // sizes.expert_slot)
+        left -= loading * sizes.expert_slot
+        ring = min(sizes.layer_blocks, min(spare // 10, left // 2) // sizes.ring_slot)
+        left -= ring * sizes.ring_slot
+        conversations = 16 * (sizes.recurrent_state + self._latent_bytes((4096,)))
+        tenth = (self._device_bytes or min(self.budget_bytes, 5 * spare)) // 10
+        self.loading_slots += loading
+        self.ring_slots += ring
+        self.saved_bytes = max(self.saved_bytes, min(conversations, tenth, self.saved_bytes + left // 2))
 
     def _host_bytes(self) -> int:
         sizes = self.sizes
