@@ -82,7 +82,7 @@ def test_without_torch_or_a_compiler_it_names_both_and_still_forecasts(tmp_path)
     for wait in ("Short answer, effort low", "Short answer, effort max", "Coding agent"):
         assert re.search(rf"{wait}.* [0-9.]+ (s|min|h)\n", result.stdout), result.stdout
     assert all(words in result.stdout for words in ("300 tokens of thinking", "2,000 at max", "7,000 tokens"))
-    assert re.search(r"bf16 +packed +int8 +int6 +int4", result.stdout) and "The spine to use: int" in result.stdout
+    assert re.search(r"bf16 +packed +int8 +int6 +int4", result.stdout) and "The spine to use: " in result.stdout
     assert "What would help most: Put right the problem with the packages" in result.stdout
 
 

@@ -223,6 +223,16 @@ def test_a_bf16_spine_that_was_deleted_by_hand_is_not_made_again(hub, root):
     assert files(root, "k3-resident") == {} and hub.ranges() == []
 
 
+def test_a_bf16_spine_that_was_copied_back_by_hand_is_kept(root, tmp_path):
+    given_install("stream")
+    backup = shutil.copytree(root / "k3-resident", tmp_path / "k3-resident")
+    convert(settings(), PACKED)
+    remove_spine(settings(), BF16)
+    shutil.copytree(backup, root / "k3-resident", dirs_exist_ok=True)
+    install(None)
+    assert files(root, "k3-resident") == files(tmp_path, "k3-resident")
+
+
 def test_a_streaming_install_is_finished_and_matched_with_the_source_without_bf16(root):
     packed_alone("stream")
     install("full")

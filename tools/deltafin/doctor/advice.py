@@ -17,7 +17,7 @@ from deltafin.storage.plan import paging_margin_bytes
 FAST_DRIVE_BYTES_PER_S = 6e9  # a PCIe 4.0 NVMe drive
 WORTH_DOING = 1.15  # a change that costs nothing comes before any purchase, if it is at least this much faster
 NEARLY_AS_FAST = 1.15  # a spine may take this many times as long as the fastest, to be more exact
-WORTH_CONVERTING = 1.05
+WORTH_CONVERTING = 1.05  # from one lossless spine to the other
 
 Change = tuple[str, Case, Machine]
 

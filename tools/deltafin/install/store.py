@@ -149,7 +149,8 @@ class Install:
     @property
     def does_without_bf16(self) -> bool:
         """Whether the packed spine has replaced the bf16 one, which may also have been deleted by hand."""
-        return self.has_files(SpineKind.PACKED) and (self.manifest.bf16_removed or not self.has_files(SpineKind.BF16))
+        is_gone = self.manifest.bf16_removed or not self.has_files(SpineKind.BF16)
+        return is_gone and self.has_files(SpineKind.PACKED) and bool(self.missing_units(SpineKind.BF16))
 
     def read_released(self, block: Block, slot: Slot) -> memoryview:
         """A block of `exact_tensors` as the source has it, checked."""
