@@ -5,17 +5,21 @@ SET_UP = PYTHON="$(PYTHON)" sh tools/make_venv.sh
 RUN = venv/bin/python
 PYTEST = $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: help demo test test-slow lint runtime development
+.PHONY: help demo chat test test-slow lint runtime server development
 .NOTPARALLEL:
 
 help:
 	@echo "make demo       ask the toy model a question"
+	@echo "make chat       open the chat page on the toy model"
 	@echo "make test       run the tests"
 	@echo "make test-slow  run the long tests"
 	@echo "make lint       check style, types and the order of imports"
 
 demo: runtime
 	$(RUN) tools/kimi_run.py --demo --chat --prompt "What are the three largest moons of Saturn?"
+
+chat: server
+	$(RUN) tools/serve_openai.py --demo --open
 
 test: development
 	$(PYTEST)
@@ -32,6 +36,9 @@ lint: development
 
 runtime:
 	@$(SET_UP)
+
+server:
+	@$(SET_UP) server
 
 development:
 	@$(SET_UP) server chat plot dev

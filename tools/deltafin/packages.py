@@ -69,8 +69,8 @@ class Extra:
 EXTRAS = {
     "server": Extra(
         "The server",
-        ("fastapi", "uvicorn", "llguidance", "starlette"),
-        ("fastapi", "starlette", "pydantic", "anyio", "uvicorn", "llguidance"),
+        ("fastapi", "uvicorn", "llguidance", "starlette", "markdown-it-py>=3", "pygments>=2.15"),
+        ("fastapi", "starlette", "pydantic", "anyio", "uvicorn", "llguidance", "markdown_it", "pygments"),
     ),
     "chat": Extra("Interactive chat", ("prompt_toolkit",), ("prompt_toolkit",)),
     "plot": Extra("The picture", ("matplotlib",), ("matplotlib",)),

@@ -1,7 +1,7 @@
-"""Serve OpenAI's and Anthropic's APIs, at http://127.0.0.1:8000/v1.
+"""Serve a chat page at http://127.0.0.1:8000/, and OpenAI's and Anthropic's APIs under /v1.
 
 Requests share each pass over the weights, and may take hours.
-docs/server.md has the routes, the limits and settings for clients.
+docs/server.md has the routes, the limits and settings for clients; docs/chat.md describes the page.
 """
 
 import argparse
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=whole_number(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
+    parser.add_argument("--open", action="store_true", help="open the chat page in a browser")
     parser.add_argument("--api-key", type=_key, metavar="KEY", help="key that clients must send; required off loopback")
     parser.add_argument(
         "--parallel",
@@ -55,6 +56,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         greedy=arguments.greedy,
         think_tokens=arguments.think_tokens,
         trust_remote_code=arguments.trust_remote_code,
+        toy=arguments.demo,
+        open_browser=arguments.open,
     )
     serve(options, settings, lambda: open_weights(settings, arguments.model, arguments.demo))
     return 0

@@ -3,11 +3,18 @@
 import heapq
 import time
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from deltafin.engine.request import Request
 from deltafin.engine.sequence import Segment, Sequence
 
 MEMORY = 0.8  # the weight left to the past with each new pass or reply
 USUAL_REPLY_TOKENS = 256  # until replies have been seen
+
+
+class Speeds(NamedTuple):
+    prompt_token_s: float
+    token_s: float  # one decode pass
 
 
 class _Rate:
@@ -32,6 +39,12 @@ class Pace:
         self._reply_tokens = _Rate(USUAL_REPLY_TOKENS / 4, 1 / 4)
         self._measuring = (self._decode_pass_s, 0.0)  # the running pass's rate, and what one layer adds to its count
         self._since = 0.0
+
+    @property
+    def speeds(self) -> Speeds | None:
+        """None until a layer has been timed. While only one of the two rates is known, it stands in for the other."""
+        token_s, pass_s = self._prompt_token_s.each, self._decode_pass_s.each
+        return Speeds(token_s or either, pass_s or either) if (either := token_s or pass_s) else None
 
     def begin_pass(self, segments: Iterable[Segment], layers: int) -> None:
         rows = sum(segment.width for segment in segments if not segment.sequence.decoding)
@@ -58,6 +71,11 @@ class Pace:
             prompt_tokens += _prompt_left(sequence)
             yield 0.0 if sequence.decoding else self._seconds(prompt_tokens, passes)
 
+    def wait_of_next(self, line: list[Sequence], parallel: int, prompt_tokens: int) -> float | None:
+        """The same for a prompt that would join the line now, with so many tokens to compute."""
+        *_, wait_s = self.waits([*line, Sequence(Request((0,) * prompt_tokens))], parallel)
+        return wait_s
+
     def next_place_s(self, line: list[Sequence], parallel: int) -> float | None:
         """The seconds until the first of those that are running ends."""
         running = line[:parallel]
@@ -76,11 +94,8 @@ class Pace:
         return (expected if limit is None else min(expected, limit)) - so_far
 
     def _seconds(self, prompt_tokens: float, decode_passes: float) -> float | None:
-        """While only one of the two rates is known, it stands in for the other."""
-        token_s, pass_s = self._prompt_token_s.each, self._decode_pass_s.each
-        if (either := token_s or pass_s) is None:
-            return None
-        return prompt_tokens * (token_s or either) + decode_passes * (pass_s or either)
+        speeds = self.speeds
+        return speeds and prompt_tokens * speeds.prompt_token_s + decode_passes * speeds.token_s
 
 
 def _prompt_left(sequence: Sequence) -> float:

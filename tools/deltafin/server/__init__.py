@@ -1,4 +1,4 @@
-"""OpenAI's and Anthropic's APIs over the engine.
+"""OpenAI's and Anthropic's APIs over the engine, and the chat `page`.
 
 A request passes `guards`, and one of the `dialects` reads it, all before it costs any work. `worker` then steps the
 engine on the model's thread, where `answers` turns tokens into `events`. On the HTTP thread the dialect encodes those,

@@ -27,6 +27,8 @@ from deltafin.server.guards import Access, RequestGuard, SiteGuard
 from deltafin.server.keep_alive import KeepAliveResponse
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.routes import ResponseRoutes
+from deltafin.server.page.chat import Chat
+from deltafin.server.page.routes import add_page_routes
 from deltafin.server.parsing import RequestParser
 from deltafin.server.refusals import error_response
 from deltafin.server.worker import Worker
@@ -51,6 +53,7 @@ class Service:
     """Written by the model's thread, read by the routes."""
 
     kept: Keeper
+    chat: Chat
     stage: str = "starting"
     model: str = model_id()
     stopping: threading.Event = field(default_factory=threading.Event)
@@ -130,6 +133,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
+    add_page_routes(app, service)
     for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _report)
     return app

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deltafin.server import page
 from deltafin.server.errors import ApiError
 from deltafin.server.refusals import refuse
 
@@ -37,7 +38,7 @@ def is_loopback(name: str | None) -> bool:
 class Access:
     api_key: str | None = field(default=None, repr=False)
     hosts: frozenset[str] = frozenset()  # beyond loopback, Docker's name for it and the address that was dialled
-    origins: frozenset[str] = frozenset()  # beyond pages served from loopback
+    origins: frozenset[str] = frozenset()  # beyond the server's own, and pages served from loopback
 
     def check_host(self, authority: str, dialled: str) -> None:
         name = host_name(authority)
@@ -45,10 +46,13 @@ class Access:
             fix = f"start the server with --allow-host {name or 'NAME'}"
             raise ApiError(403, f"The Host {authority!r:.200} is not allowed; {fix}.", "host_not_allowed")
 
-    def check_origin(self, origin: str) -> None:
+    def check_origin(self, origin: str, host: str, path: str) -> None:
+        """`host` has passed `check_host`. Other pages on this machine may call the API, but not the page's routes."""
         scheme, _, authority = origin.partition("://")
         name = host_name(authority) if scheme in ("http", "https") else None
-        if not (is_loopback(name) or name == _DOCKER_HOST or origin.lower() in self.origins):
+        is_own = name is not None and authority.lower() == host.lower()
+        is_local = (is_loopback(name) or name == _DOCKER_HOST) and not path.startswith(page.PREFIX)
+        if not (is_own or is_local or origin.lower() in self.origins):
             fix = f"start the server with --allow-origin {origin:.200}"
             raise ApiError(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
 
@@ -76,7 +80,7 @@ class SiteGuard:
         try:
             self._access.check_host(headers.get("host", ""), scope["server"][0])
             for origin in headers.getlist("origin"):
-                self._access.check_origin(origin)
+                self._access.check_origin(origin, headers["host"], scope["path"])
         except ApiError as error:
             await refuse(error, scope, receive, send)
         else:
@@ -102,7 +106,7 @@ class RequestGuard:
             return message
 
         try:
-            if scope["path"] != "/health":  # probes have no key
+            if not _is_public(scope["path"]):
                 self._access.check_key(headers)
             if scope["method"] == "POST" and _is_routed(scope):  # a path that we lack gets its 404
                 if _has_body(headers):  # a cancellation has none
@@ -112,6 +116,11 @@ class RequestGuard:
             await refuse(error, scope, receive, send)
         else:
             await self._app(scope, receive_within_limit, send)
+
+
+def _is_public(path: str) -> bool:
+    """Probes have no key, and the chat page must load before it can ask for one."""
+    return path in ("/health", "/") or path.startswith(page.STATIC_PREFIX)
 
 
 def _is_routed(scope: Scope) -> bool:

@@ -25,6 +25,9 @@ from deltafin.server.app import Loaded, Service, build_app
 from deltafin.server.guards import Access, is_loopback
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.store import Store
+from deltafin.server.page.about import About
+from deltafin.server.page.address import announce_page
+from deltafin.server.page.chat import Chat
 from deltafin.server.parsing import RequestParser
 from deltafin.server.worker import Worker
 from deltafin.settings import Settings
@@ -44,19 +47,24 @@ class Options:
     greedy: bool
     think_tokens: int | None
     trust_remote_code: bool
+    toy: bool
+    open_browser: bool
 
 
 def serve(options: Options, settings: Settings, open_weights: Callable[[], Weights]) -> None:
     """Returns after SIGINT or SIGTERM."""
-    service = Service(Keeper(Store.of(settings)))
+    keeper, about = Keeper(Store.of(settings)), About(options.toy, options.greedy)
+    service = Service(keeper, Chat(keeper, about))
     with (
         contextlib.closing(service.kept.store.database),
+        contextlib.closing(service.chat.conversations.database),
         _listen(options) as listener,
         _stop_on_signals(service),
         _http_thread(build_app(service, options.access), listener),
     ):
         url = _url(listener)
         console.say(f"Listening on {url}; loading the model.")
+        announce_page(listener, options.open_browser)
         service.stage = "opening the weights"
         weights = open_weights()
         service.model = model_id(weights.config.release)
@@ -70,6 +78,7 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
             fitting = engine.budget.planner.most_sequences(options.parallel or DEFAULT_PARALLEL)
             engine.scheduler.parallel, engine.scheduler.interactive = options.parallel or fitting, True
             _announce(options, settings, weights, fitting)
+            about.describe(weights, engine.setup, engine.max_context)
             worker = Worker(engine, options.queue_length, service.stopping)
             ceilings = (settings.server_max_tokens, options.think_tokens)
             parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings)

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from deltafin import console
+from deltafin.engine.pace import Speeds
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.server.answers import Answer
@@ -63,6 +64,15 @@ class Worker:
             "parallel": self._engine.scheduler.parallel,
             "requests": requests,
         }
+
+    def speeds(self) -> Speeds | None:
+        return self._engine.pace.speeds
+
+    def expected_wait_s(self, prompt_tokens: int) -> float | None:
+        """Until the first token of a request that came now, with so many tokens to compute."""
+        scheduler = self._engine.scheduler
+        line = [sequence for sequence in scheduler.line() if not sequence.cancelled]
+        return self._engine.pace.wait_of_next(line, scheduler.parallel, prompt_tokens)
 
     def run(self) -> None:
         """Until `stopping` is set. Whatever goes wrong in a pass, its requests hear of it and the server lives on."""

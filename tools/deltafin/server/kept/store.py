@@ -78,6 +78,10 @@ class Store:
         with self.database.read() as db:
             return _row(db, answer_id)["status"]
 
+    def tokens(self, answer_id: str) -> int:
+        with self.database.read() as db:
+            return _row(db, answer_id)["tokens"]
+
     def statuses(self, answer_ids: Iterable[str]) -> dict[str, str]:
         """Of those that exist."""
         with self.database.read() as db:

@@ -1,0 +1,87 @@
+"""A real server for the chat page, whose engine a test can hold still, and conversations that were there before it."""
+
+import secrets
+import sys
+import time
+
+import requests
+
+import brakes
+import support
+from deltafin.server.kept.answer import KeptAnswer, Piece
+from deltafin.server.kept.database import Database
+from deltafin.server.kept.schema import MIGRATIONS
+from deltafin.server.kept.store import Store
+from deltafin.server.page.conversations import Conversations, Question, TurnSettings
+from serving import Server, wait_for
+
+SATURN = "What are the three largest moons of Saturn?"
+MOONS = "The three largest moons of Saturn are Titan, Rhea and Iapetus."
+FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
+
+
+def new_id():
+    return secrets.token_hex(8)
+
+
+class PageServer(Server):
+    def __init__(self, folder, *arguments, key=None, loading=False, env=None):
+        self.folder, self.key, self._brakes = folder, key, folder / "brakes"
+        self._brakes.mkdir(exist_ok=True)
+        if loading:
+            (self._brakes / "loading").touch()
+        program = [sys.executable, brakes.__file__, str(self._brakes)]
+        env = {"PYTHONPATH": str(support.TOOLS)} | (env or {})
+        super().__init__(folder, *arguments, *(["--api-key", key] if key else []), env=env, program=program)
+
+    def hold_after(self, layers):
+        """The engine runs so many more layers, of which the toy has four in a pass, and then stands still."""
+        (self._brakes / "next").write_text(f"{layers} {new_id()}")
+        (self._brakes / "next").replace(self._brakes / "layers")
+
+    def release(self):
+        for name in ("layers", "loading"):
+            (self._brakes / name).unlink(missing_ok=True)
+
+    def fail_next_layer(self):
+        (self._brakes / "fail").touch()
+        self.release()
+
+    def call(self, method, path, body=None, **headers):
+        headers = ({"authorization": f"Bearer {self.key}"} if self.key else {}) | headers
+        return requests.request(method, f"{self.url}/page/{path}", json=body, headers=headers)
+
+    def do(self, path, **body):
+        response = self.call("POST", path, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def send(self, text, conversation=None, parent=None, **settings):
+        """Returns the turn's id, which is also that of a new conversation."""
+        turn = new_id()
+        self.do("turns", id=turn, conversation=conversation, parent=parent, text=text, settings=settings)
+        return turn
+
+    def thread(self, conversation, **body):
+        return self.do("sync", open=conversation, **body)["thread"]
+
+    def last_turn(self, conversation, condition=lambda turn: turn["status"] not in ("waiting", "working")):
+        return wait_for(lambda: condition(turn := self.thread(conversation)["turns"][-1]) and turn)
+
+    def plant(self, exchanges):
+        """Store a conversation of (message, reasoning, answer), which the toy could never have. Returns its id."""
+        folder = self.folder / "root" / "k3-answers"
+        store, conversations = Store(Database(folder / "answers.sqlite", MIGRATIONS), 10**9), Conversations.at(folder)
+        first = parent = None
+        with conversations.database.write(), store.database.write():
+            for text, reasoning, content in exchanges:
+                answer = KeptAnswer(f"resp_{new_id()}", "planted", "planted", 0, int(time.time()), 1)
+                store.add(answer, {"input": [{"role": "user", "content": text}]})
+                store.append(answer.id, 0, [Piece(1, reasoning, content)])
+                store.end(answer.id, "completed")
+                question = Question(first, parent, text, TurnSettings("", "low", None))
+                parent = conversations.add(new_id(), question, answer.id).id
+                first = first or parent
+        store.database.close()
+        conversations.database.close()
+        return first

@@ -1,0 +1,50 @@
+"""The stored conversations, and the requests that they become, with no server."""
+
+import contextlib
+import sqlite3
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import support
+from deltafin.server.kept.database import Database
+from deltafin.server.kept.keeper import Keeper
+from deltafin.server.kept.schema import MIGRATIONS
+from deltafin.server.kept.store import Store
+from deltafin.server.page.about import About
+from deltafin.server.page.chat import Chat
+from deltafin.server.page.conversations import TITLE_CHARACTERS, Conversations, Question, TurnSettings
+
+USUAL = TurnSettings("", "low", None)
+
+
+def test_version_1_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as db:
+        db.executescript((support.REPO / "tests" / "data" / "conversations-v1.sql").read_text())
+    conversations = Conversations.at(tmp_path)
+    (summary,) = conversations.listing()
+    assert (summary.title, summary.answer, summary.unread) == ("土星", "resp_3", True)
+    tree = conversations.tree(summary.id)
+    assert [turn.answer for turn in tree.branch(summary.last)] == ["resp_1", "resp_3"]
+    assert [conversations.question(tree.turns[each]).text for each in tree.children[summary.id]] == ["Why?", "Why not?"]
+    assert conversations.question(tree.turns[summary.last]).settings == TurnSettings("Be brief.", "max", 0.5)
+    conversations.database.close()
+
+
+@given(st.text(st.characters(exclude_categories=())).filter(str.strip), st.integers(1, 30))
+def test_any_text_is_stored_exactly_and_gives_a_short_title(piece, times):
+    conversations, text = Conversations.at(None), "|".join([piece] * times)
+    turn = conversations.add("a", Question(None, None, text, USUAL), "resp_1")
+    title = conversations.get("a").title
+    assert conversations.question(turn).text == text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    assert 0 < len(title) <= TITLE_CHARACTERS and "\n" not in title
+    conversations.database.close()
+
+
+@pytest.mark.parametrize(("toy", "chosen", "temperature"), [(False, None, 1), (True, None, 0), (False, 0.0, 0)])
+def test_the_page_samples_as_moonshot_recommends_except_on_the_toy(toy, chosen, temperature):
+    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(toy))
+    request = chat.request(Question(None, None, "Hi", TurnSettings("", "low", chosen)))
+    assert (request["temperature"], request["top_p"]) == (temperature, 0.95)
+    chat.conversations.database.close()

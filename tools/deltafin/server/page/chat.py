@@ -1,0 +1,120 @@
+"""What the page can do to a conversation. Each turn's answer is a kept one, so it goes on without the page.
+
+Only the last turn of the shown branch is ever being answered: until that ends or is stopped, nothing else changes.
+"""
+
+import contextlib
+from typing import Any
+
+from deltafin.errors import InputError
+from deltafin.server.errors import ApiError
+from deltafin.server.kept.answer import OPEN, KeptAnswer
+from deltafin.server.kept.keeper import Keeper
+from deltafin.server.page.about import TOP_P, About
+from deltafin.server.page.conversations import Conversations, Question, Turn
+
+
+class Chat:
+    """For any thread. Each change is one transaction of the conversations, so two tabs cannot interleave theirs."""
+
+    def __init__(self, keeper: Keeper, about: About) -> None:
+        self.keeper, self.about = keeper, about
+        answers = keeper.store.database.path
+        self.conversations = Conversations.at(answers and answers.parent)
+
+    def ask(self, turn_id: str, question: Question) -> Turn:
+        """A turn that exists is not asked again: the browser repeats a request whose reply was lost."""
+        with contextlib.ExitStack() as on_failure:
+            with self.conversations.database.write():
+                if known := self.conversations.find_turn(turn_id):
+                    return known
+                if question.conversation is not None:
+                    self._require_idle(question.conversation)
+                answer = self.keeper.start(self.request(question))
+                on_failure.callback(self._delete_answer, answer.id)
+                turn = self.conversations.add(turn_id, question, answer.id)
+            on_failure.pop_all()
+        return turn
+
+    def stop(self, turn_id: str) -> None:
+        self.keeper.stop(self._turn(turn_id).answer)
+
+    def resume(self, turn_id: str) -> None:
+        with self.conversations.database.write():
+            turn = self._turn(turn_id)
+            self._require_idle(turn.conversation)
+            if self.conversations.tree(turn.conversation).children[turn.id]:
+                raise ApiError(409, "Later messages rest on this answer as it is; regenerate it instead.", "conflict")
+            self.keeper.resume(turn.answer)
+            self.conversations.mark_asked(turn)
+
+    def show(self, turn_id: str) -> None:
+        """Turn to this version, and to what was last asked after it."""
+        with self.conversations.database.write():
+            turn = self._turn(turn_id)
+            self._require_idle(turn.conversation)
+            self.conversations.show(turn.conversation, self.conversations.tree(turn.conversation).newest_end(turn.id))
+
+    def delete(self, conversation: str) -> None:
+        """The answers go first, so that a kill in between leaves none that the page does not list."""
+        with self.conversations.database.write():
+            with self.keeper.store.database.write():
+                for turn in self.conversations.tree(conversation).turns.values():
+                    self._delete_answer(turn.answer)
+            self.conversations.delete(conversation)
+
+    def answer(self, turn: Turn) -> KeptAnswer | None:
+        """None if it was deleted through the API."""
+        with self.keeper.store.database.read():
+            return self.keeper.store.get(turn.answer) if self.keeper.store.statuses([turn.answer]) else None
+
+    def request(self, question: Question) -> dict[str, Any]:
+        """The body for the Responses API. The store keeps the history that it shares with earlier ones only once."""
+        items: list[dict[str, Any]] = []
+        for message in self._history(question.conversation, question.parent):
+            if reasoning := message.get("reasoning_content"):
+                items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
+            items.append({"role": message["role"], "content": message["content"]})
+        settings = question.settings
+        return {
+            "background": True,
+            "instructions": settings.system or None,
+            "input": [*items, {"role": "user", "content": question.text}],
+            "reasoning": {"effort": settings.effort},
+            "temperature": self.about.temperature if settings.temperature is None else settings.temperature,
+            "top_p": TOP_P,
+        }
+
+    def messages(self, conversation: str) -> list[dict[str, Any]]:
+        """The shown branch as OpenAI's messages, with the system prompt of its last turn."""
+        with self.conversations.database.read():
+            last = self._turn(self.conversations.get(conversation).last)
+            system = self.conversations.question(last).settings.system
+            return [*([{"role": "system", "content": system}] if system else []), *self._history(conversation, last.id)]
+
+    def _history(self, conversation: str | None, last: str | None) -> list[dict[str, Any]]:
+        """An answer that was stopped counts as far as it got, and one with no text not at all."""
+        messages = []
+        with self.conversations.database.read():
+            tree = self.conversations.tree(conversation)
+            if last is not None and last not in tree.turns:
+                raise InputError("`parent` is not a turn of this conversation; reload the page.", "parent")
+            for turn in tree.branch(last):
+                messages.append({"role": "user", "content": self.conversations.question(turn).text})
+                if (kept := self.answer(turn)) and (kept.reasoning or kept.content):
+                    messages.append({"role": "assistant", "content": kept.content, "reasoning_content": kept.reasoning})
+        return messages
+
+    def _turn(self, turn_id: str) -> Turn:
+        if turn := self.conversations.find_turn(turn_id):
+            return turn
+        raise ApiError(404, "That message's conversation has been deleted; start a new one.", "conversation_not_found")
+
+    def _require_idle(self, conversation: str) -> None:
+        answer = self.conversations.get(conversation).answer
+        if self.keeper.store.statuses([answer]).get(answer) in OPEN:
+            raise ApiError(409, "An answer is still being written here; wait for it, or stop it first.", "conflict")
+
+    def _delete_answer(self, answer_id: str) -> None:
+        if self.keeper.store.statuses([answer_id]):
+            self.keeper.delete(answer_id)

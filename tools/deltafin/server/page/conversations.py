@@ -1,0 +1,181 @@
+"""Conversations in their database. Users' text is stored as JSON, which can hold a lone surrogate.
+
+A conversation is a tree of turns: editing or regenerating adds a version beside a turn and replaces nothing, since an
+answer may have taken hours. The branch that every device shows is the one that ends at the conversation's `last` turn.
+"""
+
+import json
+import sqlite3
+import time
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from deltafin.server.errors import ApiError
+from deltafin.server.kept.database import Database
+
+# Entry n takes a database from version n to n + 1, and a released one never changes. docs/formats.md describes them.
+MIGRATIONS = [
+    [
+        """CREATE TABLE conversations (
+            id TEXT PRIMARY KEY,
+            title TEXT NOT NULL,
+            last TEXT NOT NULL,
+            unread INTEGER NOT NULL,
+            updated_at REAL NOT NULL
+        )""",
+        """CREATE TABLE turns (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+            parent TEXT,
+            answer TEXT NOT NULL,
+            settings TEXT NOT NULL,
+            text TEXT NOT NULL
+        )""",
+        "CREATE INDEX turns_by_conversation ON turns (conversation, number, id, parent, answer)",
+        "CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL NOT NULL, token_s REAL NOT NULL)",
+    ],
+]
+TITLE_CHARACTERS = 60
+_LISTING = "SELECT conversations.*, answer FROM conversations JOIN turns ON turns.id = last"
+
+
+@dataclass(frozen=True)
+class TurnSettings:
+    system: str
+    effort: str
+    temperature: float | None  # None: the usual one for the model
+
+
+@dataclass(frozen=True)
+class Question:
+    conversation: str | None  # None: the first of a new one
+    parent: str | None
+    text: str
+    settings: TurnSettings
+
+
+class Turn(NamedTuple):
+    """A question's place in its tree, and the id of the kept answer to it."""
+
+    id: str
+    conversation: str
+    parent: str | None
+    answer: str
+
+
+class Summary(NamedTuple):
+    id: str
+    title: str
+    last: str
+    answer: str  # to the last turn
+    unread: bool  # nobody has looked at that answer since it ended
+    updated_at: float
+
+
+class Tree:
+    def __init__(self, turns: list[Turn]) -> None:
+        self.turns = {turn.id: turn for turn in turns}
+        self.children: defaultdict[str | None, list[str]] = defaultdict(list)  # the oldest first
+        for turn in turns:
+            self.children[turn.parent].append(turn.id)
+
+    def branch(self, last: str | None) -> list[Turn]:
+        """From the first turn to `last`."""
+        turns = []
+        while last is not None:
+            turns.append(self.turns[last])
+            last = turns[-1].parent
+        return turns[::-1]
+
+    def newest_end(self, turn_id: str) -> str:
+        while self.children[turn_id]:
+            turn_id = self.children[turn_id][-1]
+        return turn_id
+
+
+class Conversations:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    @classmethod
+    def at(cls, folder: Path | None) -> "Conversations":
+        """With no folder they live in memory."""
+        return cls(Database(folder and folder / "conversations.sqlite", MIGRATIONS))
+
+    def listing(self) -> list[Summary]:
+        """The most recently asked first."""
+        with self.database.read() as db:
+            return list(map(_summary, db.execute(f"{_LISTING} ORDER BY updated_at DESC")))
+
+    def get(self, conversation: str) -> Summary:
+        with self.database.read() as db:
+            if row := db.execute(f"{_LISTING} WHERE conversations.id = ?", (conversation,)).fetchone():
+                return _summary(row)
+        raise ApiError(404, "That conversation has been deleted; start a new one.", "conversation_not_found")
+
+    def tree(self, conversation: str | None) -> Tree:
+        with self.database.read() as db:
+            query = "SELECT id, conversation, parent, answer FROM turns WHERE conversation = ? ORDER BY number"
+            return Tree([Turn(*row) for row in db.execute(query, (conversation,))])
+
+    def find_turn(self, turn_id: str) -> Turn | None:
+        with self.database.read() as db:
+            row = db.execute("SELECT id, conversation, parent, answer FROM turns WHERE id = ?", (turn_id,)).fetchone()
+        return row and Turn(*row)
+
+    def question(self, turn: Turn) -> Question:
+        with self.database.read() as db:
+            text, settings = db.execute("SELECT text, settings FROM turns WHERE id = ?", (turn.id,)).fetchone()
+        return Question(turn.conversation, turn.parent, json.loads(text), TurnSettings(**json.loads(settings)))
+
+    def add(self, turn_id: str, question: Question, answer: str) -> Turn:
+        """A new conversation takes the id of its first turn."""
+        turn = Turn(turn_id, question.conversation or turn_id, question.parent, answer)
+        with self.database.write() as db:
+            if question.conversation is None:
+                title = json.dumps(_first_words(question.text))
+                db.execute("INSERT INTO conversations VALUES (?, ?, ?, 0, 0)", (turn_id, title, turn_id))
+            row = (*turn, json.dumps(asdict(question.settings)), json.dumps(question.text))
+            db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+            self.mark_asked(turn)
+        return turn
+
+    def mark_asked(self, turn: Turn) -> None:
+        self._update(turn.conversation, last=turn.id, unread=True, updated_at=time.time())
+
+    def mark_read(self, conversation: str) -> None:
+        self._update(conversation, unread=False)
+
+    def show(self, conversation: str, last: str) -> None:
+        self._update(conversation, last=last, unread=False)
+
+    def rename(self, conversation: str, title: str) -> None:
+        with self.database.write():
+            self._update(self.get(conversation).id, title=json.dumps(" ".join(title.split())))
+
+    def delete(self, conversation: str) -> None:
+        with self.database.write() as db:
+            db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
+            self.database.scrub()
+
+    def _update(self, conversation: str, **values: object) -> None:
+        with self.database.write() as db:
+            changes = ", ".join(f"{name} = ?" for name in values)
+            db.execute(f"UPDATE conversations SET {changes} WHERE id = ?", [*values.values(), conversation])
+
+
+def _summary(row: sqlite3.Row) -> Summary:
+    title = json.loads(row["title"])
+    return Summary(row["id"], title, row["last"], row["answer"], bool(row["unread"]), row["updated_at"])
+
+
+def _first_words(text: str) -> str:
+    """A title costs no turn of the model."""
+    words = " ".join(text.split(maxsplit=TITLE_CHARACTERS))
+    if len(words) <= TITLE_CHARACTERS:
+        return words
+    cut = words.rfind(" ", TITLE_CHARACTERS // 2, TITLE_CHARACTERS)
+    return f"{words[: cut if cut > 0 else TITLE_CHARACTERS - 1]}…"

@@ -1,0 +1,76 @@
+// The open conversation's title, and its menu: rename, export and delete.
+
+import { call, request } from "./api.js";
+import { ask } from "./dialogs.js";
+import { byId, setText, show } from "./dom.js";
+
+export class Menu {
+  #thread = null;
+
+  // `attempt` runs a change and reports its failure. `onDeleted` takes the conversation's id.
+  constructor(attempt, onDeleted) {
+    const actions = {
+      rename,
+      "export-md": (thread) => download(thread, "md"),
+      "export-json": (thread) => download(thread, "json"),
+      delete: (thread) => remove(thread, onDeleted),
+    };
+    for (const [id, action] of Object.entries(actions)) {
+      byId(id).addEventListener("click", () => {
+        close();
+        attempt(() => action(this.#thread));
+      });
+    }
+    const holder = byId("menu-holder");
+    byId("open-menu").addEventListener("click", () => setOpen(byId("menu").hidden));
+    holder.addEventListener("keydown", ({ key }) => key === "Escape" && close());
+    for (const name of ["pointerdown", "focusin"]) {
+      addEventListener(name, ({ target }) => holder.contains(target) || setOpen(false));
+    }
+  }
+
+  update({ thread, openId, conversations }) {
+    this.#thread = thread;
+    const listed = conversations.find(({ id }) => id === openId);
+    setText(byId("title"), openId === null ? "New conversation" : (listed?.title ?? "Opening…"));
+    show(byId("menu-holder"), thread);
+  }
+}
+
+function setOpen(open) {
+  show(byId("menu"), open);
+  byId("open-menu").setAttribute("aria-expanded", String(open));
+}
+
+function close() {
+  setOpen(false);
+  byId("open-menu").focus();
+}
+
+async function rename({ id, title }) {
+  const field = byId("new-title");
+  field.value = title;
+  const confirmed = ask("rename-dialog");
+  field.select();
+  if (await confirmed) await call("POST", `conversations/${id}/title`, { title: field.value });
+}
+
+async function remove({ id, title }, onDeleted) {
+  setText(byId("delete-text"), `“${title}” and all its answers will be deleted from the server, for every device.`);
+  if (!(await ask("delete-dialog"))) return;
+  await call("DELETE", `conversations/${id}`);
+  onDeleted(id);
+}
+
+// A plain link could not carry the key.
+async function download({ id, title }, suffix) {
+  const text = await request("GET", `conversations/${id}/export.${suffix}`);
+  const name =
+    title
+      .replace(/[^\p{L}\p{N}]+/gu, " ")
+      .trim()
+      .slice(0, 60) || "conversation";
+  const href = URL.createObjectURL(new Blob([text], { type: suffix === "md" ? "text/markdown" : "application/json" }));
+  Object.assign(document.createElement("a"), { href, download: `${name}.${suffix}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

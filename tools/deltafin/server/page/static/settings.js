@@ -1,0 +1,43 @@
+// The effort beside the message box, and the dialog with the system prompt and the temperature.
+
+import { ask } from "./dialogs.js";
+import { byId, setText, show } from "./dom.js";
+import { recall, remember } from "./storage.js";
+import { effortCost } from "./words.js";
+
+// A null temperature is the server's usual one for the model that it has loaded.
+export const usualSettings = () => ({ system: "", effort: recall("effort") ?? "low", temperature: null });
+
+// `onChoice` takes the settings that changed, as they are typed, so closing the dialog in any way loses nothing.
+export function setUpSettings(onChoice) {
+  const [effort, system, temperature] = ["effort", "system", "temperature"].map(byId);
+  effort.addEventListener("change", () => {
+    remember("effort", effort.value);
+    onChoice({ effort: effort.value });
+  });
+  system.addEventListener("input", () => onChoice({ system: system.value }));
+  temperature.addEventListener("input", () => {
+    if (temperature.validity.valid) onChoice({ temperature: temperature.value ? temperature.valueAsNumber : null });
+  });
+  byId("open-settings").addEventListener("click", () => ask("settings-dialog"));
+}
+
+export function showSettings({ system, effort, temperature }, model) {
+  if (byId("effort").value !== effort) byId("effort").value = effort;
+  setText(byId("effort-cost"), effortCost(effort, model));
+  show(byId("settings-changed"), system || temperature !== null);
+  if (byId("settings-dialog").open || !model) return;
+  byId("system").value = system;
+  Object.assign(byId("temperature"), {
+    value: temperature ?? "",
+    placeholder: model.temperature,
+    disabled: model.greedy,
+  });
+  setText(byId("temperature-help"), temperatureHelp(model));
+}
+
+function temperatureHelp({ greedy, toy }) {
+  if (greedy) return "The server was started with --greedy, so it always takes the likeliest token.";
+  const usual = toy ? "0 for the toy" : "1, which Moonshot recommends, with a top-p of 0.95";
+  return `From 0, the same answer every time, to 2. Left empty it is ${usual}.`;
+}

@@ -1,0 +1,60 @@
+"""How long a message would wait for its answer to start.
+
+The engine knows its speed only once it has worked, and the first message after a start is often the longest. So the
+last speeds that were measured with each set-up are stored.
+"""
+
+import contextlib
+import json
+import math
+from typing import Any
+
+from deltafin.engine.pace import Speeds
+from deltafin.server.errors import ApiError
+from deltafin.server.page.chat import Chat
+from deltafin.server.page.conversations import Question
+from deltafin.server.worker import Worker
+
+LONG_TOKENS = 500  # from here on the wait is shown even if it is short or unknown
+_WORTH_STORING = 0.2  # a relative change of speed
+
+
+def speeds(chat: Chat, worker: Worker) -> Speeds | None:
+    """The measured ones, which this also stores, or else the stored ones."""
+    database, key, measured = chat.conversations.database, json.dumps(chat.about.key), worker.speeds()
+    with database.read() as db:
+        row = db.execute("SELECT prompt_token_s, token_s FROM speeds WHERE model = ?", (key,)).fetchone()
+    stored = row and Speeds(*row)
+    if measured and not (stored and all(map(_is_near, measured, stored))):
+        with contextlib.suppress(ApiError), database.write(durable=False) as db:  # a full disk must not hide answers
+            db.execute("INSERT OR REPLACE INTO speeds VALUES (?, ?, ?)", (key, *measured))
+    return measured or stored
+
+
+def estimate(chat: Chat, worker: Worker, question: Question) -> dict[str, Any]:
+    """Raises InputError, as sending would, for a prompt that the context cannot hold."""
+    tokens = chat.keeper.prepare(chat.request(question)).prompt_tokens
+    saved, rereads = _saved_tokens(chat, question)
+    new_tokens = max(1, tokens - saved)
+    seconds = worker.expected_wait_s(new_tokens)
+    if seconds is None and (stored := speeds(chat, worker)):
+        seconds = new_tokens * stored.prompt_token_s
+    return {"new_tokens": new_tokens, "seconds": seconds, "rereads": rereads, "is_long": new_tokens >= LONG_TOKENS}
+
+
+def _saved_tokens(chat: Chat, question: Question) -> tuple[int, bool]:
+    """Those that the turn before should have left a saved state for, and whether new settings make that useless."""
+    with chat.conversations.database.read():
+        if (parent := chat.conversations.find_turn(question.parent or "")) is None:
+            return 0, False
+        before, now = chat.conversations.question(parent).settings, question.settings
+    if (before.system, before.effort) != (now.system, now.effort):  # both stand at the start of the prompt
+        return 0, True
+    answer = chat.answer(parent)
+    if answer is None or answer.tokens == 0:
+        return 0, False
+    return answer.prompt_tokens + (answer.tokens if answer.status == "completed" else 0), False
+
+
+def _is_near(measured: float, stored: float) -> bool:
+    return math.isclose(measured, stored, rel_tol=_WORTH_STORING)
