@@ -35,6 +35,7 @@ COMPILER = shutil.which("clang++") or shutil.which("g++")
 LANGUAGE = ["-std=c++17", f"-I{STAND_IN}", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-pass-failed"]
 SANITIZED = ["-O1", "-g1", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []  # fma and fp16 in hardware
+ROLLED = "-DUNROLL="  # unrolled loops give the same results, and take minutes to compile with sanitizers
 
 
 def compile_source(source, *flags, compiler=COMPILER):
@@ -59,7 +60,7 @@ def build(source):
             names = re.findall(r'extern "C" void (\w+)\([^;{]*\[\[', compile_source(source, "-E").stdout)
             (folder / "shaders.metal").write_text(source)
             (folder / "kernels.inc").write_text("".join(f"KERNEL({name})\n" for name in names))
-            flags = *SANITIZED, *NATIVE, f"-I{folder}", "-o", folder / "building"
+            flags = *SANITIZED, *NATIVE, ROLLED, f"-I{folder}", "-o", folder / "building"
             built = compile_source((STAND_IN / "runner.cpp").read_text(), *flags)
             if built.returncode:
                 raise SyntaxError(built.stderr)

@@ -14,6 +14,7 @@ import gpus
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
 from deltafin.kernels.probe_cases import Shapes
+from deltafin.kernels.triton_weights import DECODERS
 from deltafin.settings import Settings
 
 
@@ -36,8 +37,9 @@ def main(architecture):
     backend = CudaBackend(CpuBackend(Settings.from_env()), 0, gpus.EmulatedCuda(), "cpu")
     for shapes in (Shapes(block_bytes=1 << 20), gpus.SMALL):
         gpus.launch_everything(backend, shapes)
+    formats = {decoder: stored_as.name for stored_as, decoder in DECODERS.items()}
     for kernel, options in compiled.values():
-        facts = {"name": kernel.name, "format": options.get("FORMAT"), "tokens": options.get("DOWN")}
+        facts = {"name": kernel.name, "format": formats.get(options.get("DECODE")), "tokens": options.get("DOWN")}
         print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}))
 
 

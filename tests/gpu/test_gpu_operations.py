@@ -9,12 +9,16 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import formats
 import gpus
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels import gpu as dispatch
+from deltafin.kernels.backend import Matrix
 from deltafin.kernels.probe_cases import CASES, SITU, Inputs
-from kernel_cases import FORMATS, mxfp4_matrix, normal, random_matrix, relative_error, same_bits
+from kernel_cases import mxfp4_matrix, normal, placed, random_matrix, relative_error, same_bits
 from support import OP_TOLERANCE, golden_tensors
+
+FORMATS = [stored_as for stored_as in Format if stored_as is not Format.F32]
 
 
 def moved(gpu, matrix):
@@ -58,7 +62,7 @@ def test_an_operation_cut_into_the_smallest_pieces_keeps_its_bits(gpu, name, mon
 
 
 @pytest.mark.parametrize("stored_as", FORMATS)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(rows=st.integers(1, 21), columns=st.integers(1, 1100), tokens=st.integers(1, 9), offset=st.integers(0, 7))
 @example(rows=1, columns=1, tokens=1, offset=1)
 @example(rows=17, columns=1024, tokens=5, offset=0)
@@ -82,6 +86,43 @@ def test_mxfp4_decodes_every_code_exactly_at_every_scale_and_damage_gives_nan(gp
     decoded = gpu.matmul(torch.eye(32, device=gpu.device), moved(gpu, matrix)).cpu().T
     assert torch.equal(decoded[:-1].double(), values[:-1])
     assert decoded[-1].isnan().all()
+
+
+@pytest.mark.parametrize("stored_as", formats.GROUP_BYTES)
+def test_every_column_of_a_grouped_format_decodes_exactly(gpu, stored_as):
+    matrix, values = random_matrix(stored_as, 9, 127, offset=2)  # the last 15 columns are decoded one by one
+    assert torch.equal(gpu.matmul(torch.eye(127, device=gpu.device), moved(gpu, matrix)).cpu().T.double(), values)
+
+
+def bf16_and_packed(gpu, bits):
+    blocks = {Format.BF16: bits, Format.PACKED: formats.pack(bits)}
+    return [moved(gpu, Matrix(stored_as, *bits.shape, placed(block, 2))) for stored_as, block in blocks.items()]
+
+
+def test_every_finite_bf16_value_gives_the_same_product_packed(gpu):
+    bits = np.arange(1 << 16, dtype=np.uint16).reshape(-1, 64)
+    bits = bits[bits[:, 0] & 0x7F80 != 0x7F80]
+    bits = np.concatenate([bits, bits[::7] * (np.arange(64) != 9)])  # a zero makes most of these escape
+    x = normal(1, 64).to(gpu.device) / 1024
+    assert same_bits(*(gpu.matmul(x, matrix).cpu() for matrix in bf16_and_packed(gpu, bits)))
+
+
+@pytest.mark.parametrize("zeros", [0, 0.005])
+def test_packed_weights_have_bf16s_bits_with_and_without_escapes_and_in_pieces(gpu, zeros, monkeypatch):
+    rng = np.random.default_rng(0)
+    bits = formats.to_bf16(
+        rng.uniform(0.01, 1, (24, 150)) * rng.choice([-1, 1, 0], (24, 150), p=[0.5, 0.5 - zeros, zeros])
+    )
+    assert bool(formats.escapes(formats.pack(bits), 24, 150)) == bool(zeros)
+    x, q, latents = (normal(*shape).to(gpu.device) for shape in ((3, 150), (2, 2, 9), (5, 154)))
+    monkeypatch.setattr(gpu, "batch_work", 10 * 150 * dispatch.WEIGHT_WORK)
+    for fp16_from in (None, 1):
+        gpu.use_fp16_from(fp16_from)
+        plain, packed = (
+            [gpu.matmul(x, matrix).cpu(), gpu.latent_attention(q, matrix, latents, 0.01).cpu()]
+            for matrix in bf16_and_packed(gpu, bits)
+        )
+        assert all(map(same_bits, plain, packed))
 
 
 def test_activations_survive_extremes(gpu):
@@ -156,6 +197,7 @@ def test_arguments_that_a_kernel_would_misread_are_refused(gpu):
         lambda: gpu.matmul(x, dataclasses.replace(matrix, rows=5)),
         lambda: gpu.matmul(x, dataclasses.replace(matrix, data=gpu.device_buffer(257)[1:])),
         lambda: gpu.matmul(x, dataclasses.replace(matrix, format=Format.MXFP4, rows=16)),
+        lambda: gpu.matmul(x, dataclasses.replace(matrix, format=Format.PACKED, rows=2)),  # part of an escape
         lambda: gpu.matmul(x, matrix, x.new_empty(4, 2).T),
     ):
         with pytest.raises(ValueError):

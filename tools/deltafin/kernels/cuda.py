@@ -5,9 +5,7 @@ the block before it is multiplied. A host buffer is free again when its copy end
 """
 
 import contextlib
-import hashlib
 import math
-import platform
 import weakref
 from collections import deque
 from pathlib import Path
@@ -18,12 +16,14 @@ import torch
 from torch import Tensor
 
 from deltafin import host
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import INT4_VALUES, Format
 from deltafin.console import warn
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.gpu import Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
 
+# Saved states carry this. Change it when any bit of a kernel's result changes, so that they are computed again.
+ARITHMETIC = "6e67dc5ba382"
 UPLOADS_AHEAD = 8  # of the kernels; each holds a block of VRAM until they have run
 RESERVED_BYTES = 1 << 30  # of free VRAM: those blocks, the kernels' code and the allocator's slack
 
@@ -54,6 +54,7 @@ class CudaBackend(GpuBackend):
         super().__init__(cpu, torch.device(device or self.name))
         self.tiles = dict(TILES)
         self._kernels = vars(triton_activations) | vars(triton_weights) | {"matvec": triton_weights.matmul}
+        self._decoders = triton_weights.DECODERS
         self._cuda = cuda
         cuda.set_device(index)  # Triton launches on the thread's current device
         self._compute, self._copies = cuda.current_stream(), cuda.Stream()
@@ -61,16 +62,15 @@ class CudaBackend(GpuBackend):
         self._pinning = True
         self.model = cuda.get_device_name(index)
         source = b"".join(Path(module.__file__ or "").read_bytes() for module in (triton_weights, triton_activations))
-        versions = f"torch {torch.__version__}, triton {triton.__version__}, {platform.platform()}"
-        self.identity = f"triton {hashlib.sha256(source).hexdigest()[:12]}, {self.model}, {versions}"
-        self.use_fp16_from(None)
+        versions = f"torch {torch.__version__}, triton {triton.__version__}"
+        self._identify(source + repr(INT4_VALUES).encode(), ARITHMETIC, versions)
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
         across, down = self.tiles[kernel]
         counts = math.ceil(extent[0] / across), math.ceil(extent[1] / down)
         constants: dict[str, Any] = {"ACROSS": across}
         if stored_as is not None:
-            constants |= {"DOWN": down, "FORMAT": stored_as.name}
+            constants |= {"DOWN": down, "DECODE": self._decoders[stored_as]}
         if kernel.startswith("kda"):
             dim = next(a for a in reversed(arguments) if isinstance(a, int))
             constants["KEYS"] = 1 << (dim - 1).bit_length()

@@ -4,7 +4,9 @@ A subclass owns the memory and turns a launch's extent into its own grid. Where 
 operation is cut along tokens or rows, which never cuts a sum and so changes no bit.
 """
 
+import hashlib
 import math
+import platform
 from abc import abstractmethod
 from collections.abc import Iterator
 
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend, Matrix, Situ
-from deltafin.kernels.gpu_weights import check_matrix, row_slice
+from deltafin.kernels.gpu_weights import check_matrix, kept_apart, row_slice
 
 Extent = tuple[int, int, int]  # how many results there are along each axis of a kernel's grid
 Argument = Tensor | int | float
@@ -32,7 +34,7 @@ STATE_WORK = 16  # taking one value of a KDA state through one token
 
 class GpuBackend(Backend):
     model: str  # the chip or card
-    identity: str  # the kernels' digest, then ", " and all else that the bits and the probe's results depend on
+    identity: str  # the kernels' digest, then ", " and all else that the probe's results depend on
     batch_work = math.inf  # the most that may be queued between two waits
 
     def __init__(self, cpu: Backend, device: torch.device) -> None:
@@ -40,11 +42,18 @@ class GpuBackend(Backend):
         self.device = device
         self.fp16_from: int | None = None
 
+    def _identify(self, source: bytes, arithmetic: str, versions: str) -> None:
+        """Any change of the kernels' source calls for a new probe, but only a change of bits outdates saved states."""
+        machine = f"{self.model}, {versions}, {platform.platform()}"
+        self.identity = f"{self.kernel} {hashlib.sha256(source).hexdigest()[:12]}, {machine}"
+        self._exact_arithmetic = f"{self.kernel} {arithmetic}, {machine}; {self.cpu.arithmetic}"
+        self.use_fp16_from(None)
+
     def use_fp16_from(self, tokens: int | None) -> None:
         """Run the matmuls of at least so many tokens in fp16, or none of them."""
         self.fp16_from = tokens
         self.description = f"{self.name} ({self.model}), {self.kernel} kernels"
-        self.arithmetic = f"{self.identity}; {self.cpu.arithmetic}; fp16 from {tokens}"
+        self.arithmetic = f"{self._exact_arithmetic}; fp16 from {tokens}"
 
     def close(self) -> None:
         self.cpu.close()
@@ -252,9 +261,10 @@ def _as_rows(x: Tensor) -> Tensor:
 
 
 def _stored(weights: Matrix) -> tuple[Tensor, Tensor, int, int]:
-    """A kernel's last arguments. Every one must be bound, so a format without scales of its own repeats its data."""
-    scales = weights.data if weights.scales is None else weights.scales
-    return weights.data, scales, weights.columns, weights.format.row_bytes(weights.columns)
+    """A kernel's last arguments. Every one must be bound, so a matrix that is all rows repeats its data."""
+    apart = kept_apart(weights)
+    row_bytes = weights.format.row_bytes(weights.columns)
+    return weights.data, weights.data if apart is None else apart, weights.columns, row_bytes
 
 
 def _check_fp32(*arguments: Argument) -> None:

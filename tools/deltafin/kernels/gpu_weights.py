@@ -5,13 +5,16 @@ import torch
 from torch import Tensor
 
 from deltafin.checkpoint.config import MXFP4_GROUP
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import ESCAPE_BYTES, Format
 from deltafin.kernels.backend import Matrix
 
 
 def check_matrix(weights: Matrix, columns: int) -> None:
     """Raise ValueError unless a kernel can read all of `weights`, as rows of `columns`."""
-    sizes = [(weights.data, weights.rows * weights.format.row_bytes(columns))]
+    nbytes = weights.rows * weights.format.row_bytes(columns)
+    if weights.format is Format.PACKED:
+        nbytes += max(0, weights.data.numel() - nbytes) // ESCAPE_BYTES * ESCAPE_BYTES
+    sizes = [(weights.data, nbytes)]
     if weights.format is Format.MXFP4:
         if weights.scales is None or columns % MXFP4_GROUP:
             raise ValueError(f"MXFP4 needs scales, and a multiple of {MXFP4_GROUP} columns")
@@ -21,11 +24,21 @@ def check_matrix(weights: Matrix, columns: int) -> None:
         raise ValueError(f"these are not {weights.rows} {weights.format.name} rows of {columns} at an even address")
 
 
+def kept_apart(weights: Matrix) -> Tensor | None:
+    """What is not in the rows, if anything: MXFP4's scales, or the escaped groups that end a packed block."""
+    end = weights.rows * weights.format.row_bytes(weights.columns)
+    return weights.data[end:] if len(weights.data) > end else weights.scales
+
+
 def row_slice(weights: Matrix, start: int, stop: int) -> Matrix:
-    row_bytes, groups = weights.format.row_bytes(weights.columns), weights.columns // MXFP4_GROUP
-    scales = None if weights.scales is None else weights.scales[start * groups : stop * groups]
-    data = weights.data[start * row_bytes : stop * row_bytes]
-    return Matrix(weights.format, stop - start, weights.columns, data, scales)
+    """For a GPU only: a slice of a packed block has all the block's escaped groups in the place of scales."""
+    row_bytes, apart = weights.format.row_bytes(weights.columns), kept_apart(weights)
+    if weights.format is Format.MXFP4 and apart is not None:
+        groups = weights.columns // MXFP4_GROUP
+        apart = apart[start * groups : stop * groups]
+    return Matrix(
+        weights.format, stop - start, weights.columns, weights.data[start * row_bytes : stop * row_bytes], apart
+    )
 
 
 def owner(array: np.ndarray) -> np.ndarray:

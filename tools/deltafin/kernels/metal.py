@@ -5,9 +5,7 @@ batches, because macOS aborts a long one while the display is on. torch does not
 one to a counter follows each of our launches and ends each batch. If the counter falls short, work was lost.
 """
 
-import hashlib
 import math
-import platform
 import threading
 import weakref
 from pathlib import Path
@@ -18,13 +16,16 @@ import torch
 from torch import Tensor
 
 from deltafin import host
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import INT4_VALUES, Format
 from deltafin.console import warn
 from deltafin.errors import DeviceAborted
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.gpu import MAX_KDA_DIM, Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
 from deltafin.kernels.slabs import Slabs
+
+# Saved states carry this. Change it when any bit of a kernel's result changes, so that they are computed again.
+ARITHMETIC = "b818e0d84fc2"
 
 # The work of a batch, at first and after each abort. The first is 50 ms at 200 billion multiply-adds a second, which
 # is our estimate for the slowest M1.
@@ -48,6 +49,7 @@ def shader_source() -> str:
     sizes = {"LANES": LANES, "ROWS": ROWS, "TOKENS": TOKENS, "KEY_SLOTS": MAX_KDA_DIM // LANES}
     files = [Path(__file__).with_name("shaders") / name for name in ("weights.metal", "activations.metal")]
     defines = "".join(f"#define {name} {value}u\n" for name, value in sizes.items())
+    defines += f"#define INT4_VALUES {', '.join(f'{value}.0f' for value in INT4_VALUES)}\n"
     return "#include <metal_stdlib>\n" + defines + "\n".join(file.read_text(encoding="utf-8") for file in files)
 
 
@@ -76,9 +78,7 @@ class MetalBackend(GpuBackend):
         self._counted[0] = self._expected = 0
 
         self.model = getattr(torch._C, "_mps_get_name", lambda: "Apple GPU")()
-        digest = hashlib.sha256(shader_source().encode()).hexdigest()[:12]
-        self.identity = f"metal {digest}, {self.model}, torch {torch.__version__}, {platform.platform()}"
-        self.use_fp16_from(None)
+        self._identify(shader_source().encode(), ARITHMETIC, f"torch {torch.__version__}")
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
         self._check_thread()

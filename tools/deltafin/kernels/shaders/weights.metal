@@ -1,5 +1,5 @@
 // Products with weights as they are stored. Ahead of this file, metal.py includes metal_stdlib and defines LANES,
-// ROWS, TOKENS and KEY_SLOTS.
+// ROWS, TOKENS, KEY_SLOTS and INT4_VALUES. The top of fused_gemv.c draws each format.
 //
 // Every multiply-add is an explicit fma, and a sum's order depends on neither the tile nor the grid, so a token's
 // result has the same bits alone and among others. A grid's x counts lanes: LANES threads make one simdgroup.
@@ -10,17 +10,20 @@
 #pragma clang fp contract(off)
 using namespace metal;
 
+#ifndef UNROLL
 #define UNROLL _Pragma("clang loop unroll(full)")
+#endif
 #define POSITION uint3 at [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]
 
 struct Row {
   device const uchar* codes;
   device const uchar* scales;
+  device const uchar* escapes;  // PACKED only
 };
 
 struct Weights {
   device const uchar* data;
-  device const uchar* scales;
+  device const uchar* apart;  // what is not in the rows: MXFP4's scales, or PACKED's escaped groups
   uint columns;
   uint row_bytes;
 };
@@ -34,6 +37,23 @@ inline void eight_floats(device const float* from, thread float* to) {
     to[i + 4] = high[i];
   }
 }
+
+inline uint2 eight_bytes(device const uchar* from) {
+  const ushort4 pairs = *(device const packed_ushort4*)from;
+  return as_type<uint2>(pairs);
+}
+
+inline void eight_signed(uint2 words, thread float* to) {
+  UNROLL for (uint i = 0; i < 8; i++) to[i] = float(as_type<char4>(uint(words[i / 4]))[i % 4]);
+}
+
+// A row that has so many bytes for each group of 64 columns, and after them all something more for each.
+inline Row grouped_row(Weights w, ulong index, uint group_bytes) {
+  device const uchar* codes = w.data + index * w.row_bytes;
+  return Row{codes, codes + (w.columns + 63) / 64 * group_bytes, w.apart};
+}
+
+inline float group_scale(Row r, uint column) { return from_bf16(((device const ushort*)r.scales)[column / 64]); }
 
 // A format gives a weight as code * scale. `eight` decodes eight codes from a column that is a multiple of eight.
 // Its loads are of packed types, which are vector loads that need only the even address that every row has.
@@ -61,17 +81,79 @@ struct BF16 {
   }
 };
 
+// It gives BF16's codes and scale, and so every product has BF16's bits.
+struct PACKED {
+  static Row row(Weights w, ulong index) { return grouped_row(w, index, 96); }
+  static float scale(Row, uint) { return 1.0f; }
+  static uint place(uint column) { return column % 32 / 8 * 16 + column % 64 / 32 * 8 + column % 8; }
+  static float joined(uint top, uint nibble, uint low) {
+    return from_bf16(ushort((nibble & 8) << 12 | ((top - (nibble & 7)) & 127) << 8 | (low & 255)));
+  }
+  static Row escaped(Row r, device const uchar* group) {
+    const ushort2 number = *(device const packed_ushort2*)group;
+    return Row{r.escapes + ulong(as_type<uint>(number)) * 128, r.escapes};
+  }
+  static float code(Row r, uint column) {
+    device const uchar* group = r.codes + column / 64 * 96;
+    const uint top = r.scales[column / 64], at = place(column);
+    if (top == 128) return BF16::code(escaped(r, group), column % 64);
+    return joined(top, uint(group[64 + at % 32]) >> (at / 32 * 4), group[at]);
+  }
+  static void eight(Row r, uint column, thread float* codes) {
+    device const uchar* group = r.codes + column / 64 * 96;
+    const uint top = r.scales[column / 64], at = place(column);
+    if (top == 128) {
+      BF16::eight(escaped(r, group), column % 64, codes);
+      return;
+    }
+    const uint2 lows = eight_bytes(group + at), nibbles = eight_bytes(group + 64 + at % 32);
+    UNROLL for (uint i = 0; i < 8; i++) {
+      codes[i] = joined(top, nibbles[i / 4] >> (i % 4 * 8 + at / 32 * 4), lows[i / 4] >> (i % 4 * 8));
+    }
+  }
+};
+
 struct INT8 {
   static Row row(Weights w, ulong index) {
     device const uchar* codes = w.data + index * w.row_bytes;
     return Row{codes, codes + w.columns + w.columns % 2};
   }
-  static float scale(Row r, uint column) { return from_bf16(((device const ushort*)r.scales)[column / 64]); }
+  static float scale(Row r, uint column) { return group_scale(r, column); }
   static float code(Row r, uint column) { return float(as_type<int8_t>(r.codes[column])); }
+  static void eight(Row r, uint column, thread float* codes) { eight_signed(eight_bytes(r.codes + column), codes); }
+};
+
+// A group's first 48 codes are its bytes. The other 16 are made of those bytes' two lowest bits.
+struct INT6 {
+  static Row row(Weights w, ulong index) { return grouped_row(w, index, 48); }
+  static float scale(Row r, uint column) { return group_scale(r, column); }
+  static uint gathered(uint a, uint b, uint c) {  // in each of four bytes
+    return (a & 0x03030303u) << 6 | (b & 0x03030303u) << 4 | (c & 0x03030303u) << 2;
+  }
+  static float code(Row r, uint column) {
+    device const uchar* p = r.codes + column / 64 * 48 + column % 64 % 48;
+    return float(as_type<int8_t>(uchar(column % 64 < 48 ? uint(p[0]) : gathered(p[0], p[16], p[32]))));
+  }
   static void eight(Row r, uint column, thread float* codes) {
-    const ushort4 pairs = *(device const packed_ushort4*)(r.codes + column);
-    const uint2 words = as_type<uint2>(pairs);
-    UNROLL for (uint i = 0; i < 8; i++) codes[i] = float(as_type<char4>(uint(words[i / 4]))[i % 4]);
+    device const uchar* p = r.codes + column / 64 * 48 + column % 64 % 48;
+    uint2 words = eight_bytes(p);
+    if (column % 64 >= 48) {
+      const uint2 second = eight_bytes(p + 16), third = eight_bytes(p + 32);
+      UNROLL for (uint i = 0; i < 2; i++) words[i] = gathered(words[i], second[i], third[i]);
+    }
+    eight_signed(words, codes);
+  }
+};
+
+constant float int4_values[16] = {INT4_VALUES};
+
+struct INT4 {
+  static Row row(Weights w, ulong index) { return grouped_row(w, index, 32); }
+  static float scale(Row r, uint column) { return group_scale(r, column); }
+  static float code(Row r, uint column) { return int4_values[(r.codes[column / 2] >> (column % 2 * 4)) & 15]; }
+  static void eight(Row r, uint column, thread float* codes) {
+    const ushort2 pair = *(device const packed_ushort2*)(r.codes + column / 2);
+    UNROLL for (uint i = 0; i < 8; i++) codes[i] = int4_values[(as_type<uint>(pair) >> (4 * i)) & 15];
   }
 };
 
@@ -79,7 +161,7 @@ struct INT8 {
 // above 240 (weights beyond 2^113) are damage, like 255, and give NaN.
 struct MXFP4 {
   static Row row(Weights w, ulong index) {
-    return Row{w.data + index * w.row_bytes, w.scales + index * (w.columns / 32)};
+    return Row{w.data + index * w.row_bytes, w.apart + index * (w.columns / 32)};
   }
   static float scale(Row r, uint column) {
     const uint exponent = r.scales[column / 32];
@@ -190,8 +272,8 @@ inline void combine(Product p, Weights w, uint3 at, uint) {
 
 // torch binds a Python int as 64 bits. Sizes are narrowed at once, because 64-bit arithmetic is slow on this GPU.
 #define WEIGHT_PARAMETERS \
-  device const uchar* data, device const uchar* scales, constant long& columns, constant long& row_bytes
-#define WEIGHTS Weights{data, scales, uint(columns), uint(row_bytes)}
+  device const uchar* data, device const uchar* apart, constant long& columns, constant long& row_bytes
+#define WEIGHTS Weights{data, apart, uint(columns), uint(row_bytes)}
 
 #define PRODUCT_KERNEL(name, ...)                                                                                    \
   kernel void name(device float* out, device const float* x, constant long& tokens, constant long& inputs,           \
@@ -212,17 +294,21 @@ inline void combine(Product p, Weights w, uint3 at, uint) {
     out[at.y * columns + at.x] = half(F::code(row, at.x) * F::scale(row, at.x));                                     \
   }
 
-PRODUCT_KERNEL(matvec_f32, multiply<F32, 1>)
-PRODUCT_KERNEL(matvec_bf16, multiply<BF16, 1>)
-PRODUCT_KERNEL(matvec_int8, multiply<INT8, 1>)
-PRODUCT_KERNEL(matvec_mxfp4, multiply<MXFP4, 1>)
-PRODUCT_KERNEL(matmul_f32, multiply<F32, TOKENS>)
-PRODUCT_KERNEL(matmul_bf16, multiply<BF16, TOKENS>)
-PRODUCT_KERNEL(matmul_int8, multiply<INT8, TOKENS>)
-PRODUCT_KERNEL(matmul_mxfp4, multiply<MXFP4, TOKENS>)
+#define MATMUL_KERNELS(name, F)                 \
+  PRODUCT_KERNEL(matvec_##name, multiply<F, 1>) \
+  PRODUCT_KERNEL(matmul_##name, multiply<F, TOKENS>)
+#define SPINE_KERNELS(name, F)               \
+  MATMUL_KERNELS(name, F)                    \
+  PRODUCT_KERNEL(combine_##name, combine<F>) \
+  EXPAND_KERNEL(expand_##name, F)
+
+// The table of formats. F32 holds attention's latents, and MXFP4 the experts.
+SPINE_KERNELS(bf16, BF16)
+SPINE_KERNELS(packed, PACKED)
+SPINE_KERNELS(int8, INT8)
+SPINE_KERNELS(int6, INT6)
+SPINE_KERNELS(int4, INT4)
+MATMUL_KERNELS(f32, F32)
 PRODUCT_KERNEL(combine_f32, combine<F32>)
-PRODUCT_KERNEL(combine_bf16, combine<BF16>)
-PRODUCT_KERNEL(combine_int8, combine<INT8>)
-EXPAND_KERNEL(expand_bf16, BF16)
-EXPAND_KERNEL(expand_int8, INT8)
+MATMUL_KERNELS(mxfp4, MXFP4)
 EXPAND_KERNEL(expand_mxfp4, MXFP4)
