@@ -10,8 +10,11 @@ from deltafin import host
 from deltafin.engine.draft import Draft, PassCosts
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
+from deltafin.install.adopt import adopt
+from deltafin.install.convert import convert
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings
+from deltafin.spines import SpineKind
 from metal_emulation import EmulatedMps
 from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_prompts, golden_tensors, run_script
 
@@ -74,6 +77,24 @@ def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, monkeypatch)
         drafted, stats = generated(engine, "len5", 6)
     assert 0 < stats.accepted < stats.drafted
     assert np.array_equal(drafted, plain)
+
+
+@QUICK_GPUS
+@pytest.mark.parametrize("spine", [SpineKind.PACKED, SpineKind.INT6, SpineKind.INT4])
+def test_a_spine_gives_the_cpus_logits_and_the_packed_one_gives_bf16s_bits(gpu, root, spine):
+    settings = dataclasses.replace(Settings.from_env(), state_gb=0, ram_gb=2, pin_layers=2, modeling="builtin")
+    adopt(settings, MINI)
+    convert(settings, spine)
+
+    def logits(backend, kind):
+        chosen = dataclasses.replace(settings, spine=kind.value)
+        with Engine(open_weights(chosen), chosen, backend=backend) as engine:
+            return forced(engine, "len5", steps=0)[0]
+
+    if spine is SpineKind.PACKED:
+        assert np.array_equal(logits(gpu, spine), logits(gpu, SpineKind.BF16))
+    else:
+        assert np.abs(logits(gpu, spine) - logits(gpu.cpu, spine)).max() < LOGIT_TOLERANCE
 
 
 def continued(backend, **changes):

@@ -15,10 +15,8 @@ from deltafin.checkpoint.layout import Format
 from deltafin.kernels import gpu as dispatch
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.probe_cases import CASES, SITU, Inputs
-from kernel_cases import mxfp4_matrix, normal, placed, random_matrix, relative_error, same_bits
+from kernel_cases import FORMATS, mxfp4_matrix, normal, placed, random_matrix, relative_error, same_bits
 from support import OP_TOLERANCE, golden_tensors
-
-FORMATS = [stored_as for stored_as in Format if stored_as is not Format.F32]
 
 
 def moved(gpu, matrix):

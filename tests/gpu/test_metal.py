@@ -12,6 +12,7 @@ import torch
 
 import gpus
 from deltafin.checkpoint.layout import Format
+from deltafin.kernels import metal as metal_module
 from deltafin.kernels.metal import shader_source
 from deltafin.kernels.probe_cases import Inputs
 from metal_emulation import EmulatedMps, Runner, compile_source
@@ -57,6 +58,13 @@ def test_the_probes_cases_launch_every_kernel_in_the_source():
 def test_emulation_catches_what_a_gpu_would_get_silently_wrong(metal, arguments, complaint):
     with pytest.raises(RuntimeError, match=complaint):
         metal.launch("sigmoid", (8, 1, 1), *arguments)
+
+
+def test_new_source_calls_for_a_new_probe_and_keeps_the_first_releases_saved_states(metal, monkeypatch):
+    monkeypatch.setattr(metal_module, "shader_source", lambda: shader_source() + "// another format")
+    with gpus.opened("emulated-metal") as updated:
+        assert updated.identity != metal.identity
+        assert updated.arithmetic == f"metal b818e0d84fc2, {metal.identity.partition(', ')[2]}; cpu-1; fp16 from None"
 
 
 def test_a_second_thread_gets_an_exception_before_it_reaches_mps(metal):

@@ -14,11 +14,13 @@ import torch
 
 import gpus
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Format
 from deltafin.errors import DeltafinError
 from deltafin.kernels import probe, select
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.metal import MetalBackend
 from deltafin.kernels.probe_cases import CASES
+from deltafin.kernels.probe_record import CRASHED
 from deltafin.model.trial import Trial
 from deltafin.settings import Settings
 from metal_emulation import EmulatedMps
@@ -35,15 +37,15 @@ class Machine:
         self.now = 0.0
         self.seconds = {"a token on the CPU": 100.0, "a prompt on the CPU": 100.0, "wait": 0.0, "waking": 0.0}
         self.idle = False
-        self.after = {}  # a kernel's name -> what to do to its result
+        self.after = {}  # a kernel's name, or a format -> what to do to its result
         self.mps = stack.enter_context(contextlib.closing(EmulatedMps()))
         self.cpu = stack.enter_context(contextlib.closing(CpuBackend(Settings.from_env())))
         self.trial = Trial(ModelConfig.load(MINI))
 
-    def start(self, device="auto", approx=False, model="M1"):
+    def start(self, device="auto", approx=False, model="M1", kernels="0123456789ab"):
         """The backend that start-up chooses; `said` is what it printed, and `launches` how much it ran."""
         self.gpu, self.launches = TimedMetal(self), 0
-        self.gpu.identity = f"metal 0123456789ab, Apple {model}, torch 2.13.0, macOS-15.5-arm64-arm-64bit"
+        self.gpu.identity = f"metal {kernels}, Apple {model}, torch 2.13.0, macOS-15.5-arm64-arm-64bit"
         settings = dataclasses.replace(Settings.from_env(), device=device, approx=approx, user_cache_dir=self.cache_dir)
         try:
             return select.prove(self.gpu, settings, self.check_layer, SHAPES)
@@ -77,6 +79,7 @@ class TimedMetal(MetalBackend):
         machine.now += machine.seconds["waking"] * machine.idle
         machine.idle = False
         machine.after.get(kernel, lambda out: None)(arguments[0])
+        machine.after.get(stored_as, lambda out: None)(arguments[0])
 
     def finish_reading(self):
         super().finish_reading()
@@ -131,6 +134,12 @@ def test_a_kernel_whose_last_bit_follows_the_pass_length_is_wrong(mac):
     mac.after["rms_norm"] = lambda out: out.mul_(1 + 2e-7) if len(out) == 1 else None
     assert mac.start() is mac.cpu
     assert "other bits alone" in mac.said
+
+
+def test_packed_weights_whose_last_bit_is_not_bf16s_are_wrong(mac):
+    mac.after[Format.PACKED] = lambda out: out.mul_(1 + 2e-7)
+    assert mac.start() is mac.cpu
+    assert "its packed arithmetic gives other bits than its bf16 arithmetic" in mac.said
 
 
 @pytest.mark.parametrize(
@@ -200,13 +209,21 @@ def test_approx_uses_fp16_only_where_it_is_faster_and_says_what_that_costs(mac):
     assert mac.start().fp16_from is None
 
 
-def test_approx_says_so_where_it_gains_nothing(mac, capsys):
+def test_approx_says_so_where_it_gains_nothing(mac):
     mac.seconds["expand"] = 1.0
     assert mac.start(approx=True).fp16_from is None
     assert "K3_APPROX=1 gains nothing on mps" in mac.said
-    with contextlib.closing(select.open_backend(dataclasses.replace(Settings.from_env(), approx=True))) as backend:
-        assert backend.arithmetic == mac.cpu.arithmetic
-    assert "K3_APPROX=1 gains nothing on the CPU" in capsys.readouterr().err
+
+
+def test_approx_leaves_the_gpus_reference_exact_and_reaches_the_cpu_that_takes_its_place(mac, monkeypatch):
+    monkeypatch.setattr(select, "find_gpu", lambda _: "mps")
+    monkeypatch.setattr(select, "_open_gpu", lambda name, cpu, settings: MetalBackend(cpu, mac.mps, "cpu"))
+    monkeypatch.setattr(select, "Shapes", lambda: SHAPES)
+    settings = dataclasses.replace(Settings.from_env(), device="auto", approx=True, user_cache_dir=mac.cache_dir)
+    with contextlib.closing(select.open_backend(settings)) as backend:
+        assert (backend.name, backend.cpu.arithmetic) == ("mps", mac.cpu.arithmetic)
+    with contextlib.closing(select.open_backend(settings, throw(RuntimeError("no layer")))) as backend:
+        assert backend.name == "cpu" and "K3_APPROX" in backend.description
 
 
 def test_wrong_fp16_is_not_used(mac):
@@ -254,6 +271,15 @@ def test_a_crash_in_a_record_of_format_1_still_protects_that_machine(mac, monkey
     mac.after.clear()
     mac.record.unlink()
     assert mac.start() is mac.gpu
+
+
+def test_a_crash_outlives_an_update_of_the_kernels(mac):
+    mac.start()
+    document = json.loads(mac.record.read_text())
+    document["trials"]["bf16 matmul"]["fault"] = CRASHED
+    mac.record.write_text(json.dumps(document))
+    assert mac.start(kernels="ba9876543210") is mac.cpu
+    assert f"its bf16 matmul {CRASHED}; delete {mac.record} to" in mac.said
 
 
 def test_a_record_of_format_1_is_left_to_its_own_machine(mac, monkeypatch):

@@ -9,7 +9,7 @@ from deltafin.checkpoint.layout import Format
 from deltafin.kernels.gpu import GpuBackend
 from deltafin.kernels.gpu_weights import row_slice
 from deltafin.kernels.probe import best_seconds
-from deltafin.kernels.probe_cases import Inputs, Shapes
+from deltafin.kernels.probe_cases import MATMULS, Inputs, Shapes
 from deltafin.kernels.select import open_backend
 from deltafin.settings import GB, Settings
 
@@ -28,7 +28,7 @@ def measure_backend(gpu: GpuBackend, shapes: Shapes, weight_bytes: int) -> dict[
     gpu.use_fp16_from(None)
     read_gb_s = _read_rate(gpu, weight_bytes)
     kernels = {}
-    for stored_as in (Format.BF16, Format.INT8, Format.MXFP4):
+    for stored_as in MATMULS:
         alone, by_matrix = _kernel_rates(gpu, stored_as, shapes, weight_bytes)
         kernels[stored_as.name.lower()] = {
             "gb_s": alone,

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.gpu import GpuBackend
+from deltafin.kernels.native import Library
 from deltafin.kernels.probe_cases import CASES, MATMULS, Inputs, Shapes
-from deltafin.kernels.probe_record import DECODE, PREFILL, Record, Trial
+from deltafin.kernels.probe_record import DECODE, PACKING, PREFILL, Record, Trial
 
 # Largest differences from the CPU, as a share of the largest value.
 OPERATION_BOUND = 2e-5
@@ -68,6 +70,10 @@ class Probe:
     def operation(self, name: str) -> Trial:
         return self._record.trial(name, partial(self._try_operation, name))
 
+    def packing(self, library: Library) -> Trial:
+        """The packed spine shares the bf16 one's saved states, so it must give that one's very bits."""
+        return self._record.trial(PACKING, partial(self._try_packing, library))
+
     def decode(self, check_layer: CheckLayer) -> Trial:
         """One token through a layer. Its rival is the CPU."""
         return self._record.trial(DECODE, partial(self._try_layer, check_layer, 1, _cold_seconds))
@@ -109,6 +115,27 @@ class Probe:
         if not torch.equal(gpu.to_host(step(1)[0]), gpu.to_host(results[0][:1])):
             return Trial("gives a token other bits alone than among others")
         return Trial()
+
+    def _try_packing(self, library: Library) -> Trial:
+        gpu, s, inputs = self._gpu, self._shapes, Inputs(self._gpu)
+        shape = s.heads * 2 * s.head_dim, s.kv_rank
+        bits = (np.random.default_rng(0).normal(0, 0.03, shape).astype(np.float32).view(np.uint32) >> 16).astype("<u2")
+        bits[::5, -1] = 0  # which makes its group escape
+        x, q = inputs.floats(s.tokens, s.kv_rank), inputs.floats(s.tokens, s.heads, s.head_dim + s.rope_dim)
+        latents = inputs.floats(s.context + s.tokens, s.kv_rank + s.rope_dim)
+
+        def results(stored_as: Format, block: np.ndarray) -> list[Tensor]:
+            weights = inputs.uploaded(stored_as, *shape, block)
+            products = (
+                gpu.matmul(x[:1], weights),
+                gpu.matmul(x, weights),
+                gpu.latent_attention(q, weights, latents, 0.1),
+            )
+            return [gpu.to_host(product) for product in products]
+
+        plain = results(Format.BF16, bits.ravel().view(np.uint8))
+        packed = results(Format.PACKED, library.encode(Format.PACKED, bits))
+        return Trial(None if all(map(torch.equal, plain, packed)) else "gives other bits than its bf16 arithmetic")
 
     def _try_layer(self, check_layer: CheckLayer, tokens: int, seconds: Callable[..., float]) -> Trial:
         gpu = self._gpu

@@ -1,5 +1,6 @@
 """Each operation on seeded inputs at K3's shapes, built alike on any backend, for the probe and the benchmark."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +10,17 @@ import torch
 from torch import Tensor
 
 from deltafin.checkpoint.config import MXFP4_GROUP
-from deltafin.checkpoint.layout import BLOCK_BYTES, Format
+from deltafin.checkpoint.layout import BLOCK_BYTES, ESCAPE_BYTES, GROUP, Format, matrix_format
 from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.spines import SpineKind
 
 # Runs an operation on its first n tokens. The first of its results has a row for each token.
 Step = Callable[[int], list[Tensor]]
 SITU = Situ(4.0, 25.0)
-MATMULS = {Format.BF16: "bf16 matmul", Format.INT8: "int8 matmul", Format.MXFP4: "MXFP4 matmul"}
+SPINE_FORMATS = [matrix_format(kind) for kind in SpineKind]
+MATMULS = {stored_as: f"{stored_as.name.lower()} matmul" for stored_as in SPINE_FORMATS} | {
+    Format.MXFP4: "MXFP4 matmul"
+}
 
 
 @dataclass(frozen=True)
@@ -48,21 +53,52 @@ class Inputs:
         return self.backend.to_device(torch.from_numpy(values))
 
     def matrix(self, stored_as: Format, rows: int, columns: int, offset: int = 0) -> Matrix:
-        """Weights of about 0.03, uploaded from `offset` in a host buffer as a streamed block is."""
-        nbytes, groups = rows * stored_as.row_bytes(columns), rows * columns // MXFP4_GROUP
-        stored = self.backend.host_buffer(offset + nbytes + groups)[offset:]
-        data = stored[:nbytes].reshape(rows, -1)
-        data[:] = self._random.integers(0, 256, data.shape, np.uint8)
-        stored[nbytes:] = self._random.integers(118, 123, groups, np.uint8)
-        if stored_as is Format.BF16:
-            data[:, 1::2] = data[:, 1::2] & 0x81 | 0x3C
-        elif stored_as is Format.INT8:
-            data[:, columns : columns + columns % 2] = 0
-            data[:, columns + columns % 2 + 1 :: 2] = 0x39
-        uploaded = self.backend.upload(stored)
+        """Weights of about 0.03."""
+        data = self._random.integers(0, 256, (rows, stored_as.row_bytes(columns)), np.uint8)
+        return self.uploaded(stored_as, rows, columns, _WEIGHTS_FROM[stored_as](data, columns), offset)
+
+    def uploaded(self, stored_as: Format, rows: int, columns: int, block: np.ndarray, offset: int = 0) -> Matrix:
+        """A block's bytes, from `offset` in a host buffer as when it is streamed. MXFP4's scales follow its rows."""
+        stored = self.backend.host_buffer(offset + block.size)[offset:]
+        stored[:] = block
+        data = self.backend.upload(stored)
         self.backend.finish_reading()
-        scales = uploaded[nbytes:] if stored_as is Format.MXFP4 else None
-        return Matrix(stored_as, rows, columns, uploaded[:nbytes], scales)
+        if stored_as is not Format.MXFP4:
+            return Matrix(stored_as, rows, columns, data)
+        return Matrix(stored_as, rows, columns, data[: rows * columns // 2], data[rows * columns // 2 :])
+
+
+def _bf16(data: np.ndarray, columns: int) -> np.ndarray:
+    data[:, 1::2] = data[:, 1::2] & 0x81 | 0x3C
+    return data.ravel()
+
+
+def _packed(data: np.ndarray, columns: int) -> np.ndarray:
+    """The first group of every fourth row escapes."""
+    tops, escaping = 96 * math.ceil(columns / GROUP), data[::4]
+    data[:, tops:] = 0x3D
+    escaping[:, tops] = 128
+    escapes = _bf16(np.resize(data, (len(escaping), ESCAPE_BYTES)), GROUP)
+    escaping[:, :4] = np.arange(len(escaping), dtype="<u4")[:, None].view(np.uint8)
+    return np.concatenate([data.ravel(), escapes])
+
+
+def _integers(data: np.ndarray, columns: int) -> np.ndarray:
+    data[:, 1 - 2 * math.ceil(columns / GROUP) :: 2] = 0x39  # each scale's high byte
+    return data.ravel()
+
+
+def _mxfp4(data: np.ndarray, columns: int) -> np.ndarray:
+    return np.concatenate([data.ravel(), 118 + data[:, : columns // MXFP4_GROUP].ravel() % 5])
+
+
+# Each makes a block of modest weights from rows of random bytes.
+_WEIGHTS_FROM = {
+    Format.BF16: _bf16,
+    Format.PACKED: _packed,
+    **dict.fromkeys((Format.INT8, Format.INT6, Format.INT4), _integers),
+    Format.MXFP4: _mxfp4,
+}
 
 
 def matmul(stored_as: Format, inputs: Inputs, s: Shapes) -> Step:
@@ -116,16 +152,15 @@ def kda(inputs: Inputs, s: Shapes) -> Step:
 
 
 def attention(inputs: Inputs, s: Shapes) -> Step:
-    both = [inputs.matrix(stored_as, s.heads * 2 * s.head_dim, s.kv_rank) for stored_as in (Format.BF16, Format.INT8)]
+    every = [inputs.matrix(stored_as, s.heads * 2 * s.head_dim, s.kv_rank) for stored_as in SPINE_FORMATS]
     q = inputs.floats(s.tokens, s.heads, s.head_dim + s.rope_dim)
     latents, scale = inputs.floats(s.context + s.tokens, s.kv_rank + s.rope_dim), q.shape[2] ** -0.5
-    return lambda n: [inputs.backend.latent_attention(q[:n], kv_b, latents[: s.context + n], scale) for kv_b in both]
+    return lambda n: [inputs.backend.latent_attention(q[:n], kv_b, latents[: s.context + n], scale) for kv_b in every]
 
 
 # The names are those of the trials in the probe's record.
 CASES: dict[str, Callable[[Inputs, Shapes], Step]] = {
-    MATMULS[Format.BF16]: partial(matmul, Format.BF16),
-    MATMULS[Format.INT8]: partial(matmul, Format.INT8),
+    **{MATMULS[stored_as]: partial(matmul, stored_as) for stored_as in SPINE_FORMATS},
     MATMULS[Format.MXFP4]: expert_matmuls,
     "situ": situ,
     **{operation: partial(rowwise, operation) for operation in ("sigmoid", "row_sum", "softmax")},

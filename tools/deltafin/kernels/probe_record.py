@@ -22,6 +22,7 @@ from deltafin.files import atomic_write, read_json_object
 FORMAT_VERSION = 2
 FASTER = 1.15  # a smaller difference between two timings may be noise
 DECODE, PREFILL = "layer for one token", "layer for a prompt"
+PACKING = "packed arithmetic"
 CRASHED = "ended the process when it was checked"
 
 
@@ -63,7 +64,7 @@ class Record:
             except (OSError, NotImplementedError):
                 pass  # go on without a lock; `_save` warns of a folder that cannot be written
             self._load()
-            self._take_over_format_1()
+            self._take_over_crashes()
             try:
                 yield
             finally:
@@ -96,20 +97,21 @@ class Record:
         if version == FORMAT_VERSION:
             self._trials = _trials_of(document)
 
-    def _take_over_format_1(self) -> None:
-        """Keep the crashes that a record of format 1 holds for this machine, and delete that record.
+    def _take_over_crashes(self) -> None:
+        """Keep the crashes that records made with other kernels hold for this machine, and delete those records.
 
-        Its other trials are run again, because they timed another job. It was made with other kernels, so its
-        identity is compared without their digest.
+        Their other trials are run again. One of today's format that holds no crash stays, since another install of
+        Deltafin may be using it.
         """
-        machine = self._identity.partition(", ")[2]
+        machine = self._identity.partition(", ")[2]  # without the kernels' digest
         for path in self.path.parent.glob("gpu-probe-*.json"):
             document = _read(path)
-            if document.get("format") != 1 or str(document.get("for")).partition(", ")[2] != machine:
+            crashes = [name for name, trial in _trials_of(document).items() if trial.fault == CRASHED]
+            is_current = document.get("format") == FORMAT_VERSION
+            is_outdated = document.get("format") == 1 or (is_current and crashes and path != self.path)
+            if not is_outdated or str(document.get("for")).partition(", ")[2] != machine:
                 continue
-            for name, trial in _trials_of(document).items():
-                if trial.fault == CRASHED:
-                    self._trials[DECODE if name.startswith("layer with") else name] = trial
+            self._trials |= {DECODE if name.startswith("layer with") else name: Trial(CRASHED) for name in crashes}
             self._save(self._trials)
             if self._writable and path != self.path:
                 with contextlib.suppress(OSError):

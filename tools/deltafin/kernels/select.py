@@ -4,10 +4,14 @@ K3_DEV=auto takes a GPU only if the probe finds all of it right, and faster than
 prompt. A device that was named is kept if it is only slower, and is refused if anything on it is wrong.
 """
 
+import contextlib
+from dataclasses import replace
+
 import torch
 
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
+from deltafin.kernels import native
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
@@ -15,7 +19,7 @@ from deltafin.kernels.gpu import GpuBackend
 from deltafin.kernels.metal import MetalBackend
 from deltafin.kernels.probe import CheckLayer, Probe
 from deltafin.kernels.probe_cases import CASES, Shapes
-from deltafin.kernels.probe_record import DECODE, PREFILL, Record, Trial, first_line
+from deltafin.kernels.probe_record import DECODE, PACKING, PREFILL, Record, Trial, first_line
 from deltafin.packages import import_problem, pip_command
 from deltafin.settings import Settings
 
@@ -26,14 +30,15 @@ class _Unfit(Exception):
 
 def open_backend(settings: Settings, check_layer: CheckLayer | None = None) -> Backend:
     """The backend for K3_DEV. `check_layer` runs one whole layer on a backend, for the probe."""
-    name = find_gpu(settings.device)
-    cpu = CpuBackend(settings)
-    try:
-        gpu = None if name is None else _open_gpu(name, cpu, settings)
-        return _on_cpu(cpu, settings) if gpu is None else prove(gpu, settings, check_layer, Shapes())
-    except BaseException:
-        cpu.close()
-        raise
+    if (name := find_gpu(settings.device)) is not None:
+        with contextlib.ExitStack() as unless_kept:
+            reference = CpuBackend(replace(settings, approx=False))  # the GPU is checked against exact arithmetic
+            unless_kept.callback(reference.close)
+            gpu = _open_gpu(name, reference, settings)
+            if gpu is not None and prove(gpu, settings, check_layer, Shapes()) is gpu:
+                unless_kept.pop_all()
+                return gpu
+    return CpuBackend(settings)
 
 
 def find_gpu(wanted: str) -> str | None:
@@ -65,6 +70,7 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
                 _require_right("shared memory", probe.shared_memory())
             for name in CASES:
                 _require_right(name, probe.operation(name))
+            _require_right(PACKING, probe.packing(native.load(settings)))
             if check_layer is not None:
                 _judge_layer(gpu.name, DECODE, probe.decode(check_layer), named)
                 _judge_layer(gpu.name, PREFILL, probe.prefill(check_layer), named)
@@ -72,7 +78,7 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
     except _Unfit as why:
         _give_up(gpu.name, str(why), settings, f"delete {record.path} to check it again")
         _release(gpu)
-        return _on_cpu(gpu.cpu, settings)
+        return gpu.cpu
     _release(gpu)
     return gpu
 
@@ -105,12 +111,6 @@ def _release(gpu: GpuBackend) -> None:
         gpu.release_cached()
     except Exception:  # a device that failed the probe may refuse even this
         return
-
-
-def _on_cpu(cpu: Backend, settings: Settings) -> Backend:
-    if settings.approx:
-        say("K3_APPROX=1 gains nothing on the CPU, so the arithmetic stays exact.")
-    return cpu
 
 
 def _require_right(name: str, trial: Trial) -> None:
