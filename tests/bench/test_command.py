@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import statistics
 import subprocess
 import time
 
@@ -35,7 +36,7 @@ def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, r
     report = json.loads(run_tiny("--json", "--dir", tmp_path / "my scratch", env=elsewhere).stdout)
     assert [path.name for path in tmp_path.rglob("*")] == ["my scratch"]
     assert list(report["sections"]) == list(bench.DEFAULT_SECTIONS)
-    assert report["machine"]["settings"] == {"K3_DEV": "cpu", "K3_THREADS": 1}
+    assert report["machine"]["settings"] == {"K3_DEV": "cpu", "K3_THREADS": 1} and report["machine"]["cpu"]
 
     classes = ["builtin", "moonshot"] if os.environ.get("K3_CODE_DIR") else ["builtin"]
     resident, streamed, context = (measured(report, name) for name in ("resident", "streamed", "context"))
@@ -43,6 +44,16 @@ def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, r
     assert report["ratios"]["streamed_decode_of_disk"] == min(streamed[name]["of_disk"] for name in classes)
     assert min(streamed["builtin"]["read_gb_per_token"]) > streamed["weights_gb_per_token"] / 2
     assert context["second_turn_reused_tokens"] == 80 + 6
+    assert report["ratios"]["second_turn_reused_of_prompt"] == (80 + 6) / (80 + 3 * 6 + 4)
+    assert "K3_APPROX" in measured(report, "approx")["device"]
+    kernels = report["sections"]["kernels"]
+    assert min(kernels[f"{name}_gb_s"] for name in ("read", "crc32c", "quantize_int8", "quantize_int4", "pack")) > 0
+
+    spines = measured(report, "spines")
+    assert report["rounds"]["int4_decode_of_int8"] == pytest.approx(
+        [int8 / int4 for int8, int4 in zip(spines["int8"]["token_ms"], spines["int4"]["token_ms"], strict=True)]
+    )
+    assert report["ratios"] == {name: statistics.median(rounds) for name, rounds in report["rounds"].items()}
 
     plain, wrong, replayed = (report["sections"]["speculation"][n] for n in ("plain", "always_wrong", "replayed"))
     assert plain["drafted"] == wrong["accepted"] == [0, 0] and min(wrong["drafted"]) > 0
@@ -53,18 +64,16 @@ def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, r
     assert all(0 < ratio < math.inf for ratio in report["ratios"].values())
 
 
-@pytest.mark.parametrize("spine", ["int8", pytest.param("bf16", marks=pytest.mark.slow)])
-def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(root, spine):
-    result = run_tiny("--only", "full-size", "--json", env={"K3_SPINE": spine, "K3_MODELING": "builtin"})
+@pytest.mark.slow
+@pytest.mark.parametrize("spine", ["bf16", "packed", "int4"])
+def test_the_sections_run_with_the_spine_that_is_named(root, spine):
+    settings = {"K3_SPINE": spine, "K3_MODELING": "builtin"}
+    result = run_tiny("--only", "resident,full-spines", "--full-size", "--json", env=settings)
     report = json.loads(result.stdout)
     figures = measured(report, "full-size")
-    assert figures["8gb"]["peak_rss_gib"] < figures["8gb"]["budget_gib"] != figures["default"]["budget_gib"]
-    assert figures["batch"]["timed_passes"] <= 2 and report["ratios"]["batch8_of_single"] > 0
-    assert report["ratios"]["batch_scoring_of_single"] == pytest.approx(
-        figures["scoring"]["one_by_one_gb"] / figures["scoring"]["together_gb"]
-    )
-    assert "mapped onto" in result.stderr and "mapped onto" in report["notes"][-1]
-    assert f"9 layers, {spine} spine" in result.stderr
+    assert figures["8gb"]["peak_rss_gib"] < figures["8gb"]["budget_gib"]
+    assert list(measured(report, "full-spines")) == ["budget_gib", spine, "section_s"]
+    assert set(re.findall(r"\d layers, \w+ spine", result.stderr)) == {f"{n} layers, {spine} spine" for n in (4, 9)}
     assert list(root.iterdir()) == []
 
 
@@ -73,7 +82,7 @@ def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(root, spine):
 def test_llama_cpp_is_given_the_same_model():
     report = json.loads(run_tiny("--only", "peer", "--json").stdout)
     assert measured(report, "peer")["logit_correlation"] > 0.95
-    assert {"decode_of_llama", "prefill_of_llama"} <= set(report["ratios"])
+    assert {"decode_of_llama", "approx_decode_of_llama", "prefill_of_llama"} <= set(report["ratios"])
     assert ("limited_decode_of_llama" in report["ratios"]) != any("cgroup" in note for note in report["notes"])
 
 

@@ -2,18 +2,24 @@ import contextlib
 import errno
 import io
 import os
+import re
 import subprocess
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import formats
 from checkpoints import tiny_config
-from deltafin.bench import cgroup, disk, full_size, mapped, scratch, suite, table, targets
+from deltafin.bench import cgroup, disk, full_size, mapped, scratch, spines, suite, table, targets
 from deltafin.bench.runner import Runner
 from deltafin.bench.sizes import TINY, Sizes
-from deltafin.bench.workbench import token_bytes
+from deltafin.bench.workbench import Workbench, narrowed, slice_config, token_bytes
 from deltafin.bench.worker import Worker
 from deltafin.checkpoint import layout, synthetic
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Format
+from deltafin.commands import bench
 from deltafin.errors import DeltafinError
 from deltafin.kernels import native
 from deltafin.settings import Settings
@@ -22,34 +28,105 @@ from deltafin.spines import SpineKind
 
 def test_a_token_of_k3_needs_the_published_bytes():
     config = ModelConfig.parse(synthetic.k3_config())
-    assert token_bytes(config, "bf16") == pytest.approx(136_990_317_568, rel=1e-3)  # less the norms and other vectors
+    assert token_bytes(config, SpineKind.BF16) == pytest.approx(136_990_317_568, rel=1e-3)  # less the vectors
 
 
-def test_full_size_stays_under_30_gb():
-    assert full_size.disk_bytes(Sizes(), "int8") < full_size.disk_bytes(Sizes(), "bf16") < 25e9
-    assert suite.disk_bytes(["full-size"], Sizes(), "int8") < 30e9
+@pytest.mark.parametrize("spine", ["auto", "bf16", "packed"])
+def test_every_section_stays_under_30_gb(spine):
+    assert suite.disk_bytes(bench.SECTIONS, Sizes(), Settings.from_env(os.environ | {"K3_SPINE": spine})) < 30e9
+
+
+class InThisProcess(contextlib.closing):
+    """In place of a Worker, whose process takes seconds to import torch."""
+
+    def __init__(self, make, *arguments):
+        super().__init__(make(*arguments))
+
+    def __enter__(self):
+        return self
+
+    def call(self, method, *arguments):
+        return getattr(self.thing, method)(*arguments)
+
+
+def run_section(name, folder):
+    report, settings = {}, Settings.from_env(os.environ | {"K3_MODELING": "builtin", "K3_THREADS": "1"})
+    suite.run(settings, [name], TINY, folder, report)
+    if "skipped" in report["sections"][name]:
+        pytest.skip(report["sections"][name]["skipped"])
+    assert list(folder.iterdir()) == []
+    return report["sections"][name], report
+
+
+def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr(full_size, "Worker", InThisProcess)
+    figures, report = run_section("full-size", tmp_path / "scratch")
+    assert figures["8gb"]["budget_gib"] != figures["default"]["budget_gib"]
+    assert figures["batch"]["timed_passes"] <= 2 and report["ratios"]["batch8_of_single"] > 0
+    assert report["ratios"]["batch_scoring_of_single"] == pytest.approx(
+        figures["scoring"]["one_by_one_gb"] / figures["scoring"]["together_gb"]
+    )
+    assert "mapped onto" in report["notes"][-1]
+
+
+def test_eight_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(spines, "Worker", InThisProcess)
+    figures, report = run_section("full-spines", tmp_path / "scratch")
+    assert [len(figures[kind]["token_s"]) for kind in SpineKind] == [8] * 5
+    assert re.findall(r"9 layers, (\w+) spine", capsys.readouterr().err) == list(SpineKind)
+    assert "under a virtual disk" in report["notes"][-1]
+
+
+def test_the_narrow_slice_has_about_a_fifth_of_the_weights_and_is_an_install_of_its_own(tmp_path):
+    wide, narrow = (token_bytes(slice_config(sizes), SpineKind.INT8) for sizes in (Sizes(), narrowed(Sizes())))
+    assert 4 < wide / narrow < 6
+    workbench = Workbench(Settings.from_env(), replace(TINY, narrowing={"num_attention_heads": 1}), tmp_path)
+    assert ModelConfig.load(workbench.narrow.installed().meta_dir).mla_heads == 1
+    assert ModelConfig.load(workbench.installed().meta_dir).mla_heads == 2
+    workbench.remove_slice()
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_who_goes_first_alternates_and_a_round_has_one_prompt(tmp_path):
+    calls, workbench = [], Workbench(Settings.from_env(), Sizes(), tmp_path)
+    sides = {name: lambda prompt, name=name: calls.append(name) or prompt for name in "ab"}
+    results = workbench.race("Race", 0, sides, 3, Sizes().peer_rounds)
+    assert "".join(calls) == "abbaabbaab"
+    assert results["a"] == results["b"] and len({tuple(prompt) for prompt in results["a"]}) == 5
+
+
+def test_generated_weights_pack_as_real_ones_do_and_no_two_rounded_blocks_are_alike(monkeypatch):
+    monkeypatch.setattr(mapped, "POOL_WEIGHTS", 64 * 7168)
+    blocks = mapped.RandomBlocks(native.load(Settings.from_env()))
+    spec = layout.TensorSpec("", "q_proj.weight", (12288, 7168), layout.Role.MATRIX)
+    assert 0.002 < formats.escapes(blocks.block(spec, Format.PACKED, 256), 256, 7168) / (256 * 112) < 0.006
+    first, second = (formats.decode(Format.INT4, blocks.block(spec, Format.INT4, 100), 100, 7168) for _ in range(2))
+    assert first.std() == pytest.approx(7168**-0.5, rel=0.02)
+    assert np.all(first == second, axis=1).mean() < 0.1
 
 
 def test_no_cache_profits_from_the_mapping(tmp_path):
     """Every expert is one file here, yet each that the router chooses is read, and every layer is."""
     settings = Settings.from_env(os.environ | {"K3_MODELING": "builtin", "K3_THREADS": "1"})
     config = ModelConfig.parse(tiny_config(num_hidden_layers=9))
-    weights = mapped.generate(config, SpineKind.INT8, 4, 1, tmp_path / "files", native.load(settings))
+    experts = mapped.generate_experts(config, 1, tmp_path / "experts", native.load(settings))
+    weights = mapped.generate(config, SpineKind.INT8, 4, experts, tmp_path / "spine", native.load(settings))
     assert all(tensor.checksums for unit in layout.units(config) for tensor in weights.tensors(unit))
     with contextlib.closing(Runner(settings, weights)) as runner:
         run = runner.run([7], 1)
     assert run.expert_reads == [8 * config.experts_per_token]
-    assert run.stats.bytes_read >= token_bytes(config, "int8")
+    assert run.stats.bytes_read >= token_bytes(config, SpineKind.INT8)
 
 
 def test_the_table_gives_medians_and_says_what_is_missed():
     ratios = {"mxfp4_t1_of_read": 0.5, "int8_t1_of_read": 0.5, "prefetch_of_plain": 1.04}
     report = {"machine": {}, "sections": {"resident": {"token_ms": [120.0, 100.0, 400.0]}}, "ratios": ratios}
+    report["rounds"] = {name: [ratio] for name, ratio in ratios.items()} | {"int8_t1_of_read": [0.4, 0.5, 0.9]}
     lines = table.lines(report | {"targets": targets.least_values("avx2", on_gpu=False), "notes": ["A note."]})
     rows = {words[0]: words[1:] for words in map(str.split, lines) if words}
     assert rows["token_ms"] == ["120", "(100", "to", "400)"]
-    assert rows["mxfp4_t1_of_read"][:3] == ["0.500", "0.45", "met"]
-    assert rows["int8_t1_of_read"][:3] == ["0.500", "0.85", "MISSED"]
+    assert rows["mxfp4_t1_of_read"][:3] == ["0.500", "0.50", "met"]
+    assert rows["int8_t1_of_read"][:6] == ["0.500", "(0.4", "to", "0.9)", "0.85", "MISSED"]
     assert rows["prefetch_of_plain"][:2] == ["1.040", "speed,"] and rows["A"] == ["note."]
 
 

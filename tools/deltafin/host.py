@@ -81,6 +81,16 @@ def default_threads() -> int:
     return max(1, min(limits))
 
 
+def cpu_name() -> str:
+    """The processor's name, or its architecture where the system gives none."""
+    if ON_MAC:
+        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+        _libc().sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0))
+        return name.value.decode(errors="replace") or os.uname().machine
+    rows = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    return next((value.strip() for key, _, value in rows if key.strip() == "model name"), os.uname().machine)
+
+
 def total_memory_bytes() -> int:
     """Physical memory, or the tightest cgroup limit above this process."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

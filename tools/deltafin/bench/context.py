@@ -1,18 +1,17 @@
-"""A growing context, and a second turn, on the slice in a fresh process.
+"""A growing context, and a second turn, on the narrow slice in a fresh process.
 
 A short prompt runs cold. So does a first turn after a long system prompt, with the branch points that chat gives.
 The second turn comes from a client that does not send the reasoning back, so the first reply is computed again.
-Its time to the first token is set against the first turn's, which is a little shorter than the second would be
-cold. That conversation then grows to the long context. Decode is timed at the short and the long context in turn,
-each restored from saved state. Memory is read while decoding, before and after all the long work.
+What counts is how many of its tokens were reused; how much sooner it starts follows from the lengths chosen here.
+That conversation then grows to the long context. Decode is timed at the short and the long context in turn, each
+restored from saved state. Memory is read while decoding, before and after all the long work.
 """
 
-from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.findings import Findings, by_round
 from deltafin.bench.runner import Run, Runner
 from deltafin.bench.workbench import Workbench
 from deltafin.bench.worker import Worker
 from deltafin.settings import Settings
-from deltafin.spines import SpineKind
 from deltafin.storage import plan
 
 GENERATION_PROMPT_TOKENS = 4
@@ -20,10 +19,10 @@ MIB = 2**20
 
 
 def measure(bench: Workbench) -> Findings:
-    sizes = bench.sizes
+    bench, sizes = bench.narrow, bench.sizes
     short_length, _, long_length = sizes.contexts
     with Worker(Runner, bench.installed(state_gb=Settings.state_gb)) as engine:
-        engine.call("decode", bench.prompt(sizes.prefill_tokens), 1)  # loads what stays in memory
+        engine.call("decode", bench.prompt(sizes.loading_tokens), 1)
         short = bench.prompt(short_length)
         short_prefill = engine.call("run", short, 1)
         bytes_before = engine.call("decoding_bytes", short)
@@ -31,7 +30,7 @@ def measure(bench: Workbench) -> Findings:
         long = conversation + bench.prompt(long_length - len(conversation))
         long_prefill = engine.call("run", long, 1)
         short_s, long_s = [], []
-        for _ in sizes.rounds("Decode at both contexts", 15):
+        for _ in sizes.rounds("Decode at both contexts", 8):
             short_s.append(engine.call("decode", short, sizes.resident_tokens).token_s)
             long_s.append(engine.call("decode", long, sizes.resident_tokens).token_s)
         growth = engine.call("decoding_bytes", long) - bytes_before
@@ -41,7 +40,7 @@ def measure(bench: Workbench) -> Findings:
         for run, length in ((short_prefill, short_length), (first, _first_length(bench)), (long_prefill, long_length))
     }
     early_ms, *_, late_ms = prefill_ms.values()
-    latent_row = plan.Sizes(bench.config, SpineKind(bench.settings.spine)).latent_row
+    latent_row = plan.Sizes(bench.config, bench.spine).latent_row
     figures = {
         "token_ms": {str(short_length): [1e3 * s for s in short_s], str(long_length): [1e3 * s for s in long_s]},
         "prefill_ms_per_token": prefill_ms,
@@ -53,9 +52,10 @@ def measure(bench: Workbench) -> Findings:
         "second_turn_new_tokens": len(conversation) - second.stats.reused_tokens,
     }
     ratios = {
-        "long_decode_of_short": median_ratio(short_s, long_s),
-        "long_prefill_of_short": early_ms / late_ms,
-        "second_turn_of_cold": first.seconds[0] / second.seconds[0],
+        "long_decode_of_short": by_round(short_s, long_s),
+        "long_prefill_of_short": [early_ms / late_ms],
+        "second_turn_reused_of_prompt": [second.stats.reused_tokens / len(conversation)],
+        "second_turn_of_cold": [first.seconds[0] / second.seconds[0]],
     }
     return Findings(figures, ratios)
 

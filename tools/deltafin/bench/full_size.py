@@ -28,27 +28,34 @@ BATCH = 8
 SCORED_PROMPTS, SCORED_TOKENS = 16, 8
 
 
-def disk_bytes(sizes: Sizes, spine: str) -> int:
-    return mapped.generated_bytes(_config(sizes), SpineKind(spine), sizes.distinct_layers, sizes.distinct_experts)
+def config_of(sizes: Sizes) -> ModelConfig:
+    return ModelConfig.parse(synthetic.k3_config(**sizes.full))
+
+
+def disk_bytes(sizes: Sizes, spine: SpineKind) -> int:
+    config = config_of(sizes)
+    return mapped.spine_bytes(config, spine, sizes.distinct_layers) + mapped.experts_bytes(
+        config, sizes.distinct_experts
+    )
+
+
+def mapping_note(sizes: Sizes, spine: SpineKind) -> str:
+    config = config_of(sizes)
+    return (
+        f"{config.layers} layers with {config.experts} experts each ({size(model_bytes(config, spine))} with the "
+        f"{spine} spine) are mapped onto {size(disk_bytes(sizes, spine))} of generated files, which are deleted "
+        "afterwards. No cache of the engine's profits from that; one inside the drive, or under a virtual disk, may."
+    )
 
 
 def measure(bench: Workbench) -> Findings:
     bench.remove_slice()
-    sizes, spine, config, folder = (
-        bench.sizes,
-        SpineKind(bench.settings.spine),
-        _config(bench.sizes),
-        bench.folder / "full-size",
-    )
-    note = (
-        f"{config.layers} layers with {config.experts} experts each ({size(model_bytes(config, spine))}) are mapped "
-        f"onto {size(disk_bytes(sizes, spine))} of generated files, which are deleted afterwards. No cache of the "
-        "engine's profits from that; one inside the drive, or under a virtual disk, may."
-    )
-    say(note)
+    sizes, spine, config, folder = bench.sizes, bench.spine, config_of(bench.sizes), bench.folder / "full-size"
+    say(note := mapping_note(sizes, spine))
     library = native.load(bench.settings)
-    weights = mapped.generate(config, spine, sizes.distinct_layers, sizes.distinct_experts, folder, library)
-    disk.require_direct_reads(weights.locate_expert(0, 0).path)
+    experts = mapped.generate_experts(config, sizes.distinct_experts, folder / "experts", library)
+    disk.require_direct_reads(experts[0].path)
+    weights = mapped.generate(config, spine, sizes.distinct_layers, experts, folder / spine, library)
     disk.evict(folder)
     figures: dict[str, object] = {"weights_gb_per_token": token_bytes(config, spine) / 1e9}
     small = replace(bench.settings, root=folder / "small", ram_gb=sizes.small_budget_gb)
@@ -59,11 +66,7 @@ def measure(bench: Workbench) -> Findings:
     with Worker(Runner, replace(bench.settings, root=folder / "default"), weights) as engine:
         figures["default"], _ = _one_reply(bench, engine, config)
     shutil.rmtree(folder)
-    return Findings(figures, {"batch8_of_single": batch_ratio, "batch_scoring_of_single": scoring_ratio}, [note])
-
-
-def _config(sizes: Sizes) -> ModelConfig:
-    return ModelConfig.parse(synthetic.k3_config(**sizes.full))
+    return Findings(figures, {"batch8_of_single": [batch_ratio], "batch_scoring_of_single": [scoring_ratio]}, [note])
 
 
 def _scoring(bench: Workbench, settings: Settings, weights: mapped.MappedWeights) -> tuple[dict[str, object], float]:

@@ -5,7 +5,8 @@ pass by the page cache. The files are laid out as in an install: aligned blocks 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,10 @@ import numpy as np
 
 from deltafin.checkpoint import layout, writer
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.layout import TensorSpec
+from deltafin.checkpoint.layout import Format, TensorSpec
 from deltafin.checkpoint.synthetic import RandomValues
-from deltafin.checkpoint.weights import Span, StoredTensor, Weights
+from deltafin.checkpoint.weights import Span, StoredTensor, Weights, planned_tensors
 from deltafin.console import progress
-from deltafin.host import ALIGNMENT
 from deltafin.install.spine import SpineWriter, file_bytes
 from deltafin.kernels.native import Library
 from deltafin.spines import SpineKind
@@ -26,6 +26,7 @@ from deltafin.storage.blocks import encode_block
 # An even router would send 64 tokens to 610 of 896 experts. K3's tokens share far more: 32 of them are reported to
 # touch about 190 in a layer. A router bias of this spread gives about that number.
 ROUTER_BIAS_DEVIATION = 0.11
+POOL_WEIGHTS = 8 << 20  # of each width and lossy format
 
 
 class MappedWeights(Weights):
@@ -55,29 +56,74 @@ class MappedWeights(Weights):
         return self._experts[(layer * (self.config.experts + 1) + expert) % len(self._experts)]
 
 
-def generated_bytes(config: ModelConfig, spine: SpineKind, layers: int, experts: int) -> int:
-    spine_bytes = sum(file_bytes(config, unit, spine) for unit in _distinct_units(config, layers))
-    return spine_bytes + experts * layout.expert_bytes(config)
+def spine_bytes(config: ModelConfig, spine: SpineKind, layers: int) -> int:
+    return sum(file_bytes(config, unit, spine) for unit in _distinct_units(config, layers))
+
+
+def experts_bytes(config: ModelConfig, count: int) -> int:
+    return count * layout.expert_bytes(config)
+
+
+def generate_experts(config: ModelConfig, count: int, folder: Path, library: Library) -> list[Span]:
+    """Write so many experts, which any number of spines may share."""
+    folder.mkdir(parents=True)
+    values, spans = RandomValues(0), []
+    with progress("Generating experts", experts_bytes(config, count)) as bar:
+        for expert in range(count):
+            pieces = itertools.chain.from_iterable(map(values, writer.expert_entries(config, 0, expert)))
+            path, data = folder / f"expert-{expert}", np.concatenate(list(pieces))
+            path.write_bytes(data.data)
+            spans.append(Span(path, 0, data.size, library.crc32c(data)))
+            bar.update(data.size)
+    return spans
 
 
 def generate(
-    config: ModelConfig, spine: SpineKind, layers: int, experts: int, folder: Path, library: Library
+    config: ModelConfig, spine: SpineKind, layers: int, experts: list[Span], folder: Path, library: Library
 ) -> MappedWeights:
-    """Write the first `layers` layers, the head, the embedding and so many `experts`."""
-    folder.mkdir()
-    values, units, spans = RandomValues(0), {}, []
-    with progress("Generating", generated_bytes(config, spine, layers, experts)) as bar:
+    """Write the first `layers` layers, the head and the embedding."""
+    folder.mkdir(parents=True)
+    blocks, units = RandomBlocks(library), {}
+    with progress(f"Generating the {spine} spine", spine_bytes(config, spine, layers)) as bar:
         for unit in _distinct_units(config, layers):
             path = folder / f"unit-{unit}"
-            units[unit] = [_append_tensor(path, s, spine, values, library) for s in layout.unit_specs(config, unit)]
+            with open(path, "wb") as file:
+                add = SpineWriter(file, library.crc32c).add
+                planned = [replace(tensor, path=path) for tensor in planned_tensors(config, unit, spine)]
+                units[unit] = [add(tensor, blocks.of(tensor)) for tensor in planned]
             bar.update(file_bytes(config, unit, spine))
-        for expert in range(experts):
-            pieces = itertools.chain.from_iterable(map(values, writer.expert_entries(config, 0, expert)))
-            path, data = folder / f"expert-{expert}", np.concatenate(list(pieces))
-            offset, (checksum,) = _append(path, [data], library)
-            spans.append(Span(path, offset, data.size, checksum))
-            bar.update(data.size)
-    return MappedWeights(config, spine, folder, units, spans)
+    return MappedWeights(config, spine, folder, units, experts)
+
+
+class RandomBlocks:
+    """Stored blocks of normally distributed weights, which pack as real ones do.
+
+    Rounding to a lossy format is far slower than a disk. So a pool of rows is rounded once, and a block is a random
+    choice among them: unlike one block that is repeated, that leaves no two matrices alike.
+    """
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._values, self._random = RandomValues(0), np.random.default_rng(0)
+        self._pools: dict[tuple[Format, int], np.ndarray] = {}
+
+    def of(self, tensor: StoredTensor) -> Iterator[np.ndarray]:
+        return (self.block(tensor.spec, tensor.format, block.rows) for block in tensor.blocks)
+
+    def block(self, spec: TensorSpec, stored_as: Format, rows: int) -> np.ndarray:
+        if stored_as in (spec.format, Format.PACKED) or math.prod(spec.shape) <= POOL_WEIGHTS:
+            return self._encoded(spec, stored_as, rows)
+        pooled = POOL_WEIGHTS // spec.shape[1]
+        if (key := (stored_as, spec.shape[1])) not in self._pools:
+            self._pools[key] = self._encoded(spec, stored_as, pooled).reshape(pooled, -1)
+        return self._pools[key][self._random.integers(pooled, size=rows)].ravel()
+
+    def _encoded(self, spec: TensorSpec, stored_as: Format, rows: int) -> np.ndarray:
+        entry = writer.Entry(spec.name, spec.format.value, (rows, *spec.shape[1:]))
+        block = np.concatenate(list(self._values(entry))).astype(writer.numpy_dtype(entry.dtype), copy=False)
+        if spec.key.endswith("e_score_correction_bias"):
+            block *= ROUTER_BIAS_DEVIATION / block.std()
+        return encode_block(self._library, stored_as, block, rows)
 
 
 def _kind(config: ModelConfig, unit: int) -> object:
@@ -86,34 +132,3 @@ def _kind(config: ModelConfig, unit: int) -> object:
 
 def _distinct_units(config: ModelConfig, layers: int) -> list[int]:
     return [*range(layers), layout.head_unit(config), layout.embedding_unit(config)]
-
-
-def _append_tensor(
-    path: Path, spec: TensorSpec, spine: SpineKind, values: RandomValues, library: Library
-) -> StoredTensor:
-    stored_as = spec.format_in(spine)
-    block_rows = spec.block_rows(stored_as)
-
-    def blocks() -> Iterator[np.ndarray]:
-        for first in range(0, spec.shape[0], block_rows):
-            entry = writer.Entry(
-                spec.name, spec.format.value, (min(block_rows, spec.shape[0] - first), *spec.shape[1:])
-            )
-            block = np.concatenate(list(values(entry))).astype(writer.numpy_dtype(entry.dtype), copy=False)
-            if spec.key.endswith("e_score_correction_bias"):
-                block *= ROUTER_BIAS_DEVIATION / block.std()
-            yield encode_block(library, stored_as, block, entry.shape[0])
-
-    with open(path, "ab") as file:
-        return SpineWriter(file, library.crc32c).add(StoredTensor(spec, stored_as, path, 0, block_rows), blocks())
-
-
-def _append(path: Path, blocks: Iterable[np.ndarray], library: Library) -> tuple[int, list[int]]:
-    """Returns where the first block starts, and each one's checksum."""
-    with open(path, "ab") as file:
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        offset, checksums = file.tell(), []
-        for block in blocks:
-            file.write(block.data)
-            checksums.append(library.crc32c(block))
-    return offset, checksums

@@ -1,9 +1,10 @@
 """Deltafin against llama.cpp: the same weights, the same CPU threads, a process each, in turns.
 
 The slice is written as GGUF with a Q8_0 spine, and the two engines' logits are compared to show that they compute
-the same model. In memory, llama.cpp may repack its weights. Then each engine is held to half the file's size by a
-cgroup that counts the page cache too: llama.cpp maps the file, without repacking, and Deltafin plans for the limit
-that it finds.
+the same model. Who goes first alternates from round to round. In memory, llama.cpp may repack its weights, and meets
+first the exact engine and then the one with K3_APPROX. Then each engine is held to half the file's size by a cgroup
+that counts the page cache too: llama.cpp maps the file, without repacking, and Deltafin, exact again, plans for the
+limit that it finds.
 """
 
 import contextlib
@@ -14,13 +15,14 @@ import numpy as np
 
 from deltafin import host
 from deltafin.bench import cgroup, disk, gguf_export
-from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.findings import Findings, by_round
 from deltafin.bench.llama import Llama
 from deltafin.bench.runner import UNTIMED_TOKENS, Runner
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory
 from deltafin.bench.worker import Worker
 from deltafin.install.source import open_weights
 from deltafin.settings import GIB, Settings
+from deltafin.spines import SpineKind
 
 LEAST_LIMIT_BYTES = GIB  # Python and torch need this, however small the model
 LEAST_CORRELATION = 0.9  # llama.cpp rounds activations to 8 bits, which sometimes changes an expert
@@ -28,8 +30,9 @@ NO_CGROUP = "No memory cgroup could be made (that needs Linux, and root or syste
 
 
 def measure(bench: Workbench) -> Findings:
-    require_memory(2 * model_bytes(bench.config, "int8"))
-    settings = bench.installed(spine="int8", device="cpu", threads=bench.settings.threads or host.default_threads())
+    require_memory(2 * model_bytes(bench.config, SpineKind.INT8))
+    threads = bench.settings.threads or host.default_threads()
+    settings = bench.installed(spine=SpineKind.INT8, device="cpu", approx=False, threads=threads)
     path = bench.folder / "slice" / "peer.gguf"
     with contextlib.closing(open_weights(settings)) as weights:
         gguf_export.export(weights, path)
@@ -43,18 +46,28 @@ def measure(bench: Workbench) -> Findings:
 
 
 def _in_memory(bench: Workbench, settings: Settings, path: Path, findings: Findings) -> None:
-    sizes = bench.sizes
-    with Worker(Llama, path, settings.threads, True) as theirs, Worker(Runner, settings) as ours:
-        bench.require_whole(ours.call("choices")[1])
-        prompts = [bench.prompt(sizes.prefill_tokens) for _ in range(2)]  # these also load both engines
-        pairs = [(ours.call("logits", prompt), theirs.call("logits", prompt)) for prompt in prompts]
-        correlation = float(np.mean([np.corrcoef(pair)[0, 1] for pair in pairs]))
-        if not correlation >= LEAST_CORRELATION:
-            findings.notes.append("The two engines' logits disagree, so they may not be doing the same work.")
-        findings.figures |= {"llama_cpp": theirs.call("describe"), "logit_correlation": correlation}
-        prefill_s, token_ms = _race(bench, ours, theirs, sizes.prefill_tokens, sizes.resident_tokens)
-    findings.figures |= {"prefill_s": prefill_s, "token_ms": token_ms}
+    sizes, prompts = bench.sizes, [bench.prompt(bench.sizes.loading_tokens) for _ in range(2)]
+    with Worker(Llama, path, settings.threads, True) as theirs:
+        their_logits = [theirs.call("logits", prompt) for prompt in prompts]
+
+        def loaded_correlation(ours: Worker) -> float:
+            bench.require_whole(ours.call("choices")[1])
+            pairs = zip((ours.call("logits", prompt) for prompt in prompts), their_logits, strict=True)
+            return float(np.mean([np.corrcoef(pair)[0, 1] for pair in pairs]))
+
+        with Worker(Runner, settings) as ours:
+            correlation = loaded_correlation(ours)
+            prefill_s, token_ms = _race(bench, ours, theirs, sizes.prefill_tokens, sizes.resident_tokens)
+        with Worker(Runner, replace(settings, approx=True)) as ours:
+            approx_correlation = loaded_correlation(ours)
+            _, approx_ms = _race(bench, ours, theirs, 1, sizes.resident_tokens)
+        findings.figures["llama_cpp"] = theirs.call("describe")
+    if not (correlation >= LEAST_CORRELATION and approx_correlation >= LEAST_CORRELATION):
+        findings.notes.append("The two engines' logits disagree, so they may not be doing the same work.")
+    findings.figures |= {"logit_correlation": correlation, "approx_logit_correlation": approx_correlation}
+    findings.figures |= {"prefill_s": prefill_s, "token_ms": token_ms, "approx_token_ms": approx_ms}
     findings.ratios |= {"decode_of_llama": _speedup(token_ms), "prefill_of_llama": _speedup(prefill_s)}
+    findings.ratios["approx_decode_of_llama"] = _speedup(approx_ms)
 
 
 def _limited(bench: Workbench, settings: Settings, path: Path, findings: Findings) -> None:
@@ -67,7 +80,7 @@ def _limited(bench: Workbench, settings: Settings, path: Path, findings: Finding
             Worker(Llama, path, settings.threads, False, prefix=their_prefix) as theirs,
             Worker(Runner, settings, prefix=our_prefix) as ours,
         ):
-            _, token_ms = _race(bench, ours, theirs, 1, bench.sizes.streamed_tokens)
+            _, token_ms = _race(bench, ours, theirs, 1, bench.sizes.slow_tokens)
     findings.figures |= {"limit_gib": limit / GIB, "limited_token_ms": token_ms}
     findings.ratios["limited_decode_of_llama"] = _speedup(token_ms)
 
@@ -76,16 +89,15 @@ def _race(
     bench: Workbench, ours: Worker, theirs: Worker, prompt_tokens: int, timed_tokens: int
 ) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     """Each engine's seconds for the prompt, and its milliseconds a token, by round."""
-    prefill_s: dict[str, list[float]] = {"deltafin": [], "llama_cpp": []}
-    token_ms: dict[str, list[float]] = {"deltafin": [], "llama_cpp": []}
-    for _ in bench.sizes.rounds("Against llama.cpp", 50):
-        prompt = bench.prompt(prompt_tokens)
-        run = ours.call("decode", prompt, timed_tokens)
-        for name, seconds in (("deltafin", run.seconds), ("llama_cpp", theirs.call("replay", prompt, run.ids))):
-            prefill_s[name].append(seconds[0])
-            token_ms[name].append(1e3 * float(np.mean(seconds[UNTIMED_TOKENS:])))
+    sides = {
+        "deltafin": lambda prompt: ours.call("decode", prompt, timed_tokens).seconds,
+        "llama_cpp": lambda prompt: theirs.call("replay", prompt, bench.prompt(UNTIMED_TOKENS + timed_tokens)),
+    }
+    rounds = bench.race("Against llama.cpp", 50, sides, prompt_tokens, bench.sizes.peer_rounds)
+    prefill_s = {name: [seconds[0] for seconds in done] for name, done in rounds.items()}
+    token_ms = {name: [1e3 * float(np.mean(s[UNTIMED_TOKENS:])) for s in done] for name, done in rounds.items()}
     return prefill_s, token_ms
 
 
-def _speedup(times: dict[str, list[float]]) -> float:
-    return median_ratio(times["llama_cpp"], times["deltafin"])
+def _speedup(times: dict[str, list[float]]) -> list[float]:
+    return by_round(times["llama_cpp"], times["deltafin"])

@@ -12,25 +12,26 @@ import time
 import numpy as np
 import torch
 
-from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.findings import Findings, by_round, worst
 from deltafin.bench.runner import Run, Runner, decode_figures
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory, token_bytes
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format, Role
-from deltafin.checkpoint.weights import Span, Weights
+from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.kernels.backend import Backend, Matrix, Situ
 
 
 def measure(bench: Workbench) -> Findings:
-    needed = token_bytes(bench.config, bench.settings.spine)
-    require_memory(model_bytes(bench.config, bench.settings.spine) + needed)
+    needed = token_bytes(bench.config, bench.spine)
+    require_memory(model_bytes(bench.config, bench.spine) + needed)
     figures: dict[str, object] = {"weights_gb_per_token": needed / 1e9}
     ratios = []
     for modeling in bench.layer_classes:
         floors, runs = _rounds(bench, modeling)
-        ratios.append(median_ratio(floors, [run.token_s for run in runs]))
-        figures[modeling] = {"floor_ms": [1e3 * s for s in floors], **decode_figures(runs), "of_floor": ratios[-1]}
-    return Findings(figures, {"resident_decode_of_floor": min(ratios)})
+        ratios.append(by_round(floors, [run.token_s for run in runs]))
+        of_floor = statistics.median(ratios[-1])
+        figures[modeling] = {"floor_ms": [1e3 * s for s in floors], **decode_figures(runs), "of_floor": of_floor}
+    return Findings(figures, {"resident_decode_of_floor": worst(ratios)})
 
 
 def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
@@ -38,7 +39,7 @@ def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
     floors, runs = [], []
     with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
         bench.require_whole(runner.engine.plan)
-        runner.decode(bench.prompt(bench.sizes.prefill_tokens), 1)  # pins the spine, and fills the expert cache
+        runner.decode(bench.prompt(bench.sizes.loading_tokens), 1)
         floor = Floor(runner.engine.weights, runner.engine.model.backend)
         for _ in bench.sizes.rounds(f"Resident decode, {modeling}", 15):
             floors.append(statistics.fmean(floor.seconds() for _ in range(bench.sizes.resident_tokens)))
@@ -52,10 +53,11 @@ class Floor:
         self._backend = backend
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._matrices = [
-            Matrix(t.format, t.spec.shape[0], t.spec.shape[1], _load(backend, Span(t.path, t.offset, t.nbytes)))
+            matrix
             for unit in layout.units(config)
-            for t in weights.tensors(unit)
-            if t.spec.role in (Role.MATRIX, Role.ROUTER)
+            for tensor in weights.tensors(unit)
+            if tensor.spec.role in (Role.MATRIX, Role.ROUTER)
+            for matrix in _matrices(backend, tensor)
         ]
         spans = [
             weights.locate_expert(layer, n) for layer in config.moe_layers for n in range(config.experts_per_token)
@@ -87,6 +89,15 @@ class Floor:
             backend.expert(self._inputs[gate.columns], gate, up, down, self._situ, self._outputs[down.rows])
         backend.synchronize()
         return time.perf_counter() - started
+
+
+def _matrices(backend: Backend, tensor: StoredTensor) -> list[Matrix]:
+    """The tensor whole or, if it is packed, as its blocks, which cannot be joined."""
+    data = _load(backend, Span(tensor.path, tensor.offset, tensor.nbytes))
+    if tensor.format is not Format.PACKED:
+        return [Matrix(tensor.format, tensor.spec.shape[0], tensor.columns, data)]
+    parts = data.split([block.span.length for block in tensor.blocks])
+    return [Matrix(b.format, b.rows, b.columns, part) for b, part in zip(tensor.blocks, parts, strict=True)]
 
 
 def _load(backend: Backend, span: Span) -> torch.Tensor:

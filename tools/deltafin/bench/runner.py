@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deltafin import host
+from deltafin.bench.findings import by_round
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import progress
 from deltafin.engine.engine import Engine
@@ -25,6 +26,7 @@ from deltafin.storage.plan import MemoryPlan
 SAMPLING = Sampling(temperature=1.0, seed=0)
 UNTIMED_TOKENS = 2  # the prompt gives one, and the next finds blocks that were read ahead while the drive was free
 _IDLE_S = 0.1
+_SLOWEST_BYTES_PER_S = 50e6
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,15 @@ class Runner:
     def _settle(self) -> None:
         """Wait until the engine has stopped reading ahead, so that it slows nothing that is timed next."""
         reader, seen = self.engine.drive.reader, -1
-        while self.engine.plan.streamed_bytes and seen != reader.bytes_read:
+        streamed_bytes = self.engine.plan.streamed_bytes
+        while streamed_bytes and seen != reader.bytes_read:
             seen = reader.bytes_read
-            time.sleep(_IDLE_S)
+            time.sleep(min(_IDLE_S, streamed_bytes / _SLOWEST_BYTES_PER_S))
+
+
+def speedup(runs: Sequence[Run], rivals: Sequence[Run]) -> list[float]:
+    """How many times as fast `runs` decoded as `rivals`, in each round."""
+    return by_round([run.token_s for run in rivals], [run.token_s for run in runs])
 
 
 def decode_figures(runs: Sequence[Run]) -> dict[str, object]:

@@ -8,40 +8,55 @@ from typing import Any
 from deltafin.checkpoint.synthetic import TINY_SIZES
 from deltafin.console import progress
 
+# A sixth of the heads and of every MLP's width, so that each part of a layer keeps its share of the work.
+_NARROWING: dict[str, Any] = {
+    "num_attention_heads": 16,
+    "linear_attn_config": {"num_heads": 16},
+    "intermediate_size": 5632,
+    "moe_intermediate_size": 512,
+}
+
 
 @dataclass(frozen=True)
 class Sizes:
-    """The two models are given as their differences from Kimi K3."""
+    """The models are given as their differences from Kimi K3."""
 
     slice: Mapping[str, Any] = field(
         default_factory=lambda: {"num_hidden_layers": 4, "num_experts": 64, "vocab_size": 4096}
     )
+    narrowing: Mapping[str, Any] = field(default_factory=_NARROWING.copy)  # from the slice to the narrow slice
     full: Mapping[str, Any] = field(default_factory=dict)
     distinct_layers: int = 8  # of the full model's spine; the rest reuse these
     distinct_experts: int = 512
     small_budget_gb: float = 8.0
+    streaming_gb: float = 4.0  # the budget of each of five engines that stream side by side
 
-    kernel_s: float = 20.0
+    kernel_s: float = 25.0
     kernel_bytes: int = 512 << 20  # of each format
     download_experts: int = 96
     uneven_experts: int = 896  # in each of three layers
     most_rounds: int = 7
+    peer_rounds: int = 5  # at least
+    loading_tokens: int = 24  # enough to pin the slice's spine and to cache its experts
     prefill_tokens: int = 64
+    approx_tokens: int = 256
     resident_tokens: int = 8  # timed in each round
     streamed_tokens: int = 4
+    slow_tokens: int = 3  # where a round has five engines, or one that pages
     drafted_tokens: int = 16
     full_tokens: int = 2
+    full_spine_tokens: int = 8
     contexts: tuple[int, int, int] = (400, 2000, 4000)  # short, the system prompt, long
     message_tokens: int = 24
     sparse_contexts: tuple[int, ...] = (4096, 16384, 65536)  # the first is twice what K3.1's indexer keeps
     probe_bytes: int = 400 << 20  # of one try in the search for the best way to read
 
-    def rounds(self, description: str, allowed_s: float) -> Iterator[int]:
-        """Two rounds, then more for as long as another fits, so that a slow machine finishes too."""
+    def rounds(self, description: str, allowed_s: float, least: int = 2) -> Iterator[int]:
+        """`least` rounds, then more for as long as another fits, so that a slow machine finishes too."""
         started = time.monotonic()
         with progress(description, self.most_rounds, "round", leave=False) as bar:
             for done in range(self.most_rounds):
-                if done >= 2 and (time.monotonic() - started) * (done + 1) / done > allowed_s:
+                if done >= least and (time.monotonic() - started) * (done + 1) / done > allowed_s:
                     return
                 yield done
                 bar.update()
@@ -49,15 +64,19 @@ class Sizes:
 
 TINY = Sizes(
     slice=TINY_SIZES,
+    narrowing={},
     full=TINY_SIZES | {"num_hidden_layers": 9, "num_experts": 32},
     distinct_layers=4,
     distinct_experts=5,
+    streaming_gb=0.5,
     kernel_s=0.0,
-    kernel_bytes=1,
+    kernel_bytes=100_000,
     download_experts=2,
     uneven_experts=2,
     most_rounds=2,
+    peer_rounds=2,
     prefill_tokens=32,
+    approx_tokens=32,
     resident_tokens=3,
     streamed_tokens=3,
     drafted_tokens=8,

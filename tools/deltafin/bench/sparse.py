@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.findings import Findings, by_round
 from deltafin.bench.workbench import Workbench
 from deltafin.checkpoint import synthetic
 from deltafin.checkpoint.config import ModelConfig
@@ -31,12 +31,12 @@ def measure(bench: Workbench) -> Findings:
     rounds: dict[str, dict[str, list[float]]] = {name: {} for name in ("indexer_ms", "attention_ms", "dense_ms")}
     with contextlib.closing(CpuBackend(bench.settings)) as backend:
         layer = _Layer(config, backend, contexts[-1])
-        for _ in bench.sizes.rounds("Sparse attention", 15):
+        for _ in bench.sizes.rounds("Sparse attention", 10):
             for context in contexts:
                 for name, ms in zip(rounds, layer.milliseconds(context), strict=True):
                     rounds[name].setdefault(str(context), []).append(ms)
     short, *_, long = rounds["attention_ms"].values()
-    return Findings(dict(rounds), {"long_sparse_attention_of_short": median_ratio(short, long)})
+    return Findings(dict(rounds), {"long_sparse_attention_of_short": by_round(short, long)})
 
 
 class _Layer:

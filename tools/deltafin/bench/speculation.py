@@ -1,4 +1,4 @@
-"""Speculation on the streamed slice, at its best and at its worst.
+"""Speculation on the narrow slice, streamed, at its best and at its worst.
 
 Each round generates the same reply three times: with no drafter, with one that replays that reply, and with one
 that is always wrong. The replay is an upper bound, which real text reaches only while it repeats a passage.
@@ -8,7 +8,7 @@ The clock runs from the reply's first token to its last, so the time to widen or
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deltafin.bench.findings import Findings, median_ratio
+from deltafin.bench.findings import Findings, by_round
 from deltafin.bench.runner import Run
 from deltafin.bench.streamed import streaming
 from deltafin.bench.workbench import Workbench
@@ -29,9 +29,10 @@ class Scripted:
 
 def measure(bench: Workbench) -> Findings:
     runs: dict[str, list[Run]] = {"plain": [], "always_wrong": [], "replayed": []}
+    bench = bench.narrow
     tokens = 1 + bench.sizes.drafted_tokens
     with streaming(bench) as runner:
-        for _ in bench.sizes.rounds("Speculation", 75):
+        for _ in bench.sizes.rounds("Speculation", 45):
             prompt, runner.engine.drafter = bench.prompt(1), None
             runner.run(prompt, 1)  # all three then start alike: from saved state, with the ring full
             runs["plain"].append(plain := runner.run(prompt, tokens))
@@ -48,7 +49,6 @@ def measure(bench: Workbench) -> Findings:
         for name, done in runs.items()
     }
     ratios = {
-        f"{name}_drafts_of_plain": median_ratio(token_ms["plain"], token_ms[name])
-        for name in ("replayed", "always_wrong")
+        f"{name}_drafts_of_plain": by_round(token_ms["plain"], token_ms[name]) for name in ("replayed", "always_wrong")
     }
     return Findings(figures, ratios, [NOTE])

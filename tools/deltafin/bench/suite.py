@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import fields, replace
@@ -12,15 +13,28 @@ import torch
 
 import deltafin
 from deltafin import host
-from deltafin.bench import context, download, full_size, kernels, resident, sparse, speculation, streamed, targets
+from deltafin.bench import (
+    approx,
+    context,
+    download,
+    full_size,
+    kernels,
+    resident,
+    sparse,
+    speculation,
+    spines,
+    streamed,
+    targets,
+)
 from deltafin.bench.findings import Findings, Unmeasurable
 from deltafin.bench.scratch import scratch_folder
 from deltafin.bench.sizes import TINY, Sizes
-from deltafin.bench.workbench import Workbench, model_bytes, slice_config, spine_of
+from deltafin.bench.workbench import Workbench, model_bytes, narrowed, slice_config, spine_of, spines_of
 from deltafin.checkpoint import layout
 from deltafin.console import say, warn
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, Settings
+from deltafin.spines import SpineKind
 
 REPORT_VERSION = 1
 _TUNING = {"modeling", "spine", "device", "approx", "kernel", "threads", "ram_gb", "pin_layers", "pass_tokens"}
@@ -28,14 +42,13 @@ _TUNING |= {"preload", "templates", "prefetch", "spec", "state_gb", "trace", "pr
 
 
 def _kernels(bench: Workbench) -> Findings:
-    figures = kernels.measure(bench.settings, bench.sizes.kernel_s, bench.sizes.kernel_bytes)
-    return Findings(ratios=figures.pop("ratios"), figures=figures)
+    return kernels.measure(bench.settings, bench.sizes.kernel_s, bench.sizes.kernel_bytes)
 
 
 def _gpu(bench: Workbench) -> Findings:
     if not (figures := bench.gpu_figures):
         return Findings({"skipped": "no GPU is in use"})
-    ratios = {f"gpu_{stored}_t1_of_read": rates["share_of_read"] for stored, rates in figures["one_token"].items()}
+    ratios = {f"gpu_{stored}_t1_of_read": [rates["share_of_read"]] for stored, rates in figures["one_token"].items()}
     return Findings(figures, ratios)
 
 
@@ -44,8 +57,8 @@ def _download(bench: Workbench) -> Findings:
     figures = download.measure(settings, bench.folder, bench.sizes.download_experts)
     figures |= download.measure_uneven(settings, bench.folder, bench.sizes.uneven_experts)
     ratios = {
-        "download_of_400_mb_s": figures["download_mb_s"] / 400,
-        "uneven_download_of_even": figures["uneven_download_mb_s"] / figures["even_download_mb_s"],
+        "download_of_400_mb_s": [figures["download_mb_s"] / 400],
+        "uneven_download_of_even": [figures["uneven_download_mb_s"] / figures["even_download_mb_s"]],
     }
     return Findings(figures, ratios)
 
@@ -68,13 +81,16 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "download": _download,
     "convert": _convert,
     "resident": resident.measure,
+    "approx": approx.measure,
     "streamed": streamed.measure,
     "prefetch": streamed.measure_prefetch,
     "speculation": speculation.measure,
     "context": context.measure,
     "sparse": sparse.measure,
     "peer": _peer,
+    "spines": spines.measure,  # from here on, the slice has made room for other files
     "full-size": full_size.measure,
+    "full-spines": spines.measure_full,
 }
 
 
@@ -83,34 +99,42 @@ def run(settings: Settings, names: Collection[str], sizes: Sizes, parent: Path, 
     kernel = native.load(settings).choose(settings.kernel)
     report |= {"version": REPORT_VERSION, "machine": _machine(settings, kernel), "sections": {}, "ratios": {}}
     report |= {
+        "rounds": {},
         "targets": {},
         "notes": ["The shapes were tiny, so these figures mean nothing."] if sizes is TINY else [],
     }
-    with host.keep_awake(), scratch_folder(parent, disk_bytes(names, sizes, spine_of(settings))) as folder:
+    with host.keep_awake(), scratch_folder(parent, disk_bytes(names, sizes, settings)) as folder:
         bench = Workbench(settings, sizes, folder)
         least = targets.least_values(kernel, on_gpu=bool(bench.gpu_figures))
         for number, name in enumerate([name for name in SECTIONS if name in names], start=1):
             say(f"== {name} ({number} of {len(names)})")
             findings = _measure(name, bench)
             report["sections"][name] = findings.figures
-            report["ratios"] |= findings.ratios
+            report["ratios"] |= {ratio: statistics.median(rounds) for ratio, rounds in findings.ratios.items()}
+            report["rounds"] |= findings.ratios
             report["targets"] |= {ratio: least[ratio] for ratio in findings.ratios if ratio in least}
             report["notes"] += findings.notes
 
 
-def disk_bytes(names: Collection[str], sizes: Sizes, spine: str) -> int:
-    """The most that the scratch folder holds at once. A quarter more allows for embeddings and saved states."""
-    config = slice_config(sizes)
-    slice_bytes = model_bytes(config, "bf16") + model_bytes(config, "int8", experts_per_layer=0)
+def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
+    """The most that the scratch folder holds at once. An eighth more allows for embeddings and saved states."""
+    kinds = {SpineKind.BF16, SpineKind.INT8, spine_of(settings)}
+    slice_bytes = sum(
+        model_bytes(config, kind, experts_per_layer=None if kind is SpineKind.BF16 else 0)
+        for config in (slice_config(sizes), slice_config(narrowed(sizes)))
+        for kind in kinds
+    )
     needs = {
         "kernels": 0,
         "gpu": 0,
         "sparse": 0,
         "download": 2 * sizes.download_experts * layout.expert_bytes(slice_config(Sizes())),
-        "peer": slice_bytes + model_bytes(config, "int8"),
-        "full-size": full_size.disk_bytes(sizes, spine),
+        "peer": slice_bytes + model_bytes(slice_config(sizes), SpineKind.INT8),
+        "spines": spines.slice_disk_bytes(sizes),
+        "full-size": full_size.disk_bytes(sizes, spine_of(settings)),
+        "full-spines": max(full_size.disk_bytes(sizes, kind) for kind in spines_of(settings)),
     }
-    return max(needs.get(name, slice_bytes) for name in names) * 5 // 4
+    return max(needs.get(name, slice_bytes) for name in names) * 9 // 8
 
 
 def _measure(name: str, bench: Workbench) -> Findings:
@@ -136,6 +160,7 @@ def _machine(settings: Settings, kernel: str) -> dict[str, Any]:
     return {
         "deltafin": deltafin.__version__,
         "system": platform.platform(),
+        "cpu": host.cpu_name(),
         "torch": torch.__version__,
         "kernel": kernel,
         "threads": settings.threads or host.default_threads(),

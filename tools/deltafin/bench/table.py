@@ -7,6 +7,7 @@ from typing import Any
 from deltafin.bench.targets import TARGETS
 
 NAME_WIDTH = 32
+RANGE_WIDTH = 20
 
 
 def lines(report: Mapping[str, Any]) -> Iterator[str]:
@@ -15,11 +16,12 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield from _figures(figures, "  ")
         yield ""
     if report["ratios"]:
-        yield f"{'ratio':<{NAME_WIDTH}}{'value':>6}{'target':>8}"
+        yield f"{'ratio':<{NAME_WIDTH}}{'value':>6}{'  range over rounds':<{RANGE_WIDTH}}{'target':>8}"
     for name, value in report["ratios"].items():
         least = report["targets"].get(name)
         verdict = "" if least is None else f"{least:>8.2f}  {'met' if value >= least else 'MISSED'}"
-        yield f"{name:<{NAME_WIDTH}}{value:>6.3f}{verdict:<18}{TARGETS[name].meaning}"
+        spread = _spread(report["rounds"][name])
+        yield f"{name:<{NAME_WIDTH}}{value:>6.3f}{spread:<{RANGE_WIDTH}}{verdict:<18}{TARGETS[name].meaning}"
     yield from report["notes"]
 
 
@@ -32,10 +34,13 @@ def _figures(figures: Mapping[str, Any], indent: str) -> Iterator[str]:
             yield f"{indent + name:<{NAME_WIDTH - 1}} {_value(value)}"
 
 
+def _spread(rounds: list[float]) -> str:
+    return f"  ({_value(min(rounds))} to {_value(max(rounds))})" if min(rounds) != max(rounds) else ""
+
+
 def _value(value: object) -> str:
     if isinstance(value, list):
-        spread = f"  ({_value(min(value))} to {_value(max(value))})" if min(value) != max(value) else ""
-        return _value(statistics.median(value)) + spread
+        return _value(statistics.median(value)) + _spread(value)
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 3):.3g}"
     return str(value)

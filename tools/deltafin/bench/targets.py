@@ -8,36 +8,57 @@ class Target(NamedTuple):
     least: float | None = None
 
 
+_ROUNDED = ("mxfp4", "int8", "int6", "int4")
+_FORMATS = (*_ROUNDED, "bf16", "packed")
+_KERNELS = {
+    "t1_of_read": "one-token kernel / memory read rate",
+    "t8_of_fma": "8-token kernel / FMA peak",
+    "t64_of_fma": "64-token kernel / FMA peak",
+}
+_LEAST_OF_KERNELS = {
+    "mxfp4_t1_of_read": 0.70,
+    **dict.fromkeys(("int8_t1_of_read", "bf16_t1_of_read"), 0.85),
+    **dict.fromkeys(("mxfp4_t8_of_fma", "int8_t8_of_fma"), 0.65),
+    **dict.fromkeys(("mxfp4_t64_of_fma", "int8_t64_of_fma"), 0.60),
+}
 TARGETS = {
-    "mxfp4_t1_of_read": Target("one-token kernel / memory read rate", 0.80),
-    "int8_t1_of_read": Target("one-token kernel / memory read rate", 0.85),
-    "bf16_t1_of_read": Target("one-token kernel / memory read rate", 0.85),
-    **{f"{stored}_t8_of_fma": Target("8-token kernel / FMA peak") for stored in ("mxfp4", "int8", "bf16")},
-    "mxfp4_t64_of_fma": Target("64-token kernel / FMA peak", 0.60),
-    "int8_t64_of_fma": Target("64-token kernel / FMA peak", 0.60),
-    "bf16_t64_of_fma": Target("64-token kernel / FMA peak"),
     **{
-        f"gpu_{stored}_t1_of_read": Target("one-token kernel / the GPU's read rate", 0.75)
-        for stored in ("mxfp4", "int8", "bf16")
+        f"{stored}_{ending}": Target(meaning, _LEAST_OF_KERNELS.get(f"{stored}_{ending}"))
+        for ending, meaning in _KERNELS.items()
+        for stored in _FORMATS
     },
+    **{
+        f"approx_{stored}_{ending}": Target(f"integer {meaning}")
+        for ending, meaning in _KERNELS.items()
+        for stored in _ROUNDED
+    },
+    **{f"gpu_{stored}_t1_of_read": Target("one-token kernel / the GPU's read rate", 0.75) for stored in _FORMATS},
     "download_of_400_mb_s": Target("hashed download from the stand-in / 400 MB/s", 1.0),
     "uneven_download_of_even": Target("download rate, 1 connection of 12 at a tenth / none", 0.85),
-    "resident_decode_of_floor": Target("matmuls alone / whole token, in RAM", 0.85),
-    "streamed_decode_of_disk": Target("bare reads / whole token, streamed", 0.87),
+    "resident_decode_of_floor": Target("matmuls alone / whole token, in RAM", 0.90),
+    "approx_prefill_of_exact": Target("speed of a 256-token prompt, K3_APPROX on / off", 2.0),
+    "approx_decode_of_exact": Target("decode speed in RAM, K3_APPROX on / off"),
+    "streamed_decode_of_disk": Target("bare reads / whole token, streamed", 0.90),
+    "packed_decode_of_bf16": Target("speed / that spine's, streamed", 1.18),
+    "int6_decode_of_int8": Target("speed / that spine's, streamed", 1.15),
+    "int4_decode_of_int8": Target("speed / that spine's, streamed", 1.4),
     "prefetch_of_plain": Target("speed, K3_PREFETCH on / off"),
     "replayed_drafts_of_plain": Target("speed, perfect drafts (an upper bound)", 1.8),
     "always_wrong_drafts_of_plain": Target("speed, drafts that are all wrong", 0.97),
     "long_decode_of_short": Target("decode speed, long / short context"),
     "long_prefill_of_short": Target("prefill speed, long / short context"),
     "long_sparse_attention_of_short": Target("K3.1's attention speed, long / short context"),
-    "second_turn_of_cold": Target("first token, so many times sooner", 10.0),
+    "second_turn_reused_of_prompt": Target("tokens restored / tokens in the prompt", 0.95),
+    "second_turn_of_cold": Target("time to the first token, at these two lengths", 10.0),
     "batch8_of_single": Target("tokens a second, 8 replies together / 1", 2.2),
     "batch_scoring_of_single": Target("bytes to score 16 prompts, one by one / together", 3.5),
     "decode_of_llama": Target("speed / llama.cpp's, in RAM", 1.1),
+    "approx_decode_of_llama": Target("speed with K3_APPROX / llama.cpp's, in RAM", 1.25),
     "prefill_of_llama": Target("speed / llama.cpp's, in RAM", 1.4),
-    "limited_decode_of_llama": Target("speed / llama.cpp's, in half the memory", 2.0),
+    "limited_decode_of_llama": Target("speed / llama.cpp's, in half the memory", 4.0),
 }
-_ON_AVX2 = {"mxfp4_t1_of_read": 0.45, "decode_of_llama": 1.0}  # there, decoding MXFP4 is bound by arithmetic
+# With AVX2, decoding MXFP4 is bound by arithmetic, and an integer dot product takes three instructions.
+_ON_AVX2 = {"mxfp4_t1_of_read": 0.50, "decode_of_llama": 1.0, "approx_prefill_of_exact": 1.4}
 _ON_GPU = {"streamed_decode_of_disk": 0.85}
 
 

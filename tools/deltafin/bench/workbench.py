@@ -2,13 +2,15 @@
 
 The slice is a random model of K3's full width but few layers and experts. It is installed as a user would install
 a download, by adopting and converting it, so every read is checked. The user's own install is never touched.
+Sections that need thousands of tokens or dozens of passes use a narrow slice, which is made in the same way.
 """
 
 import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,12 +29,16 @@ from deltafin.settings import Settings
 from deltafin.spines import SpineKind
 from deltafin.storage import plan
 
+T = TypeVar("T")
+
 
 class Workbench:
     def __init__(self, settings: Settings, sizes: Sizes, folder: Path) -> None:
         self.sizes = sizes
         self.folder = folder
         self.config = slice_config(sizes)
+        self.spine = spine_of(settings)
+        self.spines = spines_of(settings)
         places = [place for place in (settings.code_dir, settings.meta_dir) if place is not None]
         code = find_code(places, trust_remote_code=False, required=settings.modeling == "moonshot")
         at_hand = ["builtin"] if code is None else ["builtin", "moonshot"]
@@ -41,7 +47,7 @@ class Workbench:
             settings,
             root=folder / "slice" / "root",
             code_dir=code.folder if code else None,
-            spine=spine_of(settings),
+            spine=self.spine,
             expert_dirs=(),
             spine_dir=None,
         )
@@ -49,15 +55,24 @@ class Workbench:
 
     @cached_property
     def conversion(self) -> Conversion:
-        """Installs the slice, at first use."""
+        """Installs the slice, at first use. This is its conversion to int8, whichever spine is measured."""
         model = self.folder / "slice" / "model"
-        say(f"Generating the slice ({size(model_bytes(self.config, 'bf16'))}) in {self.folder}.")
+        say(f"Generating the slice ({size(model_bytes(self.config, SpineKind.BF16))}) in {self.folder}.")
         synthetic.write_checkpoint(model, synthetic.k3_config(**self.sizes.slice))
         adopt(self.settings, model)
         disk.evict(model)
         done = convert(self.settings)
+        if self.spine not in (SpineKind.BF16, SpineKind.INT8):
+            convert(self.settings, self.spine)
         disk.evict(self.settings.root)
         return done
+
+    @cached_property
+    def narrow(self) -> "Workbench":
+        """The workbench of the narrow slice."""
+        if not self.sizes.narrowing:
+            return self
+        return Workbench(self.settings, narrowed(self.sizes), self.folder / "narrow")
 
     @cached_property
     def gpu_figures(self) -> dict[str, Any]:
@@ -77,6 +92,8 @@ class Workbench:
     def remove_slice(self) -> None:
         if vars(self).pop("conversion", None):
             shutil.rmtree(self.folder / "slice")
+        if (narrow := vars(self).pop("narrow", self)) is not self:
+            narrow.remove_slice()
 
     def require_whole(self, chosen: plan.MemoryPlan) -> None:
         """A figure for "in RAM" must not come from an engine that reads from the drive."""
@@ -88,6 +105,26 @@ class Workbench:
         """Random ids, new each time, so that no saved state can serve them."""
         return self._random.integers(self.config.vocab_size, size=tokens).tolist()
 
+    def race(
+        self,
+        description: str,
+        allowed_s: float,
+        sides: Mapping[str, Callable[[list[int]], T]],
+        prompt_tokens: int,
+        least: int = 2,
+    ) -> dict[str, list[T]]:
+        """Each side's results. In a round all get the same prompt, and their order is the reverse of the last one's."""
+        results: dict[str, list[T]] = {name: [] for name in sides}
+        for done in self.sizes.rounds(description, allowed_s, least):
+            prompt = self.prompt(prompt_tokens)
+            for name in reversed(results) if done % 2 else results:
+                results[name].append(sides[name](prompt))
+        return results
+
+
+def narrowed(sizes: Sizes) -> Sizes:
+    return replace(sizes, slice={**sizes.slice, **sizes.narrowing}, narrowing={})
+
 
 def slice_config(sizes: Sizes) -> ModelConfig:
     return ModelConfig.parse(synthetic.k3_config(**sizes.slice))
@@ -97,13 +134,18 @@ def spine_of(settings: Settings) -> SpineKind:
     return settings.named_spine or SpineKind.INT8
 
 
-def model_bytes(config: ModelConfig, spine: str, experts_per_layer: int | None = None) -> int:
+def spines_of(settings: Settings) -> list[SpineKind]:
+    """For a section that can do each in turn: all five, unless K3_SPINE names one."""
+    return [settings.named_spine] if settings.named_spine else list(SpineKind)
+
+
+def model_bytes(config: ModelConfig, spine: SpineKind, experts_per_layer: int | None = None) -> int:
     """The matrices of the spine and the head, and so many experts of each layer (by default all)."""
     experts = len(config.moe_layers) * (config.experts if experts_per_layer is None else experts_per_layer)
-    return sum(plan.Sizes(config, SpineKind(spine)).units) + experts * layout.expert_bytes(config)
+    return sum(plan.Sizes(config, spine).units) + experts * layout.expert_bytes(config)
 
 
-def token_bytes(config: ModelConfig, spine: str) -> int:
+def token_bytes(config: ModelConfig, spine: SpineKind) -> int:
     """What one decoded token multiplies by."""
     return model_bytes(config, spine, config.experts_per_token)
 

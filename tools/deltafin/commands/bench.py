@@ -1,6 +1,6 @@
 """Measure Deltafin beside this machine's ceilings, on generated weights. It needs no install and no network.
 
-It takes ten minutes or more and 16 GB of disk, which it frees again. Close other programs first.
+It takes up to 15 minutes and 21 GB of disk, which it frees again. Close other programs first.
 
 sections:
   kernels      the CPU kernels, against the memory read rate and the FMA peak
@@ -8,13 +8,16 @@ sections:
   download     the download rate from a stand-in server on this machine
   convert      the rate of the int8 conversion
   resident     decode with everything in RAM, against its matmuls alone
+  approx       K3_APPROX on against off, for a prompt and in decode
   streamed     decode with nothing in RAM, against the drive
   prefetch     K3_PREFETCH on against off
   speculation  drafts that are always right, and always wrong
   context      from 400 to 4,000 tokens of context, and a second turn
   sparse       K3.1's attention and its indexer, up to 65,536 tokens of context
   peer         against llama.cpp; only when asked for
+  spines       packed against bf16, and int6 and int4 against int8, streamed
   full-size    all of K3's layers and experts, alone and in batches; only when asked for
+  full-spines  eight tokens at that size with each spine, or with K3_SPINE; only when asked for
 """
 
 import argparse
@@ -26,7 +29,7 @@ from typing import Any
 from deltafin.settings import Settings, parse_path
 
 SECTIONS = tuple(re.findall(r"^  (\S+)  ", __doc__ or "", re.MULTILINE))  # the help above is the one list of them
-DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name not in ("peer", "full-size"))
+DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name not in ("peer", "full-size", "full-spines"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
