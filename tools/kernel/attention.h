@@ -197,7 +197,8 @@ FUNCTION int run_attention(context *c, attention_job job) {
     job.tokens = batch;
     size_t absorbed_floats = job.heads * absorbed_stride(&job);
     size_t partial_floats = batch * spans_for(job.past + left) * job.heads * (job.rank + 2);
-    size_t attend_floats = (BLOCK_POSITIONS + 2 * n + job.rope) * LANE_HEADS, project_floats = 2 * BATCH_TOKENS * n;
+    size_t attend_floats = (BLOCK_POSITIONS + 2 * n + job.rope) * LANE_HEADS;
+    size_t project_floats = BATCH_TOKENS * n + packed_floats(BATCH_TOKENS, n);
     job.absorbed = reserve(&c->shared, absorbed_floats + partial_floats);
     job.own = reserve_each(c, attend_floats > project_floats ? attend_floats : project_floats);
     if (!job.absorbed || !job.own.memory) return 1;

@@ -3,8 +3,10 @@
 #define ISA(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma")))
 #define WIDTH 8
-#define DIRECT_TOKENS 4
-#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && FORMAT[format].bits >= 6 && (format) != PACKED ? 3 : (tokens) <= 2 ? 2 : 1)
+#define DIRECT_TOKENS 8
+#define DIRECT_ROWS(format, tokens) ((tokens) == 1 && FORMAT[format].bits % 8 == 0 ? 3 : (tokens) <= 2 ? 2 : 1)
+#define DIRECT_PARTS(tokens) ((tokens) <= 6 ? 2 : 1)
+#define STREAM_TOKENS 2
 #define PANEL_ROWS 3
 #define OUTER_ROWS 4
 #define UNSIGNED_DOTS 1
@@ -68,7 +70,11 @@ INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, 
     return widen_bf16(part ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high), step) * scale;
 }
 
-INLINE reg splat_bf16(const uint8_t *scale) { return widen_bf16(_mm256_set1_epi32(read_int32(scale - 2)), 1); }
+INLINE reg splat_bf16(const uint8_t *scale) {
+    __m256i both = _mm256_set1_epi32(read_int32(scale - 2));
+    OPAQUE(both);
+    return widen_bf16(both, 1);
+}
 
 INLINE words look_up(const int8_t *table, words indices) {
     return (words)_mm256_shuffle_epi8(in_both_halves((const uint8_t *)table), (__m256i)indices);
@@ -89,10 +95,13 @@ INLINE void copy_group(const uint8_t *from, uint8_t *bf16) {
         _mm256_storeu_si256((void *)(bf16 + i), _mm256_loadu_si256((const void *)(from + i)));
 }
 
+INLINE words join_runs(const uint8_t *const *runs) {
+    return (words)_mm256_blend_epi32(in_both_halves(runs[0]), in_both_halves(runs[1]), 0xf0);
+}
+
 INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
     __m256i a[4];
-    UNROLL for (int i = 0; i < 4; i++)
-        a[i] = _mm256_blend_epi32(in_both_halves(p + i * stride), in_both_halves(p + (4 + i) * stride), 0xf0);
+    UNROLL for (int i = 0; i < 4; i++, p += stride) a[i] = (__m256i)join_runs((const uint8_t *[]){p, p + 4 * stride});
     __m256i low01 = _mm256_unpacklo_epi32(a[0], a[1]), high01 = _mm256_unpackhi_epi32(a[0], a[1]);
     __m256i low23 = _mm256_unpacklo_epi32(a[2], a[3]), high23 = _mm256_unpackhi_epi32(a[2], a[3]);
     out[0] = (words)_mm256_unpacklo_epi64(low01, low23), out[1] = (words)_mm256_unpackhi_epi64(low01, low23);
@@ -102,6 +111,20 @@ INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
 INLINE words pair_products(words u, words s) { return (words)_mm256_maddubs_epi16((__m256i)u, (__m256i)s); }
 INLINE words add_halves(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 INLINE words widen_halves(words a) { return (words)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+
+INLINE words sum_each_run(const words *a) {
+    __m256i two[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m256i left = (__m256i)a[2 * i], right = (__m256i)a[2 * i + 1];
+        two[i] = _mm256_add_epi32(_mm256_unpacklo_epi32(left, right), _mm256_unpackhi_epi32(left, right));
+    }
+    return (words)_mm256_add_epi32(_mm256_unpacklo_epi64(two[0], two[1]), _mm256_unpackhi_epi64(two[0], two[1]));
+}
+
+INLINE void gather_runs(const words *a, words *out) {
+    out[0] = (words)_mm256_permute2x128_si256((__m256i)a[0], (__m256i)a[1], 0x20);
+    out[1] = (words)_mm256_permute2x128_si256((__m256i)a[0], (__m256i)a[1], 0x31);
+}
 
 #include "x86_dots.h"
 #include "operations.h"

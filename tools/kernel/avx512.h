@@ -9,6 +9,8 @@
 #define WIDTH 16
 #define DIRECT_TOKENS 8
 #define DIRECT_ROWS(format, tokens) ((tokens) <= 6 ? 4 : 3)
+#define DIRECT_PARTS(tokens) PARTS
+#define STREAM_TOKENS 8
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 #define UNSIGNED_DOTS 1
@@ -62,7 +64,11 @@ INLINE reg decode_nibbles(const uint8_t *codes, int table, reg scale, int step, 
     return _mm512_permutexvar_ps(_mm512_srlv_epi32(bytes, shifts), load(nibble_values[table]) * scale);
 }
 
-INLINE reg splat_bf16(const uint8_t *scale) { return (reg)((words)_mm512_set1_epi32(read_int32(scale - 2)) & 0xffff0000); }
+INLINE reg splat_bf16(const uint8_t *scale) {
+    words both = (words)_mm512_set1_epi32(read_int32(scale - 2));
+    OPAQUE(both);
+    return (reg)(both & 0xffff0000);
+}
 
 INLINE words look_up(const int8_t *table, words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
@@ -80,15 +86,18 @@ INLINE void copy_group(const uint8_t *from, uint8_t *bf16) {
     UNROLL for (int i = 0; i < BF16_GROUP; i += 64) _mm512_storeu_si512(bf16 + i, _mm512_loadu_si512(from + i));
 }
 
+/* A register from its runs of 16 bytes. */
+INLINE words join_runs(const uint8_t *const *runs) {
+    __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)runs[0]));
+    UNROLL for (int i = 1; i < 4; i++)
+        all = _mm512_mask_broadcast_i32x4(all, (uint16_t)(15 << 4 * i), _mm_loadu_si128((const void *)runs[i]));
+    return (words)all;
+}
+
 INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
     __m512i a[4];
-    UNROLL for (int i = 0; i < 4; i++) {
-        a[i] = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(p + i * stride)));
-        UNROLL for (int quarter = 1; quarter < 4; quarter++) {
-            __m128i run = _mm_loadu_si128((const void *)(p + (4 * quarter + i) * stride));
-            a[i] = _mm512_mask_broadcast_i32x4(a[i], (uint16_t)(15 << 4 * quarter), run);
-        }
-    }
+    UNROLL for (int i = 0; i < 4; i++, p += stride)
+        a[i] = (__m512i)join_runs((const uint8_t *[]){p, p + 4 * stride, p + 8 * stride, p + 12 * stride});
     __m512i low01 = _mm512_unpacklo_epi32(a[0], a[1]), high01 = _mm512_unpackhi_epi32(a[0], a[1]);
     __m512i low23 = _mm512_unpacklo_epi32(a[2], a[3]), high23 = _mm512_unpackhi_epi32(a[2], a[3]);
     out[0] = (words)_mm512_unpacklo_epi64(low01, low23), out[1] = (words)_mm512_unpackhi_epi64(low01, low23);
@@ -100,13 +109,45 @@ INLINE words add_halves(words a, words b) { return (words)_mm512_add_epi16((__m5
 INLINE words widen_halves(words a) { return (words)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
 
 /* Written out, so that it can stand in a function that is also compiled for CPUs without VNNI. */
-INLINE words dot_of_four(words sum, words u, words s) {
+INLINE words dot_of_four(words sum, words u, const int8_t *four) {
+#ifdef EMULATE_AVX512
+    sum = (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, _mm512_set1_epi32(read_int32((const uint8_t *)four)));
+#else
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(u), "m"(*(const int8_t(*)[4])four));
+#endif
+    return sum;
+}
+
+INLINE words dot_of_lanes(words sum, words u, words s) {
 #ifdef EMULATE_AVX512
     sum = (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
 #else
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));
 #endif
     return sum;
+}
+
+/* Word i of each run is the sum of that run of a[i]. */
+INLINE words sum_each_run(const words *a) {
+    __m512i two[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        __m512i left = (__m512i)a[2 * i], right = (__m512i)a[2 * i + 1];
+        two[i] = _mm512_add_epi32(_mm512_unpacklo_epi32(left, right), _mm512_unpackhi_epi32(left, right));
+    }
+    return (words)_mm512_add_epi32(_mm512_unpacklo_epi64(two[0], two[1]), _mm512_unpackhi_epi64(two[0], two[1]));
+}
+
+/* Run i of out[j] is run j of a[i]. */
+INLINE void gather_runs(const words *a, words *out) {
+    reg low[2], high[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        low[i] = _mm512_shuffle_f32x4((reg)a[2 * i], (reg)a[2 * i + 1], 0x44);
+        high[i] = _mm512_shuffle_f32x4((reg)a[2 * i], (reg)a[2 * i + 1], 0xee);
+    }
+    out[0] = (words)_mm512_shuffle_f32x4(low[0], low[1], 0x88);
+    out[1] = (words)_mm512_shuffle_f32x4(low[0], low[1], 0xdd);
+    out[2] = (words)_mm512_shuffle_f32x4(high[0], high[1], 0x88);
+    out[3] = (words)_mm512_shuffle_f32x4(high[0], high[1], 0xdd);
 }
 
 #include "x86_dots.h"

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -104,9 +105,16 @@ ALWAYS_INLINE float square_root(float x) {
 #endif
 }
 
-/* Into the L1 and the L2 cache. An address past the end of the weights does no harm. */
-ALWAYS_INLINE void prefetch_near(const void *p, size_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 3); }
-ALWAYS_INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 2); }
+/* Into the L1 and the L2 cache. An address outside the weights does no harm. */
+ALWAYS_INLINE void prefetch_near(const void *p, ptrdiff_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 3); }
+ALWAYS_INLINE void prefetch_far(const void *p, ptrdiff_t ahead) { __builtin_prefetch((const char *)p + ahead, 0, 2); }
+
+/* Hides where an x86 register's value came from, so that clang does not rebuild it from more instructions. */
+#ifdef EMULATE_AVX512
+#define OPAQUE(value) (void)0
+#else
+#define OPAQUE(value) __asm__("" : "+v"(value))
+#endif
 
 #ifdef WITH_X86
 /* Whether CPUID's leaves 1 (ecx) and 7 (ebx) have these bits, and the system saves these register files. */

@@ -33,6 +33,16 @@ typedef struct {
     size_t x_stride, out_stride, tokens;
 } matmul_job;
 
+ALWAYS_INLINE size_t packed_floats(size_t tokens, size_t columns) {
+    return round_up(tokens, 2) * round_up(columns, SLAB);
+}
+
+typedef struct {
+    size_t group, end;
+    ptrdiff_t ahead; /* bytes from these weights to those to fetch meanwhile, which may lie before them */
+    const float *x;
+} sweep;
+
 enum { DOT_BLOCK = 32 }; /* activations that share a scale in an integer dot product */
 
 typedef struct {
@@ -53,6 +63,7 @@ typedef struct {
 typedef struct {
     stored_row at; /* in the tile's first row */
     size_t stride, scale_stride, groups;
+    const uint8_t *next; /* what to fetch meanwhile, or NULL for the same columns of the next tile */
 } tile_stripe;
 
 typedef struct {

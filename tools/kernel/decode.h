@@ -20,7 +20,7 @@ typedef struct {
 } opened;
 
 INLINE void open_group(int format, const matrix *m, stored_row row, size_t group, opened *g) {
-    g->at = from_column(format, row, group * GROUP);
+    g->at = from_group(format, row, group);
     if (format == PACKED) {
         if (__builtin_expect(*g->at.scales < ESCAPED, 1)) unpack_group(g->at.codes, high_bytes[*g->at.scales], g->made);
         else copy_group(escaped_group(m, g->at.codes), g->made);

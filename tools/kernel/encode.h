@@ -34,7 +34,8 @@ INLINE reg nearest_int6(reg x, words low) {
 
 /* q = the integers nearest to x times `factor` that the format can store. */
 INLINE void nearest_integers(int format, const float *x, float factor, float *q) {
-    ROLLED for (int lane = 0; format == INT6 && lane < LANES; lane += WIDTH) {
+    int lanes = format == INT6 ? LANES : 0, columns = format == INT4 ? GROUP : 0;
+    ROLLED for (int lane = 0; lane < lanes; lane += WIDTH) {
         reg last = nearest_int6(load(x + 48 + lane) * splat(factor), (words){0});
         store(q + 48 + lane, last);
         UNROLL for (int run = 0; run < 3; run++) {
@@ -42,7 +43,7 @@ INLINE void nearest_integers(int format, const float *x, float factor, float *q)
             store(q + 16 * run + lane, nearest_int6(load(x + 16 * run + lane) * splat(factor), low));
         }
     }
-    ROLLED for (int j = 0; format == INT4 && j < GROUP; j += WIDTH) {
+    ROLLED for (int j = 0; j < columns; j += WIDTH) {
         reg wanted = load(x + j) * splat(factor), value = splat(INT4_VALUES[0]);
         UNROLL for (int i = 1; i < 16; i++)
             value = if_less(splat((INT4_VALUES[i - 1] + INT4_VALUES[i]) * 0.5f), wanted, splat(INT4_VALUES[i]), value);
@@ -57,7 +58,8 @@ INLINE uint16_t fit_scale(int format, const uint8_t *bf16, int largest, float *q
                                               {-58, -62, -66, -70, -74, 54, 58, 62}};
     int positive = 0;
     for (int j = 0; j < GROUP; j++) positive |= weight_bits(bf16, j) == largest;
-    float extreme = largest ? from_bits((uint32_t)largest << 16 | (uint32_t)!positive << 31) : 1, x[GROUP], best = 0, scale = 0;
+    float extreme = largest ? from_bits((uint32_t)largest << 16 | (uint32_t)!positive << 31) : 1;
+    float x[GROUP], best = 0, scale = 0;
     for (int j = 0; j < GROUP; j++) x[j] = read_bf16(bf16 + 2 * j) / extreme;
     ROLLED for (int candidate = 0; candidate < CANDIDATES; candidate++) {
         nearest_integers(format, x, ends[format == INT4][candidate], q);
@@ -122,7 +124,8 @@ INLINE void encode_as(int format, const uint8_t *bf16, size_t rows, size_t colum
         for (size_t j = 0; j < columns; j += GROUP, scale += FORMAT[format].scale_size) {
             uint8_t padded[BF16_GROUP], codes[BF16_GROUP] = {0};
             size_t n = least(GROUP, columns - j);
-            const uint8_t *group = n < GROUP ? memcpy(memset(padded, 0, sizeof padded), bf16 + 2 * j, 2 * n) : bf16 + 2 * j;
+            const uint8_t *group = bf16 + 2 * j;
+            if (n < GROUP) group = memcpy(memset(padded, 0, sizeof padded), group, 2 * n);
             prefetch_near(group, 2048);
             prefetch_near(group, 2048 + LINE);
             int largest = largest_magnitude(group);

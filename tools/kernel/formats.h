@@ -58,17 +58,16 @@ ALWAYS_INLINE size_t scale_stride(int format, size_t columns) {
     return format == MXFP4 ? scale_bytes(format, columns) : row_bytes(format, columns);
 }
 
-/* A row from `column` on, which is a multiple of GROUP. */
-ALWAYS_INLINE stored_row from_column(int format, stored_row row, size_t column) {
-    size_t groups = column / GROUP;
-    return (stored_row){row.codes + groups * code_bytes(format, GROUP), row.scales + groups * scale_bytes(format, GROUP)};
+ALWAYS_INLINE stored_row from_group(int format, stored_row row, size_t group) {
+    return (stored_row){row.codes + group * code_bytes(format, GROUP), row.scales + group * scale_bytes(format, GROUP)};
 }
 
+/* Row `index`, from `column` on, which is a multiple of GROUP. */
 ALWAYS_INLINE stored_row row_at(int format, const matrix *m, size_t index, size_t column) {
     const uint8_t *first_scales = format == MXFP4 ? m->apart : m->data + code_bytes(format, m->columns);
     stored_row row = {m->data + index * row_bytes(format, m->columns),
                       first_scales + index * scale_stride(format, m->columns)};
-    return from_column(format, row, column);
+    return from_group(format, row, column / GROUP);
 }
 
 /* Which of 32 columns a chain takes in their first step (0) or their second (1). Each format's order is the one

@@ -1,101 +1,125 @@
 /* x times the transpose of a matrix, by one of two routes that give the same bits.
  *
- * Direct, for a few tokens: weights are decoded into registers and used at once. The activations are packed as
- * [step, token, 16].
- *
+ * Direct, for a few tokens: weights are decoded into registers and used at once.
  * By panels, for more tokens or a ragged row: a slab of PANEL_ROWS rows is decoded into the L1 cache, and all tokens
- * pass over it, four at a time. Chains are independent, so a narrow instruction set takes one reg of each vec at a
- * time and keeps a tile as large as a wide one's. The activations are packed as [tile, slab, part, step, token, WIDTH].
- */
+ * pass over it, four at a time.
+ *
+ * Chains are independent, so a narrow instruction set can take one reg of each vec at a time, and keep a tile as large
+ * as a wide one's. For both routes the activations are packed as [tile, slab, part, step, token, WIDTH]. */
 
 #define TILE_TOKENS 4
 #define CHUNK_PANELS (96 / PANEL_ROWS) /* rows that share one fetch of a slab's activations into the L2 cache */
+#define CHUNK_ROWS 24                  /* the same on the direct route, into the L1 cache */
 #define MOST_ROWS 4                    /* in a direct tile */
 #define MOST_SUMS 24
 #define PREFETCH_BYTES 2048
+#define PART_FLOATS (SLAB / PARTS) /* of one token in a slab */
 
-INLINE int goes_direct(const matmul_job *job) {
-    return job->tokens <= DIRECT_TOKENS && job->weights->columns % GROUP == 0;
+/* The tokens of a direct tile, or 0 for panels. Five and seven run as six and eight, which keeps the build short. */
+INLINE size_t direct_tokens(const matmul_job *job) {
+    if (job->tokens > DIRECT_TOKENS || job->weights->columns % GROUP) return 0;
+    return job->tokens <= 4 ? job->tokens : round_up(job->tokens, 2);
 }
 
 /* A unit is a token. */
 FUNCTION void pack_task(const void *argument, size_t begin, size_t end, int worker) {
     (void)worker;
     const matmul_job *job = argument;
-    size_t columns = job->weights->columns, padded = round_up(columns, GROUP);
+    size_t columns = job->weights->columns, direct = direct_tokens(job);
     for (size_t token = begin; token < end; token++) {
-        const float *x = job->x + token * job->x_stride;
-        if (goes_direct(job)) {
-            placement to = {job->packed + token * LANES, job->tokens * LANES, WIDTH};
-            pack_row(job->weights->format, x, columns, to);
-            continue;
-        }
-        size_t first = token - token % TILE_TOKENS, tokens = least(TILE_TOKENS, job->tokens - first);
+        const float *x = job->x + least(token, job->tokens - 1) * job->x_stride;
+        size_t first = direct ? 0 : token - token % TILE_TOKENS;
+        size_t tokens = direct ? direct : least(TILE_TOKENS, job->tokens - first);
         for (size_t slab = 0; slab < columns; slab += SLAB) {
-            float *base = job->packed + first * padded + slab * tokens + (token - first) * WIDTH;
-            placement to = {base, tokens * WIDTH, least(SLAB, padded - slab) / PARTS * tokens};
+            float *base = job->packed + first * round_up(columns, SLAB) + slab * tokens + (token - first) * WIDTH;
+            placement to = {base, tokens * WIDTH, PART_FLOATS * tokens};
             pack_row(job->weights->format, x + slab, least(SLAB, columns - slab), to);
         }
     }
 }
 
-INLINE void direct_products(int rows, int tokens, const reg *w, const float *x, int p, vec *chains) {
-    UNROLL for (int t = 0; t < tokens; t++) {
-        reg a = load(x + t * LANES + p * WIDTH);
-        UNROLL for (int r = 0; r < rows; r++)
-            chains[r * tokens + t].part[p] = fused(w[r], a, chains[r * tokens + t].part[p]);
-    }
-}
-
-/* One group of every row, into chains[row * tokens + token]. */
-INLINE void direct_group(int format, int rows, int tokens, const matrix *m, const stored_row *row, size_t group,
-                         const float *x, vec *chains) {
-    opened g[MOST_ROWS];
-    UNROLL for (int r = 0; r < MOST_ROWS; r++) {
-        if (r >= rows) continue;
-        open_group(format, m, row[r], group, g + r);
-        prefetch_near(g[r].at.codes, PREFETCH_BYTES);
-        if (code_bytes(format, GROUP) > LINE) prefetch_near(g[r].at.codes, PREFETCH_BYTES + LINE);
-    }
-    UNROLL for (int step = 0; step < 4; step += 2) {
-        vec pair[2];
-        if (rows == 1) decode_pair(format, g, step, pair);
-        UNROLL for (int p = 0; p < PARTS; p++)
-            UNROLL for (int i = 0; i < 2; i++) { /* several rows go reg by reg, which keeps the fewest alive */
+/* One group of every row, for `parts` parts from `first` on, into chains[row * tokens + token]. */
+INLINE void direct_group(int format, int rows, int tokens, int first, int parts, const opened *g, const float *x,
+                         vec *chains) {
+    UNROLL for (int step = 0; step < 4; step += 2)
+        UNROLL for (int n = 0; n < parts; n++)
+            UNROLL for (int half = 0; half < 2; half++) { /* reg by reg, which keeps the fewest alive */
+                int p = first + n, i = step + half;
                 reg w[MOST_ROWS];
                 UNROLL for (int r = 0; r < MOST_ROWS; r++)
-                    if (r < rows) w[r] = rows == 1 ? pair[i].part[p] : decode_reg(format, g + r, step + i, p);
-                direct_products(rows, tokens, w, x + (step + i) * tokens * LANES, p, chains);
+                    if (r < rows) w[r] = decode_reg(format, g + r, i, p);
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    reg a = load(x + p * PART_FLOATS * tokens + (i * tokens + t) * WIDTH);
+                    UNROLL for (int r = 0; r < rows; r++)
+                        chains[r * tokens + t].part[p] = fused(w[r], a, chains[r * tokens + t].part[p]);
+                }
             }
-    }
 }
 
-/* A unit is DIRECT_ROWS rows. The rows of a tile lie far apart, so that each continues a stream through memory. */
+/* Takes some parts of a tile's chains through a slab. The last parts fold them into `sums`, and `kept` holds the
+ * others until then. */
+INLINE void direct_sweep(int format, int rows, int tokens, int first, const matrix *m, const stored_row *row, sweep s,
+                         vec *kept, float *sums) {
+    int parts = DIRECT_PARTS(tokens), count = (rows * tokens + 3) / 4 * 4;
+    vec chains[MOST_SUMS];
+    clear(chains, count);
+    ptrdiff_t scales_ahead = format == MXFP4 ? 4 * LINE : row_bytes(format, m->columns);
+    UNROLL for (int r = 0; r < rows; r++)
+        if (!first && format != BF16) prefetch_near(from_group(format, row[r], s.group).scales, scales_ahead);
+    ROLLED for (size_t group = s.group; group < s.end; group++, s.x += 4 * tokens * WIDTH) {
+        opened g[MOST_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) {
+            open_group(format, m, row[r], group, g + r);
+            UNROLL for (size_t line = 0; line < code_bytes(format, GROUP); line += LINE)
+                if (!first) prefetch_near(g[r].at.codes, s.ahead + line);
+        }
+        direct_group(format, rows, tokens, first, parts, g, s.x, chains);
+    }
+    UNROLL for (int i = 0; i < count; i++)
+        UNROLL for (int p = 0; p < PARTS; p++) {
+            if (first + parts < PARTS && p >= first && p < first + parts) kept[i].part[p] = chains[i].part[p];
+            if (first + parts == PARTS && p < first) chains[i].part[p] = kept[i].part[p];
+        }
+    UNROLL for (int i = 0; i < count; i += 4)
+        if (first + parts == PARTS) add_sums(chains + i, sums + i);
+}
+
+/* A unit is a tile. The rows of a tile lie far apart, so that each continues a stream through memory. Beyond
+ * STREAM_TOKENS, the tiles of a chunk take turns at each slab, so that its activations come from the L1 cache. */
 INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job, size_t begin, size_t end) {
     const matrix *m = job->weights;
-    size_t groups = m->columns / GROUP;
-    for (size_t tile = 0; tile < end - begin; tile++) {
-        size_t index[MOST_ROWS];
-        stored_row row[MOST_ROWS];
-        UNROLL for (int r = 0; r < rows; r++) {
-            index[r] = begin * rows + r * (end - begin) + tile;
-            row[r] = row_at(format, m, least(index[r], m->rows - 1), 0);
+    size_t spread = end - begin, groups = m->columns / GROUP;
+    ptrdiff_t stride = row_bytes(format, m->columns), group_bytes = code_bytes(format, GROUP);
+    size_t most_tiles = tokens <= STREAM_TOKENS ? 1 : CHUNK_ROWS / rows;
+    for (size_t chunk = 0; chunk < spread; chunk += most_tiles) {
+        size_t tiles = most_tiles == 1 ? 1 : least(most_tiles, spread - chunk);
+        stored_row row[CHUNK_ROWS];
+        vec kept[CHUNK_ROWS][8]; /* a tile that goes part by part is one row */
+        float sums[CHUNK_ROWS][MOST_SUMS];
+        for (size_t tile = 0; tile < tiles; tile++) {
+            size_t first = begin * rows + chunk + tile;
+            UNROLL for (int r = 0; r < rows; r++)
+                row[tile * rows + r] = row_at(format, m, least(first + r * spread, m->rows - 1), 0);
+            memset(sums[tile], 0, round_up(rows * tokens, 4) * sizeof(float));
         }
-        float sums[MOST_SUMS] = {0};
-        for (size_t group = 0; group < groups;) {
-            vec chains[MOST_SUMS];
-            clear(chains, (rows * tokens + 3) / 4 * 4);
-            if (format != BF16) {
-                UNROLL for (int r = 0; r < rows; r++)
-                    prefetch_near(row[r].scales + group * scale_bytes(format, GROUP), scale_stride(format, m->columns) + LINE);
+        ROLLED for (size_t group = 0; group < groups; group += SLAB / GROUP) {
+            const float *x = job->packed + group * GROUP * tokens;
+            sweep s = {group, least(groups, group + SLAB / GROUP), PREFETCH_BYTES, x};
+            ptrdiff_t to_next_slab = s.end < groups ? SLAB / GROUP * group_bytes - (ptrdiff_t)(tiles - 1) * stride
+                                                    : stride - (ptrdiff_t)group * group_bytes;
+            UNROLL for (int part = 0; part < PARTS; part++)
+                for (size_t tile = 0; part % DIRECT_PARTS(tokens) == 0 && tile < tiles; tile++) {
+                    if (tokens > STREAM_TOKENS) s.ahead = tile + 1 < tiles ? stride : to_next_slab;
+                    direct_sweep(format, rows, tokens, part, m, row + tile * rows, s, kept[tile], sums[tile]);
+                }
+        }
+        for (size_t tile = 0; tile < tiles; tile++)
+            ROLLED for (int r = 0; r < rows; r++) {
+                size_t index = begin * rows + r * spread + chunk + tile;
+                if (index >= m->rows) break;
+                ROLLED for (size_t t = 0; t < job->tokens; t++)
+                    job->out[t * job->out_stride + index] = sums[tile][r * tokens + t];
             }
-            size_t slab_end = least(groups, group + SLAB / GROUP);
-            ROLLED for (; group < slab_end; group++)
-                direct_group(format, rows, tokens, m, row, group, job->packed + group * GROUP * tokens, chains);
-            UNROLL for (int i = 0; i < rows * tokens; i += 4) add_sums(chains + i, sums + i);
-        }
-        for (int r = 0; r < rows && index[r] < m->rows; r++)
-            for (int t = 0; t < tokens; t++) job->out[t * job->out_stride + index[r]] = sums[r * tokens + t];
     }
 }
 
@@ -106,8 +130,8 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
     }
 #define DIRECT_ENTRY(format, tokens) [format][tokens] = ISA(direct_##format##_##tokens),
-#define FOUR_COUNTS(X, a, b, c, d) EACH_FORMAT(X, a) EACH_FORMAT(X, b) EACH_FORMAT(X, c) EACH_FORMAT(X, d)
-#define EACH_DIRECT(X) FOUR_COUNTS(X, 1, 2, 3, 4) FOUR_COUNTS(X, 5, 6, 7, 8)
+#define EACH_DIRECT(X)                                                                                             \
+    EACH_FORMAT(X, 1) EACH_FORMAT(X, 2) EACH_FORMAT(X, 3) EACH_FORMAT(X, 4) EACH_FORMAT(X, 6) EACH_FORMAT(X, 8)
 
 EACH_DIRECT(DIRECT_TASK)
 static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY)};
@@ -115,13 +139,17 @@ static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY)};
 /* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
 INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {
     vec chains[PANEL_ROWS][TILE_TOKENS];
+    int run = tokens == TILE_TOKENS ? 4 : 1;
     ROLLED for (int p = 0; p < PARTS; p++) {
         reg tile[PANEL_ROWS][TILE_TOKENS];
         UNROLL for (int i = 0; i < PANEL_ROWS * TILE_TOKENS; i++) tile[i / TILE_TOKENS][i % TILE_TOKENS] = splat(0);
-        ROLLED for (size_t step = 0; step < steps; step++, panel += PANEL_ROWS * WIDTH, x += tokens * WIDTH)
-            UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int r = 0; r < PANEL_ROWS; r++)
-                    tile[r][t] = fused(load(panel + r * WIDTH), load(x + t * WIDTH), tile[r][t]);
+        const float *w = panel + p * PART_FLOATS * PANEL_ROWS, *a = x + p * PART_FLOATS * tokens;
+        ROLLED for (size_t step = 0; step < steps; step += run)
+            UNROLL for (int i = 0; i < run; i++, w += PANEL_ROWS * WIDTH, a += tokens * WIDTH) {
+                UNROLL for (int t = 0; t < tokens; t++)
+                    UNROLL for (int r = 0; r < PANEL_ROWS; r++)
+                        tile[r][t] = fused(load(w + r * WIDTH), load(a + t * WIDTH), tile[r][t]);
+            }
         UNROLL for (int r = 0; r < PANEL_ROWS; r++)
             UNROLL for (int t = 0; t < TILE_TOKENS; t++) chains[r][t].part[p] = tile[r][t];
     }
@@ -129,10 +157,29 @@ INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t st
 }
 
 FUNCTION void panel_tile_of(size_t tokens, const float *panel, const float *x, size_t steps, float *sums) {
-    if (tokens == 4) panel_tile(4, panel, x, steps, sums);
-    else if (tokens == 3) panel_tile(3, panel, x, steps, sums);
-    else if (tokens == 2) panel_tile(2, panel, x, steps, sums);
-    else panel_tile(1, panel, x, steps, sums);
+    switch (tokens) {
+        CASE(1, panel_tile, panel, x, steps, sums)
+        CASE(2, panel_tile, panel, x, steps, sums)
+        CASE(3, panel_tile, panel, x, steps, sums)
+        CASE(4, panel_tile, panel, x, steps, sums)
+    }
+}
+
+/* A slab's whole groups, with the panel's strides as constants. */
+INLINE void decode_panel_as(int format, const matrix *m, size_t first, size_t slab, size_t groups, float *panel) {
+    ROLLED for (size_t r = 0; r < PANEL_ROWS; r++) {
+        placement to = {panel + r * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
+        decode_groups(format, m, row_at(format, m, least(first + r, m->rows - 1), slab), groups, to);
+    }
+}
+
+FUNCTION void decode_panel(const matrix *m, size_t first, size_t slab, size_t columns, float *panel) {
+    size_t groups = columns / GROUP;
+    switch (m->format) { EACH_FORMAT(CASE, decode_panel_as, m, first, slab, groups, panel) }
+    for (size_t r = 0; columns % GROUP && r < PANEL_ROWS; r++) {
+        placement to = {panel + (4 * groups * PANEL_ROWS + r) * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
+        decode_row(m, least(first + r, m->rows - 1), slab + groups * GROUP, columns % GROUP, to);
+    }
 }
 
 /* A unit is a panel; at most CHUNK_PANELS at a time. */
@@ -140,23 +187,27 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
     (void)worker;
     const matmul_job *job = argument;
     const matrix *m = job->weights;
-    size_t first = begin * PANEL_ROWS, rows = (end - begin) * PANEL_ROWS, last = m->rows - 1;
-    size_t padded = round_up(m->columns, GROUP), tiles = ceil_div(job->tokens, TILE_TOKENS);
+    size_t first = begin * PANEL_ROWS, rows = (end - begin) * PANEL_ROWS;
+    size_t padded = round_up(m->columns, SLAB), tiles = ceil_div(job->tokens, TILE_TOKENS);
+    size_t stride = row_bytes(m->format, m->columns), scales = scale_stride(m->format, m->columns);
+    size_t slab_bytes = code_bytes(m->format, SLAB);
     float panel[PANEL_ROWS * SLAB] ALIGNED;
     float sums[CHUNK_PANELS * PANEL_ROWS * TOKEN_BLOCK] ALIGNED; /* [tile, row, token] */
     memset(sums, 0, tiles * rows * TILE_TOKENS * sizeof(float));
     for (size_t slab = 0; slab < m->columns; slab += SLAB) {
         size_t columns = least(SLAB, m->columns - slab), steps = round_up(columns, GROUP) / LANES;
         for (size_t row = 0; row < rows; row += PANEL_ROWS) {
-            for (size_t r = 0; r < PANEL_ROWS; r++) {
-                placement to = {panel + r * WIDTH, PANEL_ROWS * WIDTH, steps * PANEL_ROWS * WIDTH};
-                decode_row(m, least(first + row + r, last), slab, columns, to);
-            }
-            size_t next_row = (row + PANEL_ROWS) % rows, next_slab = next_row ? slab : slab + SLAB;
-            size_t next_columns = next_slab < m->columns ? least(SLAB, m->columns - next_slab) : 0;
+            decode_panel(m, first + row, slab, columns, panel);
+            int wraps = row + PANEL_ROWS == rows && slab + SLAB < m->columns;
+            stored_row next = wraps ? row_at(m->format, m, first, slab + SLAB)
+                                    : row_at(m->format, m, first + row + PANEL_ROWS, slab);
             for (size_t tile = 0, asked = 0; tile < tiles; tile++) {
-                for (; next_columns && asked * tiles < (tile + 1) * PANEL_ROWS; asked++) /* spread over the tiles */
-                    prefetch_row(m, least(first + next_row + asked, last), next_slab, next_columns);
+                for (; asked * tiles < (tile + 1) * PANEL_ROWS; asked++) { /* spread over the tiles */
+                    ROLLED for (size_t at = 0; at < slab_bytes; at += 4 * LINE)
+                        UNROLL for (int i = 0; i < 4; i++) prefetch_far(next.codes, asked * stride + at + i * LINE);
+                    prefetch_far(next.codes, asked * stride + slab_bytes - 1);
+                    prefetch_far(next.scales, asked * scales + SLAB / GROUP);
+                }
                 size_t token = tile * TILE_TOKENS, tokens = least(TILE_TOKENS, job->tokens - token);
                 const float *x = job->packed + token * padded + slab * tokens;
                 panel_tile_of(tokens, panel, x, steps, sums + (tile * rows + row) * TILE_TOKENS);
@@ -172,12 +223,12 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
 
 /* At most TOKEN_BLOCK tokens. With no pool, on this thread. */
 FUNCTION void multiply_block(pool *p, const matmul_job *job) {
-    size_t rows = job->weights->rows, floats = job->tokens * job->weights->columns;
-    pool_run(p, pack_task, job, job->tokens, ANY, floats * 4);
-    if (goes_direct(job)) {
+    size_t rows = job->weights->rows, floats = job->tokens * job->weights->columns, direct = direct_tokens(job);
+    pool_run(p, pack_task, job, direct ? direct : job->tokens, ANY, floats * 4);
+    if (direct) {
         int format = job->weights->format;
-        size_t tiles = ceil_div(rows, DIRECT_ROWS(format, job->tokens));
-        pool_run(p, ISA(direct_tasks)[format][job->tokens], job, tiles, ANY, rows * floats);
+        size_t tiles = ceil_div(rows, DIRECT_ROWS(format, direct));
+        pool_run(p, ISA(direct_tasks)[format][direct], job, tiles, ANY, rows * floats);
     } else {
         pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
     }
@@ -187,7 +238,7 @@ FUNCTION int run_matmul(context *c, const matrix *m, const float *x, size_t x_st
                         size_t out_stride) {
     for (size_t first = 0, n; first < tokens; first += n) {
         n = next_token_block(tokens - first);
-        float *packed = reserve(&c->packed, n * round_up(m->columns, GROUP));
+        float *packed = reserve(&c->packed, packed_floats(n, m->columns));
         if (!packed) return 1;
         matmul_job job = {m, x + first * x_stride, packed, out + first * out_stride, x_stride, out_stride, n};
         multiply_block(&c->pool, &job);

@@ -28,7 +28,14 @@
 #define dot_sum ISA(dot_sum)
 #define dot_step ISA(dot_step)
 
-/* x86_dots.h, and what it needs */
+/* x86_dots.h and x86_rows.h, and what they need */
+#define join_runs ISA(join_runs)
+#define sum_each_run ISA(sum_each_run)
+#define gather_runs ISA(gather_runs)
+#define dot_of_lanes ISA(dot_of_lanes)
+#define row_activations ISA(row_activations)
+#define row_products ISA(row_products)
+#define add_stripe_by_rows ISA(add_stripe_by_rows)
 #define pair_products ISA(pair_products)
 #define add_halves ISA(add_halves)
 #define widen_halves ISA(widen_halves)
@@ -68,11 +75,13 @@
 #define pack_row ISA(pack_row)
 
 /* matmul.h */
-#define goes_direct ISA(goes_direct)
+#define direct_tokens ISA(direct_tokens)
 #define pack_task ISA(pack_task)
-#define direct_products ISA(direct_products)
 #define direct_group ISA(direct_group)
+#define direct_sweep ISA(direct_sweep)
 #define direct_tiles ISA(direct_tiles)
+#define decode_panel_as ISA(decode_panel_as)
+#define decode_panel ISA(decode_panel)
 #define panel_tile ISA(panel_tile)
 #define panel_tile_of ISA(panel_tile_of)
 #define panel_task ISA(panel_task)
@@ -84,6 +93,7 @@
 #define takes_signs ISA(takes_signs)
 #define quantize_block ISA(quantize_block)
 #define quantize_task ISA(quantize_task)
+#define nibble_integers ISA(nibble_integers)
 #define load_integers ISA(load_integers)
 #define block_scale ISA(block_scale)
 #define add_block ISA(add_block)

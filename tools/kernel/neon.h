@@ -7,6 +7,8 @@
 #define WIDTH 4
 #define DIRECT_TOKENS 4
 #define DIRECT_ROWS(format, tokens) ((tokens) == 1 ? 2 : 1)
+#define DIRECT_PARTS(tokens) PARTS
+#define STREAM_TOKENS 4
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 #define UNSIGNED_DOTS 0
@@ -104,7 +106,9 @@ typedef struct {
 #define ALLOW_SDOT ".arch armv8.2-a+crc+dotprod\n"
 #endif
 #define SDOT_CASE(lane)                                                                                            \
-    case lane: __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum->whole) : "w"(w), "w"(codes)); break;
+    case lane:                                                                                                     \
+        __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum->whole) : "w"(w), "w"(codes));        \
+        break;
 
 INLINE void dot_step(int largest, int fast, words w, const quantized *x, int step, dot_sum *sum) {
     (void)largest;
@@ -113,7 +117,8 @@ INLINE void dot_step(int largest, int fast, words w, const quantized *x, int ste
         switch (step % 4) { SDOT_CASE(0) SDOT_CASE(1) SDOT_CASE(2) SDOT_CASE(3) }
         return;
     }
-    int8x16_t a = vreinterpretq_s8_u32(w), b = vreinterpretq_s8_s32(vdupq_n_s32(read_int32((const uint8_t *)x->codes + 4 * step)));
+    int8x16_t a = vreinterpretq_s8_u32(w);
+    int8x16_t b = vreinterpretq_s8_s32(vdupq_n_s32(read_int32((const uint8_t *)x->codes + 4 * step)));
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     sum->whole = vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sum->whole), pairs));
 }

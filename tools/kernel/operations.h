@@ -37,6 +37,8 @@ static const kernel ISA(operations) = {
 #undef WIDTH
 #undef DIRECT_TOKENS
 #undef DIRECT_ROWS
+#undef DIRECT_PARTS
+#undef STREAM_TOKENS
 #undef PANEL_ROWS
 #undef OUTER_ROWS
 #undef UNSIGNED_DOTS

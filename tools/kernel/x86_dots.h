@@ -12,7 +12,7 @@ INLINE void dot_step(int largest, int fast, words w, const quantized *x, int ste
     words codes = splat_four(x->codes, step);
 #if WIDTH == 16
     if (fast) {
-        sum->whole = dot_of_four(sum->whole, w, codes);
+        sum->whole = dot_of_four(sum->whole, w, x->codes + 4 * step);
         return;
     }
 #else
@@ -24,5 +24,7 @@ INLINE void dot_step(int largest, int fast, words w, const quantized *x, int ste
         int run = largest <= 16 ? 4 : 1; /* so many pairs of products fit 16 bits */
         sum->halves = step % run ? add_halves(sum->halves, pair_products(w, codes)) : pair_products(w, codes);
         if (step % run == run - 1) sum->whole += widen_halves(sum->halves);
+        else OPAQUE(sum->halves);
     }
+    OPAQUE(sum->whole); /* or clang sums the steps as a tree, and runs out of registers */
 }

@@ -141,7 +141,7 @@ def find_compilers(settings: Settings) -> list[list[str]]:
 
 def _compile(settings: Settings, source: Path, target: Path) -> None:
     compilers = find_compilers(settings)
-    say("Building the CPU kernel (once, a few seconds)...")
+    say("Building the CPU kernel (once, up to half a minute)...")
     # Under Rosetta, Python and the compiler may not agree on what this machine is.
     architecture = ["-arch", platform.machine()] if sys.platform == "darwin" else []
     failures = []
