@@ -58,6 +58,7 @@ def self_test(tmp_path, command, emulator=()):
     return {name for name, _, _ in lines}
 
 
+@pytest.mark.slow
 @needs("clang")
 def test_the_documented_clang_line_gives_the_same_bits(tmp_path, monkeypatch):
     (tmp_path / "tools").mkdir()
@@ -87,6 +88,7 @@ def test_the_self_test_is_clean_under_asan_and_ubsan(tmp_path):
     assert self_test(tmp_path, command) == set(library().kernels)
 
 
+@pytest.mark.slow
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_neon_gives_the_same_bits_under_qemu(tmp_path):
     command = ["aarch64-linux-gnu-gcc", "-O3", "-static", *WARNINGS]
