@@ -163,7 +163,8 @@ class Journals:
         s = request.sampling
         sampling = [float(x) for x in (s.temperature, s.top_p, s.presence_penalty, s.frequency_penalty)]
         biases = sorted((int(token), float(bias)) for token, bias in s.logit_bias.items())
-        wants = [request.constraint and request.constraint.key, request.top_logprobs, request.score_prompt]
+        rules = request.constraint and request.constraint.key
+        wants: list[object] = [rules, request.top_logprobs, request.score_prompt]
         wants += [first_scored] if first_scored else []
         wants += [{"think_tokens": request.thinking_budget.tokens}] if request.thinking_budget else []
         parts = [self._identity, prompt, sorted(request.stop_ids), sampling, s.seed, biases, wants]

@@ -6,6 +6,7 @@ the same events with the same numbers, and a whole reply cannot disagree with it
 
 import base64
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,7 +73,9 @@ class ResponseWriter:
 
     def whole(self, answer: KeptAnswer, pieces: Iterable[Piece]) -> Document:
         """The response so far, from all of its pieces."""
-        self.feed(pieces)
+        for kind, group in itertools.groupby(pieces, _plain_kind):  # the events are not wanted, so they can be few
+            run = list(group)
+            self.feed([Piece.join(run)] if kind else run)
         return self.response(answer) if answer.is_open else self.closing(answer)[-1]["response"]
 
     def response(self, answer: KeptAnswer) -> Document:
@@ -202,6 +205,13 @@ def unseal(sealed: str) -> str | None:
         if sealed.startswith(_SEALED):
             return base64.b64decode(sealed.removeprefix(_SEALED), validate=True).decode()
     return None
+
+
+def _plain_kind(piece: Piece) -> str | None:
+    """For a piece that only adds to one text."""
+    if piece.logprob or piece.calls or bool(piece.reasoning) == bool(piece.content):
+        return None
+    return "reasoning" if piece.reasoning else "message"
 
 
 def _echo(request: Document) -> Document:

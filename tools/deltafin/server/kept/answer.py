@@ -1,8 +1,9 @@
 """A kept answer, and the pieces that it grows by. Data only."""
 
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from deltafin.server.body import to_json
 from deltafin.text.reply import ToolCall
@@ -10,8 +11,7 @@ from deltafin.text.reply import ToolCall
 OPEN = ("queued", "in_progress")  # the other statuses are completed, incomplete, cancelled and failed
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """What one token added. A finished answer may end with one that has no token, for text that was held back."""
 
     token: int | None
@@ -21,15 +21,18 @@ class Piece:
     logprob: dict[str, Any] | None = None  # the token's entry in OpenAI's list
 
     def dump(self) -> str:
-        return to_json(astuple(self)).decode()
+        return to_json([self.token, self.reasoning, self.content, [*map(astuple, self.calls)], self.logprob]).decode()
 
     @classmethod
-    def load(cls, text: str) -> "Piece":
-        token, reasoning, content, calls, logprob = json.loads(text)
-        return cls(token, reasoning, content, tuple(ToolCall(*call) for call in calls), logprob)
+    def load(cls, dumps: Iterable[str]) -> "list[Piece]":
+        """All at once, since a client may ask for a long answer every second."""
+        return [
+            cls(token, reasoning, content, tuple(ToolCall(*call) for call in calls) if calls else (), logprob)
+            for token, reasoning, content, calls, logprob in json.loads(f"[{','.join(dumps)}]")
+        ]
 
     @classmethod
-    def join(cls, pieces: "list[Piece]") -> "Piece":
+    def join(cls, pieces: "Sequence[Piece]") -> "Piece":
         reasoning, content = "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces)
         return cls(None, reasoning, content, tuple(call for piece in pieces for call in piece.calls))
 

@@ -117,12 +117,7 @@ class Background:
                 self._claims.release(answer.number)
 
     def _begin(self, answer: OpenAnswer) -> None:
-        with self._store.database.read():
-            kept, body, pieces = (
-                self._store.get(answer.id),
-                self._store.request(answer.id),
-                self._store.pieces(answer.id),
-            )
+        kept, body, pieces = self._store.whole(answer.id)
         if not kept.is_open:  # the server that held the claim has just finished it
             return
         parsed = responses.parse(self.parser, Fields(body), earlier=())

@@ -98,12 +98,7 @@ class Keeper:
 
     def response(self, answer_id: str) -> Document:
         """As the Responses API shows it. `error` also says what holds an unfinished one up."""
-        with self.store.database.read():
-            answer, request, pieces = (
-                self.store.get(answer_id),
-                self.store.request(answer_id),
-                self.store.pieces(answer_id),
-            )
+        answer, request, pieces = self.store.whole(answer_id)
         if answer.is_open and (progress := self.progress(answer_id)):
             answer = replace(answer, error=progress["problem"])
         return ResponseWriter(request, answer).whole(answer, pieces)
@@ -167,8 +162,7 @@ class Keeper:
 
     def _output(self, answer_id: str, field: str, missing_code: str) -> list[Document]:
         try:
-            answer, pieces = self.store.get(answer_id), self.store.pieces(answer_id)
-            request = self.store.request(answer_id) | {"include": None}
+            answer, request, pieces = self.store.whole(answer_id)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -176,9 +170,8 @@ class Keeper:
             raise InputError(f"`{field}` names nothing that this server keeps; {fix}.", field, missing_code) from None
         if answer.is_open:
             raise InputError(f"`{field}` names an answer that is not finished; wait for it, or cancel it.", field)
-        return ResponseWriter(request, answer).whole(answer, [replace(piece, logprob=None) for piece in pieces])[
-            "output"
-        ]
+        unscored = (piece._replace(logprob=None) for piece in pieces)
+        return ResponseWriter(request | {"include": None}, answer).whole(answer, unscored)["output"]
 
     def _announce(self, fingerprint: str) -> None:
         if (path := self.store.database.path) is None:

@@ -58,10 +58,13 @@ class Store:
         """With its text so far."""
         with self.database.read() as db:
             row = _row(db, answer_id)
-            text = Piece.load(row["text"]) if row["text"] else Piece.join(self.pieces(answer_id))
-        columns = {name: row[name] for name in _COLUMNS}
-        error = row["error"] and json.loads(row["error"])
-        return KeptAnswer(**columns, error=error, reasoning=text.reasoning, content=text.content, calls=text.calls)
+            return _answer(row, Piece.load([row["text"]]) if row["text"] else self.pieces(answer_id))
+
+    def whole(self, answer_id: str) -> tuple[KeptAnswer, dict[str, Any], list[Piece]]:
+        """The answer, its request and its pieces, all of one moment."""
+        with self.database.read() as db:
+            row, request, pieces = _row(db, answer_id), self.request(answer_id), self.pieces(answer_id)
+        return _answer(row, pieces), request, pieces
 
     def request(self, answer_id: str) -> dict[str, Any]:
         with self.database.read() as db:
@@ -72,7 +75,7 @@ class Store:
         with self.database.read() as db:
             query = "SELECT piece FROM pieces WHERE answer = ? AND position >= ? ORDER BY position"
             rows = db.execute(query, (_row(db, answer_id)["number"], start)).fetchall()
-        return [Piece.load(row["piece"]) for row in rows]
+        return Piece.load(row[0] for row in rows)
 
     def status(self, answer_id: str) -> str:
         with self.database.read() as db:
@@ -142,6 +145,15 @@ class Store:
             items.drop(db, row["input"])
             items.drop(db, row["fields"])
             self.database.scrub()
+
+
+def _answer(row: sqlite3.Row, pieces: list[Piece]) -> KeptAnswer:
+    columns, error, text = (
+        {name: row[name] for name in _COLUMNS},
+        json.loads(row["error"] or "null"),
+        Piece.join(pieces),
+    )
+    return KeptAnswer(**columns, error=error, reasoning=text.reasoning, content=text.content, calls=text.calls)
 
 
 def _find(db: sqlite3.Connection, answer_id: str) -> sqlite3.Row | None:
