@@ -1,21 +1,14 @@
 """The constraint alone, walked by a chooser that knows nothing, and by a model that already writes what is wanted."""
 
-import functools
 import json
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import support
-from deltafin.errors import InputError
-from deltafin.server.dialects.chat_request import read_chat
-from deltafin.text.grammar import MAX_REFERENCE_DEPTH
-from deltafin.text.reply import ReplyParser
-from deltafin.text.rules import Constraints
-from deltafin.text.tokenizer import Tokenizer
+from constraintkit import constraint_for, constraints, json_format, tool, walk
 from textkit import render_request
 
 PLACE = {
@@ -46,56 +39,22 @@ PARAMETERS = {
             "at": {"$ref": "#/$defs/place"},
             "to": {"anyOf": [{"$ref": "#/properties/at"}, {"type": "null"}]},
         },
+        "additionalProperties": False,
         "required": ["at", "to"],
         "$defs": {"place": PLACE},
     },
     "undeclared_key": {"required": ["x"], "properties": {"y": {"const": 1}}, "additionalProperties": {"const": "k"}},
     "union": {"anyOf": [PLACE, {"properties": {"b": {"const": 1}}, "required": ["b"], "additionalProperties": False}]},
-    "nothing": {},
+    "nothing": None,
 }
-
-
-def tool(name, parameters, **more):
-    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
-
-
-def json_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 TOOLS = [tool(name, parameters) for name, parameters in PARAMETERS.items()]
 walks = given(seed=st.integers(0, 2**32), thinking=st.booleans())
 
 
-@functools.cache
-def constraints(folder=support.MINI):
-    tokenizer = Tokenizer.load(folder)
-    return Constraints(tokenizer, tokenizer.vocab_size)
-
-
-def constraint_for(thinking=False, folder=support.MINI, **request):
-    return constraints(folder).for_reply(read_chat({"messages": [{"role": "user"}], **request}).rules(), thinking)
-
-
-def walk(seed, thinking, **request):
-    """A random reply that leans to whatever ends something, and so tries every way of stopping early."""
-    tokenizer, rng = constraints().tokenizer, np.random.default_rng(seed)
-    constraint, parser = constraint_for(thinking, **request), ReplyParser(tokenizer, thinking)
-    weights = np.ones(tokenizer.vocab_size)
-    weights[[*tokenizer.encode('"', False), *tokenizer.encode("]", False), *tokenizer.encode("}", False)]] = 150
-    weights[[tokenizer.open, tokenizer.close, tokenizer.sep]] = 150
-    weights[list(tokenizer.stop_ids)] = 10
-    weights[tokenizer.encode("{", False)] = 60
-    ids = []
-    while not ids or ids[-1] not in tokenizer.stop_ids:
-        chances = weights * constraint.allowed()
-        ids.append(int(rng.choice(len(weights), p=chances / chances.sum())))
-        constraint.advance(ids[-1])
-    return parser.feed(ids)
-
-
 def assert_follows_its_schema(call):
-    jsonschema.Draft202012Validator(PARAMETERS[call.name]).validate(json.loads(call.arguments))
+    jsonschema.Draft202012Validator(PARAMETERS[call.name] or {"maxProperties": 0}).validate(json.loads(call.arguments))
 
 
 @walks
@@ -130,7 +89,7 @@ def test_a_named_tool_is_called_once(name):
 
 def test_the_number_of_calls_follows_tool_choice_and_parallel_tool_calls():
     def counts(**request):
-        return {min(2, len(walk(seed, False, tools=[tool("f", {})], **request).calls)) for seed in range(40)}
+        return {min(2, len(walk(seed, False, tools=[tool("f", None)], **request).calls)) for seed in range(40)}
 
     assert counts(tool_choice="none") == {0}
     assert counts(parallel_tool_calls=False) == {0, 1}
@@ -203,44 +162,3 @@ def test_a_good_reply_is_allowed_in_the_ids_that_the_next_prompt_has(folder, dem
     for token_id in render_request(tokenizer, {"messages": [*question, turn]}, False).ids[len(prompt) :]:
         assert constraint.allowed()[token_id], tokenizer.token_bytes(token_id)
         constraint.advance(token_id)
-
-
-def chain(links):
-    definitions = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(links)}
-    return {"$ref": "#/$defs/0", "$defs": {**definitions, str(links): {"type": "null"}}}
-
-
-@pytest.mark.parametrize(
-    ("schema", "reason"),
-    [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
-        ({"type": "string", "enum": [1]}, "Unsatisfiable"),
-        ({"type": "dict"}, "dict"),
-        ({"$ref": "#"}, "cannot be enforced"),
-        ({"$ref": "#/$defs/missing"}, "missing"),
-        ({"const": "\ud800"}, "cannot be enforced"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        (chain(4000), "levels deep"),
-        ({"patternProperties": {f"^a{n}$": {} for n in range(5000)}}, "5000 patterns"),
-        ({"type": "object", "required": [str(n) for n in range(30000)]}, "30000 properties"),
-    ],
-)
-def test_an_unsupported_schema_is_refused_with_the_reason(schema, reason):
-    with pytest.raises(InputError, match=reason) as refusal:
-        constraint_for(response_format=json_format(schema))
-    assert refusal.value.field == "response_format.json_schema.schema"
-
-
-def test_the_longest_chain_of_references_allowed_compiles():
-    assert walk(0, False, response_format=json_format(chain(MAX_REFERENCE_DEPTH // 3 - 1))).content == "null"
-
-
-def test_a_keyword_that_cannot_be_enforced_refuses_only_a_strict_tool(capsys):
-    parameters = {"properties": {"n": {"const": 3}, "s": {"type": "array", "uniqueItems": True}}, "required": ["n"]}
-    assert (
-        json.loads(walk(0, False, tools=[tool("f", parameters)], tool_choice="required").calls[0].arguments)["n"] == 3
-    )
-    assert "tools[0].function.parameters has keywords that cannot be enforced" in capsys.readouterr().err
-    with pytest.raises(InputError, match="uniqueItems"):
-        constraint_for(tools=[tool("f", parameters, strict=True)])

@@ -6,6 +6,7 @@ one that was chosen.
 """
 
 import copy
+import functools
 import hashlib
 import itertools
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -13,26 +14,31 @@ from typing import TypeVar
 
 import numpy as np
 
+from deltafin import console
 from deltafin.text import markup
-from deltafin.text.grammar import Compiler, Grammar, Matcher, Members, Vocabulary
-from deltafin.text.rules import ReplyRules
+from deltafin.text.grammar import Matcher, Vocabulary
+from deltafin.text.rules import ReplyRules, Schema
+from deltafin.text.schemas import terminals
+from deltafin.text.schemas.compiler import Compiler, Grammar, unsupported
 
 T = TypeVar("T")
 Steps = Generator[np.ndarray, int, T]
 
 
 class ReplyConstraint:
-    def __init__(self, vocabulary: Vocabulary, rules: ReplyRules, thinking: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, compiler: Compiler, rules: ReplyRules, thinking: bool) -> None:
         self._vocabulary = vocabulary
         self._tokenizer = vocabulary.tokenizer
         self._rules = rules
         self._early_stops = () if rules.fixes_the_ending else tuple(self._tokenizer.stop_ids)
-        compiler = Compiler(vocabulary)
-        self._answer = compiler.value(rules.answer) if rules.answer else None
-        self._tools: dict[str, Grammar | None] = {}  # None: any arguments
-        for tool in rules.tools if rules.choice != "none" else ():
-            enforced = tool.strict or rules.choice == "required"
-            self._tools[tool.name] = compiler.parameters(tool.parameters, tool.strict) if enforced else None
+        tools = rules.tools if rules.choice != "none" else ()
+        held = [tool for tool in tools if tool.strict or rules.choice == "required"]
+        schemas = [(tool.parameters, True) for tool in held] + ([(rules.answer, False)] if rules.answer else [])
+        grammars = compiler.compile(schemas)
+        self._answer = _enforced(grammars.pop(), rules.answer, strict=True) if rules.answer else None
+        self._tools: dict[str, Grammar | None] = dict.fromkeys(tool.name for tool in tools)  # None: any arguments
+        for tool, grammar in zip(held, grammars, strict=True):
+            self._tools[tool.name] = _enforced(grammar, tool.parameters, tool.strict)
         self.key = hashlib.sha256(ascii((rules, thinking)).encode()).hexdigest()
         self._thinking = thinking
         self._start()
@@ -82,11 +88,11 @@ class ReplyConstraint:
         if self._answer is None:
             yield from self._text(close, *self._early_stops)
             return False
-        matcher = Matcher(self._vocabulary, self._answer.text)
+        matcher = Matcher(self._vocabulary, self._answer.rules, self._answer.start)
         first = yield matcher.allowed() | self._mask([close] if self._tools else [])  # calls may stand for the answer
         if first != close:
             matcher.advance(first)
-            yield from self._value(matcher)
+            yield from self._value({None: matcher})
         return first == close
 
     def _calls(self) -> Steps[None]:
@@ -98,30 +104,58 @@ class ReplyConstraint:
             if name is None:
                 return
             grammar = self._tools[name]
-            if grammar is None:
-                yield from self._any_arguments()
-            elif members := Compiler(self._vocabulary).members(grammar):  # only now: an agent has many tools
-                yield from self._arguments(members)
-            else:
-                yield from self._exactly(self._opener("json", type="object"))
-                yield from self._value(Matcher(self._vocabulary, grammar.text))
-                yield from self._exactly(self._header("json") + self._closer("call"))
+            yield from self._any_arguments() if grammar is None else self._arguments(grammar)
 
-    def _arguments(self, members: Members) -> Steps[None]:
-        """In any order, each at most once, and the required ones before the call may close."""
-        left = dict(members.grammars)
+    def _arguments(self, grammar: Grammar) -> Steps[None]:
+        """In any order and each at most once, as long as they fit one of the forms that the schema allows."""
+        forms, used = list(grammar.calls), list[str]()
+        opener = [self._tokenizer.open, *self._encode("argument", " key", '="')]
         while True:
-            ways: dict[tuple[str, str] | None, list[int]] = {
-                (key, kind): self._opener("argument", key=key, type=kind) for key in left for kind in left[key]
+            named = [form.named_after(used) for form in forms]
+            others = {
+                (place, index): matcher
+                for place, form in enumerate(forms)
+                for index, (keys, _) in enumerate(form.others_after(used))
+                if (matcher := self._other_keys(grammar, keys, [*form.named, *used])).is_possible
             }
-            if members.required.isdisjoint(left):
-                ways[None] = self._closer("call")
-            chosen = yield from self._one_of(ways)
-            if chosen is None:
+            ways = {True: opener} if others or any(named) else {}
+            if any(form.is_complete(used) for form in forms):
+                ways[False] = self._closer("call")
+            if not (yield from self._one_of(ways)):
                 return
-            key, kind = chosen
-            yield from self._value(Matcher(self._vocabulary, left.pop(key)[kind], bare_string=kind == "string"))
+            key, fitting = yield from self._key({key for keys in named for key in keys}, others)
+            types = {place: keys[key] for place, keys in enumerate(named) if key in keys}
+            types |= {place: forms[place].others[index][1] for place, index in fitting}
+            kind = yield from self._one_of(
+                {kind: self._header("", type=kind) for rules in types.values() for kind in rules}
+            )
+            rules = {place: rules[kind] for place, rules in types.items() if kind in rules}
+            matchers = {r: Matcher(self._vocabulary, grammar.rules, r, kind == "string") for r in set(rules.values())}
+            fitted = yield from self._value(matchers)
+            forms, used = [forms[place] for place in rules if rules[place] in fitted], [*used, key]
             yield from self._exactly(self._header("argument"))
+
+    def _other_keys(self, grammar: Grammar, keys: str, taken: Sequence[str]) -> Matcher:
+        spellings = [terminals.key_literal(text) for key in taken for text in (key, markup.escape(key))]
+        new = f"{keys} & ~({' | '.join(spellings)})" if taken else keys
+        return Matcher(self._vocabulary, grammar.rules, f'KEY\nKEY: "\\"" ({new}) "\\""', bare_string=True)
+
+    def _key(self, named: Iterable[str], others: Mapping[T, Matcher]) -> Steps[tuple[str, list[T]]]:
+        """Up to its closing quote, which the matchers know as CLOSE. Returns it, and those of `others` that it fits."""
+        close, (quote,) = self._tokenizer.close, self._encode('"')
+        ways = [self._encode(markup.escape(key), '"') for key in named]
+        ids: list[int] = []
+        while True:
+            masks = {name: matcher.allowed() for name, matcher in others.items()}
+            mask = self._mask(way[len(ids)] for way in ways)
+            for allowed in masks.values():
+                mask |= allowed & self._vocabulary.without_quote
+            mask[quote], mask[close] = mask[quote] or mask[close], False
+            if (token_id := (yield mask)) == quote:
+                return markup.unescape(self._tokenizer.decode(ids)), [name for name in masks if masks[name][close]]
+            ways = [way for way in ways if way[len(ids)] == token_id]
+            others = _advanced(others, masks, token_id)
+            ids.append(token_id)
 
     def _any_arguments(self) -> Steps[None]:
         tokenizer = self._tokenizer
@@ -131,9 +165,13 @@ class ReplyConstraint:
             yield from self._text(tokenizer.close)
             yield from self._exactly(self._header("argument"))
 
-    def _value(self, matcher: Matcher) -> Steps[None]:
-        while (token_id := (yield matcher.allowed())) != self._tokenizer.close:
-            matcher.advance(token_id)
+    def _value(self, matchers: Mapping[T, Matcher]) -> Steps[list[T]]:
+        """A value that fits any of them, and its CLOSE. Returns those that it fits."""
+        while True:
+            masks = {name: matcher.allowed() for name, matcher in matchers.items()}
+            if (token_id := (yield functools.reduce(np.logical_or, masks.values()))) == self._tokenizer.close:
+                return [name for name in masks if masks[name][token_id]]
+            matchers = _advanced(matchers, masks, token_id)
 
     def _text(self, *enders: int) -> Steps[int]:
         """Any ordinary tokens, then one of `enders`, which is returned."""
@@ -175,3 +213,24 @@ class ReplyConstraint:
 
     def _encode(self, *segments: str) -> list[int]:
         return [token_id for segment in segments for token_id in self._tokenizer.encode(segment, special=False)]
+
+
+def _enforced(grammar: Grammar, schema: Schema, strict: bool) -> Grammar | None:
+    """A strict schema holds whole or is refused. Any other holds as far as it can."""
+    reasons = [grammar.problem] if grammar.problem else grammar.skipped
+    if reasons and strict:
+        raise unsupported(schema, reasons[0])
+    if grammar.problem:
+        console.warn(f"{schema.field} cannot be enforced ({grammar.problem}), so any arguments are allowed")
+        return None
+    if reasons:
+        console.warn(f"{schema.field} has keywords that cannot be enforced ({reasons[0]}); enforcing the rest")
+    return grammar
+
+
+def _advanced(matchers: Mapping[T, Matcher], masks: Mapping[T, np.ndarray], token_id: int) -> dict[T, Matcher]:
+    """Those that allowed the token."""
+    left = {name: matcher for name, matcher in matchers.items() if masks[name][token_id]}
+    for matcher in left.values():
+        matcher.advance(token_id)
+    return left

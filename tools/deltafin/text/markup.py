@@ -19,11 +19,15 @@ def escape(value: str) -> str:
     return value.replace("&", "&amp;").replace('"', "&quot;")
 
 
+def unescape(value: str) -> str:
+    return value.replace("&quot;", '"').replace("&amp;", "&")
+
+
 def parse_header(header: str) -> tuple[str, dict[str, str]]:
     """`call tool="f" index="1"` as its tag and its attributes."""
     attributes = re.findall(r' ([^\s="]+)="([^"]*)"', header)
     tag = header.split(maxsplit=1)[0] if header.strip() else ""
-    return tag, {key: value.replace("&quot;", '"').replace("&amp;", "&") for key, value in attributes}
+    return tag, {key: unescape(value) for key, value in attributes}
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from deltafin.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from deltafin.text.constraint import ReplyConstraint
     from deltafin.text.grammar import Vocabulary
+    from deltafin.text.schemas.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer, self._vocab_size = tokenizer, vocab_size
         self._vocabulary: Vocabulary | None = None
+        self._compiler: Compiler | None = None
 
     def for_reply(self, rules: ReplyRules, thinking: bool) -> "ReplyConstraint | None":
         """None if any reply will do. Raises InputError for a schema that cannot be enforced."""
@@ -59,9 +61,11 @@ class Constraints:
         try:
             from deltafin.text.constraint import ReplyConstraint
             from deltafin.text.grammar import Vocabulary
+            from deltafin.text.schemas.compiler import Compiler
         except ModuleNotFoundError:
             raise DeltafinError(
                 f"A format or a forced call needs llguidance; run: {pip_command(['llguidance'])}"
             ) from None
         self._vocabulary = self._vocabulary or Vocabulary(self.tokenizer, self._vocab_size)
-        return ReplyConstraint(self._vocabulary, rules, thinking)
+        self._compiler = self._compiler or Compiler()
+        return ReplyConstraint(self._vocabulary, self._compiler, rules, thinking)

@@ -107,4 +107,4 @@ def read_schema(parent: Fields, name: str, required: bool = False) -> Schema:
         size = len(json.dumps(document, separators=(",", ":")))
     if size > MAX_SCHEMA_BYTES:
         raise InputError(f"`{path}` takes {size} bytes, over the limit of {MAX_SCHEMA_BYTES}; shorten it.", path)
-    return Schema(document or {}, path)
+    return Schema({"additionalProperties": False} if document is None else document, path)  # a tool with no parameters

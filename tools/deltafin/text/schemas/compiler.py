@@ -1,0 +1,139 @@
+"""Compiles a request's schemas in a process of their own, where a crash, a loop or a gigabyte hurts nobody."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deltafin.errors import InputError
+from deltafin.settings import PACKAGE_DIR
+from deltafin.text.rules import Schema
+from deltafin.text.schemas.keywords import MOST_DETOURS
+
+MOST_SECONDS = 10  # for all the schemas of a request
+MOST_BYTES = 512 << 20
+MOST_AT_ONCE = 2
+MOST_KEPT_BYTES = 16 << 20
+WATCH_S = 0.05
+# macOS does not enforce a limit on a process's memory, so there the process is watched.
+WATCHES_MEMORY = sys.platform != "linux"
+_PROGRAM = "import sys; sys.path.insert(0, {folder!r}); from deltafin.text.schemas import worker; worker.main{limits}"
+
+
+@dataclass(frozen=True)
+class Members:
+    """One form that a call's arguments may take. A value is given as the name of a rule for each of its types."""
+
+    named: dict[str, dict[str, str]]
+    required: list[str]
+    others: list[tuple[str, dict[str, str]]]  # a terminal for the text of further keys, and their value
+    least: int  # these two count the arguments that are not required
+    most: float
+
+    def _has_room(self, used: Sequence[str]) -> bool:
+        """For one more that is not required, after the keys `used`."""
+        return len({*used} - {*self.required}) < self.most
+
+    def named_after(self, used: Sequence[str]) -> dict[str, dict[str, str]]:
+        keys = self.named if self._has_room(used) else self.required
+        return {key: self.named[key] for key in keys if self.named[key] and key not in used}
+
+    def others_after(self, used: Sequence[str]) -> list[tuple[str, dict[str, str]]]:
+        in_time = {*used} >= {*self.required} or len({*used} - {*self.named}) < MOST_DETOURS
+        return self.others if in_time and self._has_room(used) else []
+
+    def is_complete(self, used: Sequence[str]) -> bool:
+        return {*used} >= {*self.required} and len(used) - len(self.required) >= self.least
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A schema that is known to compile, unless it has a `problem`."""
+
+    rules: str = ""  # in Lark, with no `start`
+    start: str = ""  # the rule for a whole value
+    calls: Sequence[Members] = ()
+    skipped: Sequence[str] = ()  # why parts of the schema are not enforced
+    problem: str | None = None
+
+
+class Compiler:
+    """Shared between threads. It remembers results, since an agent sends the same tools with every request."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[bytes, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self._places = threading.Semaphore(MOST_AT_ONCE)
+
+    def compile(self, schemas: Sequence[tuple[Schema, bool]]) -> list[Grammar]:
+        """Each comes with whether it describes a call's arguments. Raises InputError if they outgrow the limits."""
+        jobs = [json.dumps([schema.document, is_call]) for schema, is_call in schemas]
+        keys = [hashlib.sha256(job.encode()).digest() for job in jobs]
+        with self._lock:
+            results = {key: self._kept.pop(key) for key in dict.fromkeys(keys) if key in self._kept}
+            self._kept.update(results)
+        if new := {key: place for place, key in enumerate(keys) if key not in results}:
+            with self._places:
+                lines, failure = _run(f"[{','.join(jobs[place] for place in new.values())}]")
+            results |= zip(new, lines, strict=False)
+            self._keep(results)
+            if len(lines) < len(new):
+                raise unsupported(schemas[list(new.values())[len(lines)]][0], failure)
+        return [_grammar(results[key]) for key in keys]
+
+    def _keep(self, results: dict[bytes, bytes]) -> None:
+        with self._lock:
+            self._kept.update(results)
+            size = sum(map(len, self._kept.values()))
+            while size > MOST_KEPT_BYTES:
+                size -= len(self._kept.popitem(last=False)[1])
+
+
+def unsupported(schema: Schema, reason: str) -> InputError:
+    message = f"`{schema.field}` cannot be enforced ({reason}); simplify that schema."
+    return InputError(message, schema.field, "unsupported_schema")
+
+
+def _grammar(line: bytes) -> Grammar:
+    fields = json.loads(line)
+    return Grammar(**fields | {"calls": [Members(**members) for members in fields.get("calls", ())]})
+
+
+def _run(jobs: str) -> tuple[list[bytes], str]:
+    """The worker's whole lines, and the reason if there are too few."""
+    program = _PROGRAM.format(folder=str(PACKAGE_DIR.parent), limits=(MOST_BYTES, MOST_SECONDS))
+    pipe, ended = subprocess.PIPE, threading.Event()
+    reasons: list[str] = []
+
+    def watch() -> None:
+        deadline = time.monotonic() + MOST_SECONDS
+        while not (reasons or ended.wait(WATCH_S)):
+            if time.monotonic() > deadline:
+                reasons.append(f"the request's schemas take over {MOST_SECONDS} s to compile")
+            elif WATCHES_MEMORY and _resident_bytes(process.pid) > MOST_BYTES:
+                reasons.append(too_large)
+        process.kill()
+
+    too_large = f"compiling it takes over {MOST_BYTES >> 20} MiB of memory"
+    command = [sys.executable, "-P", "-c", program]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as process:
+        threading.Thread(target=watch, name="schema-watch", daemon=True).start()
+        try:
+            output, log = process.communicate(jobs.encode())
+        finally:
+            ended.set()
+    if b"memory allocation" in log or b"MemoryError" in log:  # Rust's words, and Python's
+        reasons.append(too_large)
+    elif b"Traceback" in log:
+        raise RuntimeError(f"The schema compiler failed:\n{log.decode(errors='replace')}")
+    return output.split(b"\n")[:-1], [*reasons, "it is too complex to compile"][0]
+
+
+def _resident_bytes(pid: int) -> int:
+    listing = subprocess.run(["ps", "-o", "rss=", "-p", str(pid)], stdin=subprocess.DEVNULL, capture_output=True)
+    return int(listing.stdout.strip() or 0) * 1024
