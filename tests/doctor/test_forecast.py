@@ -67,7 +67,7 @@ def test_fewer_experts_are_forecast_to_read_less():
         ({"ram_gb": 8}, "int4", "convert_spine_int8.py --to int4` and set K3_SPINE=int4."),
         ({"ram_gb": 512}, "bf16", "as fast as the fastest here."),
         ({"ram_gb": 160}, "packed", "convert_spine_int8.py --to packed`."),
-        ({"ram_gb": 8, "local_share": 0.0}, "bf16", "as fast as the fastest here."),
+        ({"ram_gb": 8, "local_share": 0.0}, "bf16", "while experts are downloaded."),
     ],
 )
 def test_the_most_exact_spine_that_is_nearly_as_fast_as_the_best_is_recommended(now, best, steps):

@@ -35,7 +35,8 @@ def best_spine(case: Case, machine: Machine) -> SpineKind:
 
 
 def spine_advice(location: InstallLocation, case: Case, best: SpineKind) -> str:
-    text = f"{best}, the most exact that is nearly as fast as the fastest here."
+    where = "here" if case.local_share == 1 else "while experts are downloaded"
+    text = f"{best}, the most exact that is nearly as fast as the fastest {where}."
     if steps := _steps_to(location, case, best):
         text += f" To use it, {steps}."
     if best.is_lossy:
