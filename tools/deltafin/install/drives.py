@@ -66,8 +66,11 @@ class Drives:
         return [each / EXPERTS_FOLDER for each in dict.fromkeys([*self.expert_dirs, *self.former_dirs, self.root])]
 
     def weight_folders(self) -> list[Path]:
-        """Every folder that new weights may be written to."""
-        spines = [self.spine_dir / name for name in SPINE_FOLDERS.values()]
+        """Every folder that setup may write weights to. A conversion makes its own."""
+        begun = [
+            kind for kind in SpineKind if kind is SpineKind.BF16 or any(map(Path.exists, self.spine_folders(kind)))
+        ]
+        spines = [self.spine_dir / SPINE_FOLDERS[kind] for kind in begun]
         return spines + [each / EXPERTS_FOLDER for each in self.expert_dirs]
 
     def expert_home(self, expert: int) -> Path:
