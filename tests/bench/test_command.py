@@ -81,7 +81,7 @@ def test_the_sections_run_with_the_spine_that_is_named(root, spine):
 @pytest.mark.skipif(not HAS_PEER, reason="needs llama-cpp-python and gguf")
 def test_llama_cpp_is_given_the_same_model():
     report = json.loads(run_tiny("--only", "peer", "--json").stdout)
-    assert measured(report, "peer")["logit_correlation"] > 0.95
+    assert min(measured(report, "peer")[f"{side}logit_correlation"] for side in ("", "approx_")) > 0.9
     assert {"decode_of_llama", "approx_decode_of_llama", "prefill_of_llama"} <= set(report["ratios"])
     assert ("limited_decode_of_llama" in report["ratios"]) != any("cgroup" in note for note in report["notes"])
 

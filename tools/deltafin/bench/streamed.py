@@ -20,11 +20,13 @@ from deltafin.checkpoint.weights import Weights
 
 
 @contextlib.contextmanager
-def streaming(bench: Workbench, weights: Weights | None = None, **changes: Any) -> Iterator[Runner]:
+def streaming(
+    bench: Workbench, weights: Weights | None = None, pin_layers: int | None = 0, **changes: Any
+) -> Iterator[Runner]:
     """An engine that caches no expert and, by default, pins no layer, with its buffers already touched."""
     if weights is None:
         disk.require_direct_reads(bench.installed().meta_dir / "config.json")
-    settings = replace(bench.settings, **({"pin_layers": 0} | changes))
+    settings = replace(bench.settings, pin_layers=pin_layers, **changes)
     with contextlib.closing(Runner(settings, weights, cache_experts=False)) as runner:
         runner.run(bench.prompt(1), 1)
         yield runner

@@ -101,9 +101,6 @@ class Library:
             raise ValueError("a weight is not finite")
         return out[:size]
 
-    def quantize_int8(self, bf16_rows: np.ndarray, kernel: str = "auto") -> np.ndarray:
-        return self.encode(Format.INT8, bf16_rows, kernel).reshape(len(bf16_rows), -1)
-
     def unpack(self, data: Any, rows: int, columns: int, kernel: str = "auto") -> np.ndarray:
         """The bf16 bits, uint16 [rows, columns], of a PACKED block in any contiguous buffer."""
         view, out = np.frombuffer(data, np.uint8), np.empty((rows, columns), np.uint16)
