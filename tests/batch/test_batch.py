@@ -21,7 +21,7 @@ from deltafin.engine.sampling import Sampler
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
 from runkit import PATIENCE_S, SATURN, json_here, wait_until
-from serving import CHAT, COMPLETIONS, NO_STOP, user
+from serving import CHAT, COMPLETIONS, MESSAGES, NO_STOP, user
 from textkit import mini_tokenizer
 
 MINI = ("--model", support.MINI)
@@ -200,3 +200,19 @@ def test_nothing_but_this_batchs_own_output_is_written_to(folder):
         fcntl.flock(held, fcntl.LOCK_EX)
         run_here("in.txt", "--output", "out.jsonl", *words)
     assert {path: path.read_bytes() for path in folder.glob("*.*")} == before
+
+
+def test_rows_of_every_api_take_the_commands_options_and_give_one_answer(folder):
+    asked = user(SATURN)
+    bodies = {CHAT: {"messages": asked}, "/v1/responses": {"input": SATURN}, MESSAGES: {"messages": asked}}
+    rows = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    own = {"url": MESSAGES, "body": {"messages": asked, "thinking": {"type": "enabled", "budget_tokens": 1}}}
+    write_lines(folder / "in.jsonl", [*rows, own | {"custom_id": "own"}])
+    options = ("--demo", "--system", "Be brief.", "--reasoning-effort", "low", "--think-tokens", 3, "--max-new", 16)
+    for name in ("out.csv", "out.jsonl"):
+        assert run_here("in.jsonl", "--output", name, *options)[0] == 0
+    *same, _ = (list(row.values())[1:-1] for row in table(folder / "out.csv"))
+    assert same[0] == same[1] == same[2] and same[0][0] == SATURN and same[0][1]
+    usage = {name: reply["usage"] for name, reply in replies(folder / "out.jsonl").items()}
+    assert usage[CHAT]["completion_tokens_details"] == usage["/v1/responses"]["output_tokens_details"]
+    assert [usage[name]["output_tokens_details"]["thinking_tokens"] for name in (MESSAGES, "own")] == [3, 1]

@@ -6,8 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import openai_schema
-from deltafin.errors import InputError
-from deltafin.server.dialects.dialect import warn_once
+from deltafin.console import warn_once
 from dialectkit import parsed, prompt_text, turn_ids, written
 from serving import CHAT, MODEL, NO_THINKING, assert_error, user
 from textkit import mini_tokenizer
@@ -78,7 +77,7 @@ def test_a_budget_for_thinking_is_obeyed(asked):
         ({"chat_template_kwargs": {"style": "terse"}}, "chat_template_kwargs.style"),
         ({"reasoning": {"effort": "auto"}}, "reasoning.effort"),
         ({"reasoning": True}, "`reasoning`"),
-        ({"continue_final_message": True}, "not the assistant's"),
+        ({"continue_final_message": True}, "can be continued"),
     ],
 )
 def test_a_field_that_has_no_effect_is_named_in_the_log_once(fields, named, log):
@@ -109,9 +108,9 @@ def test_a_continued_answer_keeps_to_its_format(demo):
     assert_error(refusal, 400, "continued", param="messages")
 
 
-def test_a_message_with_calls_cannot_be_continued():
-    with pytest.raises(InputError, match=r"messages\[1\]` has tool calls"):
-        request(assistant(tool_calls=[call("get_time")], partial=True))
+def test_a_message_with_calls_is_not_continued(log):
+    turn = assistant(tool_calls=[call("get_time")])
+    assert request(turn | {"partial": True}) == request(turn) and "a new turn is written" in log()
 
 
 def test_legacy_functions_are_called_and_answered(demo):

@@ -8,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 import requests
@@ -15,7 +16,7 @@ import requests
 import installing
 import support
 from deltafin.text.tokenizer import Tokenizer
-from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, Server, assert_error, user, wait_for
+from serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, MODEL, NO_STOP, Server, assert_error, user, wait_for
 
 LONG = {"prompt": [[n % 500, n // 500] for n in range(2000)]}  # whatever the ceiling on each reply
 
@@ -57,7 +58,7 @@ def test_while_loading_health_is_503_with_progress_and_a_signal_stops_it(tmp_pat
 @pytest.fixture(scope="module")
 def flagged(tmp_path_factory):
     flags = ["--greedy", "--parallel", 1, "--queue", 50, "--api-key", "none", "--allow-host", "Studio.local:8000"]
-    flags += ["--allow-origin", "https://chat.example/", "--model", support.MINI]
+    flags += ["--allow-origin", "https://chat.example/", "--think-tokens", 2, "--model", support.MINI]
     with Server(tmp_path_factory.mktemp("flagged"), *flags, env={"K3_SERVER_MAX_TOKENS": "5"}) as server:
         yield server.ready()
 
@@ -72,6 +73,34 @@ def test_the_key_is_required_everywhere_but_health(flagged):
         assert_error(flagged.post("/tokenize", {"prompt": "a"}, authorization=authorization), 401, "--api-key")
     assert requests.get(f"{flagged.url}/v1/models").status_code == 401
     assert flagged.health()["status"] == "ok"
+
+
+def test_the_key_may_come_as_x_api_key(flagged):
+    assert flagged.post("/tokenize", {"prompt": "a"}, **{"x-api-key": "none", "authorization": "Bearer other"}).ok
+    refusal = flagged.post(MESSAGES, {}, **{"x-api-key": "other"})
+    assert (refusal.status_code, refusal.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_think_tokens_is_a_ceiling_on_every_request(flagged):
+    def reasoning_tokens(budget):
+        body = {"messages": user("Hi"), "reasoning": {"max_tokens": budget}}
+        return flagged.post(CHAT, body, authorization="Bearer none").json()["usage"]["completion_tokens_details"]
+
+    assert [reasoning_tokens(budget)["reasoning_tokens"] for budget in (None, 99, 1)] == [2, 2, 1]
+    assert "reasoning of at most 2 tokens" in flagged.log
+
+
+def test_a_stream_that_waits_gets_events_of_its_api_and_then_its_reply(flagged):
+    client = anthropic.Anthropic(base_url=flagged.url, api_key="none", max_retries=0)
+    with client, flagged.abandoned(COMPLETIONS, LONG, authorization="Bearer none") as first:
+        flagged.wait_until_running()
+        chunks = flagged.client.chat.completions.create(model=MODEL, messages=user("Hi"), stream=True)
+        with client.messages.stream(model=MODEL, messages=user("Hi"), max_tokens=9) as events:
+            assert next(events).type == "message_start" and next(chunks).choices[0].delta.role == "assistant"
+            assert flagged.health()["waiting"] == 2
+            first.close()
+            assert events.get_final_message().usage.output_tokens == 5
+    assert list(chunks)[-1].choices[0].finish_reason == "length"
 
 
 def test_the_allow_flags_admit_what_they_name(flagged):

@@ -1,6 +1,7 @@
 """Messages and progress bars. Everything here goes to stderr, so that stdout holds results only."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -15,6 +16,12 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For what an agent would cause again with every turn, or a batch with every row."""
+    warn(message)
 
 
 def progress(description: str, total: float | None, unit: str = "B", **options: Any) -> tqdm:

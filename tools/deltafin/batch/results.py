@@ -19,6 +19,12 @@ from typing import IO, Any, NamedTuple, NoReturn
 from deltafin.batch.tasks import Task
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, sync
+from deltafin.server.events import Finished
+
+
+class Result(NamedTuple):
+    body: dict[str, Any]  # the whole reply, in the row's API
+    endings: list[Finished]  # of its choices, as they came
 
 
 class _Record(NamedTuple):
@@ -49,9 +55,9 @@ class Results(ABC):
             raise
         self.finished = {record.id for record in kept}
 
-    def add(self, task: Task, reply: dict[str, Any] | None, error: str | None = None) -> None:
-        """`reply` is the API's whole reply, or None with an `error`."""
-        data = self._encode(task, reply, error)
+    def add(self, task: Task, result: Result | None, error: str | None = None) -> None:
+        """`result` is None with an `error`."""
+        data = self._encode(task, result, error)
         with self._writing():
             while data:
                 data = data[self._file.write(data) :]
@@ -64,7 +70,7 @@ class Results(ABC):
         self._exits.close()
 
     @abstractmethod
-    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes: ...
+    def _encode(self, task: Task, result: Result | None, error: str | None) -> bytes: ...
 
     @abstractmethod
     def _parse(self, data: bytes) -> Iterator[_Record]:
@@ -135,11 +141,11 @@ class JsonLines(Results):
 
     _START = b'{"id": "batch_req_'
 
-    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes:
+    def _encode(self, task: Task, result: Result | None, error: str | None) -> bytes:
         record = {
             "id": task.id,
             "custom_id": task.custom_id,
-            "response": reply and {"status_code": 200, "request_id": reply["id"], "body": reply},
+            "response": result and {"status_code": 200, "request_id": result.body["id"], "body": result.body},
             "error": error and {"code": "engine_error", "message": error},
         }
         return json.dumps(record).encode() + b"\n"
@@ -171,16 +177,21 @@ class Table(Results):
         with self._writing():
             self._rewrite(sorted(self._records(), key=lambda record: order.get(record.id, -1)))
 
-    def _encode(self, task: Task, reply: dict[str, Any] | None, error: str | None) -> bytes:
-        text, usage = io.StringIO(), reply["usage"] if reply else {}
-        for choice in reply["choices"] if reply else [{}]:
-            message = choice.get("message", {"content": choice.get("text")})
-            calls = [call["function"] for call in message.get("tool_calls", ())]
-            cells = [task.custom_id, task.prompt, message["content"], message.get("reasoning_content")]
-            cells += [json.dumps(calls, ensure_ascii=False) if calls else None, choice.get("finish_reason")]
-            cells += [usage.get("prompt_tokens"), usage.get("completion_tokens"), error, task.id]
+    def _encode(self, task: Task, result: Result | None, error: str | None) -> bytes:
+        text = io.StringIO()
+        for reply in self._replies(result) if result else [[None] * 6]:
+            cells = [task.custom_id, task.prompt, *reply, error, task.id]
             csv.writer(text, quoting=csv.QUOTE_ALL).writerow("" if c is None else self._spelling(str(c)) for c in cells)
         return text.getvalue().encode()
+
+    def _replies(self, result: Result) -> Iterator[list[object]]:
+        """The cells from `answer` to `completion_tokens`, for each choice."""
+        usage = result.endings[-1].usage
+        for ending in sorted(result.endings, key=lambda ending: ending.choice):
+            reply = ending.reply
+            calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+            called = json.dumps(calls, ensure_ascii=False) if calls else None
+            yield [reply.content, reply.reasoning, called, ending.reason, usage.prompt, usage.new]
 
     def _parse(self, data: bytes) -> Iterator[_Record]:
         start = 0

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from deltafin.errors import DeltafinError
+from deltafin.server.dialects import chat, completions, messages, responses
 from deltafin.text.files import MAX_TEXT_BYTES, display_name, read_text
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS = chat.DIALECT.path, completions.DIALECT.path
+RESPONSES, MESSAGES = responses.DIALECT.path, messages.DIALECT.path
+_URLS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _REQUEST_KEYS = {"body", "messages", "prompt"}
 _DELIMITERS = ",;\t|"
@@ -77,8 +80,8 @@ def _json_row(line: int, value: Any) -> Row:
     body = value["body"] if "body" in value else {key: value[key] for key in value.keys() - {"custom_id", "url"}}
     if not isinstance(body, dict):
         return Row(line, fault="`body` must be an object.")
-    if url is not None and url not in (CHAT, COMPLETIONS):
-        return Row(line, fault=f"`url` must be {CHAT} or {COMPLETIONS}.")
+    if url is not None and url not in _URLS:
+        return Row(line, fault=f"`url` must be one of {', '.join(_URLS)}.")
     if type(custom_id) not in (str, int, type(None)):
         return Row(line, fault="`custom_id` must be a string.")
     return Row(line, body, None if custom_id is None else str(custom_id), url)

@@ -7,12 +7,12 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from deltafin import console
-from deltafin.batch.results import Results
+from deltafin.batch.results import Result, Results
 from deltafin.batch.tasks import Task
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled
 from deltafin.server.answers import Answer
-from deltafin.server.events import Encoder
+from deltafin.server.events import Event, Finished
 from deltafin.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ class BatchRun:
         with console.progress("Batch", len(tasks), "row", bar_format=layout, miniters=0) as self._bar:
             for task in tasks:
                 answer = Answer(task.parsed, self._tokenizer, self._cancel)
-                encoder = task.parsed.encoder()
-                answer.send, answer.on_progress = encoder.take, self._show
-                answer.on_end = functools.partial(self._record, task, encoder)
+                events: list[Event] = []
+                answer.send, answer.on_progress = events.append, self._show
+                answer.on_end = functools.partial(self._record, task, events)
                 self._engine.submit(*answer.sequences)
             while self._engine.scheduler.candidates():
                 self._engine.step()
@@ -53,13 +53,16 @@ class BatchRun:
                     self._bar.update()
             self._bar.set_postfix_str("", refresh=False)
 
-    def _record(self, task: Task, encoder: Encoder, answer: Answer) -> None:
+    def _record(self, task: Task, events: list[Event], answer: Answer) -> None:
         if answer.error is not None:  # whether it was the row's own fault is known once the step has returned
             self._failures += [] if isinstance(answer.error, Cancelled) else [(task, answer.error)]
             return
-        encoder.take(finished := answer.finished())
+        encoder, finished = task.parsed.encoder(), answer.finished()
+        for event in (*events, finished):
+            encoder.take(event)
+        endings = [event for event in (*events, finished) if isinstance(event, Finished)]
         try:
-            self._results.add(task, encoder.whole())
+            self._results.add(task, Result(encoder.whole(), endings))
         except Exception as error:
             self._write_error = error
             raise  # so that the engine keeps the reply's journal

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from deltafin.batch.rows import CHAT, COMPLETIONS, Row
+from deltafin.batch.rows import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Row
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import say
 from deltafin.errors import DeltafinError, InputError
@@ -17,6 +17,16 @@ from deltafin.text.message_files import Messages
 from deltafin.text.tokenizer import Tokenizer
 
 MOST_NAMED = 50  # bad rows
+# Where the other APIs have the command's options, if not under a chat completion's name.
+_PLACES = {
+    RESPONSES: {
+        "system": "instructions",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "think_tokens": "reasoning.max_tokens",
+    },
+    MESSAGES: {"reasoning_effort": "output_config.effort", "think_tokens": "thinking.budget_tokens"},
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,8 @@ def refuse_bad_rows(file: str, faults: Iterable[tuple[int, str]]) -> None:
 
 def _request(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
     own = {key: value for key, value in row.body.items() if value is not None and key != "stream"}
+    if row.url in _PLACES:
+        return row.url, _filled(own, _PLACES[row.url], defaults)
     system = own.pop("system") if isinstance(own.get("system"), str) else None
     first = [] if system is None else [{"role": "system", "content": system}]
     wants_chat = defaults.chat or system is not None or "reasoning_effort" in own
@@ -82,11 +94,26 @@ def _request(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
     return row.url or (CHAT if "messages" in own else COMPLETIONS), defaults.fields | own
 
 
+def _filled(body: dict[str, Any], places: dict[str, str], defaults: Defaults) -> dict[str, Any]:
+    options, turns = dict(defaults.fields), body.get("input")
+    if (first := _system_prompt(defaults.earlier)) and not (isinstance(turns, list) and _system_prompt(turns)):
+        options["system"] = first[0].get("content")
+    for name, value in options.items():
+        outer, _, inner = places.get(name, name).partition(".")
+        if not inner:
+            body.setdefault(outer, value)
+        elif isinstance(given := body.get(outer, {}), dict) and given.get(inner) is None:
+            body[outer] = given | {inner: value}
+    return body
+
+
 def _system_prompt(messages: list[Any]) -> Messages:
     has_one = messages and isinstance(messages[0], dict) and messages[0].get("role") in ("system", "developer")
     return messages[:1] if has_one else []
 
 
 def _shown(url: str, body: dict[str, Any]) -> str:
-    prompt = body["messages"][-1].get("content") if url == CHAT else body["prompt"]
+    prompt = body.get({COMPLETIONS: "prompt", RESPONSES: "input"}.get(url, "messages"))
+    if url != COMPLETIONS and isinstance(prompt, list) and prompt:
+        prompt = prompt[-1].get("content")
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)

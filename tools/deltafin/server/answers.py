@@ -31,19 +31,15 @@ class Answer:
         self.sequences = [choice.sequence for choice in self._choices]
         self._unfinished = len(self._choices)
         self._finished: Finished | None = None
+        self._used = Usage()  # by the choices that have finished
 
     def cancel(self) -> None:
         for sequence in self.sequences:
             sequence.cancel()
 
     def usage(self) -> Usage:
-        prompts = self.sequences[:: self.parsed.samples]
-        return Usage(
-            prompt=sum(len(sequence.request.prompt) for sequence in prompts),
-            cached=sum(sequence.stats.reused_tokens for sequence in prompts),
-            new=sum(len(sequence.reply) for sequence in self.sequences),
-            reasoning=sum(choice.reply.reasoning_tokens for choice in self._choices),
-        )
+        """So far, of all its choices."""
+        return sum((choice.usage() for choice in self._choices), Usage())
 
     def finished(self) -> Finished:
         """The last event of an answer that has ended with no `error`."""
@@ -54,16 +50,21 @@ class Answer:
         self._unfinished -= 1
         if isinstance(outcome, BaseException):
             self._fail(outcome)
-        elif self._unfinished:
-            self.send(outcome)
         elif self.error is None:
-            self._finished = replace(outcome, last=True)
-            try:
-                self.before_end(self._finished)
-            except Exception as error:
-                self._fail(error)
+            self._used += outcome.usage
+            self._finish(replace(outcome, usage=self._used, last=not self._unfinished))
         if not self._unfinished:
             self.on_end(self)
+
+    def _finish(self, finished: Finished) -> None:
+        try:
+            if finished.last:
+                self._finished = finished
+                self.before_end(finished)
+            else:
+                self.send(finished)
+        except Exception as error:
+            self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         if self.error is None and self._unfinished:
@@ -97,10 +98,16 @@ class _Choice(Listener):
             outcome = failure
         self._answer.choice_ended(outcome)
 
+    def usage(self) -> Usage:
+        """The first sample of a prompt counts the prompt."""
+        sequence, first = self.sequence, self._index % self._answer.parsed.samples == 0
+        prompt, cached = (len(sequence.request.prompt), sequence.stats.reused_tokens) if first else (0, 0)
+        return Usage(prompt, cached, len(sequence.reply), self.reply.reasoning_tokens)
+
     def _finished(self) -> Finished:
         reply = self.reply
         assert reply.finish_reason is not None
-        return Finished(self._index, reply.finish_reason, reply.stop_string, reply, self._answer.usage(), last=False)
+        return Finished(self._index, reply.finish_reason, reply.stop_string, reply, self.usage(), last=False)
 
     def _send(self, delta: Delta | None) -> None:
         if not self._started:

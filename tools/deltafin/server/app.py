@@ -74,8 +74,11 @@ class _Routes:
     def answering(self, dialect: Dialect) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             loaded, stopping = self._service.require_loaded(), self._service.stopping
-            parsed = await _read(request, lambda body: dialect.read(loaded.parser, body))
-            return KeepAliveResponse(loaded.worker, await run_in_threadpool(Answer, parsed, loaded.tokenizer, stopping))
+
+            def read(body: Fields) -> Answer:
+                return Answer(dialect.read(loaded.parser, body), loaded.tokenizer, stopping)
+
+            return KeepAliveResponse(loaded.worker, await _read(request, read))
 
         return answer
 

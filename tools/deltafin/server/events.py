@@ -3,9 +3,10 @@
 Each choice gives `Started`, then `Wrote` any number of times, then `Finished`. Several choices interleave.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from deltafin.engine.reply import Delta, Transcript
@@ -18,12 +19,15 @@ Document = dict[str, Any]
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens, of the whole request so far. A prompt counts once, however many samples it has."""
+    """Tokens. A prompt counts once, however many samples it has."""
 
-    prompt: int
-    cached: int  # of the prompt's, those that came from saved state
-    new: int
-    reasoning: int  # of the new ones
+    prompt: int = 0
+    cached: int = 0  # of the prompt's, those that came from saved state
+    new: int = 0
+    reasoning: int = 0  # of the new ones
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Finished:
     reason: str  # "stop", "length" or "tool_calls"
     stop_string: str | None  # the request's, if one ended it
     reply: Transcript  # the sum of its deltas
-    usage: Usage
+    usage: Usage  # of all the choices that have finished
     last: bool  # no event follows
 
 

@@ -78,17 +78,19 @@ class KeepAliveResponse(Response):
             if self._stream and documents:
                 self._spoke_at = time.monotonic()
                 return self._encoder.frame(documents)
+            if time.monotonic() >= deadline:
+                break
         if self._stream and time.monotonic() - self._spoke_at >= EVENT_EVERY_S:
             self._spoke_at = time.monotonic()
             return self._encoder.frame(self._encoder.keep_alive())
         return b": waiting\n\n" if self._stream else b" "
 
     async def _wait(self, deadline: float) -> Output | _Ending | None:
-        await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop serve others or see a disconnect
-        if (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(left_s):
-                    return await self._outputs.get()
+        if not self._outputs.empty():
+            return self._outputs.get_nowait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(deadline - time.monotonic()):
+                return await self._outputs.get()
         return None
 
     async def _send_slowly(self, output: bytes | _Ending | ApiError, scope: Scope, send: Send) -> None:
@@ -96,6 +98,7 @@ class KeepAliveResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
         while isinstance(output, bytes):
             await send({"type": "http.response.body", "body": output, "more_body": True})
+            await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop see a disconnect
             output = await self._next(KEEP_ALIVE_S)
         if isinstance(output, _Ending):
             await send({"type": "http.response.body", "body": output.data})

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.console import warn_once
 from deltafin.engine.request import Constraint, Request, Sampling
 from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import InputError
@@ -90,6 +91,8 @@ class RequestParser:
         limits = [limit for limit in (conversation.think_tokens, self._think_ceiling) if limit is not None]
         budget = thinking_budget(self.tokenizer, min(limits, default=None), prompt.thinking)
         request = replace(request, branch_points=prompt.branch_points, constraint=constraint, thinking_budget=budget)
+        if stop and rules.fixes_the_ending:
+            warn_once("stop strings are ignored with a JSON format or a forced call, which they could break.")
         return Turn(request, prompt.thinking, () if rules.fixes_the_ending else stop)
 
     def tokens(self, conversation: Conversation, add_generation_prompt: bool = True) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.dialect import (
@@ -16,7 +17,6 @@ from deltafin.server.dialects.dialect import (
     read_part,
     read_parts,
     read_schema,
-    warn_once,
 )
 from deltafin.text.conversation import EFFORTS, Call, Conversation, Function, JsonFormat, Message, ToolChoice, k3_effort
 
@@ -70,11 +70,11 @@ def read_conversation(body: Fields) -> Conversation:
     else:
         functions, choice = _functions(body), _tool_choice(body)
     asked = [entries[-1].values.get("partial"), body.get("continue_final_message")]
-    continues = True in asked and messages[-1].role == "assistant"
+    continues = True in asked and messages[-1].role == "assistant" and not messages[-1].calls
     if continues:
         body.skip("add_generation_prompt")  # vLLM wants it false here
-    if True in asked and not continues:
-        warn_once("a request asks to continue a last message that is not the assistant's, so a new turn is written.")
+    elif True in asked:
+        warn_once("only a last message of the assistant's, with no calls, can be continued; a new turn is written.")
     budget = _first_given(body, _BUDGETS, lambda parent, name: parent.integer(name, 0))
     return Conversation(messages, functions, _effort(body), budget, choice, _format(body), continues)
 

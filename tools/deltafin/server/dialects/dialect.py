@@ -1,12 +1,11 @@
 """What a dialect is, and the parts of a request that all of them read alike."""
 
-import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from deltafin import console
+from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.errors import ApiError
@@ -46,12 +45,6 @@ class Dialect:
             names = ", ".join(json.dumps(name[:80]) for name in sorted(unread)[:_MOST_NAMED])
             warn_once(f"{self.path} does not support {names}, so the answer is written without.")
         return parsed
-
-
-@functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    """An agent sends the same fields with every turn, and a batch with every row."""
-    console.warn(message)
 
 
 def leave_out_tool(kind: object) -> None:

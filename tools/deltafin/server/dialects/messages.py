@@ -51,7 +51,7 @@ def anthropic_error(error: ApiError) -> Document:
 class _Encoder(Encoder):
     def __init__(self, parsed: ParsedRequest, hide_reasoning: bool) -> None:
         self._parsed, self._hide_reasoning = parsed, hide_reasoning
-        self._usage = Usage(prompt=len(parsed.requests[0].prompt), cached=0, new=0, reasoning=0)
+        self._usage = Usage(prompt=len(parsed.requests[0].prompt))
         self._ending: Document = {"stop_reason": None, "stop_sequence": None}
         self._begun = False
         self._blocks: list[Document] = []  # those that are closed
@@ -60,7 +60,7 @@ class _Encoder(Encoder):
 
     def take(self, event: Event) -> list[Document]:
         if isinstance(event, Started):
-            self._usage = Usage(self._usage.prompt, event.cached_tokens, new=0, reasoning=0)
+            self._usage = Usage(self._usage.prompt, event.cached_tokens)
             return self._begin()
         return self._finish(event) if isinstance(event, Finished) else self._write(event.delta)
 

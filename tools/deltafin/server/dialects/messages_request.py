@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Iterator
 
+from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.dialect import (
@@ -14,7 +15,6 @@ from deltafin.server.dialects.dialect import (
     read_part,
     read_parts,
     read_schema,
-    warn_once,
 )
 from deltafin.text.conversation import (
     EFFORTS,

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.choices import openai_error
-from deltafin.server.dialects.dialect import Dialect, read_parts, read_schema, warn_once
+from deltafin.server.dialects.dialect import Dialect, read_parts, read_schema
 from deltafin.server.dialects.logprobs import chat_logprobs
 from deltafin.server.dialects.responses_output import ResponseWriter, unseal
 from deltafin.server.dialects.responses_tools import Toolbox
