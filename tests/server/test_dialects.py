@@ -1,0 +1,112 @@
+"""What holds across the APIs: one conversation is one prompt, and a silent stream shows life in its own way."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dialectkit import parsed
+from responseskit import RESPONSES
+from serving import CHAT, COMPLETIONS, MESSAGES, user
+from textkit import JSON_VALUES, TRICKY_TEXT
+
+SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"type": "integer"}}}
+WORDS = TRICKY_TEXT.filter(bool)
+CALLS = st.lists(st.tuples(st.sampled_from("fg"), st.dictionaries(TRICKY_TEXT, JSON_VALUES, max_size=2)), max_size=2)
+# Reasoning, content, calls, and what is said in return. An empty turn has no item in the Responses API.
+TURNS = st.tuples(TRICKY_TEXT, TRICKY_TEXT, CALLS, WORDS).filter(lambda turn: any(turn[:3]))
+CONVERSATIONS = st.fixed_dictionaries(
+    {
+        "system": TRICKY_TEXT,
+        "question": WORDS,
+        "turns": st.lists(TURNS, max_size=2),
+        "about": TRICKY_TEXT,
+        "effort": st.sampled_from([None, "none", "low", "medium", "max"]),
+        "budget": st.none() | st.integers(0, 9),
+        "choice": st.sampled_from(["auto", "none", "required", "g"]),
+        "schema": st.sampled_from([None, SCHEMA]),
+    }
+)
+
+
+def as_chat(system, question, turns, about, effort, budget, choice, schema):
+    messages = [{"role": "system", "content": system}] * bool(system) + user(question)
+    for reasoning, content, calls, answer in turns:
+        made = [{"id": f"c{n}", "function": {"name": f, "arguments": dumps(a)}} for n, (f, a) in enumerate(calls)]
+        messages.append({"role": "assistant", "reasoning_content": reasoning, "content": content, "tool_calls": made})
+        messages += [{"role": "tool", "tool_call_id": call["id"], "content": answer} for call in made] + user(answer)
+    functions = [{"name": name, "description": about, "parameters": SCHEMA} for name in "fg"]
+    return {
+        "messages": messages,
+        "tools": [{"type": "function", "function": function} for function in functions],
+        "tool_choice": {"type": "function", "function": {"name": "g"}} if choice == "g" else choice,
+        "reasoning_effort": effort,
+        "reasoning": {"max_tokens": budget},
+        "response_format": schema and {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+    }
+
+
+def as_responses(system, question, turns, about, effort, budget, choice, schema):
+    items = user([{"type": "input_text", "text": question}])
+    for reasoning, content, calls, answer in turns:
+        items += [{"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]}] * bool(reasoning)
+        items += [{"role": "assistant", "content": [{"type": "output_text", "text": content}]}] * bool(content)
+        for n, (name, arguments) in enumerate(calls):
+            items.append({"type": "function_call", "call_id": f"c{n}", "name": name, "arguments": dumps(arguments)})
+        items += [{"type": "function_call_output", "call_id": f"c{n}", "output": answer} for n in range(len(calls))]
+        items += user(answer)
+    return {
+        "instructions": system,
+        "input": items,
+        "tools": [{"type": "function", "name": name, "description": about, "parameters": SCHEMA} for name in "fg"],
+        "tool_choice": {"type": "function", "name": "g"} if choice == "g" else choice,
+        "reasoning": {"effort": effort, "max_tokens": budget},
+        "text": {"format": schema and {"type": "json_schema", "name": "x", "schema": schema}},
+    }
+
+
+def as_messages(system, question, turns, about, effort, budget, choice, schema):
+    messages = user([{"type": "text", "text": question}])
+    for reasoning, content, calls, answer in turns:
+        blocks = [{"type": "thinking", "thinking": reasoning, "signature": "x"}] * bool(reasoning)
+        blocks += [{"type": "text", "text": content}] * bool(content)
+        blocks += [{"type": "tool_use", "id": f"c{n}", "name": f, "input": a} for n, (f, a) in enumerate(calls)]
+        results = [{"type": "tool_result", "tool_use_id": f"c{n}", "content": answer} for n in range(len(calls))]
+        messages += [{"role": "assistant", "content": blocks}, *user([*results, {"type": "text", "text": answer}])]
+    return {
+        "system": system,
+        "messages": messages,
+        "tools": [{"name": name, "description": about, "input_schema": SCHEMA} for name in "fg"],
+        "tool_choice": {"type": "tool", "name": "g"} if choice == "g" else {"type": choice.replace("required", "any")},
+        "thinking": {"type": "disabled"} if effort == "none" else {"type": "enabled", "budget_tokens": budget},
+        "output_config": {
+            "effort": None if effort == "none" else effort,
+            "format": schema and {"type": "json_schema", "schema": schema},
+        },
+    }
+
+
+def dumps(arguments):
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+@given(CONVERSATIONS)
+def test_one_conversation_is_one_prompt_in_every_dialect(conversation):
+    def demands(path, write):
+        (request,) = parsed(path, write(**conversation)).requests
+        return request.prompt_ids, request.branch_points, request.thinking_budget, request.constraint is None
+
+    assert demands(CHAT, as_chat) == demands(RESPONSES, as_responses) == demands(MESSAGES, as_messages)
+
+
+def keep_alives(path, body):
+    encoder = parsed(path, body | {"stream": True}).encoder()
+    return encoder.keep_alive() + encoder.keep_alive()
+
+
+def test_a_keep_alive_is_an_event_of_the_api_that_adds_nothing():
+    first, second = (chunk["choices"][0]["delta"] for chunk in keep_alives(CHAT, {"messages": user("Hi")}))
+    assert (first["role"], first["content"]) == ("assistant", "") and not any(second.values())
+    assert [chunk["choices"][0]["text"] for chunk in keep_alives(COMPLETIONS, {"prompt": "a"})] == ["", ""]
+    events = keep_alives(MESSAGES, {"messages": user("Hi")})
+    assert [event["type"] for event in events] == ["message_start", "ping", "ping"]
