@@ -52,13 +52,14 @@ def turn_ids(turn):
     return reply_ids(mini_tokenizer(), turn, thinking=True)
 
 
-def written(path, body, ids, finish_reason="stop"):
-    """What the server would send if the engine gave these tokens."""
+def written(path, body, ids, finish_reason="stop", slowly=False):
+    """What the server would send if the engine gave these tokens, and `slowly` with a silence before each."""
     request = parsed(path, body)
     answer, encoder, sent = Answer(request, mini_tokenizer()), request.encoder(), []
     answer.send = lambda event: sent.append(encoder.frame(encoder.take(event)))
     (sequence,) = answer.sequences
     for token_id in ids:
+        sent.append(encoder.frame(encoder.keep_alive()) if slowly else b"")
         sequence.reply.append(token_id)
         if sequence.listener.on_token(Token(token_id)):
             break

@@ -109,4 +109,6 @@ def test_a_keep_alive_is_an_event_of_the_api_that_adds_nothing():
     assert (first["role"], first["content"]) == ("assistant", "") and not any(second.values())
     assert [chunk["choices"][0]["text"] for chunk in keep_alives(COMPLETIONS, {"prompt": "a"})] == ["", ""]
     events = keep_alives(MESSAGES, {"messages": user("Hi")})
-    assert [event["type"] for event in events] == ["message_start", "ping", "ping"]
+    life = ["ping", "content_block_delta"]
+    assert [event["type"] for event in events] == ["message_start", "content_block_start", *life, *life]
+    assert events[-1]["delta"] == {"type": "thinking_delta", "thinking": ""}

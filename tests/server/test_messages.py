@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import httpx2
 import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
@@ -193,6 +194,18 @@ def test_at_every_cut_the_stream_is_valid_and_adds_up_to_the_whole_reply():
     assert (whole.content[0].thinking, whole.content[1].text) == ("Zwei 🌧️", "少々\u2028")
     inputs = [block.input for block in whole.content[2:]]
     assert inputs == [{"a": "東", "b": [1]}, {"INVALID_JSON": "[]"}, {"INVALID_JSON": '{"a": 1e999}'}]
+
+
+def test_keep_alives_at_any_point_change_nothing_in_the_reply_that_the_sdk_joins():
+    calls = [{"function": {"name": "f", "arguments": '{"a": [1]}'}}] * 2
+    ids, body = turn_ids({"reasoning": "Hm.", "content": "Wait.", "tool_calls": calls}), {"messages": user("Go.")}
+    stream = written(MESSAGES, body | {"stream": True}, ids, slowly=True)
+    recorded = httpx2.MockTransport(lambda request: httpx2.Response(200, text=stream))
+    with anthropic.Anthropic(
+        base_url="http://127.0.0.1", api_key="none", http_client=httpx2.Client(transport=recorded)
+    ) as client:
+        thinking, text, *made = streamed(client, **body).content
+    assert (thinking.thinking, text.text, [call.input for call in made]) == ("Hm.", "Wait.", [{"a": [1]}] * 2)
 
 
 RICH = {

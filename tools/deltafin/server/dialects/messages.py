@@ -26,6 +26,11 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_DELTAS = {  # for each kind of block, its deltas' type and the key of their text
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
 
 
 def parse(parser: RequestParser, body: Fields) -> ParsedRequest:
@@ -54,9 +59,8 @@ class _Encoder(Encoder):
         self._usage = Usage(prompt=len(parsed.requests[0].prompt))
         self._ending: Document = {"stop_reason": None, "stop_sequence": None}
         self._begun = False
-        self._blocks: list[Document] = []  # those that are closed
-        self._open: str | None = None  # "thinking" or "text"
-        self._pieces: list[str] = []  # of the open block
+        self._blocks: list[Document] = []  # the last is still open, until the reply ends
+        self._pieces: list[str] = []  # of the open block's text
 
     def take(self, event: Event) -> list[Document]:
         if isinstance(event, Started):
@@ -69,7 +73,11 @@ class _Encoder(Encoder):
         return {**head, "content": list(self._blocks), **self._ending, "usage": _usage(self._usage)}
 
     def keep_alive(self) -> list[Document]:
-        return [*self._begin(), {"type": "ping"}]
+        """Claude Code gives up after ten minutes of pings alone, so the open block also gets an empty delta."""
+        events = self._begin()
+        if not self._blocks:
+            events += self._open(_empty_block("thinking" if self._parsed.thinking else "text"))
+        return [*events, {"type": "ping"}, self._delta("")]
 
     def failure(self, error: ApiError) -> list[Document]:
         return [anthropic_error(error)]
@@ -81,43 +89,38 @@ class _Encoder(Encoder):
     def _write(self, delta: Delta) -> list[Document]:
         events = self._add("thinking", delta.reasoning) + self._add("text", delta.content)
         for call in delta.calls:
-            events += self._close() + self._call(call)
+            events += self._open({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+            self._blocks[-1]["input"] = arguments = _input(call)
+            events.append(self._delta(to_json(arguments).decode()))
         return events
 
     def _add(self, kind: str, text: str) -> list[Document]:
         if not text:
             return []
-        events = []
-        if kind != self._open:
-            events = [*self._close(), self._event("start", content_block=_block(kind, "", ""))]
-            self._open = kind
+        events = [] if self._blocks and self._blocks[-1]["type"] == kind else self._open(_empty_block(kind))
         self._pieces.append(text)
-        return (
-            events
-            if self._hides(kind)
-            else [*events, self._event("delta", delta={"type": f"{kind}_delta", kind: text})]
-        )
+        return events if kind == "thinking" and self._hide_reasoning else [*events, self._delta(text)]
+
+    def _open(self, block: Document) -> list[Document]:
+        events = self._close()
+        self._blocks.append(dict(block))
+        return [*events, self._event("start", content_block=block)]
 
     def _close(self) -> list[Document]:
-        if self._open is None:
+        if not self._blocks:
             return []
-        kind, text, self._open, self._pieces = self._open, "".join(self._pieces), None, []
-        shown, hidden = ("", text) if self._hides(kind) else (text, "")
-        signed = signature(hidden)
-        events = [self._event("delta", delta={"type": "signature_delta", "signature": signed})] * (kind == "thinking")
-        events.append(self._event("stop"))
-        self._blocks.append(_block(kind, shown, signed))
-        return events
+        block, text, self._pieces, events = self._blocks[-1], "".join(self._pieces), [], []
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "thinking":
+            shown, hidden = ("", text) if self._hide_reasoning else (text, "")
+            block |= {"thinking": shown, "signature": signature(hidden)}
+            events.append(self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]}))
+        return [*events, self._event("stop")]
 
-    def _call(self, call: ToolCall) -> list[Document]:
-        block, arguments = {"type": "tool_use", "id": call.id, "name": call.name}, _input(call)
-        events = [
-            self._event("start", content_block=block | {"input": {}}),
-            self._event("delta", delta={"type": "input_json_delta", "partial_json": to_json(arguments).decode()}),
-            self._event("stop"),
-        ]
-        self._blocks.append(block | {"input": arguments})
-        return events
+    def _delta(self, text: str) -> Document:
+        kind, key = _DELTAS[self._blocks[-1]["type"]]
+        return self._event("delta", delta={"type": kind, key: text})
 
     def _finish(self, event: Finished) -> list[Document]:
         self._usage = event.usage
@@ -133,15 +136,12 @@ class _Encoder(Encoder):
             return "max_tokens" if at_limit else "model_context_window_exceeded"
         return "tool_use" if event.reason == "tool_calls" else "end_turn"
 
-    def _hides(self, kind: str) -> bool:
-        return self._hide_reasoning and kind == "thinking"
-
     def _event(self, step: str, **fields: Any) -> Document:
-        return {"type": f"content_block_{step}", "index": len(self._blocks), **fields}
+        return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}
 
 
-def _block(kind: str, text: str, signed: str) -> Document:
-    return {"type": kind, kind: text} | ({"signature": signed} if kind == "thinking" else {})
+def _empty_block(kind: str) -> Document:
+    return {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
 
 
 def _input(call: ToolCall) -> Document:
