@@ -76,6 +76,7 @@ def test_opencode(tmp_path):
             "autoupdate": False,
         }
         (agent.project / "opencode.json").write_text(json.dumps(config))
+        # Offline, npm gives up on the package for plugins that OpenCode installs at its first start.
         env = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"}
         first = agent.run("run", "--format", "json", "What does note.txt say?", env=env)
         assert NOTE in first and "It names a number." in first
@@ -91,6 +92,8 @@ def test_claude_code(tmp_path):
             "ANTHROPIC_API_KEY": "secret",
             "ANTHROPIC_MODEL": MODEL,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",
+            "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
             "API_TIMEOUT_MS": "86400000",
         }
         options = ("--tools", "Bash,Edit,Read,Write", "--print")

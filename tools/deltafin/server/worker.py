@@ -90,6 +90,8 @@ class Worker:
         return sum(request["sequences"] for request in requests) < self.parallel or waiting < self._queue_length
 
     def _require_room(self) -> None:
+        if len(self._accepted) < self._queue_length:  # spares a burst of requests the estimates for each one ahead
+            return
         parallel, requests = self.parallel, self._requests()
         if self._has_room(requests):
             return
