@@ -131,6 +131,7 @@ def attributes(monkeypatch):
 
 def test_time_machine_skips_the_weights_and_not_the_root(attributes, root, tmp_path, capsys):
     given_install("stream")
+    attributes.clear()  # of the shared install, if this test was the first to need it
     install("stream", K3_EXPERT_DIRS=f"{tmp_path / 'second'}:{tmp_path / 'share'}")
     convert(settings())
     folders = [root / "k3-resident", root / "k3-resident-int8", tmp_path / "second" / "k3-experts"]

@@ -89,6 +89,12 @@ def test_lines_of_the_earlier_format_are_read():
     assert report.expert_bytes(summary) == 17_547_264
 
 
+def test_k3_with_fewer_experts_is_known_by_its_layers():
+    lines = [json.dumps({"step": 0, "layer": n, "ids": list(range(12)), "k": 12}) + "\n" for n in range(1, 93)]
+    assert report.expert_bytes(summary_of("".join(lines))) == 17_547_264
+    assert report.expert_bytes(summary_of("".join(lines[:3]))) is None
+
+
 def test_another_models_runs_are_left_out_unless_asked_for(trace, capsys):
     with trace.open("a") as file:
         file.write(line(0, 0, [[0, 1, 2]], run="toy"))
