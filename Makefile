@@ -3,7 +3,8 @@
 
 SET_UP = PYTHON="$(PYTHON)" sh tools/make_venv.sh
 RUN = venv/bin/python
-PYTEST = $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+# In the order of their names, the long files start early and the short ones fill the end.
+PYTEST = $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 .PHONY: help demo chat test test-slow lint runtime server development
 .NOTPARALLEL:

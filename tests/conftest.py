@@ -1,5 +1,6 @@
 """Every test gets its own DELTAFIN_ROOT and none of the developer's settings, except K3_CODE_DIR."""
 
+import gc
 import os
 import signal
 
@@ -19,6 +20,10 @@ os.environ["K3_DEV"] = "cpu"
 # A job that a script starts in the background inherits an ignored SIGINT, and would hand that on to every child.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would otherwise walk all of torch
 
 
 @pytest.fixture(autouse=True)

@@ -102,6 +102,8 @@ def test_the_installed_command_runs_the_demo_and_writes_only_to_the_users_folder
     dropped = ("DELTAFIN_ROOT", "K3_CODE_DIR", "XDG_DATA_HOME", "XDG_CACHE_HOME", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in dropped} | {"HOME": str(home)}
     command = tmp_path / "a venv" / "bin" / "deltafin"
+    if shutil.which("clang"):  # optimizing the kernel would be most of this test's time
+        environment["CC"] = """sh -c 'exec clang "$@" -O0' clang"""
 
     result = run(command, "run", "--demo", "--max-new", 8, "--json", cwd=elsewhere, env=environment)
 

@@ -5,6 +5,7 @@ plans again before each pass, so a long prefill, a growing context or another se
 """
 
 import bisect
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -112,6 +113,9 @@ def latent_capacity(positions: int) -> int:
     return math.ceil(positions / step) * step
 
 
+_planned_sizes = functools.lru_cache(maxsize=16)(Sizes)  # the doctor makes dozens of plans for one model
+
+
 class Planner:
     """Plans for one budget. `device_bytes` is the size of a device's own memory, which then holds the state, the
     activations and the caches, while the budget covers what stays in RAM."""
@@ -128,7 +132,7 @@ class Planner:
         stored: UnitTensors | None = None,
     ) -> None:
         config = config.routed_to(settings.experts)
-        self.sizes = sizes = Sizes(config, spine, stored)
+        self.sizes = sizes = Sizes(config, spine, stored) if stored else _planned_sizes(config, spine)
         self.budget_bytes = budget_bytes
         self._config = config
         self._settings = settings

@@ -94,7 +94,7 @@ class Shapes:
             self.skipped.append(reason)
 
     def _value(self, schemas: Iterable[Any]) -> Value:
-        return self._value_of(functools.reduce(_both, map(self._ways_of, schemas), [{}]))
+        return self._value_of(self._ways_of_all(schemas))
 
     def _value_of(self, ways: list[Way]) -> Value:
         key = frozenset(map(frozenset, ways))
@@ -128,6 +128,9 @@ class Shapes:
             self._skip("the options of a `oneOf` overlap, where `anyOf` would do")
 
     # Combinations
+
+    def _ways_of_all(self, schemas: Iterable[Any]) -> list[Way]:
+        return functools.reduce(_both, map(self._ways_of, schemas), [{}])
 
     def _ways_of(self, schema: Any) -> list[Way]:
         """The alternatives that a subschema offers, with no combining keyword left in them."""
@@ -163,7 +166,7 @@ class Shapes:
             return True
         anchor, *steps = fragment.split("/")
         try:
-            target = self._anchors[anchor] if anchor else self._document
+            target: Any = self._anchors[anchor] if anchor else self._document
             for step in steps:
                 target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
@@ -258,7 +261,7 @@ class Shapes:
 
     def _key_texts(self, nodes: list[Node]) -> tuple[list[str], list[str] | None]:
         """What `propertyNames` demands: terminals that each key must fit, and the only keys, if they are listed."""
-        ways = functools.reduce(_both, map(self._ways_of, _given(nodes, "propertyNames")), [{}])
+        ways = self._ways_of_all(_given(nodes, "propertyNames"))
         if len(ways) != 1:
             self._skip("`propertyNames` with alternatives is not supported")
             return [], None
