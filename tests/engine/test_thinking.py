@@ -81,6 +81,15 @@ def test_the_models_own_markup_is_never_cut_and_is_no_way_round_the_budget(writt
     assert list(meter.forced) == (CLOSING if forced else [])
 
 
+@pytest.mark.parametrize(("ending", "forced"), [("", CLOSING), ("<|close|>think<|sep|>an answer", [])])
+def test_a_reply_that_was_kept_under_a_larger_budget_gets_the_whole_markup_or_none(ending, forced):
+    for length in range(3, 20):
+        meter = ThinkingMeter(budget(2))
+        for token_id in [97] * length + TOKENIZER.encode(ending, special=True):
+            meter.advance(token_id)
+        assert list(meter.forced) == forced
+
+
 def test_the_command_and_the_python_api_take_a_budget():
     short = json_here("--demo", "--think-tokens", 2, "--prompt", SATURN, "--max-new", 30)
     with deltafin.load(demo=True) as model:

@@ -245,6 +245,9 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_otherwise_skipped(sche
         constraint_for(tools=[tool("f", parameters, strict=True)])
     value = {"array": [1, 1], "string": "b"}.get(schema.get("type"), {"a": 1})
     assert passes_as_call(parameters, {"v": value, "n": 3}) and not passes_as_call(parameters, {"v": value, "n": 4})
+    loose = {"type": "json_schema", "json_schema": {"schema": parameters, "strict": False}}
+    verdicts = [passes({"content": json.dumps({"v": value, "n": n})}, response_format=loose) for n in (3, 4)]
+    assert verdicts == [True, False]
     assert "tools[0].function.parameters has keywords that cannot be enforced" in capsys.readouterr().err
 
 
@@ -300,6 +303,9 @@ def test_the_compiler_is_stopped_at_its_time_limit_and_the_schema_at_fault_is_na
     with pytest.raises(InputError, match="over 3 s") as refusal:
         constraint_for(tools=[quick, tool("slow", SLOW)], tool_choice="required")
     assert refusal.value.field == "tools[1].function.parameters" and time.monotonic() - began < 10
+    monkeypatch.delattr(compiler, "_run")  # the same request again is refused at once
+    with pytest.raises(InputError, match="over 3 s"):
+        constraint_for(tools=[quick, tool("slow", SLOW)], tool_choice="required")
 
 
 @pytest.mark.parametrize("watched", [True, False])
@@ -313,4 +319,4 @@ def test_the_compiler_is_stopped_at_its_memory_limit(watched, monkeypatch):
     if watched:
         monkeypatch.setattr(compiler, "_PROGRAM", "import sys; sys.platform = 'darwin'; " + compiler._PROGRAM)
     with pytest.raises(InputError, match="over 40 MiB"):
-        constraint_for(response_format=json_format(LARGE))
+        constraint_for(response_format=json_format(LARGE | {"title": str(watched)}))

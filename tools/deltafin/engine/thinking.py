@@ -39,7 +39,8 @@ class ThinkingMeter:
     def advance(self, token_id: int) -> None:
         self._left -= self._parser.section == "think"
         self._parser.feed([token_id])
-        if self.forced:
+        if self.forced[:1] == (token_id,):
             self.forced = self.forced[1:]
-        elif self._left <= 0 and self._parser.section == "think" and not self._parser.in_tag:
-            self.forced = self._closing
+        else:  # a kept reply may have been written under a larger budget, so its replay can pass over what is due
+            is_due = self._left <= 0 and self._parser.section == "think" and not self._parser.in_tag
+            self.forced = self._closing if is_due else ()

@@ -34,8 +34,7 @@ class Sizes:
     @classmethod
     def of(cls, config: ModelConfig) -> "Sizes":
         spines = {kind: sum(spine.file_bytes(config, u, kind) for u in layout.units(config)) for kind in SpineKind}
-        each, per_token = layout.expert_bytes(config), len(config.moe_layers) * config.experts_per_token
-        return cls(spines, each * config.total_experts, each * per_token)
+        return cls(spines, layout.expert_bytes(config) * config.total_experts, _token_expert_bytes(config))
 
     @property
     def full(self) -> int:
@@ -111,7 +110,7 @@ def make_plan(
     wanted, left = _missing_experts(config, install, layers)
     expert_bytes = layout.expert_bytes(config)
     cap = math.inf if settings.cache_gb is None else settings.cache_gb * GB
-    cache = min(left * expert_bytes, WORKING_CACHE_TOKENS * Sizes.of(config).experts_per_token, cap)
+    cache = min(left * expert_bytes, WORKING_CACHE_TOKENS * _token_expert_bytes(config), cap)
     for index, folder in enumerate(drives.expert_dirs):
         count = sum(n for expert, n in wanted.items() if expert % len(drives.expert_dirs) == index)
         written[folder] += count * _on_disk(expert_bytes, folder)
@@ -119,6 +118,10 @@ def make_plan(
     # Whole shards are deleted as they are taken apart, so their space comes back.
     written[drives.root] -= filesystem.bytes_under(settings.meta_dir / WHOLE_FOLDER)
     return Plan(download + wanted.total() * expert_bytes, _by_drive(written, later), keep_free)
+
+
+def _token_expert_bytes(config: ModelConfig) -> int:
+    return layout.expert_bytes(config) * len(config.moe_layers) * config.experts_per_token
 
 
 def _missing_experts(config: ModelConfig, install: Install | None, layers: Collection[int]) -> tuple[Counter[int], int]:

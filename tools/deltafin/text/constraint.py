@@ -35,7 +35,10 @@ class ReplyConstraint:
         held = [tool for tool in tools if tool.strict or rules.choice == "required"]
         schemas = [(tool.parameters, True) for tool in held] + ([(rules.answer, False)] if rules.answer else [])
         grammars = compiler.compile(schemas)
-        self._answer = _enforced(grammars.pop(), rules.answer, strict=True) if rules.answer else None
+        self._answer: Grammar | None = None
+        if rules.answer:  # one that cannot be enforced at all is always refused, since JSON was asked for
+            answer = grammars.pop()
+            self._answer = _enforced(answer, rules.answer, rules.strict_answer or bool(answer.problem))
         self._tools: dict[str, Grammar | None] = dict.fromkeys(tool.name for tool in tools)  # None: any arguments
         for tool, grammar in zip(held, grammars, strict=True):
             self._tools[tool.name] = _enforced(grammar, tool.parameters, tool.strict)
@@ -219,7 +222,7 @@ def _enforced(grammar: Grammar, schema: Schema, strict: bool) -> Grammar | None:
     """A strict schema holds whole or is refused. Any other holds as far as it can."""
     reasons = [grammar.problem] if grammar.problem else grammar.skipped
     if reasons and strict:
-        raise unsupported(schema, reasons[0])
+        raise unsupported(schema, reasons[0], can_be_skipped=not grammar.problem)
     if grammar.problem:
         console.warn(f"{schema.field} cannot be enforced ({grammar.problem}), so any arguments are allowed")
         return None

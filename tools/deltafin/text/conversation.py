@@ -75,6 +75,7 @@ class ToolChoice:
 class JsonFormat:
     field: str
     schema: Schema | None = None  # None: any object
+    strict: bool = True  # False: what cannot be enforced is skipped, and not refused
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,10 @@ class Conversation:
         tools = self._callable_tools()
         if choice.mode == "required" and not tools:
             raise InputError(f"`{choice.field}` forces a call, but there is no tool; add `tools`.", choice.field)
+        strict = self.format is None or self.format.strict
         if choice.mode == "named":
-            return ReplyRules(answer, tools, "required", parallel=False)
-        return ReplyRules(answer, tools, choice.mode, choice.parallel, only_these=choice.names is not None)
+            return ReplyRules(answer, tools, "required", parallel=False, strict_answer=strict)
+        return ReplyRules(answer, tools, choice.mode, choice.parallel, choice.names is not None, strict)
 
     def _callable_tools(self) -> list[Tool]:
         declared = [*self.functions, *(function for message in self.messages for function in message.functions)]

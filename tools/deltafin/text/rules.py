@@ -34,6 +34,7 @@ class ReplyRules:
     choice: str = "auto"  # or "none" or "required"
     parallel: bool = True
     only_these: bool = False  # the prompt declares other tools too, which must not be called
+    strict_answer: bool = True  # False: what cannot be enforced of `answer` is skipped
 
     @property
     def fixes_the_ending(self) -> bool:

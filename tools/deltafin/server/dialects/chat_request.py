@@ -156,8 +156,8 @@ def _format(body: Fields) -> JsonFormat | None:
     if kind != "json_schema":
         return JsonFormat(wanted.field) if kind == "json_object" else None
     wrapper = wanted.child("json_schema")
-    wrapper.skip("name", "description", "strict")  # K3's note has no place for the first two, and every schema holds
-    return JsonFormat(wanted.field, read_schema(wrapper, "schema", required=True))
+    wrapper.skip("name", "description")  # K3's note has no place for them
+    return JsonFormat(wanted.field, read_schema(wrapper, "schema", required=True), wrapper.flag("strict", default=True))
 
 
 def _effort(body: Fields) -> str | None:

@@ -105,8 +105,8 @@ def _format(body: Fields) -> JsonFormat | None:
     kind = wanted.required_choice("type", ["text", "json_object", "json_schema"]) if wanted.values else "text"
     if kind != "json_schema":
         return JsonFormat(wanted.field) if kind == "json_object" else None
-    wanted.skip("name", "description", "strict")  # K3's note has no place for the first two, and every schema holds
-    return JsonFormat(wanted.field, read_schema(wanted, "schema", required=True))
+    wanted.skip("name", "description")  # K3's note has no place for them
+    return JsonFormat(wanted.field, read_schema(wanted, "schema", required=True), wanted.flag("strict", default=True))
 
 
 def _top_logprobs(body: Fields) -> int | None:

@@ -19,6 +19,7 @@ MOST_SECONDS = 10  # for all the schemas of a request
 MOST_BYTES = 512 << 20
 MOST_AT_ONCE = 2
 MOST_KEPT_BYTES = 16 << 20
+FAILURE_KEPT_S = 30  # for those that wait behind an equal request; a machine that was only busy gets another try
 WATCH_S = 0.05
 # macOS does not enforce a limit on a process's memory, so there the process is watched.
 WATCHES_MEMORY = sys.platform != "linux"
@@ -62,11 +63,18 @@ class Grammar:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
+    until: float
+
+
 class Compiler:
     """Shared between threads. It remembers results, since an agent sends the same tools with every request."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[bytes, bytes] = OrderedDict()
+        self._failures: dict[tuple[bytes, ...], _Failure] = {}
         self._lock = threading.Lock()
         self._places = threading.Semaphore(MOST_AT_ONCE)
 
@@ -74,17 +82,34 @@ class Compiler:
         """Each comes with whether it describes a call's arguments. Raises InputError if they outgrow the limits."""
         jobs = [json.dumps([schema.document, is_call]) for schema, is_call in schemas]
         keys = [hashlib.sha256(job.encode()).digest() for job in jobs]
+        results, request = self._recall(keys), tuple(keys)
+        if results.keys() < {*keys}:
+            with self._places:
+                results |= self._recall(keys)  # an equal request may have been ahead of this one
+                new = {key: place for place, key in enumerate(keys) if key not in results}
+                failure = self._failures.get(request)
+                if new and (failure is None or time.monotonic() > failure.until):
+                    lines, reason = _run(f"[{','.join(jobs[place] for place in new.values())}]")
+                    results |= zip(new, lines, strict=False)
+                    self._keep(results)
+                    failure = self._fail(request, reason) if len(lines) < len(new) else None
+            if missing := [schema for (schema, _), key in zip(schemas, keys, strict=True) if key not in results]:
+                assert failure is not None
+                raise unsupported(missing[0], failure.reason)
+        return [_grammar(results[key]) for key in keys]
+
+    def _recall(self, keys: list[bytes]) -> dict[bytes, bytes]:
         with self._lock:
             results = {key: self._kept.pop(key) for key in dict.fromkeys(keys) if key in self._kept}
             self._kept.update(results)
-        if new := {key: place for place, key in enumerate(keys) if key not in results}:
-            with self._places:
-                lines, failure = _run(f"[{','.join(jobs[place] for place in new.values())}]")
-            results |= zip(new, lines, strict=False)
-            self._keep(results)
-            if len(lines) < len(new):
-                raise unsupported(schemas[list(new.values())[len(lines)]][0], failure)
-        return [_grammar(results[key]) for key in keys]
+        return results
+
+    def _fail(self, request: tuple[bytes, ...], reason: str) -> _Failure:
+        now = time.monotonic()
+        failure = _Failure(reason, now + FAILURE_KEPT_S)
+        with self._lock:
+            self._failures = {key: old for key, old in self._failures.items() if old.until > now} | {request: failure}
+        return failure
 
     def _keep(self, results: dict[bytes, bytes]) -> None:
         with self._lock:
@@ -94,8 +119,9 @@ class Compiler:
                 size -= len(self._kept.popitem(last=False)[1])
 
 
-def unsupported(schema: Schema, reason: str) -> InputError:
-    message = f"`{schema.field}` cannot be enforced ({reason}); simplify that schema."
+def unsupported(schema: Schema, reason: str, can_be_skipped: bool = False) -> InputError:
+    fix = "simplify that schema" + ', or set `"strict": false` to enforce the rest' * can_be_skipped
+    message = f"`{schema.field}` cannot be enforced ({reason}); {fix}."
     return InputError(message, schema.field, "unsupported_schema")
 
 
