@@ -1,4 +1,4 @@
-"""The real OpenCode and Claude Code, set up as docs/server.md says, through a tool call and a second turn."""
+"""The real OpenCode, Claude Code and Codex, set up as the docs say, through a tool call and a second turn."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+import support
 from scripted import scripted_server
 from serving import MODEL
 
@@ -101,3 +102,20 @@ def test_claude_code(tmp_path):
         assert NOTE in first and "It names a number." in first
         assert "You are welcome." in agent.run(*options, "--continue", "Thank you.", env=env)
         assert_three_requests_each_reused_the_last(server)
+
+
+def test_codex(tmp_path):
+    """Its patience is cut to seconds, so that only the keep-alives get it through the first prompt."""
+    agent = Agent("codex", "@openai/codex", tmp_path)
+    recipe = re.search(r"```toml\n(.*?)```", (support.REPO / "docs" / "responses.md").read_text(), re.DOTALL)[1]
+    with scripted_server(tmp_path, turns("exec_command", {"cmd": "cat note.txt"})) as server:
+        provider = f'{server.ready().url}/v1"\nstream_idle_timeout_ms = 6000\nstream_max_retries = 0'
+        (tmp_path / "codex").mkdir()
+        config = recipe.replace('http://127.0.0.1:8000/v1"', provider) + "daemon_auto_start = false\n"
+        (tmp_path / "codex" / "config.toml").write_text(config)
+        options, env = ("exec", "--strict-config", "--skip-git-repo-check"), {"CODEX_HOME": str(tmp_path / "codex")}
+        first = agent.run(*options, "--json", "What does note.txt say?", env=env)
+        assert NOTE in first and "It names a number." in first
+        assert "You are welcome." in agent.run(*options, "resume", "--last", "Thank you.", env=env)
+        assert_three_requests_each_reused_the_last(server)
+        assert "does not support" not in server.log
