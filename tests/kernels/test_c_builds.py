@@ -31,7 +31,7 @@ WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 COMPILER = shutil.which("clang") or "cc"
 # What the scalar kernel computes: the first release's operations, then all. Saved states rely on these bits, so if one
 # changes, so must cpu.ARITHMETIC.
-DIGESTS = {3: "33fc4259-5fdc973d"}
+DIGESTS = {3: "33fc4259-f928306e"}
 MACH_O_CPU_TYPES = {"aarch64": 0x0100000C, "x86_64": 0x01000007}
 
 needs_zig = pytest.mark.skipif(

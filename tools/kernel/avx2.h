@@ -7,6 +7,7 @@
 #define DIRECT_ROWS(format, tokens) ((tokens) == 1 && FORMAT[format].bits % 8 == 0 ? 3 : (tokens) <= 2 ? 2 : 1)
 #define DIRECT_PARTS(tokens) ((tokens) <= 6 ? 2 : 1)
 #define STREAM_TOKENS 2
+#define TWICE_TOKENS 0
 #define PANEL_ROWS 3
 #define OUTER_ROWS 4
 #define UNSIGNED_DOTS 1

@@ -11,6 +11,7 @@
 #define DIRECT_ROWS(format, tokens) ((tokens) <= 6 ? 4 : 3)
 #define DIRECT_PARTS(tokens) PARTS
 #define STREAM_TOKENS 8
+#define TWICE_TOKENS 16
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 #define UNSIGNED_DOTS 1

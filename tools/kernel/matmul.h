@@ -1,6 +1,7 @@
 /* x times the transpose of a matrix, by one of two routes that give the same bits.
  *
- * Direct, for a few tokens: weights are decoded into registers and used at once.
+ * Direct, for a few tokens: weights are decoded into registers and used at once. Where that is much the faster route,
+ * up to TWICE_TOKENS take it twice.
  * By panels, for more tokens or a ragged row: a slab of PANEL_ROWS rows is decoded into the L1 cache, and all tokens
  * pass over it, four at a time.
  *
@@ -10,6 +11,7 @@
 #define TILE_TOKENS 4
 #define CHUNK_PANELS (96 / PANEL_ROWS) /* rows that share one fetch of a slab's activations into the L2 cache */
 #define CHUNK_ROWS 24                  /* the same on the direct route, into the L1 cache */
+#define TWICE_ROWS 24                  /* a multiple of every DIRECT_ROWS */
 #define MOST_ROWS 4                    /* in a direct tile */
 #define MOST_SUMS 24
 #define PREFETCH_BYTES 2048
@@ -114,11 +116,11 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
                 }
         }
         for (size_t tile = 0; tile < tiles; tile++)
-            ROLLED for (int r = 0; r < rows; r++) {
+            UNROLL for (int r = 0; r < rows; r++) {
                 size_t index = begin * rows + r * spread + chunk + tile;
-                if (index >= m->rows) break;
-                ROLLED for (size_t t = 0; t < job->tokens; t++)
-                    job->out[t * job->out_stride + index] = sums[tile][r * tokens + t];
+                if (index >= m->rows) continue;
+                UNROLL for (int t = 0; t < tokens; t++)
+                    if (t < 4 || t < (int)job->tokens) job->out[t * job->out_stride + index] = sums[tile][r * tokens + t];
             }
     }
 }
@@ -221,16 +223,36 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
     }
 }
 
+/* A unit is TWICE_ROWS rows, which two direct jobs multiply in turn. The second finds them in the L2 cache. */
+FUNCTION void twice_task(const void *argument, size_t begin, size_t end, int worker) {
+    const matmul_job *jobs = argument;
+    for (const matmul_job *job = jobs; job < jobs + 2; job++) {
+        int format = job->weights->format;
+        size_t tokens = direct_tokens(job), tiles = TWICE_ROWS / DIRECT_ROWS(format, tokens);
+        ISA(direct_tasks)[format][tokens](job, begin * tiles, end * tiles, worker);
+    }
+}
+
 /* At most TOKEN_BLOCK tokens. With no pool, on this thread. */
 FUNCTION void multiply_block(pool *p, const matmul_job *job) {
-    size_t rows = job->weights->rows, floats = job->tokens * job->weights->columns, direct = direct_tokens(job);
-    pool_run(p, pack_task, job, direct ? direct : job->tokens, ANY, floats * 4);
+    const matrix *m = job->weights;
+    size_t floats = job->tokens * m->columns, cost = m->rows * floats, direct = direct_tokens(job);
     if (direct) {
-        int format = job->weights->format;
-        size_t tiles = ceil_div(rows, DIRECT_ROWS(format, direct));
-        pool_run(p, ISA(direct_tasks)[format][direct], job, tiles, ANY, rows * floats);
+        pool_run(p, pack_task, job, direct, ANY, floats * 4);
+        size_t tiles = ceil_div(m->rows, DIRECT_ROWS(m->format, direct));
+        pool_run(p, ISA(direct_tasks)[m->format][direct], job, tiles, ANY, cost);
+    } else if (job->tokens <= TWICE_TOKENS && m->columns % GROUP == 0) {
+        matmul_job jobs[2] = {*job, *job};
+        jobs[0].tokens = DIRECT_TOKENS;
+        jobs[1].tokens -= DIRECT_TOKENS;
+        jobs[1].x += DIRECT_TOKENS * job->x_stride;
+        jobs[1].out += DIRECT_TOKENS * job->out_stride;
+        jobs[1].packed += packed_floats(DIRECT_TOKENS, m->columns);
+        for (int i = 0; i < 2; i++) pool_run(p, pack_task, jobs + i, direct_tokens(jobs + i), ANY, floats * 2);
+        pool_run(p, twice_task, jobs, ceil_div(m->rows, TWICE_ROWS), 1, cost);
     } else {
-        pool_run(p, panel_task, job, ceil_div(rows, PANEL_ROWS), CHUNK_PANELS, rows * floats);
+        pool_run(p, pack_task, job, job->tokens, ANY, floats * 4);
+        pool_run(p, panel_task, job, ceil_div(m->rows, PANEL_ROWS), CHUNK_PANELS, cost);
     }
 }
 

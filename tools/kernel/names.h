@@ -85,6 +85,7 @@
 #define panel_tile ISA(panel_tile)
 #define panel_tile_of ISA(panel_tile_of)
 #define panel_task ISA(panel_task)
+#define twice_task ISA(twice_task)
 #define multiply_block ISA(multiply_block)
 #define run_matmul ISA(run_matmul)
 

@@ -9,6 +9,7 @@
 #define DIRECT_ROWS(format, tokens) ((tokens) == 1 ? 2 : 1)
 #define DIRECT_PARTS(tokens) PARTS
 #define STREAM_TOKENS 4
+#define TWICE_TOKENS 0
 #define PANEL_ROWS 6
 #define OUTER_ROWS 8
 #define UNSIGNED_DOTS 0

@@ -39,6 +39,7 @@ static const kernel ISA(operations) = {
 #undef DIRECT_ROWS
 #undef DIRECT_PARTS
 #undef STREAM_TOKENS
+#undef TWICE_TOKENS
 #undef PANEL_ROWS
 #undef OUTER_ROWS
 #undef UNSIGNED_DOTS

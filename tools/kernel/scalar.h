@@ -11,6 +11,7 @@
 #define DIRECT_ROWS(format, tokens) 1 /* ...this many rows at a time... */
 #define DIRECT_PARTS(tokens) PARTS    /* ...and this many regs of each vec */
 #define STREAM_TOKENS 0               /* up to this many, a tile goes through its whole rows at once */
+#define TWICE_TOKENS 0                /* up to this many, weights are decoded into registers twice */
 #define PANEL_ROWS 2                  /* beyond that, this many rows are decoded into the L1 cache */
 #define OUTER_ROWS 2                  /* attention's tile is this many rows by three regs */
 #define UNSIGNED_DOTS 0               /* whether dot_step wants biased weights; see bias_of in integer.h */

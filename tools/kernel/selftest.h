@@ -272,6 +272,7 @@ static trial try_everything(const kernel *k, int threads) {
         try_shapes(&t, format);
         try_attention(&t, format, 3, 20, 3, 70);
     }
+    for (size_t tokens = 13; tokens <= 17; tokens++) try_matmul(&t, INT8, tokens, 53, 192);
     try_integers(&t);
     df_close(t.c);
     return t;
