@@ -26,7 +26,7 @@
  *
  *  1. The row is padded with zeros to a multiple of 64 columns, and cut into slabs of 1,024.
  *  2. A slab has 16 chains, each `sum = fma(w, x, sum)` from zero over its columns in rising order. Of every 32
- *     columns a chain takes two; `column_in` in kernel/base.h says which.
+ *     columns a chain takes two; `column_in` in kernel/formats.h says which.
  *  3. Chain i is added to chain i + 8, then i to i + 4; the four that are left give (0 + 1) + (2 + 3).
  *  4. The slabs' sums are added to zero, from the first to the last.
  *
