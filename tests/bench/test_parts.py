@@ -14,7 +14,7 @@ from checkpoints import tiny_config
 from deltafin.bench import cgroup, disk, full_size, mapped, scratch, spines, suite, table, targets
 from deltafin.bench.runner import Runner
 from deltafin.bench.sizes import TINY, Sizes
-from deltafin.bench.workbench import Workbench, narrowed, slice_config, token_bytes
+from deltafin.bench.workbench import Workbench, model_bytes, narrowed, slice_config, token_bytes
 from deltafin.bench.worker import Worker
 from deltafin.checkpoint import layout, synthetic
 from deltafin.checkpoint.config import ModelConfig
@@ -49,8 +49,8 @@ class InThisProcess(contextlib.closing):
         return getattr(self.thing, method)(*arguments)
 
 
-def run_section(name, folder):
-    report, settings = {}, Settings.from_env(os.environ | {"K3_MODELING": "builtin", "K3_THREADS": "1"})
+def run_section(name, folder, **environment):
+    report, settings = {}, Settings.from_env(os.environ | {"K3_MODELING": "builtin", "K3_THREADS": "1"} | environment)
     suite.run(settings, [name], TINY, folder, report)
     if "skipped" in report["sections"][name]:
         pytest.skip(report["sections"][name]["skipped"])
@@ -77,14 +77,26 @@ def test_eight_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypat
     assert "under a virtual disk" in report["notes"][-1]
 
 
-def test_the_narrow_slice_has_about_a_fifth_of_the_weights_and_is_an_install_of_its_own(tmp_path):
-    wide, narrow = (token_bytes(slice_config(sizes), SpineKind.INT8) for sizes in (Sizes(), narrowed(Sizes())))
-    assert 4 < wide / narrow < 6
+def test_the_narrow_slice_has_a_quarter_of_each_kind_of_work():
+    def work(config):
+        spine = model_bytes(config, SpineKind.INT8, experts_per_layer=0)
+        return np.array([spine, token_bytes(config, SpineKind.INT8) - spine, config.mla_heads, config.kda_heads])
+
+    assert work(slice_config(narrowed(Sizes()))) / work(slice_config(Sizes())) == pytest.approx(0.25, rel=0.02)
+
+
+def test_the_narrow_slice_is_an_install_of_its_own(tmp_path):
     workbench = Workbench(Settings.from_env(), replace(TINY, narrowing={"num_attention_heads": 1}), tmp_path)
     assert ModelConfig.load(workbench.narrow.installed().meta_dir).mla_heads == 1
     assert ModelConfig.load(workbench.installed().meta_dir).mla_heads == 2
     workbench.remove_slice()
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_fewer_experts_cannot_flatter_a_ratio(tmp_path, capsys):
+    run_section("resident", tmp_path / "scratch", K3_EXPERTS="1")
+    said = capsys.readouterr().err
+    assert said.count("K3_EXPERTS") == 1 and "K3_EXPERTS is ignored" in said
 
 
 def test_who_goes_first_alternates_and_a_round_has_one_prompt(tmp_path):

@@ -44,7 +44,7 @@ def test_every_kernel_compiles_in_fp32_and_reads_weights_with_vector_loads(archi
         assert kernel["cubin_bytes"] > 0
         assert f".target sm_{architecture}" in kernel["ptx"]
         assert not re.findall(r"\.tf32|\.f64|\batom\.", kernel["ptx"]), kernel["name"]
-    for stored_as in ("BF16", "INT8", "MXFP4"):
+    for stored_as in ("BF16", "INT8", "INT6", "INT4", "MXFP4"):
         variants = [k["ptx"] for k in kernels if (k["name"], k["format"], k["tokens"]) == ("matmul", stored_as, 1)]
         loads = [re.findall(r"ld\.global(\S*)", ptx) for ptx in variants]
         assert min(sum(".v" not in load for load in variant) for variant in loads) <= 1  # the scale

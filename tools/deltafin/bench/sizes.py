@@ -8,12 +8,13 @@ from typing import Any
 from deltafin.checkpoint.synthetic import TINY_SIZES
 from deltafin.console import progress
 
-# A sixth of the heads and of every MLP's width, so that each part of a layer keeps its share of the work.
+# A quarter of the slice's attention, of its experts' bytes and of its spine's. The dense MLP shrinks further, to make
+# up for the latent projections, which stay whole.
 _NARROWING: dict[str, Any] = {
-    "num_attention_heads": 16,
-    "linear_attn_config": {"num_heads": 16},
-    "intermediate_size": 5632,
-    "moe_intermediate_size": 512,
+    "num_attention_heads": 24,
+    "linear_attn_config": {"num_heads": 24},
+    "intermediate_size": 1536,
+    "moe_intermediate_size": 768,
 }
 
 

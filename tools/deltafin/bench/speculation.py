@@ -14,7 +14,7 @@ from deltafin.bench.streamed import streaming
 from deltafin.bench.workbench import Workbench
 from deltafin.engine.draft import Draft
 
-NOTE = "Replayed drafts are always right, so their ratio is an upper bound."
+NOTE = "Replayed drafts are always right, so their ratio is an upper bound. Drafts run on the narrow slice."
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from deltafin.settings import GB, GIB
 from deltafin.spines import SpineKind
 from deltafin.storage.plan import USUAL_PROCESS_BYTES, machine_budget_bytes
 
+NOTE = "The five spines share their experts, so a cache under a virtual disk may raise their ratios."
 RIVALS = {SpineKind.PACKED: SpineKind.BF16, SpineKind.INT6: SpineKind.INT8, SpineKind.INT4: SpineKind.INT8}
 
 
@@ -56,7 +57,7 @@ def measure(bench: Workbench) -> Findings:
         for name, done in runs.items()
     }
     ratios = {f"{kind}_decode_of_{rival}": speedup(runs[kind], runs[rival]) for kind, rival in RIVALS.items()}
-    return Findings(figures, ratios)
+    return Findings(figures, ratios, [NOTE])
 
 
 def measure_full(bench: Workbench) -> Findings:

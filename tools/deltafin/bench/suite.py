@@ -103,6 +103,8 @@ def run(settings: Settings, names: Collection[str], sizes: Sizes, parent: Path, 
         "targets": {},
         "notes": ["The shapes were tiny, so these figures mean nothing."] if sizes is TINY else [],
     }
+    if settings.experts is not None:
+        warn("K3_EXPERTS is ignored here, because both sides of a ratio must do the same work.")
     with host.keep_awake(), scratch_folder(parent, disk_bytes(names, sizes, settings)) as folder:
         bench = Workbench(settings, sizes, folder)
         least = targets.least_values(kernel, on_gpu=bool(bench.gpu_figures))
@@ -117,7 +119,7 @@ def run(settings: Settings, names: Collection[str], sizes: Sizes, parent: Path, 
 
 
 def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
-    """The most that the scratch folder holds at once. An eighth more allows for embeddings and saved states."""
+    """The most that the scratch folder holds at once. A tenth more allows for embeddings and saved states."""
     kinds = {SpineKind.BF16, SpineKind.INT8, spine_of(settings)}
     slice_bytes = sum(
         model_bytes(config, kind, experts_per_layer=None if kind is SpineKind.BF16 else 0)
@@ -134,7 +136,7 @@ def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
         "full-size": full_size.disk_bytes(sizes, spine_of(settings)),
         "full-spines": max(full_size.disk_bytes(sizes, kind) for kind in spines_of(settings)),
     }
-    return max(needs.get(name, slice_bytes) for name in names) * 9 // 8
+    return max(needs.get(name, slice_bytes) for name in names) * 11 // 10
 
 
 def _measure(name: str, bench: Workbench) -> Findings:

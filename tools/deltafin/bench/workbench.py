@@ -48,6 +48,7 @@ class Workbench:
             root=folder / "slice" / "root",
             code_dir=code.folder if code else None,
             spine=self.spine,
+            experts=None,  # the ceilings and llama.cpp do all of a token's experts
             expert_dirs=(),
             spine_dir=None,
         )
