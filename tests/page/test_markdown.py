@@ -82,6 +82,20 @@ def test_raw_html_and_refused_links_stay_readable():
     assert "".join(parsed(text).itertext()).strip() == text
 
 
+@pytest.mark.parametrize("formula", [r"\(a*b*c\)", r"$\{x\}_1 *y*z$", "\\[\na \\\\ b\n\\]", r"$$\,<b>$$"])
+def test_latex_stays_as_it_was_written(formula):
+    assert "".join(parsed(f"So {formula}.").itertext()) == f"So {formula}.\n"
+    assert_inert(formula)
+
+
+def test_prices_are_not_formulas():
+    assert [bold.text for bold in parsed("From **$5** to **$6**, or $7 **and** $8.").iter("strong")] == [
+        "$5",
+        "$6",
+        "and",
+    ]
+
+
 def test_a_picture_becomes_a_link():
     (link,) = parsed("![a moon](https://other.example/titan.png)").findall(".//a")
     assert (link.text, link.get("href")) == ("Picture: a moon", "https://other.example/titan.png")

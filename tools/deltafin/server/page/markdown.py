@@ -13,12 +13,16 @@ from typing import Any
 import pygments
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 MOST_HIGHLIGHTED = 30_000  # characters in one block: a lexer's patterns hold the model's thread up while they run
 _LINK = re.compile(r"https?://[^/\s]|mailto:", re.IGNORECASE)
+_FORMULA = re.compile(
+    r"\\\(.{1,999}?\\\)|\\\[.{1,999}?\\\]|\$\$.{1,999}?\$\$|\$(?!\s)[^$`\n]{1,999}(?<![\s*])\$(?!\d)", re.S
+)
 _PAGE_HEADINGS = 2  # the conversation's title and each turn's label stand above an answer's own headings
 
 
@@ -73,8 +77,19 @@ class _Renderer(RendererHTML):
 @functools.cache
 def _parser() -> MarkdownIt:
     parser = _Parser("js-default", {"breaks": True, "maxNesting": 20}, renderer_cls=_Renderer)
+    parser.inline.ruler.before("escape", "formula", _keep_formula)
     parser.render("*a*")  # the first use compiles its rules, which is not safe on two threads at once
     return parser
+
+
+def _keep_formula(state: StateInline, silent: bool) -> bool:
+    """LaTeX stays as it was written. Read as Markdown, it would lose its backslashes and asterisks."""
+    if (formula := _FORMULA.match(state.src, state.pos, state.posMax)) is None:
+        return False
+    if not silent:
+        state.pending += formula[0]
+    state.pos = formula.end()
+    return True
 
 
 def _anchor(address: str) -> str:
