@@ -9,7 +9,7 @@ CREATE TABLE conversations (
     updated_at REAL NOT NULL
 );
 INSERT INTO "conversations" VALUES('0000000000000001','"\u571f\u661f"','0000000000000003',1,1.79821661518744516376e+09);
-CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL NOT NULL, token_s REAL NOT NULL);
+CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL, token_s REAL);
 CREATE TABLE turns (
     number INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,

@@ -20,7 +20,7 @@ LOOPBACK_ONLY = [
     "--disable-background-networking",
     "--disable-component-update",
 ]
-PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+PHONE = {"viewport": {"width": 320, "height": 740}, "has_touch": True, "is_mobile": True}
 CODE = "def greet(name):\n\treturn f'<b>{name}</b>'  # " + "a long line " * 20 + "\n"
 WIDE_TABLE = "| " + " | ".join(f"Column_{n}" for n in range(12)) + " |\n" + "|---" * 12 + "|\n"
 
@@ -238,7 +238,7 @@ def test_a_phone_on_plain_http_asks_once_for_the_key_and_can_copy(toy, visit):
         box(page).fill("")
         box(page).press("ControlOrMeta+V")
         expect(box(page)).to_have_value(text)
-    assert page.evaluate("[document.documentElement, scroller].map(element => element.scrollWidth)") == [360, 360]
+    assert page.evaluate("[document.body, scroller, composer].map(element => element.scrollWidth)") == [320] * 3
 
 
 def test_nothing_that_the_user_or_the_model_writes_is_run_or_fetched(toy, visit):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import support
+from deltafin.engine.pace import Speeds
 from deltafin.server.kept.database import Database
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.schema import MIGRATIONS
@@ -15,6 +16,7 @@ from deltafin.server.kept.store import Store
 from deltafin.server.page.about import About
 from deltafin.server.page.chat import Chat
 from deltafin.server.page.conversations import TITLE_CHARACTERS, Conversations, Question, TurnSettings
+from deltafin.server.page.waits import speeds
 
 USUAL = TurnSettings("", "low", None)
 
@@ -47,4 +49,14 @@ def test_the_page_samples_as_moonshot_recommends_except_on_the_toy(toy, chosen, 
     chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(toy))
     request = chat.request(Question(None, None, "Hi", TurnSettings("", "low", chosen)))
     assert (request["temperature"], request["top_p"]) == (temperature, 0.95)
+    chat.conversations.database.close()
+
+
+def test_a_speed_that_is_not_measured_yet_is_the_one_that_this_set_up_had_before():
+    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(key="int8"))
+    assert speeds(chat, Speeds(2, None)) == (2, None)
+    assert speeds(chat, Speeds(2, 15)) == speeds(chat, Speeds(None, None)) == (2, 15)
+    assert speeds(chat, Speeds(1, None)) == speeds(chat, Speeds(None, None)) == (1, 15)
+    chat.about.key = "bf16"
+    assert speeds(chat, Speeds(None, None)) == (None, None)
     chat.conversations.database.close()

@@ -13,8 +13,10 @@ USUAL_REPLY_TOKENS = 256  # until replies have been seen
 
 
 class Speeds(NamedTuple):
-    prompt_token_s: float
-    token_s: float  # one decode pass
+    """Each is None until a layer of its kind of pass has been timed."""
+
+    prompt_token_s: float | None
+    token_s: float | None  # one decode pass
 
 
 class _Rate:
@@ -41,10 +43,8 @@ class Pace:
         self._since = 0.0
 
     @property
-    def speeds(self) -> Speeds | None:
-        """None until a layer has been timed. While only one of the two rates is known, it stands in for the other."""
-        token_s, pass_s = self._prompt_token_s.each, self._decode_pass_s.each
-        return Speeds(token_s or either, pass_s or either) if (either := token_s or pass_s) else None
+    def speeds(self) -> Speeds:
+        return Speeds(self._prompt_token_s.each, self._decode_pass_s.each)
 
     def begin_pass(self, segments: Iterable[Segment], layers: int) -> None:
         rows = sum(segment.width for segment in segments if not segment.sequence.decoding)
@@ -94,8 +94,11 @@ class Pace:
         return (expected if limit is None else min(expected, limit)) - so_far
 
     def _seconds(self, prompt_tokens: float, decode_passes: float) -> float | None:
-        speeds = self.speeds
-        return speeds and prompt_tokens * speeds.prompt_token_s + decode_passes * speeds.token_s
+        """While only one of the two rates is known, it stands in for the other."""
+        token_s, pass_s = self.speeds
+        if (either := token_s or pass_s) is None:
+            return None
+        return prompt_tokens * (token_s or either) + decode_passes * (pass_s or either)
 
 
 def _prompt_left(sequence: Sequence) -> float:

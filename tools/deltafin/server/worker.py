@@ -65,7 +65,7 @@ class Worker:
             "requests": requests,
         }
 
-    def speeds(self) -> Speeds | None:
+    def speeds(self) -> Speeds:
         return self._engine.pace.speeds
 
     def expected_wait_s(self, prompt_tokens: int) -> float | None:

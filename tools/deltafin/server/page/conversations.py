@@ -35,7 +35,7 @@ MIGRATIONS = [
             text TEXT NOT NULL
         )""",
         "CREATE INDEX turns_by_conversation ON turns (conversation, number, id, parent, answer)",
-        "CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL NOT NULL, token_s REAL NOT NULL)",
+        "CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL, token_s REAL)",
     ],
 ]
 TITLE_CHARACTERS = 60

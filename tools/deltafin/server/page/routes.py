@@ -103,7 +103,7 @@ class _Page:
 
     def _model(self) -> dict[str, Any]:
         about, loaded = self._chat.about, self._service.loaded
-        speeds = loaded and waits.speeds(self._chat, loaded.worker)
+        speeds = loaded and waits.speeds(self._chat, loaded.worker.speeds())
         return {
             "ready": loaded is not None,
             "stage": self._service.stage,

@@ -19,16 +19,17 @@ LONG_TOKENS = 500  # from here on the wait is shown even if it is short or unkno
 _WORTH_STORING = 0.2  # a relative change of speed
 
 
-def speeds(chat: Chat, worker: Worker) -> Speeds | None:
-    """The measured ones, which this also stores, or else the stored ones."""
-    database, key, measured = chat.conversations.database, json.dumps(chat.about.key), worker.speeds()
+def speeds(chat: Chat, measured: Speeds) -> Speeds:
+    """Stores those that were measured, and fills in the others."""
+    database, key = chat.conversations.database, json.dumps(chat.about.key)
     with database.read() as db:
         row = db.execute("SELECT prompt_token_s, token_s FROM speeds WHERE model = ?", (key,)).fetchone()
-    stored = row and Speeds(*row)
-    if measured and not (stored and all(map(_is_near, measured, stored))):
+    stored = Speeds(*(row or (None, None)))
+    known = Speeds(measured.prompt_token_s or stored.prompt_token_s, measured.token_s or stored.token_s)
+    if not all(map(_is_near, known, stored)):
         with contextlib.suppress(ApiError), database.write(durable=False) as db:  # a full disk must not hide answers
-            db.execute("INSERT OR REPLACE INTO speeds VALUES (?, ?, ?)", (key, *measured))
-    return measured or stored
+            db.execute("INSERT OR REPLACE INTO speeds VALUES (?, ?, ?)", (key, *known))
+    return known
 
 
 def estimate(chat: Chat, worker: Worker, question: Question) -> dict[str, Any]:
@@ -37,8 +38,8 @@ def estimate(chat: Chat, worker: Worker, question: Question) -> dict[str, Any]:
     saved, rereads = _saved_tokens(chat, question)
     new_tokens = max(1, tokens - saved)
     seconds = worker.expected_wait_s(new_tokens)
-    if seconds is None and (stored := speeds(chat, worker)):
-        seconds = new_tokens * stored.prompt_token_s
+    if seconds is None and (token_s := speeds(chat, worker.speeds()).prompt_token_s):
+        seconds = new_tokens * token_s
     return {"new_tokens": new_tokens, "seconds": seconds, "rereads": rereads, "is_long": new_tokens >= LONG_TOKENS}
 
 
@@ -56,5 +57,5 @@ def _saved_tokens(chat: Chat, question: Question) -> tuple[int, bool]:
     return answer.prompt_tokens + (answer.tokens if answer.status == "completed" else 0), False
 
 
-def _is_near(measured: float, stored: float) -> bool:
-    return math.isclose(measured, stored, rel_tol=_WORTH_STORING)
+def _is_near(one: float | None, other: float | None) -> bool:
+    return math.isclose(one or 0, other or 0, rel_tol=_WORTH_STORING)
