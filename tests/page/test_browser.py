@@ -263,7 +263,7 @@ def test_more_tabs_than_a_browser_has_connections_follow_one_answer(toy, visit):
         expect_answers(tab, MOONS)
 
 
-def test_two_hundred_turns_cost_nothing_while_another_is_written(toy, visit):
+def test_two_hundred_turns_are_neither_sent_nor_drawn_again(toy, visit):
     exchanges = [(f"Message {n}", "Hmm. " * 200, f"Answer **{n}**\n\n```python\n{CODE}```") for n in range(200)]
     page = visit(toy, toy.plant(exchanges))
     expect(page.locator(".turn")).to_have_count(200)

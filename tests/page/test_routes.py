@@ -65,7 +65,7 @@ def test_the_toy_is_marked_and_answers_what_it_offers(toy):
 
 @pytest.mark.parametrize("effort", ["low", "none"])
 def test_a_second_turn_reuses_the_first_as_the_estimate_says(toy, effort):
-    settings = {"effort": effort, "system": "Be brief."}
+    settings = {"effort": effort, "system": "You are terse."}  # no other test leaves a saved state for this one
     first = toy.send(SATURN, **settings)
     assert bool(toy.last_turn(first)["reasoning"]) == (effort != "none")
     question = {"conversation": first, "parent": first, "text": FRANCE}
