@@ -76,6 +76,7 @@ def test_a_budget_for_thinking_is_obeyed(asked):
         ({"top_k": 5, "min_p": 0.1}, '"min_p", "top_k"'),
         ({"chat_template_kwargs": {"style": "terse"}}, "chat_template_kwargs.style"),
         ({"reasoning": {"effort": "auto"}}, "reasoning.effort"),
+        ({"response_format": {"type": "text", "description": "Rhyme."}}, "response_format.description"),
         ({"reasoning": True}, "`reasoning`"),
         ({"continue_final_message": True}, "can be continued"),
     ],
@@ -85,10 +86,12 @@ def test_a_field_that_has_no_effect_is_named_in_the_log_once(fields, named, log)
     assert log().count(named) == 1
 
 
-@pytest.mark.parametrize("asked", [{"partial": True}, {"continue_final_message": True, "add_generation_prompt": False}])
+@pytest.mark.parametrize(
+    "asked", [{"partial": True}, {"prefix": True}, {"continue_final_message": True, "add_generation_prompt": False}]
+)
 def test_a_last_message_is_continued_where_it_ends(asked, log):
     def continued(**message):
-        turn, fields = (assistant(**message, **asked), {}) if "partial" in asked else (assistant(**message), asked)
+        turn, fields = (assistant(**message, **asked), {}) if len(asked) == 1 else (assistant(**message), asked)
         return parsed(CHAT, {"messages": [*user("Hi"), turn], **fields})
 
     whole = request(assistant("Well, hello.", reasoning_content="Greet them."), *user("Go on.")).prompt_ids

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dialectkit import parsed
+from dialectkit import parsed, prompt_text
 from responseskit import RESPONSES
 from serving import CHAT, COMPLETIONS, MESSAGES, user
 from textkit import JSON_VALUES, TRICKY_TEXT
@@ -112,3 +112,23 @@ def test_a_keep_alive_is_an_event_of_the_api_that_adds_nothing():
     life = ["ping", "content_block_delta"]
     assert [event["type"] for event in events] == ["message_start", "content_block_start", *life, *life]
     assert events[-1]["delta"] == {"type": "thinking_delta", "thinking": ""}
+
+
+def test_a_keep_alive_puts_no_empty_block_before_a_forced_call():
+    forced = {"tools": [{"name": "f"}], "tool_choice": {"type": "any"}, "thinking": {"type": "disabled"}}
+    events = keep_alives(MESSAGES, {"messages": user("Hi"), **forced})
+    assert [event["type"] for event in events] == ["message_start", "ping", "ping"]
+
+
+def test_a_picture_that_a_tool_returned_becomes_a_note_so_that_the_agent_can_go_on():
+    chat = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url"}]}
+    item = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]}
+    block = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+    call = {"type": "tool_use", "id": "a", "name": "f"}
+    bodies = {
+        CHAT: {"messages": [{"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f"}}]}, chat]},
+        RESPONSES: {"input": [{"type": "function_call", "call_id": "a", "name": "f"}, item]},
+        MESSAGES: {"messages": [{"role": "assistant", "content": [call]}, *user([block])]},
+    }
+    (text,) = {prompt_text(path, body) for path, body in bodies.items()}
+    assert 'index="1"<|sep|>[The tool returned an image' in text

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import openai_schema
+from deltafin.console import warn_once
 from deltafin.errors import InputError
-from deltafin.server.dialects.dialect import warn_once
 from deltafin.server.errors import ApiError
 from dialectkit import parsed, written
 from responseskit import CITY, RESPONSES, WEATHER, events_in, texts

@@ -69,7 +69,7 @@ def read_conversation(body: Fields) -> Conversation:
         functions, choice = [read_function(entry) for entry in body.children("functions")], _legacy_choice(body)
     else:
         functions, choice = _functions(body), _tool_choice(body)
-    asked = [entries[-1].values.get("partial"), body.get("continue_final_message")]
+    asked = [entries[-1].get("partial"), entries[-1].get("prefix"), body.get("continue_final_message")]
     continues = True in asked and messages[-1].role == "assistant" and not messages[-1].calls
     if continues:
         body.skip("add_generation_prompt")  # vLLM wants it false here
@@ -89,7 +89,9 @@ def _message(entry: Fields) -> Message:
         return _assistant(entry)
     if role == "system" and (functions := _functions(entry)):  # K3 can be given more tools midway
         return Message(role, entry.field, functions=functions)
-    message = Message(role, entry.field, read_parts(entry, "content"), entry.text("name") or "")
+    message = Message(
+        role, entry.field, read_parts(entry, "content", from_tool=role == "tool"), entry.text("name") or ""
+    )
     if role == "tool":
         return replace(message, name=entry.text("tool") or message.name, call_id=entry.text("tool_call_id") or "")
     return message
@@ -156,7 +158,7 @@ def _format(body: Fields) -> JsonFormat | None:
     if kind != "json_schema":
         return JsonFormat(wanted.field) if kind == "json_object" else None
     wrapper = wanted.child("json_schema")
-    wrapper.skip("name", "description")  # K3's note has no place for them
+    wrapper.skip("name")
     return JsonFormat(wanted.field, read_schema(wrapper, "schema", required=True), wrapper.flag("strict", default=True))
 
 

@@ -18,6 +18,7 @@ from deltafin.text.rules import Schema, Tool
 MAX_SCHEMA_BYTES = 256 * 2**10
 _MOST_NAMED = 20  # fields without effect, in one line of the log
 _PICTURES = ("image", "image_url", "input_image")
+_FILES = ("document", "file", "input_file")
 # Labels, and hints for a provider's cache and billing.
 _BOOKKEEPING = (
     "user",
@@ -52,19 +53,24 @@ def leave_out_tool(kind: object) -> None:
     warn_once(f"a tool of the type {kind!r:.80} is left out, because the model can call only functions.")
 
 
-def read_parts(parent: Fields, name: str) -> list[Part]:
+def read_parts(parent: Fields, name: str, from_tool: bool = False) -> list[Part]:
     """Content: a string, null, or a list of parts that have `text`."""
     content = parent.get(name)
     if content is None or isinstance(content, str):
         return [Text(content)] if content else []
     if not isinstance(content, list):
         parent.refuse(name, "a string, a list of text parts or null")
-    return [read_part(part) for part in parent.children(name)]
+    return [read_part(part, from_tool) for part in parent.children(name)]
 
 
-def read_part(part: Fields) -> Part:
-    if part.get("type") in _PICTURES:
-        raise InputError(f"`{part.field}` is an image, and Deltafin reads only text; leave it out.", part.field)
+def read_part(part: Fields, from_tool: bool = False) -> Part:
+    """A user can leave a picture out. One that a tool returned stays in an agent's history, so it is not refused."""
+    if (kind := part.get("type")) in (*_PICTURES, *_FILES):
+        what = "an image" if kind in _PICTURES else "a file"
+        if not from_tool:
+            raise InputError(f"`{part.field}` is {what}, and Deltafin reads only text; leave it out.", part.field)
+        warn_once(f"{what} in a tool's result is replaced by a note, because Deltafin reads only text.")
+        return Text(f"[The tool returned {what}, which this model cannot read.]")
     return Text(part.required_text("refusal" if part.get("type") == "refusal" else "text"))
 
 

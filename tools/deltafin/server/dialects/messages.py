@@ -36,8 +36,10 @@ _DELTAS = {  # for each kind of block, its deltas' type and the key of their tex
 def parse(parser: RequestParser, body: Fields) -> ParsedRequest:
     body.skip("inference_geo", "speed")
     request = parser.request(body, body.integer("max_tokens", 0))
-    turn = parser.turn(request, read_conversation(body), "messages", read_stop(body, "stop_sequences"))
-    encoder = partial(_Encoder, hide_reasoning=body.child("thinking").text("display") == "omitted")
+    conversation = read_conversation(body)
+    turn = parser.turn(request, conversation, "messages", read_stop(body, "stop_sequences"))
+    first = "thinking" if turn.thinking else None if conversation.choice.mode in ("required", "named") else "text"
+    encoder = partial(_Encoder, first_kind=first, hide_reasoning=body.child("thinking").text("display") == "omitted")
     answer_id, stream = f"msg_{uuid.uuid4().hex}", body.flag("stream")
     return ParsedRequest(answer_id, [turn.request], turn.thinking, turn.stop, stream, encoder, parser.model)
 
@@ -54,7 +56,8 @@ def anthropic_error(error: ApiError) -> Document:
 
 
 class _Encoder(Encoder):
-    def __init__(self, parsed: ParsedRequest, hide_reasoning: bool) -> None:
+    def __init__(self, parsed: ParsedRequest, first_kind: str | None, hide_reasoning: bool) -> None:
+        self._first_kind = first_kind  # of the block that a keep-alive may open; None if a call must come first
         self._parsed, self._hide_reasoning = parsed, hide_reasoning
         self._usage = Usage(prompt=len(parsed.requests[0].prompt))
         self._ending: Document = {"stop_reason": None, "stop_sequence": None}
@@ -75,9 +78,9 @@ class _Encoder(Encoder):
     def keep_alive(self) -> list[Document]:
         """Claude Code gives up after ten minutes of pings alone, so the open block also gets an empty delta."""
         events = self._begin()
-        if not self._blocks:
-            events += self._open(_empty_block("thinking" if self._parsed.thinking else "text"))
-        return [*events, {"type": "ping"}, self._delta("")]
+        if not self._blocks and self._first_kind:
+            events += self._open(_empty_block(self._first_kind))
+        return [*events, {"type": "ping"}, *([self._delta("")] if self._blocks else [])]
 
     def failure(self, error: ApiError) -> list[Document]:
         return [anthropic_error(error)]

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from deltafin.console import warn_once
-from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.dialect import (
     leave_out_tool,
@@ -103,29 +102,26 @@ def _hidden_reasoning(block: Fields) -> str:
 
 def _result(block: Fields) -> Message:
     """K3's markup has no mark for a tool that failed, so the text says it."""
-    parts = [Text("Error: ")] * block.flag("is_error") + _content(block)
+    parts = [Text("Error: ")] * block.flag("is_error") + _content(block, from_tool=True)
     return Message("tool", block.field, parts, call_id=block.text("tool_use_id") or "")
 
 
-def _content(parent: Fields) -> list[Part]:
+def _content(parent: Fields, from_tool: bool) -> list[Part]:
     if not isinstance(parent.get("content"), list):
         return read_parts(parent, "content")
-    return [part for block in parent.children("content") for part in _parts(block)]
+    return [part for block in parent.children("content") for part in _parts(block, from_tool)]
 
 
-def _parts(block: Fields) -> list[Part]:
+def _parts(block: Fields, from_tool: bool = False) -> list[Part]:
     kind = block.get("type")
     if kind == "tool_reference":  # every tool is declared from the start
         return [Text(block.required_text("tool_name"))]
     if kind == "search_result":
-        return [*_headings(block, "title", "source"), *_content(block)]
-    if kind != "document":
-        return [read_part(block)]
-    source = block.child("source")
-    if source.get("type") not in ("text", "content"):
-        raise InputError(f"`{block.field}` is a file, and Deltafin reads only text; send its text.", block.field)
-    text = read_parts(source, "data") if source.get("type") == "text" else _content(source)
-    return [*_headings(block, "title", "context"), *text]
+        return [*_headings(block, "title", "source"), *_content(block, from_tool)]
+    if kind == "document" and (source := block.child("source")).get("type") in ("text", "content"):
+        text = read_parts(source, "data") if source.get("type") == "text" else _content(source, from_tool)
+        return [*_headings(block, "title", "context"), *text]
+    return [read_part(block, from_tool)]
 
 
 def _headings(block: Fields, *names: str) -> list[Part]:

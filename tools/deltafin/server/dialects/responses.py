@@ -85,7 +85,7 @@ def _message(item: Fields, toolbox: Toolbox) -> Message | None:
             return Message("assistant", item.field, calls=[toolbox.read_call(item)])
         case "function_call_output" | "custom_tool_call_output":
             name, call_id = item.text("name") or "", item.text("call_id") or ""
-            return Message("tool", item.field, read_parts(item, "output"), name, call_id=call_id)
+            return Message("tool", item.field, read_parts(item, "output", from_tool=True), name, call_id=call_id)
         case "additional_tools":
             return Message("system", item.field, functions=more) if (more := toolbox.declare(item)) else None
         case kind if kind in _HOSTED_CALLS:
@@ -105,7 +105,7 @@ def _format(body: Fields) -> JsonFormat | None:
     kind = wanted.required_choice("type", ["text", "json_object", "json_schema"]) if wanted.values else "text"
     if kind != "json_schema":
         return JsonFormat(wanted.field) if kind == "json_object" else None
-    wanted.skip("name", "description")  # K3's note has no place for them
+    wanted.skip("name")
     return JsonFormat(wanted.field, read_schema(wanted, "schema", required=True), wanted.flag("strict", default=True))
 
 
