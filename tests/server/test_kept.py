@@ -57,6 +57,12 @@ def test_a_background_answer_returns_at_once_and_is_the_one_that_a_waiting_clien
     assert demo.client.responses.retrieve(waited.id) == waited
     with demo.client.responses.stream(response_id=queued.id) as stream:
         assert stream.get_final_response().output_text == done.output_text
+    assert events_of(demo, waited.id)[-1]["response"]["id"] == waited.id
+    skipping = requests.get(f"{demo.url}{RESPONSES}/{waited.id}?stream=true&starting_after=3")
+    assert_error(skipping, 400, "background", param="starting_after")
+    other_page = {"origin": "http://localhost:3000"}
+    assert_error(requests.get(demo.url + RESPONSES, headers=other_page), 403, "--allow-origin")
+    assert requests.get(f"{demo.url}{RESPONSES}/{waited.id}", headers=other_page).ok
     listed = requests.get(demo.url + RESPONSES, {"limit": 1, "after": waited.id}).json()
     assert [entry["id"] for entry in listed["data"]] == [queued.id]
 
@@ -77,7 +83,7 @@ def test_a_stream_that_was_dropped_goes_on_from_any_number(mini):
 def test_a_cancelled_answer_keeps_its_text_frees_the_model_and_can_be_resumed(mini):
     running, waiting = start(mini, ENDLESS, seed=5), start(mini, max_output_tokens=2)
     seen = events_of(mini, running, most=12)
-    assert any(texts(mini.client.responses.retrieve(running)))
+    assert any(texts(mini.client.responses.retrieve(running))) and mini.health()["running"]["id"] == running[:16]
     with requests.get(f"{mini.url}{RESPONSES}/{waiting}?stream=true", stream=True) as response:
         quiet = list(itertools.islice(events_in(response.iter_lines(None, True, "\n")), 4))[-1]
     assert (quiet["type"], quiet["sequence_number"], quiet["response"]["status"]) == (
@@ -139,7 +145,7 @@ def test_of_two_servers_one_writes_an_answer_and_the_other_takes_over_when_that_
         writer.process.kill()
         writer.process.wait()
 
-        survivor.wait_until_running(lambda running: running["id"] == answer_id and running["phase"] == "decode")
+        survivor.wait_until_running(lambda running: running["id"] == answer_id[:16] and running["phase"] == "decode")
         last = sum(map(len, texts(survivor.client.responses.retrieve(answer_id))))
         wait_for(lambda: sum(map(len, texts(survivor.client.responses.retrieve(answer_id)))) > last + 10)
         survivor.client.responses.cancel(answer_id)

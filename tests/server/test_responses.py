@@ -13,6 +13,8 @@ import openai_schema
 from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.errors import ApiError
+from deltafin.server.kept.answer import Piece
+from deltafin.text.reply import ToolCall
 from dialectkit import parsed, written
 from responseskit import CITY, RESPONSES, WEATHER, events_in, texts
 from serving import CHAT, MODEL, NO_STOP, assert_error, user
@@ -175,6 +177,17 @@ def test_a_silent_stream_opens_and_then_says_that_it_is_in_progress_and_a_failur
     kinds = [(event["sequence_number"], event["type"].removeprefix("response.")) for event in events]
     assert kinds == list(enumerate(["created", "in_progress", "in_progress", "failed"]))
     assert events[-1]["response"]["error"] == {"code": "server_error", "message": "The drive is gone."}
+
+
+def test_a_keep_alive_holds_the_output_that_the_events_before_it_built():
+    writer, built = parsed(RESPONSES, {"input": "Hi"}).encoder().writer, []
+    for piece in (Piece(1, "a"), Piece(2, "b"), Piece(3, content="c"), Piece(4, calls=(ToolCall("id", "f", "{}"),))):
+        for event in writer.feed([piece]):
+            built += [""] * (event["type"] == "response.output_item.added")
+            built[-1] += event.get("delta", "")
+        output = writer.keep_alive()["response"]["output"]
+        assert [item.get("arguments") or item["content"][0]["text"] for item in output] == built
+    assert built == ["ab", "c", "{}"]
 
 
 def test_the_sdk_gets_what_chat_gets_whole_and_streamed(demo):

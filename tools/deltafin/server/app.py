@@ -110,7 +110,11 @@ class _Routes:
         if service.loaded is None:
             return _json({"status": "loading", "progress": service.stage, **vitals}, 503)
         model = {"model": service.model, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
-        return _json({"status": "ok", **model, **vitals, **service.loaded.worker.status()})
+        status = service.loaded.worker.status()
+        for entry in status["requests"]:
+            if entry["id"].startswith("resp_"):  # anyone may ask for this, and a whole id opens a kept answer
+                entry["id"] = entry["id"][:16]
+        return _json({"status": "ok", **model, **vitals, **status})
 
     def _model_card(self) -> dict[str, Any]:
         service = self._service

@@ -46,12 +46,13 @@ class Access:
             fix = f"start the server with --allow-host {name or 'NAME'}"
             raise ApiError(403, f"The Host {authority!r:.200} is not allowed; {fix}.", "host_not_allowed")
 
-    def check_origin(self, origin: str, host: str, path: str) -> None:
-        """`host` has passed `check_host`. Other pages on this machine may call the API, but not the page's routes."""
+    def check_origin(self, origin: str, host: str, method: str, path: str) -> None:
+        """`host` has passed `check_host`. Other local pages may call the API, but not read what others asked."""
         scheme, _, authority = origin.partition("://")
         name = host_name(authority) if scheme in ("http", "https") else None
         is_own = name is not None and authority.lower() == host.lower()
-        is_local = (is_loopback(name) or name == _DOCKER_HOST) and not path.startswith(page.PREFIX)
+        is_private = path.startswith(page.PREFIX) or (method, path) == ("GET", "/v1/responses")
+        is_local = (is_loopback(name) or name == _DOCKER_HOST) and not is_private
         if not (is_own or is_local or origin.lower() in self.origins):
             fix = f"start the server with --allow-origin {origin:.200}"
             raise ApiError(403, f"The Origin {origin!r:.200} is not allowed; {fix}.", "origin_not_allowed")
@@ -80,7 +81,7 @@ class SiteGuard:
         try:
             self._access.check_host(headers.get("host", ""), scope["server"][0])
             for origin in headers.getlist("origin"):
-                self._access.check_origin(origin, headers["host"], scope["path"])
+                self._access.check_origin(origin, headers["host"], scope["method"], scope["path"])
         except ApiError as error:
             await refuse(error, scope, receive, send)
         else:

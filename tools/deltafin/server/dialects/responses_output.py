@@ -65,8 +65,12 @@ class ResponseWriter:
         return [*events, self._event(kind, response=self.response(answer))]
 
     def keep_alive(self, status: str = "in_progress", number: int | None = None) -> Document:
-        """It goes out often, so it leaves out the request's long parts. With a `number`, it takes no new one."""
-        response: Document = self._head(status) | {"tools": [], "instructions": None, "text": {}}
+        """It goes out often, so it leaves out the request's long parts. With a `number`, it takes no new one.
+
+        The output must be whole: OpenAI's JavaScript SDK puts this in place of the response that it has built.
+        """
+        response = self._head(status)
+        response |= {"output": self._output("in_progress"), "tools": [], "instructions": None, "text": {}}
         if number is None:
             return self._event("in_progress", response=response)
         return {"type": "response.in_progress", "sequence_number": number, "response": response}
@@ -79,14 +83,16 @@ class ResponseWriter:
         return self.response(answer) if answer.is_open else self.closing(answer)[-1]["response"]
 
     def response(self, answer: KeptAnswer) -> Document:
-        unfinished = [self._open.item("in_progress" if answer.is_open else "incomplete")] if self._open else []
         return self._head(answer.status) | {
             "completed_at": answer.ended_at if answer.status == "completed" else None,
             "error": answer.error and {"code": "server_error", "message": answer.error},
             "incomplete_details": {"reason": "max_output_tokens"} if answer.status == "incomplete" else None,
-            "output": self._done + unfinished,
+            "output": self._output("in_progress" if answer.is_open else "incomplete"),
             **({} if answer.is_open else {"usage": _usage(answer)}),
         }
+
+    def _output(self, unfinished_status: str) -> list[Document]:
+        return [*self._done, self._open.item(unfinished_status)] if self._open else list(self._done)
 
     def _head(self, status: str) -> Document:
         first = self._first

@@ -27,6 +27,7 @@ from deltafin.server.worker import Output, Worker
 
 LOOK_EVERY_S = 0.5  # for what other servers have changed, and for a free place
 RETRY_S = 3.0  # after the store has failed
+WARN_EVERY_S = 600.0
 
 
 class Background:
@@ -40,7 +41,7 @@ class Background:
         self._runs: dict[OpenAnswer, _Run] = {}  # only the thread changes this and the next
         self._elsewhere: set[str] = set()
         self._problem: str | None = None  # why the store cannot be written, until it has been again
-        self._retry_at = 0.0
+        self._retry_at = self._warn_at = 0.0
         self._changed, self._closing = threading.Event(), False
 
     @contextlib.contextmanager
@@ -135,7 +136,8 @@ class Background:
         problem = error and str(error)
         if problem:
             self._retry_at = time.monotonic() + RETRY_S
-        if problem and problem != self._problem:
+        if problem and time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + WARN_EVERY_S
             console.warn(f"{problem} Answers in the background wait until then.")
         self._problem = problem or None
 
@@ -177,7 +179,8 @@ class _Run:
         if not self._begun:
             self._begun = True
             with self._writing():
-                self._append([])
+                if self._append([]):
+                    self._report(None)
 
     def _add(self, piece: Piece) -> None:
         if piece.token is None:

@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
+from deltafin.errors import InputError
 from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects.responses_output import ResponseWriter, listed_input
 from deltafin.server.errors import ApiError
@@ -72,9 +73,12 @@ class ResponseRoutes:
     def retrieve(self, answer_id: str, request: Request) -> Response:
         query = _query(request)
         after = query.integer("starting_after", -1)
-        if query.flag("stream"):
-            return self._stream(answer_id, -1 if after is None else after)
-        return _json(self._keeper.response(answer_id))
+        if not query.flag("stream"):
+            return _json(self._keeper.response(answer_id))
+        if after is not None and not self._keeper.store.request(answer_id).get("background"):
+            problem = "Only an answer in the background keeps its event numbers"  # another's keep-alives took some
+            raise InputError(f"{problem}; leave out `starting_after` to get all of this one.", "starting_after")
+        return self._stream(answer_id, -1 if after is None else after)
 
     def delete(self, answer_id: str) -> Response:
         self._keeper.delete(answer_id)
