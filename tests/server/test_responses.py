@@ -230,9 +230,7 @@ def test_a_forced_call_a_schema_and_a_budget_hold_even_a_random_model(mini):
     brief = {"model": MODEL, "input": "Hi", "reasoning": {"max_tokens": 3}, "max_output_tokens": 200}
     verdict = mini.client.responses.parse(text_format=Verdict, **brief)
     assert isinstance(verdict.output_parsed.good, bool) and verdict.usage.output_tokens_details.reasoning_tokens < 12
-    tool = WEATHER | {
-        "parameters": {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
-    }
+    tool = WEATHER | {"parameters": CITY | {"properties": {"city": {"enum": ["Oslo"]}}, "additionalProperties": False}}
     forced = mini.client.responses.create(
         tools=[tool], tool_choice={"type": "function", "name": "get_weather"}, **brief
     )
