@@ -12,6 +12,7 @@ import support
 from brakes import READ_FAILURE
 from chatting import FRANCE, MOONS, PARIS, SATURN, PageServer, new_id
 from deltafin.server.page.about import TOY_QUESTIONS
+from deltafin.server.page.conversations import Conversations
 from deltafin.text.message_files import read_messages
 from serving import assert_error, wait_for
 
@@ -109,6 +110,15 @@ def test_sending_again_asks_once(toy):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: toy.do("turns", **body), range(4))) == [{"conversation": body["id"]}] * 4
     assert len(kept_responses(toy)) == 1
+
+
+def test_sending_again_finds_the_answer_of_a_turn_that_a_kill_kept_from_being_stored(toy):
+    first = toy.send(SATURN)
+    conversations = Conversations.at(toy.folder / "root" / "k3-answers")
+    conversations.delete(first)
+    conversations.database.close()
+    toy.do("turns", id=first, text=SATURN)
+    assert toy.last_turn(first)["content"] == MOONS and len(kept_responses(toy)) == 1
 
 
 def test_editing_and_regenerating_replace_nothing(toy):

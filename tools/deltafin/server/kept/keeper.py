@@ -55,10 +55,11 @@ class Keeper:
     def count_tokens(self, body: Document) -> int:
         return len(self._require_model().parser.tokens(responses.read_conversation(*self._resolve(body))))
 
-    def start(self, body: Document) -> KeptAnswer:
-        """An answer in the background. Once this returns, it survives a kill."""
+    def start(self, body: Document, answer_id: str | None = None) -> KeptAnswer:
+        """An answer in the background. Once this returns, it survives a kill. An `answer_id` must be unused."""
         prepared, background = self.prepare(body | {"background": True}), self._require_model()
         answer = responses.new_answer(prepared.parsed, background.fingerprint)
+        answer = replace(answer, id=answer_id or answer.id)
         with self.store.database.write():
             self.store.require_room()
             self.store.add(answer, prepared.request)

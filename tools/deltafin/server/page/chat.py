@@ -4,6 +4,7 @@ Only the last turn of the shown branch is ever being answered: until that ends o
 """
 
 import contextlib
+import hashlib
 from typing import Any
 
 from deltafin.errors import InputError
@@ -30,9 +31,11 @@ class Chat:
                     return known
                 if question.conversation is not None:
                     self._require_idle(question.conversation)
-                answer = self.keeper.start(self.request(question))
-                on_failure.callback(self._delete_answer, answer.id)
-                turn = self.conversations.add(turn_id, question, answer.id)
+                answer_id = f"resp_{hashlib.sha256(turn_id.encode()).hexdigest()[:32]}"
+                if not self.keeper.store.statuses([answer_id]):  # a kill may have come between the two commits
+                    self.keeper.start(self.request(question), answer_id)
+                on_failure.callback(self._delete_answer, answer_id)
+                turn = self.conversations.add(turn_id, question, answer_id)
             on_failure.pop_all()
         return turn
 
