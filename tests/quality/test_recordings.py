@@ -67,7 +67,7 @@ def test_parts_of_a_character_are_recovered(tokens, warned, capsys):
     [
         (chat_record(SAID) | {"version": 2}, "version 2; update"),
         (chat_record(SAID[1:]), "spell neither"),
-        (chat_record(SAID) | {"request": {"messages": []}}, "messages is empty"),
+        (chat_record(SAID) | {"request": {"messages": []}}, "`messages` is empty"),
         ({"request": {"prompt": "a"}, "response": {"choices": [{"text": "b", "logprobs": None}]}}, "logprobs"),
         ({"request": {"prompt": "a", "echo": True}, "response": completion("ab", ["a", "b"])}, "echo"),
     ],

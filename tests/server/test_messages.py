@@ -68,12 +68,12 @@ def test_a_reply_has_thinking_text_and_usage(client, ask):
 
 @pytest.mark.parametrize(("ask", "display"), [(create, "summarized"), (streamed, "summarized"), (streamed, "omitted")])
 def test_a_round_trip_with_two_calls_reuses_the_turn_that_made_them(client, ask, display):
-    messages = user("What is the weather in Paris and Tokyo?")
+    messages = user("What is the weather in Tokyo and Paris?")
     fields = {"tools": TOOLS, "thinking": {"type": "adaptive", "display": display}}
     first = ask(client, messages, **fields)
     thinking, *calls = first.content
     assert bool(thinking.thinking) == (display != "omitted")
-    assert first.stop_reason == "tool_use" and [call.input for call in calls] == [{"city": "Paris"}, {"city": "Tokyo"}]
+    assert first.stop_reason == "tool_use" and [call.input for call in calls] == [{"city": "Tokyo"}, {"city": "Paris"}]
     results = [
         {"type": "tool_result", "tool_use_id": call.id, "content": text}
         for call, text in zip(calls, ["18°C, sunny", "7°C, cloudy"], strict=True)

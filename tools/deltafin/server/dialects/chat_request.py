@@ -12,6 +12,7 @@ from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.dialect import (
     read_arguments,
+    read_entries,
     read_function,
     read_name,
     read_part,
@@ -61,9 +62,7 @@ def read_chat(request: Mapping[str, Any]) -> Conversation:
 
 def read_conversation(body: Fields) -> Conversation:
     """Raises InputError, naming the field at fault."""
-    entries = body.children("messages")
-    if not entries:
-        body.refuse("messages", "a list of at least one message")
+    entries = read_entries(body)
     messages = [_message(entry) for entry in entries]
     if uses_legacy_functions(body):
         functions, choice = [read_function(entry) for entry in body.children("functions")], _legacy_choice(body)

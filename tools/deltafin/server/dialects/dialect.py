@@ -53,6 +53,13 @@ def leave_out_tool(kind: object) -> None:
     warn_once(f"a tool of the type {kind!r:.80} is left out, because the model can call only functions.")
 
 
+def read_entries(body: Fields) -> list[Fields]:
+    if entries := body.children("messages"):
+        return entries
+    state = "missing" if body.get("messages") is None else "empty"
+    raise InputError(f"`messages` is {state}; give at least one message.", "messages")
+
+
 def read_parts(parent: Fields, name: str, from_tool: bool = False) -> list[Part]:
     """Content: a string, null, or a list of parts that have `text`."""
     content = parent.get(name)

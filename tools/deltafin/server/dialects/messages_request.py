@@ -9,6 +9,7 @@ from deltafin.server.body import Fields
 from deltafin.server.dialects.dialect import (
     leave_out_tool,
     read_arguments,
+    read_entries,
     read_function,
     read_name,
     read_part,
@@ -41,9 +42,7 @@ def signature(hidden_reasoning: str) -> str:
 
 def read_conversation(body: Fields) -> Conversation:
     """Raises InputError, naming the field at fault."""
-    entries = body.children("messages")
-    if not entries:
-        body.refuse("messages", "a list of at least one message")
+    entries = read_entries(body)
     messages = [*_system(body), *(message for entry in entries for message in _messages(entry))]
     thinking, output = body.child("thinking"), body.child("output_config")
     kind = thinking.choice("type", ["enabled", "adaptive", "disabled"])
