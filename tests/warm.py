@@ -22,7 +22,7 @@ from pathlib import Path
 TOOLS = str(Path(__file__).resolve().parents[1] / "tools")
 PRELOADED = ("deltafin.engine.engine", "deltafin.install.setup", "deltafin.server.app", "uvicorn", "llguidance")
 # Variables that Python or a library reads as it starts, and the one whose tests measure the process's own memory.
-READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_", "OMP_", "MKL_", "MALLOC_", "CUDA_", "TORCH", "TRITON_", "K3_RAM_GB")
+READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_", "OMP_", "MKL_", "MALLOC_", "CUDA_", "TORCH_", "K3_RAM_GB")
 _OPTIONS = {"stdin", "stdout", "stderr", "env", "cwd", "text", "encoding", "errors"}
 
 
