@@ -14,7 +14,7 @@ from deltafin.settings import Settings
 from deltafin.spines import SpineKind
 from deltafin.text.tokenizer import Tokenizer
 
-SETUPS = ("packed", "int8", "int6", "int4", "bf16,K3_EXPERTS=1", "bf16,approx")
+SETUPS = ("packed", "int8", "int6", "int4", "bf16,K3_EXPERTS=1", "int8,approx")
 
 
 def right_answer(passage, tokenizer):

@@ -63,6 +63,7 @@ def installed(checkout):
     return sorted(name for name in names if name.startswith(("needed", "developed")))
 
 
+@pytest.mark.slow
 def test_make_sets_itself_up_and_keeps_up_with_the_project(checkout):
     (checkout / "venv").mkdir()
     (checkout / "venv" / "pyvenv.cfg").write_text("version = 3.9.6\n")  # left by a manual install with the old Python

@@ -131,6 +131,7 @@ def test_only_what_is_stored_can_be_read_and_deleting_a_turn_breaks_no_later_one
     assert_error(requests.get(f"{demo.url}{RESPONSES}/{third.id}?starting_after=x"), 400, param="starting_after")
 
 
+@pytest.mark.slow
 def test_of_two_servers_one_writes_an_answer_and_the_other_takes_over_when_that_is_killed(tmp_path):
     with on_root(tmp_path, "a", "--queue", 0) as one, on_root(tmp_path, "b", "--queue", 0) as other:
         one.ready()
