@@ -1,5 +1,6 @@
 """One answer, however it is scheduled; and each switch really switches its mechanism."""
 
+import contextlib
 import json
 import platform
 import random
@@ -56,7 +57,11 @@ def worker_cpu_ns():
     """Of the threads that Python does not know of."""
     tasks = {int(task.name) for task in Path("/proc/self/task").iterdir()}
     native = tasks - {thread.native_id for thread in threading.enumerate()}
-    return {task: int(Path(f"/proc/self/task/{task}/schedstat").read_text().split()[0]) for task in native}
+    times = {}
+    for task in native:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a closed engine's thread has just ended
+            times[task] = int(Path(f"/proc/self/task/{task}/schedstat").read_text().split()[0])
+    return times
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's time for each thread")

@@ -80,6 +80,7 @@ def test_the_documented_clang_line_gives_the_same_bits(tmp_path, monkeypatch):
         other.close()
 
 
+@pytest.mark.slow
 def test_the_self_test_is_clean_under_asan_and_ubsan(tmp_path):
     command = [COMPILER, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     if shutil.which("gcc") and platform.system() == "Linux":  # there clang's sanitizers are a package apart
