@@ -39,7 +39,7 @@ runtime:
 	@$(SET_UP)
 
 server:
-	@$(SET_UP) server
+	@$(SET_UP) server images
 
 development:
-	@$(SET_UP) server chat plot dev
+	@$(SET_UP) server chat images pool plot dev

@@ -1,6 +1,7 @@
 import json
 import tracemalloc
 
+import ml_dtypes  # noqa: F401  (it teaches NumPy the bfloat16 that `safe_open` asks for)
 import numpy as np
 import pytest
 from safetensors import safe_open

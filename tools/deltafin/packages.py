@@ -73,6 +73,8 @@ EXTRAS = {
         ("fastapi", "starlette", "pydantic", "anyio", "uvicorn", "llguidance", "markdown_it", "pygments"),
     ),
     "chat": Extra("Interactive chat", ("prompt_toolkit",), ("prompt_toolkit",)),
+    "images": Extra("Reading a picture", ("pillow", "pillow-heif"), ("PIL", "pillow_heif")),
+    "pool": Extra("A pool of machines", ("cryptography",), ("cryptography",)),
     "plot": Extra("The picture", ("matplotlib",), ("matplotlib",)),
     "cuda": Extra("The CUDA backend", ("triton",), ("triton",)),
     "peer": Extra("The comparison with llama.cpp", ("llama-cpp-python", "gguf"), ("llama_cpp", "gguf")),

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
@@ -20,6 +20,7 @@ from deltafin.spines import SpineKind
 PACKAGE_DIR = Path(__file__).resolve().parent
 GB = 10**9  # disk settings
 GIB = 2**30  # memory settings
+MOST_DRAFT_TOKENS = 7
 
 
 def _switch(text: str) -> bool:
@@ -62,6 +63,33 @@ def parse_path(text: str) -> Path:
 
 def _paths(text: str) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(parse_path(part.strip()) for part in text.split(os.pathsep) if part.strip()))
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str, least_port: int = 1) -> Address:
+    """`studio.local:7100`, `192.168.1.20:7100` or `[fd00::2]:7100`."""
+    match = re.fullmatch(r"(?:\[([0-9a-z:.%]+)\]|([0-9a-z_.-]+)):([0-9]{1,5})", text.strip(), re.IGNORECASE | re.ASCII)
+    if not match or not least_port <= int(match[3]) <= 65535:
+        raise ValueError("HOST:PORT, such as 192.168.1.20:7100")
+    return Address(match[1] or match[2], int(match[3]))
+
+
+def _addresses(text: str) -> tuple[Address, ...]:
+    try:
+        return tuple(dict.fromkeys(parse_address(part) for part in text.split(",") if part.strip()))
+    except ValueError as wanted:
+        raise ValueError(f"{wanted}, with commas between several") from None
+
+
+def _drafter(text: str) -> str | Path:
+    return text.lower() if text.lower() in ("auto", "off") else parse_path(text)
 
 
 def _device(text: str) -> str:
@@ -110,11 +138,19 @@ class Settings:
     templates: bool = _from("K3_TEMPLATES", _switch, True)
     prefetch: bool = _from("K3_PREFETCH", _switch, False)
     spec: bool = _from("K3_SPEC", _switch, True)
+    drafter: str | Path = _from("K3_DRAFTER", _drafter, "auto")  # "auto", "off" or a folder
+    draft_tokens: int | None = _from("K3_DRAFT_TOKENS", _count(0, MOST_DRAFT_TOKENS))
     state_gb: float = _from("K3_STATE_GB", parse_gigabytes, 20.0)
     answers_gb: float = _from("K3_ANSWERS_GB", parse_gigabytes, 2.0)
     trace: bool | None = _from("K3_TRACE", _switch)
     profile: bool = _from("K3_PROFILE", _switch, False)
     server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", _count(0), 0)  # 0: no ceiling
+
+    image_tokens: int = _from("K3_IMAGE_TOKENS", _count(0), 1024)  # 0: only Moonshot's limits
+    image_upright: bool = _from("K3_IMAGE_UPRIGHT", _switch, True)
+
+    workers: tuple[Address, ...] = _from("K3_WORKERS", _addresses, ())
+    cluster_key: str | None = _from("K3_CLUSTER_KEY", str, secret=True)
 
     cache_gb: float | None = _from("K3_CACHE_GB", parse_gigabytes)  # None: no cap
     expert_dirs: tuple[Path, ...] = _from("K3_EXPERT_DIRS", _paths, ())
