@@ -124,7 +124,8 @@ class Journals:
         journal = next(filter(None, journals), None)
         if journal is None:
             journal = Journal(f"{key}-{time.time_ns():016x}{secrets.token_hex(4)}{JOURNAL_SUFFIX}", seed, self._folder)
-            self._migrate(request, journal, names)
+            if not request.pictures:
+                self._migrate(request, journal, names)
         self._held.add(journal.name)
         return journal
 
@@ -171,7 +172,7 @@ class Journals:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
     def _migrate(self, request: Request, journal: Journal, names: set[str]) -> None:
-        """Take over the request's journal of version 1, whose name hashed the prompt's ids themselves."""
+        """Take over the request's journal of version 1, whose name hashed a text's ids themselves."""
         name = self._key(request, request.prompt.ids, request.first_scored) + JOURNAL_SUFFIX
         if name in names and (old := self._load(name)) is not None:
             journal.seed, journal.prompt_scores, journal.tokens = old.seed, old.prompt_scores, old.tokens

@@ -4,6 +4,7 @@ Every way in makes these, so this is the one place where a request is checked.
 """
 
 import contextlib
+import hashlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,11 +15,12 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.engine.prompt import Prompt
+from deltafin.engine.prompt import PictureSpan, Prompt
 from deltafin.errors import InputError
 
 if TYPE_CHECKING:
     from deltafin.engine.thinking import ThinkingBudget
+    from deltafin.pictures.picture import Picture
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Request:
     first_scored: int = 0  # the first position whose logits are used for either; what lies before is only context
     thinking_budget: "ThinkingBudget | None" = None
     kept_reply: Sequence[int] | None = None  # its tokens so far, if the caller keeps them in place of a journal
+    pictures: "Sequence[tuple[int, Picture]]" = ()  # in order, each with the position of its first placeholder
+    tower: str = ""  # the identity of the weights that turn them into features. The engine fills it in.
 
     def __post_init__(self) -> None:
         for name in ("max_new", "top_logprobs"):
@@ -75,7 +79,13 @@ class Request:
     @cached_property
     def prompt(self) -> Prompt:
         ids = self.prompt_ids  # a tuple is shared, since the samples of one long prompt can be many
-        return Prompt(ids if isinstance(ids, tuple) else tuple(map(int, ids)))
+        spans = (
+            PictureSpan(
+                start, start + picture.tokens, hashlib.sha256(f"{self.tower} {picture.digest}".encode()).digest()
+            )
+            for start, picture in self.pictures
+        )
+        return Prompt(ids if isinstance(ids, tuple) else tuple(map(int, ids)), tuple(spans))
 
     @property
     def scores(self) -> bool:
@@ -88,6 +98,9 @@ class Request:
             raise InputError("The prompt is empty; give at least one token.", "prompt")
         check_ids(self.prompt.ids, config.vocab_size, "prompt")
         check_ids(self.sampling.logit_bias, config.vocab_size, "logit_bias")
+        bounds = [0, *(bound for span in self.prompt.pictures for bound in (span.start, span.stop)), length]
+        if bounds != sorted(bounds):
+            raise InputError("The pictures overlap or run past the prompt; give each its own placeholders.", "prompt")
         if length > max_context:
             fix = "shorten it" if max_context == config.max_positions else "shorten it, or raise K3_RAM_GB"
             message = f"The prompt has {length} tokens, but the context holds {max_context}; {fix}."
@@ -143,14 +156,17 @@ class Stats:
 class Progress:
     """Where a generation is, after each layer."""
 
-    phase: str  # "prefill" or "decode"
-    layer: int  # layers finished in this pass
+    phase: str  # "prefill" or "decode"; or "picture" while the vision tower runs, before the pass that needs it
+    layer: int  # layers finished in this pass; or the percent of the picture that is done, and then `layers` is 100
     layers: int
     pass_tokens: int
     prompt_done: int  # prompt tokens before this pass, reused ones included
     prompt_tokens: int
     new_tokens: int
     seconds_per_token: float | None  # over the decode so far
+    picture: int = 0  # in that phase, which of the prompt's `pictures` it is, from 1
+    pictures: int = 0
+    waiting_for: str | None = None  # a machine of the pool that the pass cannot go on without
 
 
 @dataclass(frozen=True)

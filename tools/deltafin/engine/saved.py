@@ -13,7 +13,7 @@ from torch import Tensor
 
 from deltafin.engine import state_file
 from deltafin.engine.eviction import Candidate, least_valuable_first
-from deltafin.engine.prompt import ID, Prompt
+from deltafin.engine.prompt import Prompt
 from deltafin.engine.snapshot import Snapshot
 from deltafin.engine.state_file import Name
 from deltafin.engine.state_folder import JOURNAL_SUFFIX, StateFolder
@@ -76,7 +76,7 @@ class SavedStates:
 
     def longest_shared(self, prompt: Prompt, least: int, listing: dict[str, Name]) -> int:
         """The most tokens that the prompt has in common with the text of any snapshot, or 0 if under `least`."""
-        start = prompt.data[: least * ID.itemsize]
+        start = prompt.data_of(least)
         texts = (
             self._memory[name].snapshot.prompt.data if name in self._memory else self._folder.text_of(name)
             for name, parts in listing.items()

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from deltafin.engine.place import Place
-from deltafin.engine.prompt import ID, Prompt
+from deltafin.engine.prompt import ID, RECORD_BYTES, Prompt
 from deltafin.engine.snapshot import Snapshot, Unfinished
 from deltafin.kernels.backend import Backend
 from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
 MAGIC = b"DFSTATE\n"
-VERSION = 2
+VERSION = 3
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, the header's length
 _MAX_HEADER_BYTES = 1 << 16
 SUFFIXES = (".state", ".pass")  # the second is a stateless pass, whose file has no layers
@@ -54,7 +54,7 @@ class NewerFormat(ValueError):
 
 def encode(snapshot: Snapshot, identity: str, backend: Backend) -> list[np.ndarray]:
     """The arrays to write, in order. On the CPU they are the snapshot's own memory. Call on the device's thread."""
-    header = _header(identity, snapshot.place)
+    header = _header(identity, snapshot.place) | {"pictures": len(snapshot.prompt.pictures)}
     if snapshot.unfinished is not None:
         header |= {"marks": list(snapshot.unfinished.snapshots), "blocks": snapshot.unfinished.blocks.shape[1]}
     arrays: list[np.ndarray] = [
@@ -77,14 +77,17 @@ def write(file: IO[bytes], arrays: list[np.ndarray], crc32c: Checksum) -> None:
         file.write(crc32c(data).to_bytes(4, "little"))
 
 
-def peek_ids(path: Path) -> bytes:
-    """The ids in a file, unchecked, or nothing if it cannot be read."""
-    name = parse_name(path.name)
+def peek_prompt(path: Path) -> bytes:
+    """The `Prompt.data` in a file, unchecked, or nothing if it cannot be read."""
+    if (name := parse_name(path.name)) is None:
+        return b""
     try:
         with open(path, "rb") as file:
-            file.seek(_PREAMBLE.size + _PREAMBLE.unpack(file.read(_PREAMBLE.size))[2] + 4)
-            return file.read(name.place.length * ID.itemsize) if name else b""
-    except (OSError, struct.error):
+            header_bytes = _PREAMBLE.unpack(file.read(_PREAMBLE.size))[2]
+            pictures = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES))).get("pictures", 0)
+            file.read(4)
+            return file.read(name.place.length * ID.itemsize + min(max(0, pictures), name.place.length) * RECORD_BYTES)
+    except (OSError, struct.error, ValueError, TypeError, AttributeError):
         return b""
 
 
@@ -103,7 +106,7 @@ def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Chec
     header = json.loads(source.fill(np.empty(header_bytes, np.uint8)).tobytes())
     if not isinstance(header, dict) or not _header(name.identity, place).items() <= header.items():
         raise ValueError("it belongs to other weights or settings")
-    if source.fill(np.empty(place.length, ID)).tobytes() != prompt.data:
+    if source.fill(np.empty(len(prompt.data), np.uint8)).tobytes() != prompt.data:
         raise ValueError("it belongs to another text")
     config, layers = model.config, model.empty_states
     if not place.stateless:

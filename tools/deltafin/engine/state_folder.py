@@ -47,9 +47,9 @@ class StateFolder:
         return self.enabled and not doomed and os.path.exists(self.path / name)
 
     def text_of(self, name: str) -> bytes:
-        """A snapshot's ids as `Prompt.data`, unchecked; empty if they cannot be read. For both threads."""
+        """A snapshot's `Prompt.data`, unchecked; empty if it cannot be read. For both threads."""
         if (text := self._texts.get(name)) is None:
-            text = self._texts[name] = state_file.peek_ids(self.path / name)
+            text = self._texts[name] = state_file.peek_prompt(self.path / name)
         return text
 
     def write(
