@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import threading
 import time
-import traceback
 from collections import abc
 from collections.abc import Callable, Iterator
 
@@ -12,34 +11,27 @@ import numpy as np
 
 from deltafin import host
 from deltafin.checkpoint.weights import Weights
-from deltafin.console import memory_size, say
-from deltafin.engine import decoding
+from deltafin.console import say
+from deltafin.engine import decoding, startup
 from deltafin.engine.draft import Drafter, NgramDrafter, Pacer, PassCosts
 from deltafin.engine.generation import OnProgress, PromptLogits, Tokens
 from deltafin.engine.journal import Journals
-from deltafin.engine.lossy import lossy_choices, routing_identity
-from deltafin.engine.pace import Pace
+from deltafin.engine.lossy import routing_identity
 from deltafin.engine.passes import Outcome, Pass
-from deltafin.engine.request import Progress, Request, Setup
+from deltafin.engine.reports import Reports
+from deltafin.engine.request import Request
 from deltafin.engine.sampling import Sampler
 from deltafin.engine.save_policy import SavePolicy
 from deltafin.engine.saved import SavedStates
 from deltafin.engine.scheduler import Scheduler
-from deltafin.engine.sequence import Segment, Sequence
+from deltafin.engine.sequence import Sequence, detach
 from deltafin.engine.state_folder import StateFolder
 from deltafin.engine.thinking import ThinkingMeter
 from deltafin.engine.trace import Trace
-from deltafin.errors import Cancelled, DeltafinError
-from deltafin.kernels import native
+from deltafin.errors import Cancelled
 from deltafin.kernels.backend import Backend
-from deltafin.kernels.select import open_backend
-from deltafin.model.binding import choose_layer_class
-from deltafin.model.model import Model
-from deltafin.model.trial import Trial
+from deltafin.model.binding import LayerClass
 from deltafin.settings import GB, Settings
-from deltafin.storage.budget import Budget, Claim, choose_planner
-from deltafin.storage.drive import Drive
-from deltafin.storage.meter import Meter
 from deltafin.storage.plan import MemoryPlan
 
 ARITHMETIC_VERSION = 1  # raise it with any change outside the kernels that alters a bit of the logits
@@ -61,9 +53,8 @@ class Engine:
     ) -> None:
         self.weights, self.config, self.settings = weights, weights.config, settings
         self.drafter: Drafter | None = NgramDrafter() if settings.spec else None
-        self.pace = Pace()
-        self.passes = 0
-        self.profile: dict[str, float] = {}  # the last pass's seconds by phase
+        self._reports = Reports(settings.profile)
+        self.pace = self._reports.pace
         self._pass_costs = PassCosts()
         self._pass: Pass | None = None
         self._stepping = threading.RLock()  # a Python program may read two streams from two threads
@@ -71,9 +62,31 @@ class Engine:
         self._idle = True
         with contextlib.ExitStack() as resources:
             resources.callback(weights.close)
-            self._open(resources, trust_remote_code, backend, cache_experts)
+            parts = startup.open_parts(
+                resources,
+                weights,
+                settings,
+                trust_remote_code=trust_remote_code,
+                backend=backend,
+                cache_experts=cache_experts,
+                abandoned=self._pass_is_abandoned,
+            )
+            self.setup, self.drive, self.model, self.budget = parts.setup, parts.drive, parts.model, parts.budget
+            self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
+            self.max_context = self.budget.planner.max_context
+            self._open_saved_work(resources, parts.layer_class)
+            self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
             self._resources = resources.pop_all()
-        self._announce()
+        startup.announce(parts, weights, settings)
+
+    @property
+    def passes(self) -> int:
+        return self._reports.passes
+
+    @property
+    def profile(self) -> dict[str, float]:
+        """The last pass's seconds by phase."""
+        return self._reports.profile
 
     @property
     def plan(self) -> MemoryPlan:
@@ -184,9 +197,7 @@ class Engine:
         self.budget.fit(demand)
         self.saves.make_room(segments, self.scheduler.running)
         self._pass = batch = Pass(self.model, segments)
-        began, first_layer, reads = time.perf_counter(), batch.layer, (self.bytes_read, self.model.experts.reads)
-        self.pace.begin_pass(segments, self.config.layers)
-        self._report(batch)
+        self._reports.begin_pass(batch, self.model, self.drive)
         while not batch.at_head:
             for sequence in self.scheduler.running:
                 if sequence.must_stop:
@@ -196,11 +207,12 @@ class Engine:
             batch.run_layer(self.trace.record if self.settings.tracing else None)
             self.budget.after_layer()
             self.saves.after_layer(batch)
-            self.pace.after_layer()
-            self._report(batch)
+            self._reports.after_layer(batch)
         outcomes, self._pass = batch.finish(), None
         try:
-            self._count(segments, time.perf_counter() - began if first_layer == 0 else None, *reads)
+            seconds = self._reports.after_pass(segments, self.model, self.drive)
+            if seconds is not None and all(segment.sequence.decoding for segment in segments):
+                self._pass_costs.record(sum(segment.width for segment in segments), seconds)
             for outcome in outcomes:
                 self._guarded(self._advance, outcome.segment.sequence, outcome)
         finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
@@ -251,7 +263,7 @@ class Engine:
         try:
             work(sequence, *more)
         except Exception as error:
-            sequence.error = _detached(error)
+            sequence.fail(error)
         if sequence.error is not None or sequence.finish_reason is not None:
             self._end(sequence)
 
@@ -260,7 +272,7 @@ class Engine:
         batch, self._pass = self._pass, None
         in_pass = [segment.sequence for segment in batch.segments] if batch else []
         affected = self.scheduler.running or self.scheduler.candidates()  # so that no failure can repeat for ever
-        _detached(error)
+        detach(error)
         with contextlib.suppress(Exception):
             self.model.abandon_reads()
         for sequence in in_pass if isinstance(error, Cancelled) else affected:
@@ -280,13 +292,12 @@ class Engine:
         sequence.ended = True
         try:
             self.saves.leave(sequence)
-            self.pace.after_reply(sequence)
-            _time(sequence)
+            self._reports.after_reply(sequence)
         finally:
             try:
                 sequence.listener.on_end(sequence)
             except Exception as error:
-                sequence.error = _detached(error)
+                sequence.fail(error)
             if all(other.ended for other in reversed(sequence.group)):
                 self.journals.close(sequence.group)
             if not self.scheduler.candidates():
@@ -296,107 +307,18 @@ class Engine:
     def _pass_is_abandoned(self) -> bool:
         return self._pass is not None and all(segment.sequence.must_stop for segment in self._pass.segments)
 
-    # Reporting
-
-    def _report(self, batch: Pass) -> None:
-        for segment in batch.segments:
-            sequence = segment.sequence
-            sequence.progress = _progress(segment, batch.layers_done(sequence), self.config.layers)
-            try:
-                sequence.listener.on_progress(sequence.progress)
-            except Exception as error:
-                sequence.error = _detached(error)
-
-    def _count(self, segments: list[Segment], seconds: float | None, bytes_before: int, reads_before: int) -> None:
-        """Every sequence counts the whole of a pass that it shared."""
-        self.passes += 1
-        for sequence in (segment.sequence for segment in segments):
-            sequence.stats.passes += 1
-            sequence.stats.bytes_read += self.bytes_read - bytes_before
-            sequence.stats.expert_reads += self.model.experts.reads - reads_before
-        rows = sum(segment.width for segment in segments)
-        if seconds is not None and all(segment.sequence.decoding for segment in segments):
-            self._pass_costs.record(rows, seconds)
-        self.profile = self.model.meter.read()
-        if self.settings.profile:
-            phases = ", ".join(f"{phase} {spent * 1e3:.1f}" for phase, spent in self.profile.items())
-            say(f"pass {self.passes} ({rows} tokens) {sum(self.profile.values()) * 1e3:.1f} ms: {phases}")
-
-    # Start-up
-
-    def _open(
-        self, resources: contextlib.ExitStack, trust_remote_code: bool, backend: Backend | None, cache_experts: bool
-    ) -> None:
-        weights, settings = self.weights, self.settings
-        host.raise_open_file_limit()
-        self._layer_class = layer_class = choose_layer_class(weights, settings, trust_remote_code)
-        library = native.load(settings)
-        if backend is None:
-            backend = resources.enter_context(contextlib.closing(open_backend(settings, Trial())))
-        self.setup = Setup(backend.name, layer_class.name, weights.spine.value, backend.kernel)
-
-        claim = resources.enter_context(contextlib.closing(Claim(settings.user_cache_dir / "engines")))
-        planner = choose_planner(weights, settings, backend, claim, cache_experts)
-        meter = Meter(backend.synchronize if settings.profile else None)
-        self.drive = resources.enter_context(
-            contextlib.closing(Drive(weights, library, meter, self._pass_is_abandoned))
-        )
-        self.model = Model(self.drive, backend, layer_class, settings)
-        resources.callback(self.model.abandon_reads)
-        self.budget = Budget(planner, claim, self.model.spine, self.model.experts, backend)
-        self.scheduler = Scheduler(planner, settings.pass_tokens)
-        self.max_context = planner.max_context
-
-        folder = resources.enter_context(
-            contextlib.closing(StateFolder(settings.state_dir, int(settings.state_gb * GB)))
-        )
+    def _open_saved_work(self, resources: contextlib.ExitStack, layer_class: LayerClass) -> None:
+        """Journals belong to the model, and states to its arithmetic too. Neither depends on a drafter or a pool."""
+        weights, settings, backend = self.weights, self.settings, self.model.backend
         computation = weights.spine.values, layer_class.identity, backend.name, settings.approx
         model_identity = _digest(weights.identity, *computation, *routing_identity(weights, settings))
         state_identity = _digest(model_identity, backend.arithmetic, ARITHMETIC_VERSION)
+        folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
+        resources.callback(folder.close)
         self.journals = Journals(model_identity, folder)
-        states = SavedStates(self.model, state_identity, folder, library.crc32c)
-        self.saves = resources.enter_context(contextlib.closing(SavePolicy(states, planner, self.model)))
-        self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
-
-    def _announce(self) -> None:
-        config, plan = self.config, self.plan
-        pinned = sum(unit < config.layers for unit in plan.pinned_units + plan.host_units)
-        say(f"Model:   {self.weights.label} ({config.layers} layers, {self.weights.spine} spine)")
-        if lossy := lossy_choices(self.weights, self.settings):
-            say(f"Lossy:   {', '.join(lossy)}")
-        say(f"Layers:  {self._layer_class.description}")
-        say(f"Device:  {self.model.backend.description}")
-        say(
-            f"Memory:  budget {memory_size(plan.budget_bytes)}: {memory_size(plan.working_bytes)} working, "
-            f"{memory_size(plan.state_bytes)} state, {pinned} of {config.layers} layers pinned "
-            f"({memory_size(plan.pinned_bytes)}), expert cache {memory_size(plan.cache_bytes)}"
-        )
-        say(f"Limits:  longest context {plan.max_context:,} tokens, longest pass {plan.pass_tokens:,}")
-        for line in self.weights.notices():
-            say(line)
-
-
-def _progress(segment: Segment, layer: int, layers: int) -> Progress:
-    sequence, rate = segment.sequence, None
-    if sequence.decode_began is not None and len(sequence.reply) > sequence.decode_began[1]:
-        rate = (time.perf_counter() - sequence.decode_began[0]) / (len(sequence.reply) - sequence.decode_began[1])
-    phase, prompt = "decode" if sequence.decoding else "prefill", len(sequence.request.prompt)
-    return Progress(phase, layer, layers, segment.width, min(segment.start, prompt), prompt, len(sequence.reply), rate)
-
-
-def _detached(error: BaseException) -> BaseException:
-    """Without its traceback, whose frames would keep a whole pass in memory. A bug keeps that as text."""
-    if isinstance(error, Exception) and not isinstance(error, DeltafinError | OSError | Cancelled):
-        error.add_note("".join(traceback.format_exception(error)))
-    error.__traceback__ = error.__context__ = error.__cause__ = None
-    return error
-
-
-def _time(sequence: Sequence) -> None:
-    stats, now = sequence.stats, time.perf_counter()
-    first_token = sequence.decode_began[0] if sequence.decode_began else now
-    stats.prefill_s, stats.decode_s = first_token - (sequence.began_at or now), now - first_token
-    stats.peak_rss_bytes = host.peak_resident_bytes()
+        states = SavedStates(self.model, state_identity, folder, self.drive.library.crc32c)
+        self.saves = SavePolicy(states, self.budget.planner, self.model)
+        resources.callback(self.saves.close)
 
 
 def _digest(*parts: object) -> str:

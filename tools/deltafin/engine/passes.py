@@ -92,6 +92,7 @@ class Pass:
         self._parts: list[_Part] = []  # those whose rows are in the stream, in its order
         self._stream: Stream | None = None
         self._certain_rows: list[int] = []
+        self.layers = model.config.layers
         self.layer = min(part.before.place.done for part in self._joining)  # the next to run
         model.memory.expect(len(self._joining))
 
@@ -101,7 +102,7 @@ class Pass:
 
     @property
     def at_head(self) -> bool:
-        return self.layer == self._model.config.layers
+        return self.layer == self.layers
 
     def layers_done(self, sequence: Sequence) -> int:
         return max(self.layer, sequence.place.done)

@@ -1,6 +1,7 @@
 """A request on its way through the engine, and its share of one pass. Both are data, and neither imports torch."""
 
 import threading
+import traceback
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from deltafin.engine.place import Place
 from deltafin.engine.prompt import Prompt
 from deltafin.engine.request import Progress, Request, Stats, Token
+from deltafin.errors import Cancelled, DeltafinError
 
 if TYPE_CHECKING:
     from deltafin.engine.draft import Pacer
@@ -120,6 +122,18 @@ class Sequence:
     def cancel(self) -> None:
         """It leaves after the running layer, with Cancelled as its error and its work saved."""
         self.cancelled = True
+
+    def fail(self, error: BaseException) -> None:
+        """The same, with this error."""
+        self.error = detach(error)
+
+
+def detach(error: BaseException) -> BaseException:
+    """Drop its traceback, whose frames would keep a whole pass in memory. A bug keeps that as text."""
+    if isinstance(error, Exception) and not isinstance(error, DeltafinError | OSError | Cancelled):
+        error.add_note("".join(traceback.format_exception(error)))
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 class Segment(NamedTuple):
