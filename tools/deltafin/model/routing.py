@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deltafin.kernels.backend import Backend, Situ
-from deltafin.storage.experts import Expert
+from deltafin.storage.drive import Drive
+from deltafin.storage.experts import Expert, Experts
 from deltafin.storage.meter import Meter
 
 
@@ -19,6 +21,13 @@ class Routes:
     def __init__(self, chosen: np.ndarray, shares: Tensor) -> None:
         self.chosen = chosen  # [tokens, k], each token's best first
         self.shares = shares  # their weights
+        # There is a row of results for each choice. They lie by expert, then by token.
+        self.order = np.argsort(chosen.ravel(), kind="stable")
+        self.token_of_row = self.order // chosen.shape[1]
+        self.rows: dict[int, slice] = {}
+        start = 0
+        for expert, count in Counter(chosen.ravel()[self.order].tolist()).items():
+            self.rows[expert], start = slice(start, start + count), start + count
 
     def by_recency(self, certain_rows: Sequence[int]) -> tuple[list[int], list[int]]:
         """The experts of those rows, in their order; and the experts that only other rows use."""
@@ -33,25 +42,75 @@ class Routes:
         x: Tensor,
         situ: Situ,
     ) -> Tensor:
-        """Each expert runs once, on all of its tokens, whenever it arrives. Each token's results are then added
-        in the router's order, so the order of arrival changes no bit."""
-        tokens, k = self.chosen.shape
-        order = np.argsort(self.chosen.ravel(), kind="stable")  # of the results' rows: by expert, then by token
-        rows, start = {}, 0
-        for expert, count in Counter(self.chosen.ravel()[order].tolist()).items():
-            rows[expert], start = slice(start, start + count), start + count
-        token_of_row = backend.to_device(torch.from_numpy(order // k))
-        row_of_choice = backend.to_device(torch.from_numpy(np.argsort(order)))
-        results = x.new_empty(tokens * k, x.shape[1])
-
-        def run(number: int, expert: Expert) -> None:
-            inputs = x if tokens == 1 else x.index_select(0, token_of_row[rows[number]])
-            backend.expert(inputs, *expert, situ, results[rows[number]])
-
+        """The weighted sum, where one machine runs every expert."""
+        mixture = Mixture(self, backend, x, situ)
         with meter("expert matmuls"):
-            for_each_expert(run)
-        by_token = results.index_select(0, row_of_choice)
-        return backend.weighted_sum(self.shares, by_token.view(tokens, k, -1))
+            for_each_expert(mixture.run)
+        return mixture.weighted_sum()
+
+
+class Mixture:
+    """The experts' results on x [tokens, latent]. Each expert runs once, on all of its tokens, whenever and wherever
+    it is ready. Each token's results are then added in the router's order, so neither changes a bit."""
+
+    def __init__(self, routes: Routes, backend: Backend, x: Tensor, situ: Situ) -> None:
+        self._routes = routes
+        self._backend = backend
+        self._x = x
+        self._situ = situ
+        self._token_of_row = backend.to_device(torch.from_numpy(routes.token_of_row))
+        self._row_of_choice = backend.to_device(torch.from_numpy(np.argsort(routes.order)))
+        self._results = x.new_empty(routes.chosen.size, x.shape[1])
+
+    def run(self, number: int, expert: Expert) -> None:
+        x, rows = self._x, self._routes.rows[number]
+        inputs = x if len(x) == 1 else x.index_select(0, self._token_of_row[rows])
+        self._backend.expert(inputs, *expert, self._situ, self._results[rows])
+
+    def put(self, number: int, results: np.ndarray) -> None:
+        """What another machine computed for this expert's tokens."""
+        self._results[self._routes.rows[number]] = self._backend.to_device(torch.from_numpy(results))
+
+    def weighted_sum(self) -> Tensor:
+        by_token = self._results.index_select(0, self._row_of_choice)
+        return self._backend.weighted_sum(self._routes.shares, by_token.view(*self._routes.chosen.shape, -1))
+
+
+class ExpertRunner(Protocol):
+    """Runs the routed experts of one layer after another, on this machine or on several."""
+
+    def request(self, layer: int, routes: Routes, certain_rows: Sequence[int]) -> None:
+        """Start reading. `certain_rows` are those that are no draft, the latest first: their experts are cached."""
+
+    def mix(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        """The weighted sum of those experts on x [tokens, latent]. `meanwhile` is called once, while they load."""
+
+    def reset(self) -> None:
+        """Give up whatever is on its way, after a layer that did not finish."""
+
+
+MakeRunner = Callable[[Experts, Drive, Backend], ExpertRunner]
+
+
+class LocalRunner:
+    """Every expert runs here."""
+
+    def __init__(self, experts: Experts, drive: Drive, backend: Backend) -> None:
+        self._experts = experts
+        self._meter = drive.meter
+        self._backend = backend
+        self._situ = Situ(drive.weights.config.situ_beta, drive.weights.config.situ_linear_beta)
+
+    def request(self, layer: int, routes: Routes, certain_rows: Sequence[int]) -> None:
+        self._routes = routes
+        self._experts.request(layer, *routes.by_recency(certain_rows))
+
+    def mix(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        meanwhile()
+        return self._routes.mix(self._backend, self._meter, self._experts.for_each, x, self._situ)
+
+    def reset(self) -> None:
+        self._experts.reset()
 
 
 class Predictor:

@@ -6,7 +6,7 @@ Each layer has a cache of its own, because one shared LRU would be flushed by ev
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -43,6 +43,7 @@ class Experts:
     def __init__(self, drive: Drive, backend: Backend) -> None:
         config = drive.weights.config
         self.reads = 0  # experts that a pass needed and did not find in memory
+        self.unreadable: int | None = None  # the expert of this request whose read failed
         self._drive = drive
         self._backend = backend
         self._matrices = layout.expert_matrices(config)
@@ -68,6 +69,9 @@ class Experts:
     def holds_all(self, layer: int) -> bool:
         return len(self._cached[layer]) == self._drive.weights.config.experts_in(layer)
 
+    def cached(self, layer: int) -> Collection[int]:
+        return self._cached[layer].keys()
+
     def prefetch(self, layer: int, guesses: Iterable[int]) -> None:
         """Read likely experts, likeliest first, behind every read that is needed. A guess is never downloaded."""
         self._turn_to(layer)
@@ -82,6 +86,7 @@ class Experts:
         uses and so may not push others out of the cache."""
         self._turn_to(layer)
         cached = self._cached[layer]
+        self.unreadable = None
         self._needed = [*recent, *tentative]
         needed = set(self._needed)
         self._to_keep = list(dict.fromkeys([*recent, *cached, *tentative]))[: self._capacity[layer]]
@@ -148,7 +153,9 @@ class Experts:
             while True:
                 self._drive.wait_any(self._loading.values())
                 number = next(number for number, read in self._loading.items() if read.future.done())
-                if not isinstance(self._loading[number].future.exception(), FileGone):
+                error = self._loading[number].future.exception()
+                if not isinstance(error, FileGone):
+                    self.unreadable = None if error is None else number
                     return number
                 # Its file was evicted, or deleted by hand. The weights know whether it can be had again.
                 self._loading.pop(number).release()

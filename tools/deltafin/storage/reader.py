@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,13 +36,46 @@ class Reader:
 
     def __init__(self, crc32c: Callable[[np.ndarray], int], repair: str) -> None:
         self.bytes_read = 0
+        self.busy_s = 0.0  # how long at least one read has been under way
+        self.held_to: float | None = None  # bytes a second, where this reader stands for a slower drive
         self._crc32c = crc32c
         self._repair = repair
         self._buffered: set[Path] = set()  # folders whose filesystem refuses direct reads
         self._lock = threading.Lock()
+        self._under_way = 0
+        self._counted_until = self._booked_until = 0.0
 
     def read(self, span: Span, buffer: np.ndarray) -> np.ndarray:
         """Returns the span's slice of `buffer`."""
+        self._count_reads(+1)
+        try:
+            due = self._book(span.length)
+            data = self._read(span, buffer)
+            if (early_s := due - time.perf_counter()) > 0:
+                time.sleep(early_s)
+            with self._lock:
+                self.bytes_read += span.length
+            return data
+        finally:
+            self._count_reads(-1)
+
+    def _count_reads(self, change: int) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            if self._under_way:
+                self.busy_s += now - self._counted_until
+            self._counted_until = now
+            self._under_way += change
+
+    def _book(self, nbytes: int) -> float:
+        """When a drive of the rate `held_to`, which serves its reads one after another, would have these bytes."""
+        if self.held_to is None:
+            return 0.0
+        with self._lock:
+            self._booked_until = max(self._booked_until, time.perf_counter()) + nbytes / self.held_to
+            return self._booked_until
+
+    def _read(self, span: Span, buffer: np.ndarray) -> np.ndarray:
         lead = span.offset % ALIGNMENT
         try:
             filled = self._fill(span, memoryview(buffer.data))
@@ -54,8 +88,6 @@ class Reader:
         data = buffer[lead : lead + span.length]
         if span.crc32c is not None and self._crc32c(data) != span.crc32c:
             raise DeltafinError(f"{span.path} is damaged (wrong checksum at byte {span.offset:,}); {self._repair}.")
-        with self._lock:
-            self.bytes_read += span.length
         return data
 
     def _fill(self, span: Span, buffer: memoryview) -> int:
