@@ -25,7 +25,8 @@ _TRANSFORMERS = """
 _HARMLESS = frozenset(
     [
         *_TRANSFORMERS.split(),
-        *("vision_config", "image_placeholder"),  # text never reaches the vision tower
+        "vision_config",  # checkpoint/vision.py reads it when there is a picture
+        "image_placeholder",  # in a message it is plain text
         *("ignore_index", "attention_dropout", "router_aux_loss_coef"),  # only training uses these
         *("head_dim", "rope_theta"),  # Moonshot's config class adds these, and its layer reads neither
         *("topk_group", "use_grouped_topk"),  # there is one group of experts
@@ -52,6 +53,10 @@ class Keys:
     def get(self, key: str, absent: Any = None) -> Any:
         self._read.add(key)
         return self.values.get(key, absent)
+
+    def ignore(self, *keys: str) -> None:
+        """These are known, and change nothing."""
+        self._read.update(keys)
 
     def section(self, key: str) -> "Keys":
         """The object under `key`, which is empty if the key is absent or null."""

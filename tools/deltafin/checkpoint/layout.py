@@ -64,6 +64,7 @@ class Role(Enum):
     MATRIX = "matrix"  # streamed or pinned; rounded in a lossy spine, except for the indexer's
     ROUTER = "router"  # a matrix that is never rounded, because rounding it changes which experts run
     EMBEDDING = "embedding"
+    VISION = "vision"  # the tower's and the projector's: no part of a spine, and always stored as released
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class TensorSpec:
     def format_in(self, spine: SpineKind) -> Format:
         """The indexer's matrices are never rounded, like the router: that would change which positions are chosen."""
         if spine == SpineKind.PACKED:
-            is_changed = self.role is not Role.VECTOR
+            is_changed = self.role not in (Role.VECTOR, Role.VISION)
         else:
             is_changed = self.role is Role.MATRIX and not self.key.startswith("self_attn.indexer.")
         return matrix_format(spine) if is_changed else self.format
@@ -92,7 +93,7 @@ class TensorSpec:
             return self.shape[0]
         limit = EMBEDDING_BLOCK_BYTES if self.role is Role.EMBEDDING else BLOCK_BYTES
         widest = Format.BF16 if stored_as is Format.PACKED else stored_as  # a block may fail to pack
-        rows = max(1, limit // widest.row_bytes(self.shape[1]))
+        rows = max(1, limit // widest.row_bytes(math.prod(self.shape[1:])))
         return min(self.shape[0], rows - rows % 64 if rows > 64 else rows)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from deltafin.checkpoint import writer
+from deltafin.checkpoint import vision, writer
 from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
 from deltafin.checkpoint.writer import Entry, numpy_dtype
 from deltafin.errors import DeltafinError
@@ -24,8 +24,11 @@ SPECIAL_TOKENS = 256  # the last ids of the vocabulary
 PIECE_VALUES = 1 << 18  # small enough to stay in the CPU's cache on its way to the file
 POOL_VALUES = 4 * PIECE_VALUES
 CODE_RMS = 2.93  # of the 16 MXFP4 codes
+_MEDIA_PAD = 21  # its place among the special tokens
 _SPECIAL_NAMES = {
     **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
+    **dict(enumerate(["<|media_begin|>", "<|media_content|>", "<|media_end|>"], start=_MEDIA_PAD - 3)),
+    _MEDIA_PAD: "<|media_pad|>",
     254: "[UNK]",
     255: "[PAD]",
 }
@@ -62,6 +65,43 @@ _K31_INDEXER = {
     "index_k_norm_type": "layernorm",
     "index_topk_freq": 1,
     "index_skip_topk_offset": 1,
+}
+_K3_TOWER: dict[str, Any] = {
+    "patch_size": 14,
+    "vt_hidden_size": 1024,
+    "vt_intermediate_size": 4096,
+    "vt_num_hidden_layers": 27,
+    "vt_num_attention_heads": 12,
+    "qkv_hidden_size": 1536,
+    "init_pos_emb_height": 64,
+    "init_pos_emb_width": 64,
+    "merge_kernel_size": [2, 2],
+    "projector_ln_eps": 1e-5,
+}
+_K3_PREPROCESSOR = {
+    "in_patch_limit": 65536,
+    "patch_size": 14,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+    "merge_kernel_size": 2,
+    "patch_limit_on_one_side": 512,
+    "transparent_bg_config": {
+        "pattern": "chessboard",
+        "chessboard_square_size": 8,
+        "chessboard_square_on_top_left": True,
+        "chessboard_white_value": 255,
+        "chessboard_gray_value": 180,
+    },
+    "transparent_bg_fill_stage": "after_resize",
+}
+TINY_TOWER: dict[str, Any] = {  # overrides for a tower of about 150 kB
+    "vt_hidden_size": 32,
+    "vt_intermediate_size": 48,
+    "vt_num_hidden_layers": 2,
+    "vt_num_attention_heads": 2,
+    "qkv_hidden_size": 48,
+    "init_pos_emb_height": 4,
+    "init_pos_emb_width": 6,
 }
 TINY_SIZES: dict[str, Any] = {  # overrides for a model under 1 MB that has every kind of layer
     "vocab_size": 512,
@@ -114,10 +154,27 @@ def k3_config(**overrides: Any) -> dict[str, Any]:
     return {"model_type": model_type, **{key: text[key] for key in ids}, "text_config": text}
 
 
-def write_checkpoint(folder: Path, document: dict[str, Any], seed: int = 0) -> None:
-    """Write a whole model folder, tokenizer included, that `--model` can run."""
+def with_tower(document: dict[str, Any], **overrides: Any) -> dict[str, Any]:
+    """That config.json with K3's vision tower, except for the given keys of `vision_config`."""
+    text, tower = document["text_config"], _K3_TOWER | overrides
+    implied = {"mm_hidden_size": tower["vt_hidden_size"], "text_hidden_size": text["hidden_size"]}
+    return document | {
+        "media_placeholder_token_id": text["vocab_size"] - SPECIAL_TOKENS + _MEDIA_PAD,
+        "vision_config": vision.STATED | implied | tower,
+    }
+
+
+def k3_preprocessor(**overrides: Any) -> dict[str, Any]:
+    """A preprocessor_config.json with K3's settings, except for the given keys of `media_proc_cfg`."""
+    return {"media_proc_cfg": _K3_PREPROCESSOR | overrides}
+
+
+def write_checkpoint(
+    folder: Path, document: dict[str, Any], seed: int = 0, preprocessor: dict[str, Any] | None = None
+) -> None:
+    """Write a whole model folder, tokenizer included, that `--model` can run. With a `preprocessor` it has a tower."""
     write_tokenizer(folder, ModelConfig.parse(document).vocab_size)
-    writer.write_model(folder, document, RandomValues(seed))
+    writer.write_model(folder, document, RandomValues(seed), preprocessor)
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -187,6 +244,9 @@ def _distribution(entry: Entry) -> tuple[float, float]:
     """The mean and the standard deviation of a float tensor."""
     for ending, distribution in (
         ("norm.weight", (1.0, 0.1)),
+        ("norm0.weight", (1.0, 0.1)),
+        ("norm1.weight", (1.0, 0.1)),
+        ("patch_embed.proj.weight", (0.0, math.prod(entry.shape[1:]) ** -0.5)),
         ("norm.bias", (0.0, 0.1)),
         ("embed_tokens.weight", (0.0, 1.0)),
         ("A_log", (0.3, 0.3)),

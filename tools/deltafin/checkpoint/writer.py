@@ -1,7 +1,7 @@
 """Writes a checkpoint in Kimi K3's released format, a piece at a time.
 
-Each layer has a shard, then the embedding and the head share one, and two small shards stand in for the vision
-tower. Within a shard, F32 tensors come first, then BF16, then U8, each sorted by name as text.
+Each layer has a shard, then the embedding and the head share one, and the projector and the vision tower have one
+each. Within a shard, F32 tensors come first, then BF16, then U8, each sorted by name as text.
 """
 
 import json
@@ -16,6 +16,7 @@ import numpy as np
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
 from deltafin.checkpoint.header import INDEX_NAME, LENGTH_BYTES
+from deltafin.checkpoint.vision import PREFIXES, PREPROCESSOR_NAME, TowerConfig, tower_specs
 from deltafin.files import atomic_write
 
 ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}  # in their order on disk
@@ -49,16 +50,24 @@ class Entry:
 Values = Callable[[Entry], np.ndarray | Iterable[np.ndarray]]
 
 
-def write_model(folder: Path, document: dict[str, Any], values: Values) -> None:
-    """Write config.json, the shards and the index. `values` is asked for each language_model tensor in turn."""
-    config = ModelConfig.parse(document)
+def write_model(
+    folder: Path, document: dict[str, Any], values: Values, preprocessor: dict[str, Any] | None = None
+) -> None:
+    """Write the configs, the shards and the index. `values` is asked for each tensor in turn.
+
+    Without a `preprocessor` document the model reads no pictures, and two tensors of ones stand in for its tower.
+    """
+    config, tower = ModelConfig.parse(document), TowerConfig.parse(document) if preprocessor else None
     folder.mkdir(parents=True, exist_ok=True)
     weight_map, total_bytes = {}, 0
-    for name, entries in shard_entries(config):
-        write_shard(folder / name, entries, values if entries[0].name.startswith("language_model.") else _ones)
+    for name, entries in shard_entries(config, tower):
+        stands_in = tower is None and entries[0].name.startswith(PREFIXES)
+        write_shard(folder / name, entries, _ones if stands_in else values)
         weight_map.update({entry.name: name for entry in entries})
         total_bytes += sum(entry.nbytes for entry in entries)
     write_json(folder / "config.json", document)
+    if preprocessor:
+        write_json(folder / PREPROCESSOR_NAME, preprocessor)
     write_json(folder / INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
@@ -95,10 +104,10 @@ def shard_header(entries: list[Entry]) -> bytes:
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
-def shard_entries(config: ModelConfig) -> Iterator[tuple[str, list[Entry]]]:
+def shard_entries(config: ModelConfig, tower: TowerConfig | None = None) -> Iterator[tuple[str, list[Entry]]]:
     """Each shard's name, and its tensors in their order on disk."""
     dtypes = list(ITEM_BYTES)
-    for number, entries in enumerate(_shard_contents(config), start=1):
+    for number, entries in enumerate(_shard_contents(config, tower), start=1):
         name = f"model-{number:05d}-of-{config.layers + 3:06d}.safetensors"
         yield name, sorted(entries, key=lambda entry: (dtypes.index(entry.dtype), entry.name))
 
@@ -112,13 +121,17 @@ def expert_entries(config: ModelConfig, layer: int, expert: int) -> list[Entry]:
     ]
 
 
-def _shard_contents(config: ModelConfig) -> Iterator[list[Entry]]:
+def _shard_contents(config: ModelConfig, tower: TowerConfig | None) -> Iterator[list[Entry]]:
     for layer in range(config.layers):
         experts = range(config.experts_in(layer))
         yield _spine(config, layer) + [entry for n in experts for entry in expert_entries(config, layer, n)]
     yield _spine(config, layout.head_unit(config)) + _spine(config, layout.embedding_unit(config))
-    yield [Entry("mm_projector.post_norm.weight", "BF16", (config.hidden_size,))]
-    yield [Entry("vision_tower.encoder.final_layernorm.weight", "BF16", (16,))]
+    if tower is None:
+        yield [Entry("mm_projector.post_norm.weight", "BF16", (config.hidden_size,))]
+        yield [Entry("vision_tower.encoder.final_layernorm.weight", "BF16", (16,))]
+        return
+    for prefix in sorted(PREFIXES):
+        yield [Entry(spec.name, spec.format.value, spec.shape) for spec in tower_specs(tower) if spec.prefix == prefix]
 
 
 def _spine(config: ModelConfig, unit: int) -> list[Entry]:
