@@ -31,8 +31,8 @@ class LayerWeights(Protocol):
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         """The router, given x, has chosen experts [tokens, k]: start loading them."""
 
-    def mix_experts(self, x: Tensor) -> Tensor:
-        """The weighted sum of those experts on x [tokens, latent]."""
+    def mix_experts(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        """The weighted sum of those experts on x [tokens, latent]. `meanwhile` is called once, while they load."""
 
 
 class LayerContext:
@@ -176,8 +176,10 @@ class Mixture(Leaf):
 
     @ours
     def moe_infer(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        self.held = self.shared(self.held)
-        return self.context.weights.mix_experts(x)
+        def run_shared() -> None:
+            self.held = self.shared(self.held)
+
+        return self.context.weights.mix_experts(x, run_shared)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.__dict__.pop("held")

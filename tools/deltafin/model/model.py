@@ -9,10 +9,10 @@ from torch import Tensor
 
 from deltafin.checkpoint import layout
 from deltafin.errors import DeltafinError, DeviceAborted
-from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.backend import Backend, Matrix
 from deltafin.model.binding import LayerClass, Template
 from deltafin.model.builtin import mix
-from deltafin.model.routing import Predictor, Routes
+from deltafin.model.routing import LocalRunner, MakeRunner, Predictor, Routes
 from deltafin.model.state import SharedCall, StateMemory
 from deltafin.settings import Settings
 from deltafin.storage.drive import Drive
@@ -29,13 +29,21 @@ Stream = tuple[Tensor, Tensor]  # the residual stream: hidden [tokens, hidden], 
 
 
 class Model:
-    def __init__(self, drive: Drive, backend: Backend, layer_class: LayerClass, settings: Settings) -> None:
+    def __init__(
+        self,
+        drive: Drive,
+        backend: Backend,
+        layer_class: LayerClass,
+        settings: Settings,
+        make_runner: MakeRunner = LocalRunner,
+    ) -> None:
         self.config = config = drive.weights.config.routed_to(settings.experts)
         self.backend = backend
         self.meter = drive.meter
         self.memory = StateMemory(config, backend)
         self.spine = Spine(drive, backend, settings.preload)
         self.experts = Experts(drive, backend)
+        self.runner = make_runner(self.experts, drive, backend)
         self.predictor = Predictor(backend, config.experts_per_token) if settings.prefetch else None
         self.vectors = [
             {key: backend.to_device(torch.from_numpy(values)) for key, values in unit.items()}
@@ -105,7 +113,7 @@ class Model:
 
     def abandon_reads(self) -> None:
         """After a layer that did not finish."""
-        self.experts.reset()
+        self.runner.reset()
         self.spine.reset()
 
     def _prefetch(self, layer: int) -> None:
@@ -142,12 +150,9 @@ class _StoredLayer:
     def routed(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         model = self._model
         self.routes = routes = Routes(model.backend.to_host(chosen).numpy(), shares)
-        model.experts.request(self._layer, *routes.by_recency(self._certain_rows))
+        model.runner.request(self._layer, routes, self._certain_rows)
         if model.predictor is not None:
             model.predictor.observe(self._layer, x, routes)
 
-    def mix_experts(self, x: Tensor) -> Tensor:
-        assert self.routes is not None
-        model = self._model
-        situ = Situ(model.config.situ_beta, model.config.situ_linear_beta)
-        return self.routes.mix(model.backend, model.meter, model.experts.for_each, x, situ)
+    def mix_experts(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        return self._model.runner.mix(x, meanwhile)

@@ -86,7 +86,8 @@ class _SeededLayer:
         shifts = np.arange(len(x))[:, None]
         self._routes = Routes((self._backend.to_host(chosen).numpy() + shifts) % self._config.experts, shares)
 
-    def mix_experts(self, x: Tensor) -> Tensor:
+    def mix_experts(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        meanwhile()
         situ = Situ(self._config.situ_beta, self._config.situ_linear_beta)
         return self._routes.mix(self._backend, self._meter, self._for_each_expert, x, situ)
 

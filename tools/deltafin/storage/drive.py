@@ -26,7 +26,7 @@ class Drive:
         self.library = library
         self.meter = meter
         self.reader = Reader(library.crc32c, weights.repair)
-        self._abandoned = abandoned
+        self.abandoned = abandoned
         self._reads = ReadQueue(READER_THREADS, "deltafin-read")
         self._downloads = ReadQueue(DOWNLOAD_THREADS, "deltafin-fetch")
 
@@ -47,7 +47,7 @@ class Drive:
     def wait_any(self, reads: Collection[Read]) -> None:
         futures = [read.future for read in reads]
         while not any(future.done() for future in futures):
-            if self._abandoned():
+            if self.abandoned():
                 raise Cancelled
             concurrent.futures.wait(futures, POLL_S, concurrent.futures.FIRST_COMPLETED)
 

@@ -54,6 +54,10 @@ class Spine:
     def is_pinned(self, tensor: StoredTensor) -> bool:
         return tensor in self._pinned
 
+    def holds(self, tensor: StoredTensor) -> bool:
+        """Whether using it reads nothing from the drive."""
+        return tensor in self._pinned or tensor in self._in_host
+
     def confirm_pins(self) -> None:
         self._unconfirmed.clear()
 
@@ -130,7 +134,7 @@ class Spine:
             if not self._preload and self._unit[tensor] != current_unit:
                 break
             kept_by_then = tensor is self._filling and self._next_place < current
-            if kept_by_then or tensor in self._pinned or tensor in self._in_host:
+            if kept_by_then or self.holds(tensor):
                 self._next_place = (self._next_place + 1) % len(self._order)
             else:
                 self._start(self._next_place)
