@@ -63,7 +63,7 @@
 
 /* Raise this, and VERSION in deltafin/kernels/build.py, when a signature or any result's bits change. If bits change,
  * raise ARITHMETIC in deltafin/kernels/cpu.py too. */
-EXPORT int df_version(void) { return 3; }
+EXPORT int df_version(void) { return 4; }
 
 static void fill_tables(void) {
     fill_format_tables();
@@ -234,6 +234,20 @@ EXPORT int df_index_scores(context *c, const float *q, const float *weights, con
     index_job job = {.q = q, .weights = weights, .keys = keys, .out = out, .tokens = tokens, .positions = positions,
                      .heads = heads, .dim = dim, .stride = keys_stride};
     return c->kernel->index(c, job);
+}
+
+/* By the error function, or else by its approximation through tanh. */
+EXPORT void df_gelu(context *c, const float *x, size_t n, int by_erf, float *out) {
+    rows_job job = {.a = x, .out = out, .n = n};
+    pool_run(&c->pool, by_erf ? c->kernel->gelu_erf : c->kernel->gelu_tanh, &job, ceil_div(n, RUN), ANY, n * EXP_COST);
+}
+
+/* One head, with no mask: q and out [queries, dim], k and v [positions, dim]. There is at least one position. */
+EXPORT int df_full_attention(context *c, const float *q, const float *k, size_t k_stride, const float *v,
+                             size_t v_stride, size_t queries, size_t positions, size_t dim, float scale, float *out) {
+    full_attention_job job = {.q = q, .k = k, .v = v, .out = out, .queries = queries, .positions = positions,
+                              .dim = dim, .k_stride = k_stride, .v_stride = v_stride, .scale = scale};
+    return c->kernel->attend_fully(c, job);
 }
 
 /* The benchmark's ceilings. */

@@ -109,6 +109,16 @@ typedef struct {
     per_worker own;
 } index_job;
 
+enum { QUERY_RUN = 48 }; /* queries in one unit of full attention: whole tiles on every instruction set */
+
+typedef struct {
+    const float *q, *k, *v;
+    float *out;
+    size_t queries, positions, dim, k_stride, v_stride;
+    float scale;
+    per_worker own;
+} full_attention_job;
+
 typedef struct {
     const uint8_t *data;
     int streams;
@@ -122,9 +132,11 @@ typedef struct kernel {
     int (*has_fast_dots)(void);
     int (*attend)(context *, attention_job);
     int (*index)(context *, index_job);
+    int (*attend_fully)(context *, full_attention_job);
     size_t (*encode)(int, const uint8_t *, size_t, size_t, uint8_t *);
     void (*unpack)(const matrix *, uint8_t *);
-    task *situ, *sigmoid, *row_sum, *softmax, *rms_norm, *weighted_sum, *conv, *kda, *read_memory, *burn_fma;
+    task *situ, *sigmoid, *row_sum, *softmax, *rms_norm, *weighted_sum, *conv, *kda, *gelu_tanh, *gelu_erf;
+    task *read_memory, *burn_fma;
     int burn_lanes;
 } kernel;
 

@@ -142,6 +142,13 @@
 #define index_task ISA(index_task)
 #define run_index ISA(run_index)
 
+/* tower.h */
+#define gelu_tanh_task ISA(gelu_tanh_task)
+#define gelu_erf_task ISA(gelu_erf_task)
+#define attend_queries ISA(attend_queries)
+#define full_attention_task ISA(full_attention_task)
+#define run_full_attention ISA(run_full_attention)
+
 /* encode.h */
 #define weight_bits ISA(weight_bits)
 #define largest_magnitude ISA(largest_magnitude)

@@ -8,6 +8,7 @@
 #include "kda.h"
 #include "attention.h"
 #include "indexer.h"
+#include "tower.h"
 #include "encode.h"
 #include "ceilings.h"
 
@@ -17,6 +18,7 @@ static const kernel ISA(operations) = {
     .has_fast_dots = FAST_DOTS,
     .attend = run_attention,
     .index = run_index,
+    .attend_fully = run_full_attention,
     .encode = encode_rows,
     .unpack = unpack_rows,
     .situ = situ_task,
@@ -27,6 +29,8 @@ static const kernel ISA(operations) = {
     .weighted_sum = weighted_sum_task,
     .conv = conv_task,
     .kda = kda_task,
+    .gelu_tanh = gelu_tanh_task,
+    .gelu_erf = gelu_erf_task,
     .read_memory = read_memory_task,
     .burn_fma = burn_fma_task,
     .burn_lanes = BURN_REGS * WIDTH,

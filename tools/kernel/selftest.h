@@ -9,7 +9,8 @@
 typedef struct {
     context *c;
     uint64_t random;
-    uint32_t digest, first_digest; /* of everything, and of the exact operations on BF16, INT8 and MXFP4 */
+    uint32_t digest;
+    uint32_t first_digest, second_digest; /* up to the exact operations on BF16, INT8 and MXFP4; up to the tower's */
     int failures, n_owned;
     void *owned[16];
 } trial;
@@ -215,6 +216,18 @@ static void try_index(trial *t, size_t tokens, size_t positions, size_t heads, s
     record(t, out, tokens * positions * sizeof(float));
 }
 
+static void try_tower(trial *t, size_t queries, size_t positions, size_t dim) {
+    size_t n = queries * dim;
+    float *q = random_floats(t, n, 12), *k = random_floats(t, positions * dim, 1);
+    float *v = random_floats(t, positions * (dim + 3), 1), *out = random_floats(t, n, 0);
+    for (int by_erf = 0; by_erf < 2; by_erf++) {
+        df_gelu(t->c, q, n, by_erf, out);
+        add_to_digest(t, out, n * sizeof(float));
+    }
+    df_full_attention(t->c, q, k, dim, v + 3, dim + 3, queries, positions, dim, 0.25f, out);
+    record(t, out, n * sizeof(float));
+}
+
 static void try_quantize(trial *t, size_t rows, size_t columns) {
     sample m = random_matrix(t, BF16, rows, columns);
     uint8_t *out = borrow(t, rows * row_bytes(INT8, columns));
@@ -274,6 +287,9 @@ static trial try_everything(const kernel *k, int threads) {
     }
     for (size_t tokens = 13; tokens <= 17; tokens++) try_matmul(&t, INT8, tokens, 53, 192);
     try_integers(&t);
+    t.second_digest = t.digest;
+    try_tower(&t, 1, 1, 4);
+    try_tower(&t, 53, 131, 21);
     df_close(t.c);
     return t;
 }
@@ -288,7 +304,8 @@ int main(void) {
         trial t = try_everything(k, i ? 3 : 1);
         if (!i) expected = t.digest;
         expect(&t, t.digest == expected, "the bits are those of the scalar kernel on one thread");
-        printf("%-6s %08x-%08x %s\n", names[i], t.first_digest, t.digest, t.failures ? "FAILED" : "ok");
+        const char *verdict = t.failures ? "FAILED" : "ok";
+        printf("%-6s %08x-%08x-%08x %s\n", names[i], t.first_digest, t.second_digest, t.digest, verdict);
         failures += t.failures;
     }
     return failures != 0;

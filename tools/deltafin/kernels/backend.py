@@ -11,13 +11,16 @@ device only through `to_device` and `to_host`.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deltafin.checkpoint.layout import Format
+
+if TYPE_CHECKING:
+    from deltafin.kernels.cpu import CpuBackend
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,11 @@ class Backend(ABC):
     description: str  # for start-up: what runs where
     arithmetic: str  # two backends give the same bits if and only if this is equal; saved states carry it
     shares_host_memory: bool  # False where the device has memory of its own
+
+    @property
+    @abstractmethod
+    def cpu(self) -> "CpuBackend":
+        """The backend for work that stays on the CPU."""
 
     # Weight buffers
 

@@ -36,6 +36,10 @@ class CpuBackend(Backend):
             self.arithmetic += "-integer"
             self.description += f", integer dot products{instruction} (K3_APPROX, lossy)"
 
+    @property
+    def cpu(self) -> "CpuBackend":
+        return self
+
     def host_buffer(self, nbytes: int) -> np.ndarray:
         buffer = host.aligned_buffer(nbytes)
         host.lock_in_ram(buffer)
@@ -169,6 +173,28 @@ class CpuBackend(Backend):
         weights, (keys, stride) = _dense(weights, (tokens, heads)), _rows(keys, positions, dim)
         out, inputs = _empty(tokens, positions), (q.data_ptr(), weights.data_ptr(), keys.data_ptr(), stride)
         _scratch(self._c.df_index_scores(self.context.handle, *inputs, tokens, positions, heads, dim, out.data_ptr()))
+        return out
+
+    # The vision tower's own operations. It runs here whatever the device is, so no other backend has them.
+
+    def gelu(self, x: Tensor, by_erf: bool) -> Tensor:
+        """Elementwise, by the error function or else by its usual approximation through tanh."""
+        x = _dense(x)
+        out = torch.empty_like(x)
+        self._c.df_gelu(self.context.handle, x.data_ptr(), x.numel(), by_erf, out.data_ptr())
+        return out
+
+    def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """softmax(scale * q kᵀ) v for one head, with no mask: q [queries, dim], k and v [positions, dim].
+
+        Scratch memory is about 60 kB a thread at any length.
+        """
+        q, (queries, dim), positions = _dense(q), q.shape, len(k)
+        if not positions:
+            raise ValueError("attention needs at least one position")
+        (k, k_stride), (v, v_stride), out = _rows(k, positions, dim), _rows(v, positions, dim), _empty(queries, dim)
+        inputs = q.data_ptr(), k.data_ptr(), k_stride, v.data_ptr(), v_stride, queries, positions, dim
+        _scratch(self._c.df_full_attention(self.context.handle, *inputs, scale, out.data_ptr()))
         return out
 
 

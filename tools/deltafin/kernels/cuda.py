@@ -18,7 +18,7 @@ from torch import Tensor
 from deltafin import host
 from deltafin.checkpoint.layout import INT4_VALUES, Format
 from deltafin.console import warn
-from deltafin.kernels.backend import Backend
+from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.gpu import Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
 
@@ -44,7 +44,7 @@ class CudaBackend(GpuBackend):
     kernel = "triton"
     shares_host_memory = False
 
-    def __init__(self, cpu: Backend, index: int, cuda: Any = torch.cuda, device: str | None = None) -> None:
+    def __init__(self, cpu: CpuBackend, index: int, cuda: Any = torch.cuda, device: str | None = None) -> None:
         """`cuda` and `device` are other than these only in emulation."""
         import triton
 

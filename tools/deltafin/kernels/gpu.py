@@ -15,6 +15,7 @@ from torch import Tensor
 
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.gpu_weights import check_matrix, kept_apart, row_slice
 
 Extent = tuple[int, int, int]  # how many results there are along each axis of a kernel's grid
@@ -37,10 +38,14 @@ class GpuBackend(Backend):
     identity: str  # the kernels' digest, then ", " and all else that the probe's results depend on
     batch_work = math.inf  # the most that may be queued between two waits
 
-    def __init__(self, cpu: Backend, device: torch.device) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: CpuBackend, device: torch.device) -> None:
+        self._cpu = cpu
         self.device = device
         self.fp16_from: int | None = None
+
+    @property
+    def cpu(self) -> CpuBackend:
+        return self._cpu
 
     def _identify(self, source: bytes, arithmetic: str, versions: str) -> None:
         """Any change of the kernels' source calls for a new probe, but only a change of bits outdates saved states."""

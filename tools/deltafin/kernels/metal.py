@@ -19,7 +19,7 @@ from deltafin import host
 from deltafin.checkpoint.layout import INT4_VALUES, Format
 from deltafin.console import warn
 from deltafin.errors import DeviceAborted
-from deltafin.kernels.backend import Backend
+from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.gpu import MAX_KDA_DIM, Argument, Extent, GpuBackend
 from deltafin.kernels.gpu_weights import host_tensor, owner
 from deltafin.kernels.slabs import Slabs
@@ -58,7 +58,7 @@ class MetalBackend(GpuBackend):
     kernel = "metal"
     shares_host_memory = True
 
-    def __init__(self, cpu: Backend, mps: Any = torch.mps, device: str = "mps") -> None:
+    def __init__(self, cpu: CpuBackend, mps: Any = torch.mps, device: str = "mps") -> None:
         """`mps` and `device` are other than these only in emulation."""
         super().__init__(cpu, torch.device(device))
         self.batch_work = BATCH_WORK[0]

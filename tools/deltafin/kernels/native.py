@@ -50,6 +50,8 @@ _SIGNATURES = {
     "df_kda": "i ppppppppfppnnnp",
     "df_latent_attention": "i ppipppnnnnnnnfp",
     "df_index_scores": "i ppppnnnnnp",
+    "df_gelu": "- ppnip",
+    "df_full_attention": "i pppnpnnnnfp",
     "df_read_memory": "n ppnin",
     "df_burn_fma": "d pn",
 }

@@ -83,7 +83,7 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
     return gpu
 
 
-def _open_gpu(name: str, cpu: Backend, settings: Settings) -> GpuBackend | None:
+def _open_gpu(name: str, cpu: CpuBackend, settings: Settings) -> GpuBackend | None:
     if name == "mps" and not hasattr(torch.mps, "_host_alias_storage"):
         why = f"torch {torch.__version__} cannot show Metal's memory to the CPU, so an abort could go unnoticed"
         _give_up(name, why, settings, f"run `{pip_command(['torch==2.13.0'])}`")
