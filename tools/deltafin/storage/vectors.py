@@ -7,9 +7,11 @@ import numpy as np
 from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format, Role
+from deltafin.checkpoint.weights import StoredTensor
+from deltafin.kernels.native import Library
 from deltafin.storage.blocks import decode_block
 from deltafin.storage.drive import Drive
-from deltafin.storage.reader import window_bytes
+from deltafin.storage.reader import Reader, window_bytes
 
 
 def read_vectors(drive: Drive) -> list[dict[str, np.ndarray]]:
@@ -20,30 +22,40 @@ def read_vectors(drive: Drive) -> list[dict[str, np.ndarray]]:
         for unit in range(layout.head_unit(weights.config) + 1)
     ]
     buffer = host.aligned_buffer(window_bytes(max(tensor.nbytes for unit in units for tensor in unit)))
-    return [
-        {t.spec.key: _widen(drive.reader.read(t.block(0).span, buffer), t.format).reshape(t.spec.shape) for t in unit}
-        for unit in units
-    ]
+    return [{tensor.spec.key: read_vector(drive.reader, tensor, buffer) for tensor in unit} for unit in units]
 
 
-class Embedding:
-    """Rows come from the drive when asked for: the whole table is as large as two layers."""
+def read_vector(reader: Reader, tensor: StoredTensor, buffer: np.ndarray) -> np.ndarray:
+    return _widen(reader.read(tensor.block(0).span, buffer), tensor.format).reshape(tensor.spec.shape)
 
-    def __init__(self, drive: Drive) -> None:
-        self._drive = drive
-        (self._table,) = drive.weights.tensors(layout.embedding_unit(drive.weights.config))
-        self._buffer = host.aligned_buffer(window_bytes(self._table.longest_block))
+
+class Table:
+    """Rows come from the drive when asked for."""
+
+    def __init__(self, table: StoredTensor, reader: Reader, library: Library) -> None:
+        self._table = table
+        self._reader = reader
+        self._library = library
+        self._buffer = host.aligned_buffer(window_bytes(table.longest_block))
 
     def rows(self, token_ids: Sequence[int]) -> np.ndarray:
-        """fp32 [tokens, hidden]"""
+        """fp32 [tokens, columns]"""
         table = self._table
         block_of, row_of = np.divmod(np.asarray(token_ids), table.block_rows)
         out = np.empty((len(token_ids), table.spec.shape[1]), np.float32)
         for index in set(block_of.tolist()):
             block = table.block(index)
-            data = decode_block(self._drive.library, block, self._drive.reader.read(block.span, self._buffer))
+            data = decode_block(self._library, block, self._reader.read(block.span, self._buffer))
             out[block_of == index] = _widen(data.reshape(block.rows, -1)[row_of[block_of == index]], table.spec.format)
         return out
+
+
+class Embedding(Table):
+    """K3's, which is as large as two layers."""
+
+    def __init__(self, drive: Drive) -> None:
+        (table,) = drive.weights.tensors(layout.embedding_unit(drive.weights.config))
+        super().__init__(table, drive.reader, drive.library)
 
 
 def _widen(data: np.ndarray, stored_as: Format) -> np.ndarray:
