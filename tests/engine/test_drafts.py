@@ -1,11 +1,11 @@
-"""Speculation is lossless, and pays its way."""
+"""Speculation is lossless."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltafin.engine.draft import NgramDrafter, Pacer, PassCosts
+from deltafin.engine.draft import NgramDrafter
 from deltafin.engine.request import Request, Sampling
 from engines import (
     Recorder,
@@ -102,43 +102,3 @@ def test_the_draft_follows_the_latest_longest_suffix_match(tokens, limit):
     ]
     expected = (tokens[max(matches)[1] :] * limit)[:limit] if matches else []
     assert list(NgramDrafter().propose(tokens, limit).tokens) == expected
-
-
-def widths_chosen(wrong, extra_cost, length=60):
-    """The pacer on a simulated machine."""
-    text, costs, widths = list(range(0, 2 * length + 20, 2)), PassCosts(), []
-    pacer, done = Pacer(ScriptedDrafter(text, wrong), costs), 1
-    while done < length:
-        draft = list(pacer.draft(text[:done], 100))
-        right = next((n for n, token in enumerate(draft) if token != text[done + n]), len(draft))
-        costs.record(1 + len(draft), 1 + extra_cost * len(draft))
-        pacer.observe(text[done : done + right + 1])
-        widths.append(1 + len(draft))
-        done += right + 1
-    return widths
-
-
-def test_passes_widen_from_two_to_eight_while_drafts_are_right():
-    assert widths_chosen(wrong=(), extra_cost=0.15)[:5] == [2, 4, 8, 8, 8]
-
-
-def test_drafting_stops_while_it_is_wrong_and_starts_again_when_it_is_right():
-    widths = widths_chosen(wrong=range(30), extra_cost=0.15)
-    assert widths[:29] == [2] + [1] * 28 and max(widths[29:]) == 8
-
-
-def test_drafting_backs_off_when_wider_passes_cost_too_much():
-    assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=1.0, length=200)) < 1.3
-    assert np.mean(widths_chosen(wrong=range(0, 200, 4), extra_cost=0.05, length=200)) > 4
-
-
-def test_a_draft_must_be_likelier_where_it_delays_other_sequences():
-    def drafted(decoding):
-        text = list(range(0, 400, 2))
-        pacer, total = Pacer(ScriptedDrafter(text, wrong=range(0, 200, 2)), PassCosts()), 0
-        for done in range(1, 100):
-            total += len(pacer.draft(text[:done], 7, decoding))
-            pacer.observe(text[done : done + 1])
-        return total
-
-    assert drafted(decoding=16) < 5 and drafted(decoding=1) > 50

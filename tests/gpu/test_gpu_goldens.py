@@ -7,7 +7,7 @@ import pytest
 
 import gpus
 from deltafin import host
-from deltafin.engine.draft import Draft, PassCosts
+from deltafin.engine.draft import Draft
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.install.adopt import adopt
@@ -66,13 +66,12 @@ def test_logits_match_the_goldens(gpu, modeling, name):
 
 @QUICK_GPUS
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, monkeypatch):
-    monkeypatch.setattr(PassCosts, "per_extra_position", lambda *_: 0.0)  # so that no timing shortens a draft
+def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling):
     with engine_on(gpu, modeling=modeling) as engine:
         plain, _ = generated(engine, "len5", 6)
     with engine_on(gpu, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:
         assert np.array_equal(forced(engine, "len5", steps=5)[0][4:], plain)
-    with engine_on(gpu, modeling=modeling, spec=True) as engine:
+    with engine_on(gpu, modeling=modeling, spec=True, draft_tokens=2) as engine:
         engine.drafter = HalfRightDrafter("len5")
         drafted, stats = generated(engine, "len5", 6)
     assert 0 < stats.accepted < stats.drafted

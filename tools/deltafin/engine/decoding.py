@@ -7,6 +7,8 @@ import numpy as np
 
 from deltafin.console import say
 from deltafin.engine import sampling
+from deltafin.engine.draft import Drafter, ModelDrafter
+from deltafin.engine.pacer import Pacer, Turn
 from deltafin.engine.request import Token
 from deltafin.engine.sequence import Sequence
 from deltafin.errors import DeltafinError
@@ -61,22 +63,32 @@ def advance(sequence: Sequence, first: int, logits: np.ndarray, draft: abc.Seque
             break
         accepted += 1
     if was_forced:  # no guess was made, so there is nothing to count or to learn from
+        sequence.guesses.withdraw()
         return accepted
     sequence.stats.drafted += len(draft)
     sequence.stats.accepted += accepted
-    if sequence.pacer is not None:
-        sequence.pacer.observe(sequence.reply[-1 - accepted :])
+    sequence.guesses.observe(sequence.reply[-1 - accepted :])
     return accepted
 
 
-def propose_draft(sequence: Sequence, pass_tokens: int | None, decoding: int) -> None:
-    """For a pass in which so many sequences are `decoding`. Forced tokens are a draft that cannot be wrong."""
-    still_wanted = sequence.most_new - len(sequence.reply)
-    limit = min(still_wanted, pass_tokens or still_wanted, MAX_DRAFT_PASS) - 1
-    if sequence.forced or sequence.pacer is None:
+def propose_drafts(
+    sequences: abc.Sequence[Sequence],
+    pacer: Pacer,
+    drafter: Drafter | None,
+    model_drafter: ModelDrafter | None,
+    pass_tokens: int | None,
+) -> None:
+    """For all that decode in the next pass. Forced tokens are a draft that cannot be wrong."""
+    guessing: dict[Sequence, Turn] = {}
+    for sequence in sequences:
+        still_wanted = sequence.most_new - len(sequence.reply)
+        limit = min(still_wanted, pass_tokens or still_wanted, MAX_DRAFT_PASS) - 1
         sequence.draft = sequence.forced[:limit]
-    else:
-        sequence.draft = tuple(sequence.pacer.draft(sequence.text.ids, limit, decoding))
+        if limit > 0 and not sequence.forced and (drafter or model_drafter):
+            guessing[sequence] = Turn(sequence.guesses, sequence.text.ids, limit, sequence.session)
+    choices = pacer.choose(list(guessing.values()), len(sequences), drafter, model_drafter)
+    for sequence, choice in zip(guessing, choices, strict=True):
+        sequence.draft, sequence.session = choice
 
 
 def _score_prompt(sequence: Sequence, logits: np.ndarray) -> None:

@@ -13,10 +13,12 @@ from deltafin import host
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import say
 from deltafin.engine import decoding, startup
-from deltafin.engine.draft import Drafter, NgramDrafter, Pacer, PassCosts
+from deltafin.engine.draft import Drafter, ModelDrafter, NgramDrafter
+from deltafin.engine.draft_costs import DraftCosts, assumed_extra_share
 from deltafin.engine.generation import OnProgress, PromptLogits, Tokens
 from deltafin.engine.journal import Journals
 from deltafin.engine.lossy import routing_identity
+from deltafin.engine.pacer import Pacer
 from deltafin.engine.passes import Outcome, Pass
 from deltafin.engine.reports import Reports
 from deltafin.engine.request import Request
@@ -53,9 +55,9 @@ class Engine:
     ) -> None:
         self.weights, self.config, self.settings = weights, weights.config, settings
         self.drafter: Drafter | None = NgramDrafter() if settings.spec else None
+        self.model_drafter: ModelDrafter | None = None
         self._reports = Reports(settings.profile)
         self.pace = self._reports.pace
-        self._pass_costs = PassCosts()
         self._pass: Pass | None = None
         self._stepping = threading.RLock()  # a Python program may read two streams from two threads
         self._awake = contextlib.ExitStack()
@@ -74,6 +76,7 @@ class Engine:
             self.setup, self.drive, self.model, self.budget = parts.setup, parts.drive, parts.model, parts.budget
             self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
             self.max_context = self.budget.planner.max_context
+            self.pacer = Pacer(DraftCosts(assumed_extra_share(self.model.config, self.plan)), settings.draft_tokens)
             self._open_saved_work(resources, parts.layer_class)
             self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
             self._resources = resources.pop_all()
@@ -190,8 +193,7 @@ class Engine:
 
     def _run_pass(self) -> None:
         in_decode = [sequence for sequence in self.scheduler.running if sequence.resident and sequence.decoding]
-        for sequence in in_decode:
-            decoding.propose_draft(sequence, self.settings.pass_tokens, len(in_decode))
+        decoding.propose_drafts(in_decode, self.pacer, self.drafter, self.model_drafter, self.settings.pass_tokens)
         segments, demand = self.scheduler.next_pass(self.budget.withheld_bytes)
         self.model.meter.restart()
         self.budget.fit(demand)
@@ -212,7 +214,7 @@ class Engine:
         try:
             seconds = self._reports.after_pass(segments, self.model, self.drive)
             if seconds is not None and all(segment.sequence.decoding for segment in segments):
-                self._pass_costs.record(sum(segment.width for segment in segments), seconds)
+                self.pacer.costs.record(sum(segment.width for segment in segments), seconds)
             for outcome in outcomes:
                 self._guarded(self._advance, outcome.segment.sequence, outcome)
         finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
@@ -228,7 +230,7 @@ class Engine:
         sequence.most_new = room if request.max_new is None else min(room, request.max_new)
         sequence.journal, sequence.began_at = self.journals.open(request), time.perf_counter()
         sequence.sampler = Sampler(request.sampling, sequence.journal.seed, request.constraint)
-        sequence.pacer = None if self.drafter is None else Pacer(self.drafter, self._pass_costs)
+        sequence.guesses = self.pacer.begin()
         sequence.thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
         decoding.replay(sequence)
 

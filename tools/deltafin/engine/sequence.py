@@ -14,7 +14,8 @@ from deltafin.engine.request import Progress, Request, Stats, Token
 from deltafin.errors import Cancelled, DeltafinError
 
 if TYPE_CHECKING:
-    from deltafin.engine.draft import Pacer
+    from deltafin.drafter.session import Session
+    from deltafin.engine.acceptance import Guesses
     from deltafin.engine.journal import Journal
     from deltafin.engine.sampling import Sampler
     from deltafin.engine.snapshot import Snapshot
@@ -67,9 +68,10 @@ class Sequence:
     reply: list[int] = field(default_factory=list)
     next_scored: int | None = None  # the first position of the prompt whose logits are still owed
     draft: tuple[int, ...] = ()  # for its next pass
+    session: "Session | None" = field(default=None, repr=False)  # None if the model drafter does not draft for it
     journal: "Journal" = field(init=False, repr=False)  # this and the next three exist once it has begun
     sampler: "Sampler" = field(init=False, repr=False)
-    pacer: "Pacer | None" = field(init=False, repr=False)
+    guesses: "Guesses" = field(init=False, repr=False)
     most_new: int = field(init=False, repr=False)
     thinking: "ThinkingMeter | None" = field(default=None, repr=False)
 
