@@ -51,11 +51,15 @@ class Picture:
         sizes = f"from {self.width}x{self.height} to {self.resized.width}x{self.resized.height}"
         return f"{name} was shrunk {sizes} ({self.tokens:,} token{'s' * (self.tokens > 1)}) to fit {self.limit}."
 
+    def rgb(self) -> np.ndarray:
+        """The resized picture: uint8 [height, width, 3]."""
+        return np.frombuffer(zlib.decompress(self.deflated), np.uint8).reshape(self.resized.height, -1, CHANNELS)
+
     def pixels(self) -> np.ndarray:
-        """uint8 [height, width, 3], padded with black to whole tokens."""
+        """The same, padded with black to whole tokens."""
         (width, height), side = self.resized, self.preprocessor.patch
         padded = np.zeros((self.rows * side, self.columns * side, CHANNELS), np.uint8)
-        padded[:height, :width] = np.frombuffer(zlib.decompress(self.deflated), np.uint8).reshape(height, width, -1)
+        padded[:height, :width] = self.rgb()
         return padded
 
     def patches(self) -> np.ndarray:
