@@ -53,6 +53,12 @@ def published_sha256(path: Path) -> str | None:
     return _first_hash(blob + _notes(path)[1:2], digits=64)
 
 
+def stamps(folder: Path, names: Iterable[str]) -> list[tuple[int, int, int]]:
+    """Each resolved file's size, inode and modification time."""
+    stats = [(folder / name).stat() for name in names]
+    return [(stat.st_size, stat.st_ino, stat.st_mtime_ns) for stat in stats]
+
+
 def require_files(config: ModelConfig, folder: Path, names: Collection[str]) -> None:
     """Refuse unless every one of `names` is there, as far as can be told without reading weights."""
     beside = set(os.listdir(folder))

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 
-from deltafin.checkpoint import downloads, foreign, header, layout
+from deltafin.checkpoint import downloads, foreign, header, layout, vision_files
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.fingerprint import Fingerprint, ShardPrint, sample_file
 from deltafin.checkpoint.header import ShardMap
-from deltafin.checkpoint.weights import Span, StoredTensor, Weights
+from deltafin.checkpoint.weights import Span, StoredTensor, VisionWeights, Weights
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
@@ -49,6 +51,15 @@ class FolderWeights(Weights):
     def locate_expert(self, layer: int, expert: int) -> Span:
         path, offsets = self._experts[layer]
         return Span(path, offsets[expert], self._expert_bytes)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        paths = [self.folder / shard.name for shard in self.shards]
+        prints = (ShardPrint(_stat(p).st_size, sample_file(p), downloads.published_sha256(p)) for p in paths)
+        return Fingerprint.of(self.folder, prints)
+
+    def _open_vision(self) -> VisionWeights:
+        return vision_files.open_vision(self.folder, self.config, self.label)
 
 
 def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tuple[list[ShardMap], str]:

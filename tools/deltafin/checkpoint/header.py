@@ -5,7 +5,10 @@ Headers may come from a mirror, so every number is checked against the config an
 """
 
 import math
+import mmap
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,9 +57,7 @@ def text_shards(index_path: Path) -> list[str]:
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise DeltafinError(f"{index_path} is damaged (it has no valid weight_map); {REFETCH}.")
     names = sorted({shard for tensor, shard in weight_map.items() if tensor.startswith("language_model.")})
-    for name in names:
-        if not _SHARD_NAME.fullmatch(name):
-            raise DeltafinError(f"{index_path} names the shard {name!r:.80}, which is no plain file name; {REFETCH}.")
+    _require_plain_names(index_path, names)
     if not names:
         raise DeltafinError(f"{index_path} lists no language_model tensors; use a checkpoint in Kimi K3's format.")
     shard_of_layer: dict[str, str] = {}
@@ -65,6 +66,28 @@ def text_shards(index_path: Path) -> list[str]:
         if is_expert and shard_of_layer.setdefault(layer, shard) != shard:
             raise unsupported_layout(f"{index_path} spreads the experts of {layer!a:.60} over several shards")
     return names
+
+
+def shards_under(index_path: Path, prefixes: Iterable[str]) -> dict[str, str]:
+    """The shard of each tensor whose name has one of the prefixes, in an index that `text_shards` has accepted.
+
+    The index is searched and not parsed, since parsing K3's takes seconds and memory that a running model may lack.
+    """
+    patterns = [rb'"(%s[^"]{1,200})"\s*:\s*"([^"]{1,300})"' % re.escape(prefix.encode()) for prefix in prefixes]
+    try:
+        with open(index_path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            pairs = [pair for pattern in patterns for pair in re.findall(pattern, text)]
+    except (OSError, ValueError):
+        raise DeltafinError(f"Cannot read {index_path}; {REFETCH}.") from None
+    found = {tensor.decode("latin-1"): shard.decode("latin-1") for tensor, shard in pairs}
+    _require_plain_names(index_path, found.values())
+    return found
+
+
+def _require_plain_names(index_path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if not _SHARD_NAME.fullmatch(name):
+            raise DeltafinError(f"{index_path} names the shard {name!r:.80}, which is no plain file name; {REFETCH}.")
 
 
 def unsupported_layout(finding: str) -> DeltafinError:
@@ -83,12 +106,7 @@ def header_length(first_bytes: bytes, file_size: int, shard: object) -> int:
 
 
 def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int) -> ShardMap:
-    header = _Header(name, parse_json_object(header_json, f"The header of {name}", REFETCH), len(header_json))
-    size = header.file_size()
-    if file_size < size:
-        raise CutShort(f"{name} is cut short ({file_size:,} bytes, not {size:,}); {REFETCH}.")
-    if file_size > size:
-        raise DeltafinError(f"{name} is too long ({file_size:,} bytes, not {size:,}); {REFETCH}.")
+    header = Header(name, header_json, file_size)
     tensors = {}
     for unit in layout.units(config):
         for spec in layout.unit_specs(config, unit):
@@ -100,7 +118,18 @@ def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int
         for layer in config.moe_layers
         if f"{layout.expert_prefix(layer, 0)}w1.weight_packed" in header.entries
     }
-    return ShardMap(name, size, header.data_offset, tensors, experts)
+    return ShardMap(name, file_size, header.data_offset, tensors, experts)
+
+
+def read_offsets(path: Path, specs: Iterable[layout.TensorSpec]) -> dict[str, int]:
+    """Where in the file each of `specs` that it holds begins."""
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length = header_length(file.read(LENGTH_BYTES), size, path)
+            return Header(str(path), file.read(length), size).offsets(specs)
+    except OSError as error:
+        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {REFETCH}.") from None
 
 
 def check_complete(config: ModelConfig, shards: list[ShardMap], origin: object) -> None:
@@ -118,13 +147,25 @@ def check_complete(config: ModelConfig, shards: list[ShardMap], origin: object) 
         )
 
 
-class _Header:
-    def __init__(self, shard: str, entries: dict[str, Any], json_bytes: int) -> None:
+class Header:
+    """The header of any safetensors file, checked against the file's size."""
+
+    def __init__(self, shard: str, header_json: bytes, file_size: int) -> None:
+        entries = parse_json_object(header_json, f"The header of {shard}", REFETCH)
         self.shard = shard
         self.entries = {name: entry for name, entry in entries.items() if name != "__metadata__"}
-        self.data_offset = LENGTH_BYTES + json_bytes
+        self.data_offset = LENGTH_BYTES + len(header_json)
+        size = self._file_size()
+        if file_size < size:
+            raise CutShort(f"{shard} is cut short ({file_size:,} bytes, not {size:,}); {REFETCH}.")
+        if file_size > size:
+            raise DeltafinError(f"{shard} is too long ({file_size:,} bytes, not {size:,}); {REFETCH}.")
 
-    def file_size(self) -> int:
+    def offsets(self, specs: Iterable[layout.TensorSpec]) -> dict[str, int]:
+        """Of those of `specs` that are here."""
+        return {s.name: self.place(s.name, (s.format.value,), s.shape)[1] for s in specs if s.name in self.entries}
+
+    def _file_size(self) -> int:
         """Where the last tensor ends, having checked that the tensors tile the data as the format demands."""
         end = 0
         for start, stop, name in sorted((*self._offsets(name), name) for name in self.entries):

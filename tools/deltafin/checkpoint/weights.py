@@ -8,12 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.fingerprint import Fingerprint
 from deltafin.checkpoint.layout import Format, TensorSpec
-from deltafin.errors import DeltafinError
+from deltafin.checkpoint.vision import Preprocessor, TowerConfig
+from deltafin.errors import DeltafinError, InputError
 from deltafin.spines import SpineKind
+
+if TYPE_CHECKING:
+    from deltafin.checkpoint.drafter import DrafterConfig
 
 ESCAPED_SHARE = 0.01  # of a packed spine's groups, for plans; real weights have about 0.003
 
@@ -44,7 +50,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A spine tensor: `spec.shape` values, block after block without gaps, from `offset` in `path`."""
+    """A tensor: `spec.shape` values, block after block without gaps, from `offset` in `path`."""
 
     spec: TensorSpec
     format: Format
@@ -54,6 +60,11 @@ class StoredTensor:
     checksums: Sequence[int] | None = None  # one for each block
     lengths: Sequence[int] | None = None  # PACKED only, since its blocks vary
     unpacked_checksums: Sequence[int] | None = None  # PACKED only
+
+    @classmethod
+    def at(cls, spec: TensorSpec, path: Path, offset: int) -> "StoredTensor":
+        """As released, with no checksums."""
+        return cls(spec, spec.format, path, offset, spec.block_rows(spec.format))
 
     @property
     def columns(self) -> int:
@@ -121,6 +132,30 @@ def _planned(spec: TensorSpec, stored_as: Format) -> StoredTensor:
     return replace(tensor, lengths=[min(tensor.block_rows, spec.shape[0] - first) * row_bytes for first in firsts])
 
 
+@dataclass(frozen=True, eq=False)
+class VisionWeights:
+    tower: TowerConfig
+    preprocessor: Preprocessor
+    tensors: list[StoredTensor]  # in the order of `tower_specs`
+    identity: str  # of all three; it is no part of `Weights.identity`, so states of text do not depend on it
+
+
+@dataclass(frozen=True, eq=False)
+class DrafterWeights:
+    config: "DrafterConfig"
+    tensors: dict[str, StoredTensor]  # by name, in the order of use
+    identity: str
+    label: str
+    repair: str
+
+
+def no_tower(label: str) -> InputError:
+    return InputError(
+        f"There is no vision tower in {label}, so it cannot read pictures; "
+        "send text only, or use a checkpoint that has one."
+    )
+
+
 class Weights(ABC):
     """One checkpoint with one spine. Every method may be called from any thread."""
 
@@ -130,6 +165,8 @@ class Weights(ABC):
     identity: str  # changes whenever the weights may have; a saved state belongs to one identity
     label: str  # what start-up calls this model
     repair: str  # what to do about an unreadable or damaged file, as a clause: "run ..."
+    may_download = False  # whether `fetch_expert` can get any expert that is not on disk
+    _vision: VisionWeights | None = None
 
     @abstractmethod
     def tensors(self, unit: int) -> list[StoredTensor]:
@@ -146,6 +183,27 @@ class Weights(ABC):
         when a silent connection times out.
         """
         raise DeltafinError(f"The file with expert {expert} of layer {layer} has gone; {self.repair}.")
+
+    def held_experts(self, layer: int) -> frozenset[int]:
+        """Those that are on disk now."""
+        return frozenset(n for n in range(self.config.experts_in(layer)) if self.locate_expert(layer, n))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Unlike `identity`, this does not depend on the machine, the spine or the experts that are held."""
+        return Fingerprint(self.identity)
+
+    def vision(self) -> VisionWeights:
+        """Raises InputError with what to do. A failure is not remembered, so a server need not restart after setup."""
+        if self._vision is None:
+            try:
+                self._vision = self._open_vision()
+            except DeltafinError as error:
+                raise InputError(str(error)) from None
+        return self._vision
+
+    def _open_vision(self) -> VisionWeights:
+        raise no_tower(self.label)
 
     def notices(self) -> list[str]:
         """Lines for start-up to print, such as how much of a streaming install is local."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from tqdm import tqdm
 
 from deltafin.checkpoint import downloads
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.fingerprint import sample_file
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.header import REFETCH, ShardMap
 from deltafin.checkpoint.layout import expert_bytes
@@ -128,9 +128,7 @@ def _read_sums(
 def _stamp(path: Path) -> list[Any]:
     """The size, the time and a sample. Moving a shard changes none of them, so it need not be read again."""
     stat = path.stat()
-    with open(path, "rb") as file:
-        offset, length = shards.sample_run(stat.st_size)
-        return [stat.st_size, stat.st_mtime_ns, hashlib.sha256(os.pread(file.fileno(), length, offset)).hexdigest()]
+    return [stat.st_size, stat.st_mtime_ns, sample_file(path)]
 
 
 def _copy_small_files(settings: Settings, manifest: Manifest, folder: Path) -> None:

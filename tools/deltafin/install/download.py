@@ -62,7 +62,7 @@ class Download:
         self._bar = tqdm(disable=True)
 
     def run(self, layers: Collection[int], total_bytes: int) -> None:
-        """Complete the spine and the experts of `layers`, and fetch again whatever was set aside as damaged."""
+        """Complete the spine and the share's experts of `layers`, and fetch again whatever was set aside as damaged."""
         install = self._install
         for layer in layers:  # first, so that a generation cannot evict an expert that the plan counted on
             self._keep_cached(layer)
@@ -76,16 +76,18 @@ class Download:
         self._remote.discard_whole_shards()
 
     def _keep_cached(self, layer: int) -> bool:
-        """Make the layer's cached experts permanent, and say whether it is then complete."""
-        store = self._install.experts
+        """Make the share's cached experts in the layer permanent, and say whether it is then complete there."""
+        store, own = self._install.experts, self._own(layer)
         for file in store.listing(layer).values():
-            if file.kind == experts.CACHED:
+            if file.kind == experts.CACHED and file.expert in own:
                 store.relabel(layer, file, experts.KEPT)
-        kept = sum(file.kind == experts.KEPT for file in store.listing(layer).values())
-        return kept == self._install.config.experts_in(layer)
+        return own <= {file.expert for file in store.listing(layer).values() if file.kind == experts.KEPT}
+
+    def _own(self, layer: int) -> frozenset[int]:
+        return self._install.manifest.share.experts(self._install.config, layer)
 
     def _fetch_missing_units(self) -> None:
-        self._fetch_units([unit for unit in self._install.units if self._install.exact_tensors(unit) is None])
+        self._fetch_units(self._install.units_to_fetch(self._install.manifest.worker))
 
     def _fetch_units(self, units: list[int], distrusted: Span | None = None) -> None:
         """Write the units' files, taking from an older copy every block that is still good."""
@@ -154,7 +156,8 @@ class Download:
         damaged = {(n, f.expert) for n in shard.experts for f in install.experts.files(n) if f.kind == experts.DAMAGED}
         parts = install.parts(shard)
         missing = [part for part in parts if part.span is None]
-        wanted = [p for p in missing if p.expert and (p.expert[0] in layers or p.expert in damaged or record.failed)]
+        asked = damaged | {(layer, expert) for layer in shard.experts if layer in layers for expert in self._own(layer)}
+        wanted = [part for part in missing if part.expert and (part.expert in asked or record.failed)]
         can_check = record.sha256 is not None and len(wanted) == len(missing)
         # A shard that was sealed before is not read again if the fetched parts restore the same seal.
         is_whole = can_check and record.seal is None

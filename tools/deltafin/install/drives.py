@@ -19,6 +19,8 @@ from deltafin.spines import SpineKind
 MARKER = ".deltafin-drive"
 EXPERTS_FOLDER = "k3-experts"
 SPINE_FOLDERS = {kind: "k3-resident" if kind is SpineKind.BF16 else f"k3-resident-{kind}" for kind in SpineKind}
+VISION_FOLDER, DRAFTER_FOLDER = "k3-vision", "k3-drafter"
+PIECES = ".pieces"  # ends the name of a folder in those two that holds an unfinished download
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,20 @@ class Drives:
         return list(dict.fromkeys([self.root, self.spine_dir, *self.expert_dirs]))
 
     def spine_folders(self, spine: SpineKind) -> list[Path]:
-        """Where to look, starting with where the files belong."""
-        return [each / SPINE_FOLDERS[spine] for each in dict.fromkeys([self.spine_dir, *self.former_dirs, self.root])]
+        return self.beside_spine(SPINE_FOLDERS[spine])
+
+    def beside_spine(self, name: str) -> list[Path]:
+        """Where to look for a folder of the spine's drive, starting with where it belongs."""
+        return [each / name for each in dict.fromkeys([self.spine_dir, *self.former_dirs, self.root])]
 
     def expert_folders(self) -> list[Path]:
         return [each / EXPERTS_FOLDER for each in dict.fromkeys([*self.expert_dirs, *self.former_dirs, self.root])]
 
     def weight_folders(self) -> list[Path]:
         """Every folder that setup may write weights to. A conversion makes its own."""
-        begun = [
-            kind for kind in SpineKind if kind is SpineKind.BF16 or any(map(Path.exists, self.spine_folders(kind)))
-        ]
-        spines = [self.spine_dir / SPINE_FOLDERS[kind] for kind in begun]
-        return spines + [each / EXPERTS_FOLDER for each in self.expert_dirs]
+        released, *others = *SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER
+        names = [released, *(name for name in others if any(map(Path.exists, self.beside_spine(name))))]
+        return [self.spine_dir / name for name in names] + [each / EXPERTS_FOLDER for each in self.expert_dirs]
 
     def expert_home(self, expert: int) -> Path:
         return self.expert_dirs[expert % len(self.expert_dirs)] / EXPERTS_FOLDER
@@ -88,7 +91,7 @@ class Drives:
                     f"The volume with {folder} is not there, and nothing is downloaded in its place; "
                     f"reconnect it, or say where it is now in {variable}."
                 )
-            for name in (EXPERTS_FOLDER, *SPINE_FOLDERS.values()):
+            for name in (EXPERTS_FOLDER, VISION_FOLDER, DRAFTER_FOLDER, *SPINE_FOLDERS.values()):
                 if (folder / name).is_symlink():
                     volumes.refuse_unmounted(folder / name)
 

@@ -109,6 +109,17 @@ def remove_leftovers(folder: Path, older_than_s: float | None = None) -> None:
                 path.unlink()
 
 
+def delete(path: Path) -> int:
+    """Delete a file or a folder, and return the number of bytes that it held."""
+    if path.is_dir() and not path.is_symlink():
+        nbytes = bytes_under(path)
+        shutil.rmtree(path)
+    else:
+        nbytes = path.lstat().st_size
+        path.unlink()
+    return nbytes
+
+
 def bytes_under(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):

@@ -4,15 +4,16 @@ It does not list the weights. What is present is whatever lies on disk under its
 """
 
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from deltafin.install.records import read_record, write_record
+from deltafin.install.records import VERSION, known, read_record, write_record
+from deltafin.install.shares import WHOLE, Share
 from deltafin.settings import Settings, command_line
 
 MANIFEST_NAME = "manifest.json"
 FULL, STREAM, FOLDER = "full", "stream", "folder"
+SHARED_VERSION = 2  # of a share or a worker, which a release that knows neither would take for unfinished and fill up
 
 
 @dataclass
@@ -28,6 +29,8 @@ class ShardRecord:
 @dataclass
 class Manifest:
     mode: str | None = None  # None until weights are asked for
+    share: Share = WHOLE  # the experts that a full install holds
+    worker: bool = False  # it needs no spine
     checkpoint: str | None = None  # a digest that names these weights; None until the metadata is complete
     revision: str | None = None
     host: str | None = None
@@ -48,27 +51,28 @@ class Manifest:
         if not path.exists():
             return None
         fix = f"delete it and run `{command_line('setup')}` as you did at first, which keeps the weights"
-        record = read_record(path, fix)
+        record = read_record(path, fix, SHARED_VERSION)
 
         def place(text: str) -> Path:
             return _after_move(Path(text), Path(record["root"]), settings.root)
 
-        values = _known(cls, record)
+        values = known(cls, record)
         values |= {key: record[key] and place(record[key]) for key in ("folder", "spine_dir")}
         values |= {key: [place(text) for text in record[key]] for key in ("expert_dirs", "former_dirs")}
-        values["shards"] = {name: ShardRecord(**_known(ShardRecord, each)) for name, each in record["shards"].items()}
+        values["shards"] = {name: ShardRecord(**known(ShardRecord, each)) for name, each in record["shards"].items()}
+        values["share"] = Share.parse(record.get("share", str(WHOLE)))
         return cls(**values)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is meant to run only together with other machines."""
+        return self.share != WHOLE or self.worker
+
     def save(self, settings: Settings) -> None:
-        record = asdict(self) | {"root": str(settings.root)}
+        record = asdict(self) | {"root": str(settings.root), "share": str(self.share)}
         record |= {key: record[key] and str(record[key]) for key in ("folder", "spine_dir")}
         record |= {key: [str(path) for path in record[key]] for key in ("expert_dirs", "former_dirs")}
-        write_record(settings.meta_dir / MANIFEST_NAME, record)
-
-
-def _known(kind: type, record: dict[str, Any]) -> dict[str, Any]:
-    """The record without unknown keys, since a later release may add some without raising the version."""
-    return {spec.name: record[spec.name] for spec in fields(kind) if spec.name in record}
+        write_record(settings.meta_dir / MANIFEST_NAME, record, SHARED_VERSION if self.is_partial else VERSION)
 
 
 def _after_move(path: Path, old_root: Path, root: Path) -> Path:

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from deltafin.checkpoint import foreign, header
 from deltafin.checkpoint.config import ModelConfig
@@ -28,6 +29,8 @@ _HEADER_CONNECTIONS = 6
 _TRIES = 3  # for bytes that arrive wrong
 _NEVER = threading.Event()
 
+Parsed = TypeVar("Parsed")
+
 
 def fetch_small(remote: Remote, name: str, sha256: str | None = None, most_bytes: int = _MAX_FILE_BYTES) -> bytes:
     file = remote.client.describe(name, _NEVER) if sha256 else remote.describe(name, _NEVER)
@@ -47,10 +50,40 @@ def fetch_small(remote: Remote, name: str, sha256: str | None = None, most_bytes
     raise DeltafinError(f"{name} from {remote.address} does not match its sha256; use another source.")
 
 
-def peek_config(remote: Remote) -> ModelConfig:
-    """Fetch the config without storing it, for a dry run."""
+def describe_shard(remote: Remote, name: str, cancel: threading.Event) -> ShardRecord:
+    file = remote.describe(name, cancel)
+    if file.size is None or file.size <= header.LENGTH_BYTES:
+        raise DeltafinError(f"{remote.address} gives no usable size for {name}; use another source.")
+    if file.size <= MAX_LFS_POINTER_BYTES:
+        fetch_small(remote, name)  # refuses it if it is a git-lfs pointer
+    return ShardRecord(file.size, file.sha256, file.etag, remote.sample(name, file.size, cancel))
+
+
+def fetch_header(
+    remote: Remote, name: str, size: int, parse: Callable[[bytes], Parsed], slot: Slot
+) -> tuple[bytes, Parsed]:
+    """A safetensors file's bytes before its data, and what `parse` makes of the JSON in them."""
+
+    def fetch() -> tuple[bytes, Parsed]:
+        remote.read(name, 0, data := slot.take(header.LENGTH_BYTES), slot.cancel)
+        first = bytes(data)
+        data = slot.take(header.header_length(first, size, name))
+        remote.read(name, header.LENGTH_BYTES, data, slot.cancel)
+        return first + data, parse(bytes(data))
+
+    try:
+        return fetch()
+    except (GaveUp, RangesIgnored):
+        raise
+    except DeltafinError:  # try once more, since the header may have been damaged on its way
+        return fetch()
+
+
+def peek_config(remote: Remote) -> tuple[ModelConfig, bytes]:
+    """Fetch the config without storing it, for a dry run. Returns its text too."""
     with _recognising_gguf(remote):
-        return _parse_config(remote, fetch_small(remote, "config.json"))
+        text = fetch_small(remote, "config.json")
+    return _parse_config(remote, text), text
 
 
 @contextlib.contextmanager
@@ -147,8 +180,10 @@ class Metadata:
             warn("this source has no tiktoken.model, so prompts can only be given as token ids.")
 
     def _fetch_rest(self, config: ModelConfig, name: str, slot: Slot) -> tuple[ShardMap, ShardRecord]:
-        record = self._manifest.shards.get(name) or self._describe_shard(name, slot.cancel)
-        start, shard = self._fetch_header(config, name, record.size, slot)
+        record = self._manifest.shards.get(name) or describe_shard(self._remote, name, slot.cancel)
+        start, shard = fetch_header(
+            self._remote, name, record.size, lambda text: header.map_shard(config, name, text, record.size), slot
+        )
         runs = shards.rest_runs(config, shard)[1:]
         if sum(length for _, length in runs) > _MAX_REST_BYTES:
             raise DeltafinError(f"{name} is mostly tensors that K3 does not have; use a checkpoint in K3's format.")
@@ -161,29 +196,6 @@ class Metadata:
         for offset, length in runs:
             self._remote.read(name, offset, data := slot.take(length), slot.cancel)
             yield data
-
-    def _describe_shard(self, name: str, cancel: threading.Event) -> ShardRecord:
-        file = self._remote.describe(name, cancel)
-        if file.size is None or file.size <= header.LENGTH_BYTES:
-            raise DeltafinError(f"{self._remote.address} gives no usable size for {name}; use another source.")
-        if file.size <= MAX_LFS_POINTER_BYTES:
-            fetch_small(self._remote, name)  # refuses it if it is a git-lfs pointer
-        return ShardRecord(file.size, file.sha256, file.etag, self._remote.sample(name, file.size, cancel))
-
-    def _fetch_header(self, config: ModelConfig, name: str, size: int, slot: Slot) -> tuple[bytes, ShardMap]:
-        def fetch() -> tuple[bytes, ShardMap]:
-            self._remote.read(name, 0, data := slot.take(header.LENGTH_BYTES), slot.cancel)
-            first = bytes(data)
-            data = slot.take(header.header_length(first, size, name))
-            self._remote.read(name, header.LENGTH_BYTES, data, slot.cancel)
-            return first + data, header.map_shard(config, name, bytes(data), size)
-
-        try:
-            return fetch()
-        except (GaveUp, RangesIgnored):
-            raise
-        except DeltafinError:  # try once more, since the header may have been damaged on its way
-            return fetch()
 
     def _stored_map(self, config: ModelConfig, name: str) -> ShardMap:
         size = self._manifest.shards[name].size

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,9 @@ from deltafin.console import duration, size
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, filesystem, spine, volumes
 from deltafin.install.drives import Drives
+from deltafin.install.manifest import Manifest
 from deltafin.install.remote import WHOLE_FOLDER
+from deltafin.install.shares import Share
 from deltafin.install.store import Install
 from deltafin.settings import GB, Settings
 from deltafin.spines import SpineKind
@@ -50,10 +52,20 @@ class DriveNeed:
 
 
 @dataclass(frozen=True)
+class Extra:
+    """A download that goes beside the spine."""
+
+    name: str
+    download: int
+    disk: int  # at the most, while it is being made
+
+
+@dataclass(frozen=True)
 class Plan:
     download_bytes: int
     needs: list[DriveNeed]
     keep_free: int
+    extras: Sequence[Extra] = ()
 
     def shortfalls(self, with_allowance: bool) -> list[tuple[Path, int]]:
         """How much to free on each drive that lacks room. Drives that take no download are left out."""
@@ -76,6 +88,7 @@ class Plan:
 
     def lines(self) -> list[str]:
         lines = [f"Download: {size(self.download_bytes)} ({self.download_bytes:,} bytes)"]
+        lines += [f"Of that: {size(extra.download)} for {extra.name}" for extra in self.extras]
         lines += [f"Time: {download_time(self.download_bytes)}"]
         for need in self.needs:
             lines += [
@@ -96,18 +109,24 @@ def make_plan(
     install: Install | None,
     layers: Collection[int],
     keep_free: int,
+    wish: Manifest | None = None,
+    extras: Sequence[Extra] = (),
 ) -> Plan:
-    """For the spine and the experts of `layers`, counting only what `install` lacks."""
-    written: Counter[Path] = Counter()
+    """For the spine and the experts of `layers`, counting only what `install` lacks.
+
+    `wish` gives the share, and whether this is a worker; by default they are the install's.
+    """
+    wish = wish or (install.manifest if install else Manifest())
+    written = Counter({drives.spine_dir: sum(extra.disk for extra in extras)})
     later: Counter[Path] = Counter()
-    download = 0
-    for unit in layout.units(config):
-        if not (install and install.exact_tensors(unit)):
-            download += sum(tensor.nbytes for tensor in planned_tensors(config, unit, SpineKind.BF16))
-            written[drives.spine_dir] += _on_disk(spine.file_bytes(config, unit, SpineKind.BF16), drives.spine_dir)
+    download, every_unit = sum(extra.download for extra in extras), () if wish.worker else layout.units(config)
+    for unit in install.units_to_fetch(wish.worker) if install else every_unit:
+        download += sum(tensor.nbytes for tensor in planned_tensors(config, unit, SpineKind.BF16))
+        written[drives.spine_dir] += _on_disk(spine.file_bytes(config, unit, SpineKind.BF16), drives.spine_dir)
+    for unit in every_unit:
         if not (install and install.spines[SpineKind.INT8].paths(unit)):
             later[drives.spine_dir] += spine.file_bytes(config, unit, SpineKind.INT8)
-    wanted, left = _missing_experts(config, install, layers)
+    wanted, left = _missing_experts(config, install, layers, wish.share)
     expert_bytes = layout.expert_bytes(config)
     cap = math.inf if settings.cache_gb is None else settings.cache_gb * GB
     cache = min(left * expert_bytes, WORKING_CACHE_TOKENS * _token_expert_bytes(config), cap)
@@ -117,24 +136,30 @@ def make_plan(
         later[folder] += int(cache / len(drives.expert_dirs))
     # Whole shards are deleted as they are taken apart, so their space comes back.
     written[drives.root] -= filesystem.bytes_under(settings.meta_dir / WHOLE_FOLDER)
-    return Plan(download + wanted.total() * expert_bytes, _by_drive(written, later), keep_free)
+    return Plan(download + wanted.total() * expert_bytes, _by_drive(written, later), keep_free, extras)
+
+
+def plan_extra(drives: Drives, extra: Extra, keep_free: int) -> Plan:
+    return Plan(extra.download, _by_drive(Counter({drives.spine_dir: extra.disk}), Counter()), keep_free, [extra])
 
 
 def _token_expert_bytes(config: ModelConfig) -> int:
     return layout.expert_bytes(config) * len(config.moe_layers) * config.experts_per_token
 
 
-def _missing_experts(config: ModelConfig, install: Install | None, layers: Collection[int]) -> tuple[Counter[int], int]:
-    """How often each expert number is to be fetched, and how many experts will be missing even then."""
+def _missing_experts(
+    config: ModelConfig, install: Install | None, layers: Collection[int], share: Share
+) -> tuple[Counter[int], int]:
+    """How often each expert number is to be fetched, and how many of the share will be missing even then."""
     wanted: Counter[int] = Counter()
     left = 0
     for layer in config.moe_layers:
         files = install.experts.files(layer) if install else []
         usable = {file.expert for file in files if file.kind != experts.DAMAGED}
-        missing = set(range(config.experts_in(layer))) - usable
-        fetched = missing if layer in layers else missing & {file.expert for file in files}
+        missing, damaged = share.experts(config, layer) - usable, {file.expert for file in files} - usable
+        fetched = damaged | missing if layer in layers else damaged
         wanted.update(fetched)
-        left += len(missing) - len(fetched)
+        left += len(missing - fetched)
     return wanted, left
 
 

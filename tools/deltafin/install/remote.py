@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from deltafin.checkpoint.fingerprint import sample_run
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
@@ -17,7 +18,7 @@ from deltafin.files import atomic_write
 from deltafin.hub.address import HUB, Address, clean_path
 from deltafin.hub.client import Client, OnBytes, RangesIgnored, RemoteFile, Unavailable
 from deltafin.hub.credentials import Credentials, find_credentials
-from deltafin.install import backups, filesystem, shards
+from deltafin.install import backups, filesystem
 from deltafin.install.manifest import Manifest
 from deltafin.settings import Settings
 
@@ -41,9 +42,14 @@ class Remote:
     """Opens no connection until it is asked for something. Every method may be called from any thread."""
 
     def __init__(
-        self, settings: Settings, manifest: Manifest, outage_s: float = math.inf, release: str | None = None
+        self,
+        settings: Settings,
+        manifest: Manifest,
+        outage_s: float = math.inf,
+        release: str | None = None,
+        address: Address | None = None,
     ) -> None:
-        self.address = source_address(settings, manifest, release)
+        self.address = address or source_address(settings, manifest, release)
         self.whole_keep_free: int | None = None  # if set, whole shards may be fetched from a server without ranges
         self.ignores_ranges = False
         self._settings = settings
@@ -90,13 +96,17 @@ class Remote:
         return file
 
     def read(self, shard: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes = int) -> None:
+        self.confirm(shard, cancel)
+        self._read(shard, offset, into, cancel, on_bytes)
+
+    def confirm(self, shard: str, cancel: threading.Event) -> None:
+        """Refuse a source whose shard is not the one that the manifest records."""
         with self._locks[shard]:
             if shard in self._manifest.shards and shard not in self._confirmed:
                 self._confirm(shard, cancel)
-        self._read(shard, offset, into, cancel, on_bytes)
 
     def sample(self, shard: str, size: int, cancel: threading.Event) -> str:
-        offset, length = shards.sample_run(size)
+        offset, length = sample_run(size)
         data = memoryview(bytearray(length))
         self._read(shard, offset, data, cancel)
         return hashlib.sha256(data).hexdigest()

@@ -70,7 +70,7 @@ def preview(settings: Settings, options: SetupOptions) -> Choice:
         return _choose(settings, options, manifest, install.config, drives, install)
     volumes.refuse_unmounted_root(settings)
     with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
-        config = peek_config(remote)
+        config, _ = peek_config(remote)
     _require_release(settings, options, manifest, config)
     return _choose(settings, options, manifest, config, drives, None)
 

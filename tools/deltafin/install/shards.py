@@ -9,8 +9,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Block, Span, StoredTensor
 
-REST_BLOCK_BYTES = 16 << 20  # both numbers are part of the stored format, so they must not change
-SAMPLE_BYTES = 1024
+REST_BLOCK_BYTES = 16 << 20  # part of the stored format, so it must not change
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,3 @@ def shard_parts(
     for layer, offsets in shard.experts.items():
         parts += [Part(at, length, stored_expert(layer, n), expert=(layer, n)) for n, at in enumerate(offsets)]
     return sorted(parts, key=lambda part: part.offset)
-
-
-def sample_run(size: int) -> tuple[int, int]:
-    return size // 2, min(SAMPLE_BYTES, size - size // 2)

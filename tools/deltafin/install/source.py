@@ -1,6 +1,11 @@
-"""Which weights a command runs: the install under the root, a folder, or the demo."""
+"""Which weights a command runs: the install under the root, a folder, or the demo.
 
+The install's modules are imported late, so that running a folder or the demo does not load the HTTP client.
+"""
+
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deltafin.checkpoint.downloads import find_snapshot
 from deltafin.checkpoint.folder import FolderWeights
@@ -11,6 +16,9 @@ from deltafin.install import volumes
 from deltafin.install.manifest import Manifest
 from deltafin.settings import PACKAGE_DIR, Settings, command_line, convert_command, parse_path
 from deltafin.spines import SpineKind
+
+if TYPE_CHECKING:
+    from deltafin.install.store import Install
 
 DEMO_LABEL = "the demo (a toy model in Kimi K3's format, not Kimi K3)"
 
@@ -26,7 +34,18 @@ def open_weights(settings: Settings, model_dir: Path | None = None, demo: bool =
         if not needs_conversion:
             return FolderWeights(folder, cache_dir=settings.meta_dir / "folders")
         _require_adopted(settings, folder)
-    return _open_installed(settings)
+    from deltafin.install.weights import InstalledWeights
+
+    return InstalledWeights(_require_install(settings))
+
+
+def open_experts(settings: Settings, model_dir: Path | None = None, demo: bool = False) -> Weights:
+    """For a worker, which needs no spine and so ignores K3_SPINE."""
+    if demo or model_dir is not None:
+        return open_weights(replace(settings, spine="auto"), model_dir, demo)
+    from deltafin.install.weights import InstalledExperts
+
+    return InstalledExperts(_require_install(settings))
 
 
 def _require_adopted(settings: Settings, folder: Path) -> None:
@@ -38,13 +57,11 @@ def _require_adopted(settings: Settings, folder: Path) -> None:
         )
 
 
-def _open_installed(settings: Settings) -> Weights:
-    # Imported here, so that running a folder or the demo does not load the HTTP client.
+def _require_install(settings: Settings) -> "Install":
     from deltafin.install.store import open_install
-    from deltafin.install.weights import InstalledWeights
 
     if install := open_install(settings):
-        return InstalledWeights(install)
+        return install
     volumes.refuse_unmounted_root(settings)
     raise DeltafinError(
         f"No model is installed in {settings.root}; run `{command_line('setup')}`, "

@@ -20,6 +20,7 @@ from deltafin.install.manifest import FOLDER, Manifest
 from deltafin.install.pipeline import Slot
 from deltafin.install.shards import Part
 from deltafin.install.spine import SpineStore, checksum_digest
+from deltafin.install.vision import VisionStore
 from deltafin.kernels import native
 from deltafin.settings import Settings, command_line
 from deltafin.spines import SpineKind
@@ -86,6 +87,7 @@ class Install:
         self.tag = manifest.checkpoint[:12]
         self.spines = {kind: SpineStore(self.config, self.tag, drives.spine_folders(kind)) for kind in SpineKind}
         self.experts = ExpertStore(self.config, self.tag, drives)
+        self.vision = VisionStore(settings, manifest, drives, self.tag)
 
     @property
     def units(self) -> range:
@@ -139,6 +141,15 @@ class Install:
     def exact_tensors(self, unit: int) -> list[StoredTensor] | None:
         """The unit with its released values: in bf16, or else packed."""
         return self._bf16_tensors(unit) or self.tensors(SpineKind.PACKED, unit)
+
+    def units_to_fetch(self, worker: bool) -> list[int]:
+        """Those that lack their released values. A worker needs none, except to mend what it has kept of a spine."""
+        missing = [unit for unit in self.units if self.exact_tensors(unit) is None]
+        if not worker:
+            return missing
+        failed = [shard for shard in self.shards if self.manifest.shards[shard.name].failed]
+        in_repair = {unit for shard in failed for unit, _ in shards.spine_tensors(self.config, shard, Path())}
+        return [unit for unit in missing if unit in in_repair or any(s.has_file(unit) for s in self.spines.values())]
 
     def missing_units(self, kind: SpineKind) -> list[int]:
         return [unit for unit in self.units if self.tensors(kind, unit) is None]

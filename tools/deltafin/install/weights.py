@@ -6,34 +6,39 @@ from functools import cached_property
 
 from tqdm import tqdm
 
-from deltafin.checkpoint.weights import Span, StoredTensor, Weights
+from deltafin.checkpoint.fingerprint import Fingerprint, ShardPrint, sample_file
+from deltafin.checkpoint.weights import Span, StoredTensor, VisionWeights, Weights
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, records
 from deltafin.install.cache import ExpertCache
+from deltafin.install.manifest import STREAM
 from deltafin.install.plan import download_time
 from deltafin.install.remote import Remote
+from deltafin.install.shares import WHOLE
 from deltafin.install.spine import checksum_digest
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, rerun_setup
 from deltafin.settings import command_line, convert_command
 from deltafin.spines import AUTO_ORDER, SpineKind
 
 OUTAGE_S = 30.0  # how long a generation waits for the network
+_GET_THE_OTHERS = (
+    "name the machines with the others in K3_WORKERS, or run `{setup} --stream` to have them downloaded when needed"
+)
 
 
-class InstalledWeights(Weights):
+class InstalledExperts(Weights):
+    """All that a worker needs. It fetches nothing but an expert of its own share whose file has gone."""
+
     def __init__(self, install: Install) -> None:
         self._install = install
-        self._notices: list[str] = []
         _require_usable(install)
         self.config = install.config
         self.folder = install.settings.meta_dir
         self.repair = install.repair
         self.label = str(install.manifest.folder or f"the install in {install.settings.root}")
-        self.spine, self._units = self._choose_spine()
-        spine_digests = [checksum_digest(tensors) for tensors in self._units]
-        manifest = install.manifest
-        self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
+        self.spine = SpineKind.BF16
+        self.identity = records.digest([install.manifest.checkpoint, install.manifest.repairs])
         self._cache = ExpertCache(install)
         self._cache.trim()
         self._meter = _Meter()
@@ -41,7 +46,7 @@ class InstalledWeights(Weights):
         self._remote: Remote | None = None
 
     def tensors(self, unit: int) -> list[StoredTensor]:
-        return self._units[unit]
+        raise DeltafinError(f"Only the experts of {self.label} were opened, and not its spine.")
 
     def locate_expert(self, layer: int, expert: int) -> Span | None:
         if isinstance(self._install, AdoptedInstall):
@@ -55,63 +60,35 @@ class InstalledWeights(Weights):
         if isinstance(self._install, AdoptedInstall):
             self._install.check_folder()
             return super().fetch_expert(layer, expert, into, cancel)
-        if not self._read_if_arrived(layer, expert, into):
-            with self._cache.fetching():
-                self._download(layer, expert, into, cancel)
-
-    def notices(self) -> list[str]:
-        missing, total = self._missing_at_start, self.config.total_experts
-        if not missing:
-            return self._notices
-        cost = missing * self._install.experts.expert_bytes
-        return [
-            *self._notices,
-            f"Streaming: {total - missing:,} of {total:,} experts ({100 * (total - missing) // total}%) are local, and "
-            f"the others are downloaded when needed. Finishing the install takes {size(cost)}, {download_time(cost)}: "
-            f"run `{command_line('fetch')}`.",
-        ]
-
-    def download_notice(self, tokens: int) -> str | None:
-        """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
-        if not self._missing_at_start:
+        if self._read_if_arrived(layer, expert, into):
             return None
-        nbytes, per_token = 0.0, self.config.routed_to(self._install.settings.experts).experts_per_token
-        for layer in self.config.moe_layers:
-            touched = 1 - (1 - per_token / self.config.experts_in(layer)) ** tokens
-            nbytes += touched * self._missing_in(layer) * self._install.experts.expert_bytes
-        if not nbytes:
-            return None
-        prompt = f"{tokens:,} token{'s' * (tokens != 1)}"
-        return f"Reading {prompt} of prompt will download up to {size(nbytes)} of experts, {download_time(nbytes)}."
+        manifest = self._install.manifest
+        if manifest.mode != STREAM and expert not in manifest.share.experts(self.config, layer):
+            raise DeltafinError(
+                f"Expert {expert} of layer {layer} is not in share {manifest.share}, which {self.label} holds; "
+                f"{_GET_THE_OTHERS.format(setup=command_line('setup'))}."
+            )
+        with self._cache.fetching():
+            self._download(layer, expert, into, cancel)
+
+    def held_experts(self, layer: int) -> frozenset[int]:
+        if isinstance(self._install, AdoptedInstall):
+            return frozenset(range(self.config.experts_in(layer)))
+        return frozenset(self._install.experts.listing(layer))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        folder, shards = self._install.manifest.folder, sorted(self._install.manifest.shards.items())
+        prints = (
+            ShardPrint(s.size, sample_file(folder / name) if folder else s.sample, s.sha256) for name, s in shards
+        )
+        return Fingerprint.of(self.folder, prints)
 
     def close(self) -> None:
         self._meter.close()
         if self._remote is not None:
             self._remote.close()
             self._cache.trim()
-
-    @cached_property
-    def _missing_at_start(self) -> int:
-        return sum(map(self._missing_in, self.config.moe_layers))
-
-    def _missing_in(self, layer: int) -> int:
-        return self.config.experts_in(layer) - self._install.count_experts(layer)
-
-    def _choose_spine(self) -> tuple[SpineKind, list[list[StoredTensor]]]:
-        install, named = self._install, self._install.settings.named_spine
-        candidates = AUTO_ORDER if named is None else (named, SpineKind.PACKED) if named is SpineKind.BF16 else (named,)
-        for kind in candidates:
-            units = [install.tensors(kind, unit) or [] for unit in install.units]
-            if all(units):
-                self._notices += _reasons(install, kind, candidates[: candidates.index(kind)])
-                return kind, units
-        if named not in (None, SpineKind.BF16) and all(map(install.exact_tensors, install.units)):
-            state = "unfinished" if install.has_files(kind) else "not there"
-            raise DeltafinError(f"K3_SPINE={kind}, but the {kind} spine is {state}; run `{convert_command(kind)}`.")
-        kind = SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16
-        store = install.spines[kind]
-        path = store.folders[0] / store.name(install.missing_units(kind)[0])
-        raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
 
     def _download(self, layer: int, expert: int, data: memoryview, cancel: threading.Event) -> None:
         install = self._install
@@ -140,6 +117,84 @@ class InstalledWeights(Weights):
                     into[:] = data
                     return True
         return False
+
+
+class InstalledWeights(InstalledExperts):
+    def __init__(self, install: Install) -> None:
+        super().__init__(install)
+        manifest, settings = install.manifest, install.settings
+        self._streams = manifest.mode == STREAM or manifest.share == WHOLE
+        self.may_download = self._streams and not (settings.hf_offline or manifest.folder)
+        self._notices: list[str] = []
+        self.spine, self._units = self._choose_spine()
+        spine_digests = [checksum_digest(tensors) for tensors in self._units]
+        self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
+        if not self._streams and not settings.workers and self._missing_at_start:
+            raise DeltafinError(
+                f"The install in {settings.root} holds only share {manifest.share} of the experts; "
+                f"{_GET_THE_OTHERS.format(setup=command_line('setup'))}."
+            )
+
+    def tensors(self, unit: int) -> list[StoredTensor]:
+        return self._units[unit]
+
+    def notices(self) -> list[str]:
+        missing, total = self._missing_at_start, self.config.total_experts
+        if not missing or self._install.settings.workers:  # the pool says who holds what
+            return self._notices
+        cost, finish = missing * self._install.experts.expert_bytes, command_line("fetch")
+        if self._install.manifest.share != WHOLE:
+            finish = f"{command_line('setup')} --share {WHOLE}"
+        return [
+            *self._notices,
+            f"Streaming: {total - missing:,} of {total:,} experts ({100 * (total - missing) // total}%) are local, and "
+            f"the others are downloaded when needed. Finishing the install takes {size(cost)}, {download_time(cost)}: "
+            f"run `{finish}`.",
+        ]
+
+    def download_notice(self, tokens: int) -> str | None:
+        """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
+        if not self._missing_at_start or self._install.settings.workers:
+            return None
+        nbytes, per_token = 0.0, self.config.routed_to(self._install.settings.experts).experts_per_token
+        for layer in self.config.moe_layers:
+            touched = 1 - (1 - per_token / self.config.experts_in(layer)) ** tokens
+            nbytes += touched * self._missing_in(layer) * self._install.experts.expert_bytes
+        if not nbytes:
+            return None
+        prompt = f"{tokens:,} token{'s' * (tokens != 1)}"
+        return f"Reading {prompt} of prompt will download up to {size(nbytes)} of experts, {download_time(nbytes)}."
+
+    def _open_vision(self) -> VisionWeights:
+        return self._install.vision.open(self.label)
+
+    @cached_property
+    def _missing_at_start(self) -> int:
+        return sum(map(self._missing_in, self.config.moe_layers))
+
+    def _missing_in(self, layer: int) -> int:
+        return self.config.experts_in(layer) - self._install.count_experts(layer)
+
+    def _choose_spine(self) -> tuple[SpineKind, list[list[StoredTensor]]]:
+        install, named = self._install, self._install.settings.named_spine
+        candidates = AUTO_ORDER if named is None else (named, SpineKind.PACKED) if named is SpineKind.BF16 else (named,)
+        for kind in candidates:
+            units = [install.tensors(kind, unit) or [] for unit in install.units]
+            if all(units):
+                self._notices += _reasons(install, kind, candidates[: candidates.index(kind)])
+                return kind, units
+        if named not in (None, SpineKind.BF16) and all(map(install.exact_tensors, install.units)):
+            state = "unfinished" if install.has_files(kind) else "not there"
+            raise DeltafinError(f"K3_SPINE={kind}, but the {kind} spine is {state}; run `{convert_command(kind)}`.")
+        if install.manifest.worker:
+            raise DeltafinError(
+                f"The install in {install.settings.root} is a worker's, and has no spine; run "
+                f"`{command_line('worker')}` here, or add the spine with `{command_line('setup')} --no-worker`."
+            )
+        kind = SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16
+        store = install.spines[kind]
+        path = store.folders[0] / store.name(install.missing_units(kind)[0])
+        raise DeltafinError(f"The spine is incomplete ({path} is missing or damaged); {rerun_setup()}.")
 
 
 def _reasons(install: Install, chosen: SpineKind, passed_over: tuple[SpineKind, ...]) -> list[str]:
