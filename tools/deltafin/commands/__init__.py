@@ -26,13 +26,14 @@ VERBS = {
     "chat": "talk with the model on a terminal",
     "batch": "answer a file of prompts, sharing every pass",
     "serve": "serve the OpenAI API",
+    "worker": "hold experts for another machine",
     "fetch": "finish a streaming install",
     "convert": "make a smaller spine: packed, int8, int6 or int4",
     "bench": "measure the kernels and the engine",
     "perplexity": "score a text, or compare two set-ups",
     "trace": "report on the router's choices",
 }
-ENGINE_VERBS = ("run", "chat", "batch", "serve", "bench", "perplexity")
+ENGINE_VERBS = ("run", "chat", "batch", "serve", "worker", "bench", "perplexity")
 _REMEDIES = {
     errno.ENOSPC: "free some space and run this again",
     errno.EDQUOT: "free some space and run this again",

@@ -1,0 +1,1 @@
+"""Several machines as one: a head that keeps the spine and the sequences, and workers that hold experts."""

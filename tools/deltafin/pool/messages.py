@@ -1,0 +1,191 @@
+"""What a head and a worker say to each other, and its bytes.
+
+A message is a JSON list of its name and its fields, in which an array stands as its length, and then those arrays.
+Every field is checked against its annotation, and nothing that arrives is ever executed or unpickled.
+"""
+
+import functools
+import json
+import math
+import typing
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from deltafin.pool.sealing import LinkLost
+
+PIECE_BYTES = 4 << 20  # of the activations in one message
+MOST_MESSAGE_BYTES = 8 << 20
+MOST_JOB_TOKENS = 8192  # a worker holds a job's inputs whole, so a longer pass is several jobs
+MOST_TEXT = 2000  # characters in a field
+_MOST_HEADER_BYTES = 1 << 16
+
+Bytes = Annotated[np.ndarray, "u1"]
+Ints = Annotated[np.ndarray, "<i4"]
+Floats = Annotated[np.ndarray, "<f4"]
+M = TypeVar("M")
+
+# On the greeting's channel
+
+
+class Hello(NamedTuple):
+    head: str  # random, so that a head which lost its link is told from a second head
+    silence_s: float
+
+
+class Busy(NamedTuple):
+    head_host: str
+
+
+class Welcome(NamedTuple):
+    system: str
+    sampled: str  # this and the next are the weights' fingerprint
+    published: str
+    arithmetic: str
+    device: str
+    layers: int
+    held: Bytes  # [layers, experts], 1 or 0
+    cache_experts: int
+    rates: Floats
+
+
+class Rendezvous(NamedTuple):
+    """An entry of gloo's store."""
+
+    key: str
+    value: Bytes
+
+
+# Through gloo
+
+
+class Beat(NamedTuple):
+    pass
+
+
+class Bye(NamedTuple):
+    pass
+
+
+class Probe(NamedTuple):
+    nbytes: int
+
+
+class Echo(NamedTuple):
+    data: Bytes
+
+
+class Task(NamedTuple):
+    """Starts a job, and ends any before it. It goes ahead of the job's inputs, so that the reads start early."""
+
+    job: int
+    layer: int
+    experts: Ints  # the last token's first
+    certain: int  # how many of them come before those that only a draft uses
+    counts: Ints  # of each expert's rows
+    tokens: Ints  # for each row, expert after expert, its place among the inputs
+    inputs: int
+
+
+class Inputs(NamedTuple):
+    """The job's next inputs."""
+
+    job: int
+    values: Floats
+
+
+class Cancel(NamedTuple):
+    pass
+
+
+class Rows(NamedTuple):
+    """The next results of each of these experts."""
+
+    job: int
+    experts: Ints
+    counts: Ints
+    values: Floats
+
+
+class Done(NamedTuple):
+    job: int
+    cached: Ints  # the layer's experts that are now in the worker's memory
+    rates: Floats
+
+
+class Failed(NamedTuple):
+    job: int
+    expert: int  # the one that could not be read, or -1
+    sentence: str
+
+
+Message = (
+    Hello | Busy | Welcome | Rendezvous | Beat | Bye | Probe | Echo | Task | Inputs | Cancel | Rows | Done | Failed
+)
+_KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
+
+
+def piece_rows(latent: int) -> int:
+    return max(1, PIECE_BYTES // (4 * latent))
+
+
+def encode(message: Message) -> bytes:
+    fields: list[object] = [type(message).__name__]
+    arrays = []
+    for kind, value in zip(_field_kinds(type(message)), tuple(message), strict=True):
+        if isinstance(kind, np.dtype):
+            arrays.append(np.ascontiguousarray(value, kind).ravel())
+            fields.append(arrays[-1].size)
+        else:
+            fields.append(str(value)[:MOST_TEXT] if kind is str else kind(value))
+    header = json.dumps(fields).encode()
+    header += b" " * (-len(header) % 4)
+    return b"".join([len(header).to_bytes(4, "little"), header, *(array.data for array in arrays)])
+
+
+def decode(data: bytes) -> Message:
+    """Its arrays are flat, read-only views of `data`."""
+    try:
+        offset = 4 + int.from_bytes(data[:4], "little")
+        require(offset <= min(len(data), _MOST_HEADER_BYTES))
+        name, *fields = json.loads(data[4:offset])
+        values = []
+        for kind, value in zip(_field_kinds(_KINDS[name]), fields, strict=True):
+            if isinstance(kind, np.dtype):
+                require(type(value) is int and 0 <= value <= len(data))
+                values.append(np.frombuffer(data, kind, value, offset))
+                offset += values[-1].nbytes
+            else:
+                require(type(value) is kind and (kind is not float or math.isfinite(value)))
+                values.append(_printable(value) if kind is str else value)
+        require(offset == len(data))
+        return _KINDS[name](*values)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise _senseless() from None
+
+
+def expect(kind: type[M], message: Message) -> M:
+    if not isinstance(message, kind):
+        raise _senseless()
+    return message
+
+
+def require(holds: object) -> None:
+    """For each thing that must be true of a message."""
+    if not holds:
+        raise _senseless()
+
+
+def _senseless() -> LinkLost:
+    return LinkLost("a message from it makes no sense")
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text[:MOST_TEXT])
+
+
+@functools.cache
+def _field_kinds(kind: type) -> list[Any]:
+    """For each field, its type or an array's dtype."""
+    hints = typing.get_type_hints(kind, include_extras=True).values()
+    return [np.dtype(hint.__metadata__[0]) if hasattr(hint, "__metadata__") else hint for hint in hints]

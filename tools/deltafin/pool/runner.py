@@ -1,0 +1,217 @@
+"""A layer's experts on several machines: dealt, run side by side, and dealt again if a worker is lost."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltafin.checkpoint import layout
+from deltafin.console import say, warn, warn_once
+from deltafin.errors import Cancelled, DeltafinError
+from deltafin.kernels.backend import Backend, Situ
+from deltafin.model.routing import Mixture, Routes
+from deltafin.pool import messages, timing
+from deltafin.pool.dealing import Dealer, Holder
+from deltafin.pool.job import Job
+from deltafin.pool.messages import Done, Failed
+from deltafin.pool.peer import Peer
+from deltafin.pool.rates import NO_LINK, USUAL_RATES, Gauge
+from deltafin.storage.drive import POLL_S, Drive
+from deltafin.storage.experts import Expert, Experts
+
+
+class PoolRunner:
+    """An `ExpertRunner`, for the model's thread. `own` [layers, experts] says which experts the head holds."""
+
+    def __init__(
+        self,
+        experts: Experts,
+        drive: Drive,
+        backend: Backend,
+        own: np.ndarray,
+        peers: Sequence[Peer],
+        on_wait: Callable[[str | None], None],
+    ) -> None:
+        config = drive.weights.config
+        self._experts = experts
+        self._drive = drive
+        self._backend = backend
+        self._own = own
+        self._peers = peers
+        self._on_wait = on_wait
+        self._situ = Situ(config.situ_beta, config.situ_linear_beta)
+        self._latent = config.expert_latent
+        self._expert_bytes = layout.expert_bytes(config)
+        self._dealer: Dealer[Peer | None] = Dealer(4 * self._latent)  # None is the head
+        rates = next((peer.rates for peer in peers if peer.is_present), USUAL_RATES)  # until the head has its own
+        self._gauge = Gauge(rates, drive.reader, self._expert_bytes)
+        self._spine_bytes = 0  # read so far
+        self._job_numbers = itertools.count()
+        self._jobs: dict[Peer, Job] = {}
+        self._here: list[int] = []  # the experts that the head is to run
+
+    def request(self, layer: int, routes: Routes, certain_rows: Sequence[int]) -> None:
+        self._layer, self._whole, self._certain_rows = layer, routes, certain_rows
+        self._begin_part(0)
+
+    def mix(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        step = messages.MOST_JOB_TOKENS
+        sums = [self._finish_part(x[:step], meanwhile)]
+        for start in range(step, len(x), step):
+            self._begin_part(start)
+            sums.append(self._finish_part(x[start : start + step], lambda: None))
+        return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+    def reset(self) -> None:
+        for peer in self._jobs:
+            peer.cancel()
+        self._jobs = {}
+        self._experts.reset()
+
+    def _begin_part(self, start: int) -> None:
+        """A part is as many of the pass's tokens as one job may have. Nearly always that is all of them."""
+        routes, rows, stop = self._whole, self._certain_rows, start + messages.MOST_JOB_TOKENS
+        if start or stop < len(routes.chosen):
+            routes = Routes(routes.chosen[start:stop], routes.shares[start:stop])
+            rows = [row - start for row in rows if start <= row < stop]
+        recent, tentative = routes.by_recency(rows)
+        self._routes, self._certain = routes, set(recent)
+        self._left = {expert: routes.rows[expert].stop - routes.rows[expert].start for expert in recent + tentative}
+        self._deal()
+
+    def _finish_part(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        self._feed(x)
+        meanwhile()
+        mixture = Mixture(self._routes, self._backend, x, self._situ)
+        while True:
+            self._run_here(mixture)
+            with self._drive.meter("waiting for experts"):
+                for peer in list(self._jobs):
+                    self._collect(peer, mixture)
+                if not self._left:
+                    return mixture.weighted_sum()
+                self._wait_for_a_holder()
+            self._deal()
+            self._feed(x)
+
+    def _deal(self) -> None:
+        """Start all that can be started of what is left."""
+        layer, present = self._layer, [peer for peer in self._peers if peer.is_present]
+        head = Holder(self._own[layer], self._experts.cached(layer), self._gauge.rates, NO_LINK, self._spine_s())
+        dealt = self._dealer.deal(self._left, {None: head} | {peer: peer.holder(layer) for peer in present})
+        if len(dealt) < len(self._left) and self._drive.weights.may_download:
+            if len(present) < len(self._peers):
+                warn_once("experts that only an absent worker holds are downloaded until it is back.")
+            dealt = dict.fromkeys(self._left) | dealt
+        hands: dict[Peer | None, list[int]] = {}
+        for expert in self._left:  # in the order of recency, which decides what is cached
+            if expert in dealt:
+                hands.setdefault(dealt[expert], []).append(expert)
+        for peer, hand in hands.items():
+            if peer is not None:
+                job = Job(next(self._job_numbers), layer, self._routes, hand, self._count_certain(hand), self._latent)
+                self._jobs[peer] = job
+                peer.start(job)
+        self._here = hands.get(None, [])
+        certain = self._count_certain(self._here)
+        self._experts.request(layer, self._here[:certain], self._here[certain:])
+
+    def _count_certain(self, hand: list[int]) -> int:
+        return len(self._certain.intersection(hand))
+
+    def _spine_s(self) -> float:
+        """The time that the head's drive has given to the spine since the last deal, and will likely give again."""
+        before = self._spine_bytes
+        self._spine_bytes = self._drive.reader.bytes_read - self._experts.reads * self._expert_bytes
+        return max(0, self._spine_bytes - before) / self._expert_bytes * self._gauge.rates.read_s
+
+    def _feed(self, x: Tensor) -> None:
+        if self._jobs:
+            inputs = self._backend.to_host(x).numpy()
+            for peer, job in self._jobs.items():
+                peer.feed(job, inputs)
+
+    def _run_here(self, mixture: Mixture) -> None:
+        running_s = 0.0
+
+        def run(number: int, expert: Expert) -> None:
+            nonlocal running_s
+            began = time.perf_counter()
+            mixture.run(number, expert)
+            running_s += time.perf_counter() - began
+
+        with self._drive.meter("expert matmuls"):
+            self._experts.for_each(run)
+        self._gauge.observe(len(self._here), sum(map(self._left.pop, self._here)), running_s)
+
+    def _collect(self, peer: Peer, mixture: Mixture) -> None:
+        """Wait for a job. If its worker is lost, its experts stay among those that are left."""
+        job = self._jobs[peer]
+        with self._waiting() as wait_for:
+            while not job.ended.wait(POLL_S):
+                is_slow = time.monotonic() - job.heard_at > 1.5 * timing.SILENCE_S
+                wait_for(f"the worker at {peer.address}" if is_slow else None, "it answers, but its work is slow")
+        del self._jobs[peer]
+        if isinstance(job.outcome, Done):
+            for expert, results in job.results.items():
+                mixture.put(expert, results)
+                del self._left[expert]
+        elif isinstance(job.outcome, Failed):
+            self._do_without(peer, job.outcome)
+
+    def _do_without(self, peer: Peer, failure: Failed) -> None:
+        """Stop asking this worker for an expert that it cannot read, or raise if no other machine has it."""
+        sentence, expert = f"On the worker at {peer.address}: {failure.sentence}", failure.expert
+        if expert not in self._left or not self._can_run(expert, [p for p in self._peers if p is not peer]):
+            raise DeltafinError(sentence)
+        warn(f"another machine runs expert {expert} of layer {self._layer}. {sentence}")
+        peer.holder(self._layer).held[expert] = False
+
+    def _can_run(self, expert: int, peers: Sequence[Peer]) -> bool:
+        if self._own[self._layer, expert] or self._drive.weights.may_download:
+            return True
+        return any(peer.is_present and peer.holder(self._layer).held[expert] for peer in peers)
+
+    def _wait_for_a_holder(self) -> None:
+        """Return once some expert that is left can be run."""
+        with self._waiting() as wait_for:
+            wait_for(None, "")
+            while True:
+                absent = [peer for peer in self._peers if not peer.is_present]
+                if any(self._can_run(expert, self._peers) for expert in self._left):
+                    return
+                if not absent:
+                    raise DeltafinError(
+                        f"No machine holds expert {next(iter(self._left))} of layer {self._layer} any more; "
+                        "start each worker with the share that it had."
+                    )
+                holders = [p for p in absent if p.survey and p.survey.held[self._layer, list(self._left)].any()]
+                whom = " or ".join(f"the worker at {peer.address}" for peer in holders or absent)
+                wait_for(whom, "no other machine has the experts that are needed, and the work goes on when it is back")
+                time.sleep(POLL_S)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[Callable[[str | None, str], None]]:
+        """Gives a function to call often, with whom the head waits for, if that is worth saying, and why."""
+        said = None
+
+        def wait_for(whom: str | None, why: str) -> None:
+            nonlocal said
+            if self._drive.abandoned():
+                raise Cancelled
+            if whom is not None and whom != said:
+                say(f"Waiting for {whom}: {why}.")
+                said = whom
+            if said is not None:
+                self._on_wait(whom)
+
+        try:
+            yield wait_for
+        finally:
+            if said is not None:
+                with contextlib.suppress(Cancelled):
+                    self._on_wait(None)

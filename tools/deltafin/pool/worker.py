@@ -1,0 +1,240 @@
+"""A worker's first process, which listens and greets. It hands each head that has the key to a second process.
+
+Only that one, the service, imports torch, opens gloo and holds experts. If it crashes or hangs, another is started, and
+the port stays open throughout.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from deltafin.console import warn, warn_once
+from deltafin.errors import DeltafinError
+from deltafin.pool import timing
+from deltafin.pool.greeting import Caller, Refused, listen
+from deltafin.pool.sealing import LinkLost, SessionKeys, stretch
+from deltafin.settings import Address, Settings
+
+if TYPE_CHECKING:
+    from deltafin.checkpoint.weights import Weights
+
+MOST_CALLERS = 64  # that are in the middle of their greeting
+MOST_OFFERS = 16
+# What the service says: that it has started, that it took the oldest offer, or that it cannot start and why.
+READY, TAKEN, FAILED = b"r", b"t", b"f"
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the service is started with. It goes from this process to its own child, so it must be picklable."""
+
+    settings: Settings
+    open_weights: Callable[[], "Weights"]
+    read_rate: float | None
+    cache_experts: bool
+
+
+class Worker:
+    """Returns once it is ready to serve. `read_rate`, in bytes a second, makes it stand for a slower drive."""
+
+    def __init__(
+        self,
+        address: Address,
+        settings: Settings,
+        open_weights: Callable[[], "Weights"],
+        *,
+        read_rate: float | None = None,
+        cache_experts: bool = True,
+    ) -> None:
+        self._listener = listen(address, settings.cluster_key is not None)
+        self._listener.setblocking(False)
+        self.address = Address(address.host, self._listener.getsockname()[1])
+        self._secret = stretch(settings.cluster_key)
+        self._brief = Brief(settings, open_weights, read_rate, cache_experts)
+        self._callers: list[Caller] = []
+        self._service: _Service | None = None
+        self._thread: threading.Thread | None = None
+        self._stop, self._stopped = socket.socketpair()
+        self._selector = selectors.PollSelector()  # epoll's set would be shared with a forked service
+        self._selector.register(self._stopped, selectors.EVENT_READ)
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        try:
+            service = self._start_service()
+            while not service.is_ready:
+                service.hear()
+        except BaseException:
+            self.close()
+            raise
+
+    def serve_forever(self) -> None:
+        """It sleeps until something happens. Only `close`, from another thread, or a signal ends it."""
+        while True:
+            deadlines = [caller.deadline for caller in self._callers]
+            deadlines += self._service.deadlines() if self._service else []
+            for key, _ in self._selector.select(min(deadlines) - time.monotonic() if deadlines else None):
+                if key.data is None:
+                    return
+                if self._selector.get_map().get(key.fd) is key:  # an earlier event may have ended it
+                    key.data()
+            for caller in [caller for caller in self._callers if caller.deadline <= time.monotonic()]:
+                self._dismiss(caller).close()
+            if self._service and any(deadline <= time.monotonic() for deadline in self._service.deadlines()):
+                self._replace_service("The process that runs the experts has stopped answering.")
+
+    def start(self) -> None:
+        """Serve on a thread."""
+        self._thread = threading.Thread(target=self.serve_forever, name="deltafin-worker", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._stop.send(b"!")
+            self._thread.join()
+            self._thread = None
+        if self._service is not None:
+            self._service.close()
+            self._service = None
+        for connection in self._sockets():
+            connection.close()
+
+    def _sockets(self) -> list[socket.socket]:
+        return [self._listener, self._stop, self._stopped, *(caller.connection for caller in self._callers)]
+
+    def _accept(self) -> None:
+        try:
+            connection, (host, *_) = self._listener.accept()
+        except OSError:  # it has gone again, or descriptors have run out
+            time.sleep(0.01)
+            return
+        if len(self._callers) >= MOST_CALLERS:  # a head needs one round trip, so the silent and the oldest give way
+            self._dismiss(min(self._callers, key=lambda caller: (caller.has_opened, caller.deadline))).close()
+        try:
+            caller = Caller(connection, host, self._secret)
+        except OSError:
+            connection.close()
+            return
+        self._callers.append(caller)
+        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(caller))
+
+    def _hear(self, caller: Caller) -> None:
+        try:
+            keys = caller.hear()
+        except (LinkLost, Refused) as why:
+            if isinstance(why, Refused):
+                warn_once(str(why))
+            self._dismiss(caller).close()
+            return
+        if keys is not None:
+            service = self._service or self._start_service()
+            service.offer(self._dismiss(caller), keys)
+
+    def _dismiss(self, caller: Caller) -> socket.socket:
+        self._callers.remove(caller)
+        self._selector.unregister(caller.connection)
+        return caller.connection
+
+    def _start_service(self) -> "_Service":
+        self._service = service = _Service(self._brief, self._sockets())
+        self._selector.register(service.control, selectors.EVENT_READ, self._hear_service)
+        return service
+
+    def _hear_service(self) -> None:
+        assert self._service is not None
+        try:
+            self._service.hear()
+        except DeltafinError as error:
+            self._replace_service(str(error))
+
+    def _replace_service(self, why: str) -> None:
+        """One that could not start, because its drive has gone say, is tried again only when a head calls."""
+        assert self._service is not None
+        service, self._service = self._service, None
+        self._selector.unregister(service.control)
+        service.close()
+        warn(f"starting again{'' if service.is_ready else ' when a head calls'}. {why}")
+        if service.is_ready:
+            self._start_service()
+
+
+class _Service:
+    """The second process, as the first sees it."""
+
+    def __init__(self, brief: Brief, inherited: list[socket.socket]) -> None:
+        self.is_ready = False
+        self.control, theirs = socket.socketpair()
+        self._offered: deque[socket.socket] = deque()  # macOS loses a descriptor that is closed on its way
+        self._heard_at = time.monotonic()
+        # A fork is quicker, but Apple's frameworks do not survive one, and nor does a lock that another thread holds.
+        forks = sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        with theirs:
+            arguments = brief, theirs, [self.control, *inherited] if forks else []
+            self._process = context.Process(target=_run_service, args=arguments, daemon=True)
+            self._process.start()
+
+    def offer(self, connection: socket.socket, keys: SessionKeys) -> None:
+        if len(self._offered) >= MOST_OFFERS:
+            connection.close()
+            return
+        if not self._offered:
+            self._heard_at = time.monotonic()
+        self._offered.append(connection)
+        with contextlib.suppress(OSError):  # it has died, which `hear` is about to find
+            socket.send_fds(self.control, [keys.to_head + keys.to_worker], [connection.fileno()])
+
+    def deadlines(self) -> list[float]:
+        return [self._heard_at + timing.GREETING_S] if self.is_ready and self._offered else []
+
+    def hear(self) -> None:
+        """Raises DeltafinError once the process has ended."""
+        try:
+            word = self.control.recv(1)
+        except OSError:
+            word = b""
+        self._heard_at = time.monotonic()
+        if word == READY:
+            self.is_ready = True
+        elif word == TAKEN:
+            self._offered.popleft().close()
+        elif word == FAILED:
+            raise DeltafinError(self.control.recv(1 << 16).decode(errors="replace"))
+        else:
+            self._process.join(1.0)
+            status = self._process.exitcode or 0
+            how = f"by signal {-status}" if status < 0 else f"with status {status}"
+            raise DeltafinError(f"The process that runs the experts ended {how}; if memory ran out, lower K3_RAM_GB.")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        for connection in (self.control, *self._offered):
+            connection.close()
+
+
+def _run_service(brief: Brief, control: socket.socket, inherited: list[socket.socket]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
+    for connection in inherited:
+        connection.close()
+    try:
+        from deltafin.pool.service import Service
+
+        service = Service(brief, control)
+    except (DeltafinError, OSError, ImportError) as error:
+        from deltafin.packages import import_problem
+
+        sentence = import_problem(error) if isinstance(error, ImportError) else str(error)
+        if sentence is None:
+            raise
+        control.sendall(FAILED + sentence.encode(errors="replace"))
+        return
+    service.run()
