@@ -3,6 +3,7 @@
 Nothing here costs the model any work.
 """
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from deltafin.server.events import Encoder
 from deltafin.text.chat import ChatPrompt, render_chat
 from deltafin.text.conversation import Conversation
 from deltafin.text.rules import Constraints, ReplyRules
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS = 20
@@ -65,13 +67,19 @@ class RequestParser:
         greedy: bool = False,
         token_ceiling: int = 0,
         think_ceiling: int | None = None,
+        sight: Sight | None = None,
     ) -> None:
         self.model = model_id(config.release)
-        self.config, self.tokenizer = config, tokenizer
+        self.config, self.tokenizer, self.sight = config, tokenizer, sight
         self._max_context = max_context
         self._constraints = Constraints(tokenizer, config.vocab_size)
         self._greedy = greedy
         self._token_ceiling, self._think_ceiling = token_ceiling, think_ceiling
+
+    def with_sight(self, sight: Sight | None) -> "RequestParser":
+        other = copy.copy(self)
+        other.sight = sight
+        return other
 
     def request(self, body: Fields, max_new: int | None, top_logprobs: int | None = None) -> Request:
         """With the body's sampling fields, which have the same names in every API. The prompt comes later."""
@@ -85,8 +93,8 @@ class RequestParser:
     def turn(self, request: Request, conversation: Conversation, field: str, stop: Sequence[str] = ()) -> Turn:
         """`field` is the one to blame for a prompt that is too long."""
         rules = conversation.rules()
-        prompt = render_chat(self.tokenizer, conversation)
-        request = self.with_prompt(request, prompt.ids, field)
+        prompt = render_chat(self.tokenizer, conversation, sight=self.sight)
+        request = self.with_prompt(replace(request, pictures=prompt.pictures), prompt.ids, field)
         constraint = reply_constraint(self._constraints, rules, prompt)
         limits = [limit for limit in (conversation.think_tokens, self._think_ceiling) if limit is not None]
         budget = thinking_budget(self.tokenizer, min(limits, default=None), prompt.thinking)
@@ -98,7 +106,7 @@ class RequestParser:
     def tokens(self, conversation: Conversation, add_generation_prompt: bool = True) -> list[int]:
         """What the model would be fed, even if it is beyond the context."""
         conversation.rules()
-        return render_chat(self.tokenizer, conversation, add_generation_prompt).ids
+        return render_chat(self.tokenizer, conversation, add_generation_prompt, self.sight).ids
 
     def with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
         request = replace(request, prompt_ids=tuple(ids))

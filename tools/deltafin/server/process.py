@@ -31,6 +31,7 @@ from deltafin.server.page.chat import Chat
 from deltafin.server.parsing import RequestParser
 from deltafin.server.worker import Worker
 from deltafin.settings import Settings
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
 
 DEFAULT_PARALLEL = 8
@@ -81,7 +82,8 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
             about.describe(weights, engine.setup, engine.max_context)
             worker = Worker(engine, options.queue_length, service.stopping)
             ceilings = (settings.server_max_tokens, options.think_tokens)
-            parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings)
+            sight = Sight(weights, settings)
+            parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings, sight)
             with service.kept.working(worker, parser):
                 service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
                 console.say(f"Ready: {service.model} at {url}")

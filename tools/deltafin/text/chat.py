@@ -2,6 +2,7 @@
 
 A prompt is control ids and text segments, and each segment is encoded alone in plain mode. So markup that a user
 types stays text, and BPE never merges across an edge. The notes are the exact texts that the model was trained on.
+A picture takes one placeholder for each of its features.
 """
 
 import contextlib
@@ -13,12 +14,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from deltafin.errors import InputError
+from deltafin.pictures.picture import Placed
+from deltafin.pictures.sources import check_count
 from deltafin.text import markup
-from deltafin.text.conversation import Call, Conversation, Function, JsonFormat, Message
+from deltafin.text.conversation import Call, Conversation, Function, Image, JsonFormat, Message, note_on_unreadable
 
 if TYPE_CHECKING:
+    from deltafin.text.sight import Sight
     from deltafin.text.tokenizer import Tokenizer
 
+_NO_SIGHT = "This prompt cannot hold a picture; leave it out."
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
 _MORE_TOOLS = (
     "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
@@ -46,13 +51,18 @@ class ChatPrompt:
     branch_points: tuple[int, ...]  # where the preamble ends, and where the messages do: later prompts share these
     thinking: bool  # whether the reply starts inside `think`
     begun: tuple[int, ...] = ()  # its last ids, if they are the start of the section that the reply goes on with
+    pictures: tuple[Placed, ...] = ()
 
 
-def render_chat(tokenizer: "Tokenizer", conversation: Conversation, add_generation_prompt: bool = True) -> ChatPrompt:
+def render_chat(
+    tokenizer: "Tokenizer", conversation: Conversation, add_generation_prompt: bool = True, sight: "Sight | None" = None
+) -> ChatPrompt:
     """Raises InputError, naming the field at fault."""
     messages, thinking = list(conversation.messages), conversation.effort is not None
     unfinished = messages.pop() if conversation.continues else None
-    writer = _Writer(tokenizer)
+    for count, image in enumerate(conversation.images, 1):  # before any is decoded
+        check_count(count, image.field)
+    writer = _Writer(tokenizer, sight)
     if conversation.functions:
         writer.note("tool-declare", _TOOLS.format(_declarations(conversation.functions)))
     if thinking:
@@ -69,19 +79,40 @@ def render_chat(tokenizer: "Tokenizer", conversation: Conversation, add_generati
     if conversation.format is not None:
         writer.note("response-format", _format_note(conversation.format))
     if unfinished is None and not add_generation_prompt:
-        return ChatPrompt(writer.ids, branch_points, thinking)
+        return ChatPrompt(writer.ids, branch_points, thinking, pictures=tuple(writer.pictures))
     in_think, begun = _open_reply(writer, unfinished or Message("assistant", ""), thinking)
-    return ChatPrompt(writer.ids, branch_points, in_think, begun)
+    return ChatPrompt(writer.ids, branch_points, in_think, begun, tuple(writer.pictures))
 
 
 class _Writer:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: "Tokenizer", sight: "Sight | None") -> None:
+        self.tokenizer, self._sight = tokenizer, sight
         self.ids: list[int] = []
+        self.pictures: list[Placed] = []
 
     def text(self, *segments: str) -> None:
         for segment in segments:
             self.ids += self.tokenizer.encode(segment, special=False)
+
+    def content(self, message: Message) -> None:
+        for part in message.parts:
+            if isinstance(part, Image):
+                self._image(part, from_tool=message.role == "tool")
+            else:
+                self.text(part.text)
+
+    def _image(self, image: Image, from_tool: bool) -> None:
+        sight, tokenizer = self._sight, self.tokenizer
+        if from_tool and (problem := sight.problem if sight else _NO_SIGHT):
+            return self.text(note_on_unreadable("an image", problem).text)
+        if sight is None:
+            raise InputError(_NO_SIGHT, image.field)
+        picture = sight.picture(image)
+        self.ids.append(tokenizer.media_begin)
+        self.text(f"image {picture.width}x{picture.height}")
+        self.ids.append(tokenizer.media_content)
+        self.pictures.append(Placed(len(self.ids), picture))
+        self.ids += [sight.placeholder_id] * picture.tokens + [tokenizer.media_end]
 
     def open(self, tag: str, **attributes: str) -> None:
         self.ids.append(self.tokenizer.open)
@@ -127,7 +158,8 @@ class _Results:
             named = [(message, self._name(message, place)) for place, message in enumerate(run, self._count)]
         for message, name in named:
             self._count += 1
-            writer.element("message", *_segments(message), role="tool", tool=name, index=str(self._count))
+            with writer.inside("message", role="tool", tool=name, index=str(self._count)):
+                writer.content(message)
 
     def _take_place(self, call_id: str) -> int:
         places = self._places[call_id]
@@ -153,14 +185,16 @@ def _write_messages(writer: _Writer, messages: list[Message], thinking: bool) ->
             elif message.functions:
                 writer.note("tool-declare", _MORE_TOOLS.format(_declarations(message.functions)))
             else:
-                writer.element("message", *_segments(message), **_speaker(message))
+                with writer.inside("message", **_speaker(message)):
+                    writer.content(message)
 
 
 def _write_assistant(writer: _Writer, message: Message, thinking: bool) -> None:
     with writer.inside("message", **_speaker(message)):
         if thinking:
             writer.element("think", message.reasoning)
-        writer.element("response", *_segments(message))
+        with writer.inside("response"):
+            writer.content(message)
         if message.calls:
             with writer.inside("tools"):
                 for index, call in enumerate(message.calls, 1):
@@ -187,7 +221,10 @@ def _open_reply(writer: _Writer, message: Message, thinking: bool) -> tuple[bool
         writer.element("think", message.reasoning)
     writer.open("think" if in_think else "response")
     start = len(writer.ids)
-    writer.text(*([message.reasoning] if in_think else _segments(message)))
+    if in_think:
+        writer.text(message.reasoning)
+    else:
+        writer.content(message)
     return in_think, tuple(writer.ids[start:])
 
 
@@ -203,10 +240,6 @@ def _declarations(functions: Sequence[Function]) -> str:
 
 def _speaker(message: Message) -> dict[str, str]:
     return {"role": message.role, "name": message.name} if message.name else {"role": message.role}
-
-
-def _segments(message: Message) -> list[str]:
-    return [part.text for part in message.parts]
 
 
 def _compact_json(value: Any, field: str) -> str:

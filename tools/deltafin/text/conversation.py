@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.text.rules import ReplyRules, Schema, Tool
 
@@ -30,7 +31,14 @@ class Text:
     text: str
 
 
-Part = Text  # the kinds of content
+@dataclass(frozen=True, repr=False)
+class Image:
+    data: bytes  # a picture's file, which nothing has looked into yet
+    field: str
+    low_detail: bool = False
+
+
+Part = Text | Image
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,10 @@ class Conversation:
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", _join_turns(self.messages))
 
+    @property
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+
     def rules(self) -> ReplyRules:
         """Raises InputError if the choice of tools does not fit those that are declared."""
         choice, answer = self.choice, None
@@ -123,6 +135,12 @@ def k3_effort(asked: str | None, thinking: bool | None = None) -> str | None:
     if thinking is False or (thinking is None and asked == "none"):
         return None
     return EFFORTS[asked or DEFAULT_EFFORT]
+
+
+def note_on_unreadable(what: str, reason: str) -> Text:
+    """A user can leave a part out. What a tool returned stays in an agent's history, so a refusal would never end."""
+    warn_once(f"{what} in a tool's result is replaced by a note: {reason}")
+    return Text(f"[The tool returned {what}, which this model cannot read.]")
 
 
 def _join_turns(messages: Iterable[Message]) -> list[Message]:

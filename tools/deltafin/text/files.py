@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import sys
+from pathlib import Path
 
 from deltafin.errors import DeltafinError
 
@@ -24,19 +25,26 @@ def display_name(path: str | os.PathLike[str]) -> str:
     return "Standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def folder_of(path: str | os.PathLike[str]) -> Path:
+    """Where the relative paths that a file names start from. For a pipe that is the working directory."""
+    file = Path(os.path.expanduser(path))
+    is_pipe = os.fspath(path) in ("-", "/dev/stdin") or not file.is_file()
+    return Path() if is_pipe else file.parent
+
+
+def read_text(path: str | os.PathLike[str], most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text ("-" is stdin) with LF line ends, without a BOM, the last line's end or blank lines after it."""
     name = display_name(path)
     try:
         is_stdin = os.fspath(path) == "-"
         with open(sys.stdin.fileno() if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
             data = bytearray()
-            while len(data) <= MAX_TEXT_BYTES and (chunk := file.read1(1 << 20)):
+            while len(data) <= most_bytes and (chunk := file.read1(1 << 20)):
                 data += chunk
     except OSError as error:
         raise DeltafinError(f"Cannot read {name} ({error.strerror}); check the path.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise DeltafinError(f"{name} is over {MAX_TEXT_BYTES >> 20} MiB; give a shorter text.")
+    if len(data) > most_bytes:
+        raise DeltafinError(f"{name} is over {most_bytes >> 20} MiB; give a shorter text.")
     text = re.sub(r"\r\r?\n|\r", "\n", _decode(data, name).lstrip("\ufeff"))
     last_line_end = text.find("\n", len(text.rstrip()))
     return text if last_line_end < 0 else text[:last_line_end]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from deltafin.text.picture_parts import PICTURE_TYPES
+
 _SPEAKERS = {"user": "You", "assistant": "Assistant", "system": "System", "developer": "System", "tool": "Tool result"}
 _FENCE = re.compile(r"^( {0,3})(`{3,}(?=[^`\n]*$)|~{3,})(.*)$", re.MULTILINE)
 
@@ -21,7 +23,7 @@ def _blocks(message: Mapping[str, Any]) -> Iterator[str]:
     role, content = message["role"], message.get("content") or ""
     parts = [{"text": content}] if isinstance(content, str) else content
     thoughts = [part.get("text") or "" for part in parts if part.get("type") == "reasoning"]
-    text = "".join(part.get("text") or "" for part in parts if part.get("type") != "reasoning")
+    text = "".join(_text_of(part) for part in parts if part.get("type") != "reasoning")
     yield f"## {_SPEAKERS.get(role) or _plain(role)}"
     if reasoning := (message.get("reasoning_content") or message.get("reasoning") or "".join(thoughts)).strip():
         yield "\n".join(f"> {line}".rstrip() for line in ["**Reasoning**", "", *reasoning.splitlines()])
@@ -31,6 +33,10 @@ def _blocks(message: Mapping[str, Any]) -> Iterator[str]:
         arguments = function.get("arguments") or "{}"
         yield f"Calls **{_plain(function['name'])}**:"
         yield _fenced(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False), "json")
+
+
+def _text_of(part: Mapping[str, Any]) -> str:
+    return "\n\n[a picture]\n\n" if part.get("type") in PICTURE_TYPES else part.get("text") or ""
 
 
 def _plain(text: str) -> str:

@@ -1,6 +1,7 @@
 """A conversation on disk, as OpenAI messages.
 
 It is written as a JSON list. It is also read as one message on each line (JSONL), or as a request's body.
+A picture is written as a data: URL, so that the file stands alone, and is also read from a path.
 """
 
 import json
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from deltafin.console import warn
-from deltafin.errors import DeltafinError
+from deltafin.errors import DeltafinError, InputError
 from deltafin.files import atomic_write
-from deltafin.text.files import display_name, read_text
+from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_text
+from deltafin.text.picture_parts import with_files_read
 
 Messages = list[dict[str, Any]]
 
+_MOST_BYTES = 4 << 30  # of a plain file, which may hold hundreds of photos
 _NOT_BLANK = re.compile(r"\S")
 _EXAMPLE = '[{"role": "user", "content": "Hello!"}]'
 
@@ -29,7 +32,10 @@ def read_messages(path: str | os.PathLike[str]) -> Messages:
     for index, message in enumerate(messages):
         if not message.keys() & {"content", "tool_calls", "tools"}:  # a misspelt key would send an empty message
             raise DeltafinError(f'{name}: messages[{index}] has no "content"; the file should look like {_EXAMPLE}.')
-    return messages
+    try:
+        return with_files_read(messages, folder_of(path), "messages")
+    except InputError as error:
+        raise DeltafinError(f"{name}: {error}") from None
 
 
 def is_saved_conversation(path: Path) -> bool:
@@ -49,7 +55,7 @@ def write_messages(path: Path, messages: Messages) -> None:
 
 def _read_values(path: str | os.PathLike[str]) -> list[Any]:
     """Every JSON value in the file, one after another."""
-    text = read_text(path)
+    text = read_text(path, _MOST_BYTES if os.path.isfile(os.path.expanduser(path)) else MAX_TEXT_BYTES)
     values: list[Any] = []
     decoder = json.JSONDecoder(strict=False)  # people type line breaks inside strings
     position = len(text) - len(text.lstrip())

@@ -36,6 +36,7 @@ _SLICE_CHARACTERS = 400_000
 _RUN_CHARACTERS = 25_000
 
 _CONTROL_NAMES = {1: "[EOS]", 2: "<|end_of_msg|>", 3: "<|open|>", 4: "<|close|>", 5: "<|sep|>"}  # by place in the block
+_MEDIA_PLACES = (18, 19, 20)
 _MAX_RANKS_BYTES = 64 << 20
 _FIX = "download that file again"
 
@@ -49,6 +50,7 @@ class Tokenizer:
         self.vocab_size = self.first_special + SPECIAL_IDS
         control = {self.first_special + place: name for place, name in _CONTROL_NAMES.items()}
         self.eos, self.end, self.open, self.close, self.sep = control
+        self.media_begin, self.media_content, self.media_end = (self.first_special + n for n in _MEDIA_PLACES)
         self.stop_ids = frozenset({self.end, self.eos})
         known = {**(names or {}), **control}
         spellings = [known.get(i, f"<|reserved_token_{i}|>") for i in range(self.first_special, self.vocab_size)]

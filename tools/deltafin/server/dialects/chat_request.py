@@ -18,6 +18,7 @@ from deltafin.server.dialects.dialect import (
     read_part,
     read_parts,
     read_schema,
+    read_tool_choice,
 )
 from deltafin.text.conversation import EFFORTS, Call, Conversation, Function, JsonFormat, Message, ToolChoice, k3_effort
 
@@ -67,7 +68,7 @@ def read_conversation(body: Fields) -> Conversation:
     if uses_legacy_functions(body):
         functions, choice = [read_function(entry) for entry in body.children("functions")], _legacy_choice(body)
     else:
-        functions, choice = _functions(body), _tool_choice(body)
+        functions, choice = _functions(body), read_tool_choice(body, _chosen_tools)
     asked = [entries[-1].get("partial"), entries[-1].get("prefix"), body.get("continue_final_message")]
     continues = True in asked and messages[-1].role == "assistant" and not messages[-1].calls
     if continues:
@@ -131,13 +132,7 @@ def _functions(parent: Fields) -> list[Function]:
     return [replace(read_function(_function_in(entry)), declaration=entry.values) for entry in entries]
 
 
-def _tool_choice(body: Fields) -> ToolChoice:
-    given, parallel = body.get("tool_choice"), body.flag("parallel_tool_calls", default=True)
-    if not isinstance(given, dict):
-        if given not in (None, "auto", "none", "required"):
-            body.refuse("tool_choice", "auto, none, required or an object that names a function")
-        return ToolChoice(given or "auto", parallel=parallel)
-    choice = body.child("tool_choice")
+def _chosen_tools(choice: Fields, parallel: bool) -> ToolChoice:
     if choice.choice("type", ["function", "allowed_tools"]) != "allowed_tools":
         return ToolChoice("named", [read_name(_function_in(choice))])
     allowed = choice if choice.get("allowed_tools") is None else choice.child("allowed_tools")

@@ -7,17 +7,19 @@ from typing import Any
 
 from deltafin.console import warn_once
 from deltafin.errors import InputError
+from deltafin.pictures.sources import base64_bytes, data_url_bytes
 from deltafin.server.body import Fields
 from deltafin.server.errors import ApiError
 from deltafin.server.events import Document
 from deltafin.server.parsing import ParsedRequest, RequestParser
 from deltafin.text import markup
-from deltafin.text.conversation import Function, Part, Text
+from deltafin.text.conversation import Function, Image, Part, Text, ToolChoice, note_on_unreadable
+from deltafin.text.picture_parts import PICTURE_TYPES, is_data_url, is_low_detail, url_of
 from deltafin.text.rules import Schema, Tool
 
 MAX_SCHEMA_BYTES = 256 * 2**10
 _MOST_NAMED = 20  # fields without effect, in one line of the log
-_PICTURES = ("image", "image_url", "input_image")
+_NOT_FETCHED = "Deltafin fetches no URL and opens no path for a request; send the file itself, as a base64 data: URL"
 _FILES = ("document", "file", "input_file")
 # Labels, and hints for a provider's cache and billing.
 _BOOKKEEPING = (
@@ -61,24 +63,47 @@ def read_entries(body: Fields) -> list[Fields]:
 
 
 def read_parts(parent: Fields, name: str, from_tool: bool = False) -> list[Part]:
-    """Content: a string, null, or a list of parts that have `text`."""
+    """Content: a string, null, or a list of texts and pictures."""
     content = parent.get(name)
     if content is None or isinstance(content, str):
         return [Text(content)] if content else []
     if not isinstance(content, list):
-        parent.refuse(name, "a string, a list of text parts or null")
+        parent.refuse(name, "a string, a list of parts or null")
     return [read_part(part, from_tool) for part in parent.children(name)]
 
 
 def read_part(part: Fields, from_tool: bool = False) -> Part:
-    """A user can leave a picture out. One that a tool returned stays in an agent's history, so it is not refused."""
-    if (kind := part.get("type")) in (*_PICTURES, *_FILES):
-        what = "an image" if kind in _PICTURES else "a file"
-        if not from_tool:
-            raise InputError(f"`{part.field}` is {what}, and Deltafin reads only text; leave it out.", part.field)
-        warn_once(f"{what} in a tool's result is replaced by a note, because Deltafin reads only text.")
-        return Text(f"[The tool returned {what}, which this model cannot read.]")
-    return Text(part.required_text("refusal" if part.get("type") == "refusal" else "text"))
+    if (kind := part.get("type")) not in (*PICTURE_TYPES, *_FILES):
+        return Text(part.required_text("refusal" if kind == "refusal" else "text"))
+    if kind in _FILES:
+        what, problem = "a file", "Deltafin reads only text and pictures; send its text, or leave it out"
+    elif image := _read_image(part):
+        return image
+    else:
+        what, problem = "an image", _NOT_FETCHED
+    if not from_tool:
+        raise InputError(f"`{part.field}` is {what}, but {problem}.", part.field)
+    return note_on_unreadable(what, f"{problem}.")
+
+
+def _read_image(part: Fields) -> Image | None:
+    """None if the part only says where the picture is."""
+    field, source = part.field, part.child("source")
+    if source.get("type") == "base64":  # the bytes tell the format, and `media_type` is often wrong
+        return Image(base64_bytes(source.required_text("data"), f"The image in `{field}`", field), field)
+    if is_data_url(url := url_of(part.values)):
+        return Image(data_url_bytes(url, f"The image in `{field}`", field), field, is_low_detail(part.values))
+    return None
+
+
+def read_tool_choice(body: Fields, read_object: Callable[[Fields, bool], ToolChoice]) -> ToolChoice:
+    """OpenAI's APIs differ only in the form of an object. `read_object` is also told whether calls may be parallel."""
+    given, parallel = body.get("tool_choice"), body.flag("parallel_tool_calls", default=True)
+    if isinstance(given, dict):
+        return read_object(body.child("tool_choice"), parallel)
+    if given not in (None, "auto", "none", "required"):
+        body.refuse("tool_choice", "auto, none, required or an object that names a function")
+    return ToolChoice(given or "auto", parallel=parallel)
 
 
 def read_arguments(call: Fields, name: str) -> str:

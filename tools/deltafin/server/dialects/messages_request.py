@@ -58,7 +58,9 @@ def read_conversation(body: Fields) -> Conversation:
 
 
 def _system(body: Fields) -> list[Message]:
-    parts = [Text(text) for part in read_parts(body, "system") if (text := _ATTRIBUTION.sub("", part.text))]
+    given = read_parts(body, "system")
+    parts = [Text(_ATTRIBUTION.sub("", part.text)) if isinstance(part, Text) else part for part in given]
+    parts = [part for part in parts if part != Text("")]
     return [Message("system", "system", parts)] if parts else []
 
 

@@ -11,7 +11,7 @@ from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.server.body import Fields
 from deltafin.server.dialects.choices import openai_error
-from deltafin.server.dialects.dialect import Dialect, read_parts, read_schema
+from deltafin.server.dialects.dialect import Dialect, read_parts, read_schema, read_tool_choice
 from deltafin.server.dialects.logprobs import chat_logprobs
 from deltafin.server.dialects.responses_output import ResponseWriter, unseal
 from deltafin.server.dialects.responses_tools import Toolbox
@@ -63,7 +63,7 @@ def read_conversation(body: Fields, earlier: Sequence[Document] | None = None) -
     reasoning = body.child("reasoning")
     reasoning.skip("summary", "generate_summary")  # the reasoning comes whole
     effort = k3_effort(reasoning.choice("effort", EFFORTS), reasoning.switch("enabled"))
-    budget, choice = reasoning.integer("max_tokens", 0), toolbox.read_choice(body)
+    budget, choice = reasoning.integer("max_tokens", 0), read_tool_choice(body, toolbox.chosen_tools)
     return Conversation(messages, toolbox.functions, effort, budget, choice, _format(body))
 
 

@@ -56,13 +56,7 @@ class Toolbox:
             arguments = read_arguments(item, "arguments")
         return Call(item.text("call_id") or "", self._named_by(item), arguments)
 
-    def read_choice(self, body: Fields) -> ToolChoice:
-        given, parallel = body.get("tool_choice"), body.flag("parallel_tool_calls", default=True)
-        if not isinstance(given, dict):
-            if given not in (None, "auto", "none", "required"):
-                body.refuse("tool_choice", "auto, none, required or an object that names a function")
-            return ToolChoice(given or "auto", parallel=parallel)
-        choice = body.child("tool_choice")
+    def chosen_tools(self, choice: Fields, parallel: bool) -> ToolChoice:
         if choice.required_choice("type", [*_CALLABLE, "allowed_tools"]) != "allowed_tools":
             return ToolChoice("named", [self._named_by(choice)])
         names = [name for entry in choice.children("tools") for name in self._allowed_by(entry)]
