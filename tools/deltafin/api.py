@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from deltafin.engine.engine import Engine
@@ -21,7 +22,9 @@ from deltafin.server.dialects.chat_request import read_chat
 from deltafin.server.parsing import reply_constraint
 from deltafin.settings import Settings, parse_path
 from deltafin.text.chat import render_chat
+from deltafin.text.picture_parts import is_data_url, with_files_read
 from deltafin.text.rules import Constraints, ReplyRules
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
 
 
@@ -38,7 +41,7 @@ def load(
     except BaseException:
         weights.close()
         raise
-    return Model(Engine(weights, settings, trust_remote_code), tokenizer)
+    return Model(Engine(weights, settings, trust_remote_code), tokenizer, Sight(weights, settings))
 
 
 @dataclass(frozen=True)
@@ -151,9 +154,9 @@ class Stream:
 class Model:
     """Made by `load`, for use on that thread. Its open streams share each pass over the weights."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, sight: Sight | None = None) -> None:
         self._engine = engine
-        self._tokenizer = tokenizer
+        self._tokenizer, self._sight = tokenizer, sight
         self._constraints = Constraints(tokenizer, engine.config.vocab_size)
         self._thread = threading.get_ident()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
@@ -195,6 +198,7 @@ class Model:
         self,
         messages: str | Sequence[Mapping[str, Any]],
         *,
+        images: Sequence[str | os.PathLike[str] | bytes] = (),
         tools: Sequence[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
         think_tokens: int | None = None,
@@ -207,14 +211,16 @@ class Model:
         logprobs: bool = False,
         top_logprobs: int | None = None,
     ) -> Stream:
-        """Answer OpenAI messages, or one user's message given as a string. All their text stays text."""
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        body = {"messages": _listed(messages), "tools": _listed(tools), "reasoning_effort": reasoning_effort}
+        """Answer OpenAI messages, or one user's message given as a string. All their text stays text.
+
+        `images` are files, or their bytes, for a message that is a string. In a list of messages, a picture's `url` is
+        a data: URL, a path object or bytes. A string there is never opened, since it may be somebody else's.
+        """
+        body = {"messages": _messages(messages, images), "tools": _listed(tools), "reasoning_effort": reasoning_effort}
         body["response_format"] = dict(response_format) if isinstance(response_format, Mapping) else response_format
-        conversation = read_chat(body)
+        conversation = read_chat(with_files_read(body, folder=None))
         rules = ReplyRules() if response_format is None else conversation.rules()
-        prompt = render_chat(self._tokenizer, conversation)
+        prompt = render_chat(self._tokenizer, conversation, sight=self._sight)
         request = Request(
             prompt.ids,
             max_new,
@@ -224,6 +230,7 @@ class Model:
             reply_constraint(self._constraints, rules, prompt),
             _top(logprobs, top_logprobs),
             thinking_budget=thinking_budget(self._tokenizer, think_tokens, prompt.thinking),
+            pictures=prompt.pictures,
         )
         return self._start(request, prompt.thinking, () if rules.fixes_the_ending else stop)
 
@@ -267,6 +274,20 @@ class Model:
             with contextlib.suppress(TypeError):
                 return [operator.index(token_id) for token_id in prompt]
         raise InputError(f"{field} must be a string or a list of token ids.", field)
+
+
+def _messages(messages: object, images: Any) -> Any:
+    files = [images] if isinstance(images, str | os.PathLike | bytes) else images or []
+    if not isinstance(files, Sequence) or not all(isinstance(file, str | os.PathLike | bytes) for file in files):
+        raise InputError("images must be a list of paths, or of the bytes of files.", "images")
+    if not isinstance(messages, str):
+        if files:
+            fix = "in a list of messages, give each picture as an image_url part"
+            raise InputError(f"images go with one message that is a string; {fix}.", "images")
+        return _listed(messages)
+    urls = [Path(file) if isinstance(file, str) and not is_data_url(file) else file for file in files]
+    parts = [{"type": "image_url", "image_url": url} for url in urls]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": messages}]}]
 
 
 def _listed(items: Any) -> Any:

@@ -21,7 +21,8 @@ _REQUEST_KEYS = {"body", "messages", "prompt"}
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which no text file holds
 _HEADER_WITHIN = 20  # lines, since a title and notes may stand above it
-_TEXT_COLUMNS, _NUMBER_COLUMNS = ("system", "reasoning_effort"), ("max_tokens", "temperature", "top_p", "seed")
+_TEXT_COLUMNS = ("system", "reasoning_effort", "image")
+_NUMBER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
 _ALIASES = {"id": "custom_id", "max_new": "max_tokens", "system_prompt": "system"}
 
 

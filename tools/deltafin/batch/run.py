@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections import Counter
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from deltafin import console
@@ -13,6 +14,7 @@ from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled
 from deltafin.server.answers import Answer
 from deltafin.server.events import Event, Finished
+from deltafin.server.progress import activity
 from deltafin.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -76,6 +78,7 @@ class BatchRun:
             return
         scheduler, self._drawn_at = self._engine.scheduler, time.monotonic()
         left_s = self._engine.pace.time_left(scheduler.line(), max(1, len(scheduler.running)))
-        state = f"{len(scheduler.running)} running, layer {progress.layer}/{progress.layers}"
+        doing = activity(asdict(progress)) or f"layer {progress.layer}/{progress.layers}"
+        state = f"{len(scheduler.running)} running, {doing}"
         self._bar.set_postfix_str(state if left_s is None else f"about {console.duration(left_s)} left, {state}", False)
         self._bar.update(0)

@@ -20,6 +20,7 @@ from deltafin.errors import Cancelled, DeltafinError
 from deltafin.files import read_json_object
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import RANKS_FILE, Tokenizer
 
 
@@ -28,7 +29,7 @@ def answer(options: RunOptions, arguments: argparse.Namespace, settings: Setting
         weights = open_weights(settings, arguments.model, arguments.demo)
         until_loaded.callback(weights.close)
         tokenizer = _tokenizer(options, weights.folder)
-        request, thinking = _request(options, tokenizer, weights, arguments.messages)
+        request, thinking = _request(options, tokenizer, weights, settings, arguments.messages)
         request.check(weights.config)
         logits = LogitsFile(arguments.save_logits, weights.config.vocab_size) if arguments.save_logits else None
         from deltafin.engine.engine import Engine
@@ -73,7 +74,7 @@ def _tokenizer(options: RunOptions, folder: Path) -> Tokenizer | None:
 
 
 def _request(
-    options: RunOptions, tokenizer: Tokenizer | None, weights: Weights, messages_file: str | None
+    options: RunOptions, tokenizer: Tokenizer | None, weights: Weights, settings: Settings, messages_file: str | None
 ) -> tuple[Request, bool | None]:
     stop_ids = tokenizer.stop_ids if tokenizer else _configured_stop_ids(weights.folder)
     if isinstance(options.prompt, list):
@@ -81,7 +82,10 @@ def _request(
     assert tokenizer is not None
     if options.messages is None:
         return options.request(tokenizer.encode(options.prompt, special=True), stop_ids), None
-    prompt = options.render(tokenizer, options.messages, messages_file)
+    sight = Sight(weights, settings)
+    for image in options.images:
+        image.check(sight)
+    prompt = options.render(tokenizer, sight, options.messages, messages_file)
     return options.chat_request(tokenizer, prompt), prompt.thinking
 
 

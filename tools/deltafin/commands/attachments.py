@@ -1,19 +1,47 @@
-"""The paths in a typed line: quoted, escaped or as file: URLs, as terminals write a file that is dragged in."""
+"""The pictures that a user adds to a message, and their paths in a typed line.
+
+A terminal writes a file that is dragged in as its whole path: quoted, escaped with backslashes or as a file: URL.
+"""
 
 import contextlib
 import mimetypes
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from deltafin.pictures.sources import HEAD_BYTES, format_of
-from deltafin.text.picture_parts import local_path
+from deltafin.pictures.picture import Picture
+from deltafin.pictures.sources import HEAD_BYTES, file_bytes, format_of
+from deltafin.text.conversation import Image
+from deltafin.text.picture_parts import local_path, picture_part
+from deltafin.text.sight import Sight
 
 # Blanks are ASCII's only: the name of a Mac's screenshot has a narrow space, which its terminal does not escape.
 _WORD = r"""(?:'[^'\n]*'|"(?:[^"\\\n]|\\.)*"|\\.|[^\s'"\\])+"""
 _FIRST_WORD = re.compile(_WORD, re.ASCII)
 _DRAGGED = re.compile(rf"""(?<!\S)(?=['"]?(?:/|~/|file://)){_WORD}""", re.ASCII)
 _PUNCTUATION = ".,;:?!)"
+
+
+class Attachment(NamedTuple):
+    path: Path
+    data: bytes
+
+    @classmethod
+    def read(cls, path: Path) -> "Attachment":
+        return cls(path, file_bytes(path))
+
+    def check(self, sight: Sight) -> Picture:
+        """Call it before the message is rendered, so that a refusal or a notice names the file."""
+        return sight.picture(Image(self.data, "image"), str(self.path))
+
+
+def user_message(pieces: Sequence[str | Attachment]) -> dict[str, Any]:
+    if len(pieces) == 1 and isinstance(pieces[0], str):
+        return {"role": "user", "content": pieces[0]}
+    parts = [{"type": "text", "text": each} if isinstance(each, str) else picture_part(each.data) for each in pieces]
+    return {"role": "user", "content": parts}
 
 
 def typed_path(text: str) -> Path:

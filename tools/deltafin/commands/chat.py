@@ -18,7 +18,7 @@ from deltafin.settings import Settings, command_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_reply_arguments(parser, always_chat=True)
+    add_reply_arguments(parser, always_chat=True, images=True)
     add_model_arguments(parser)
     parser.set_defaults(chat=True, prompt=None, prompt_file=None, prompt_ids=None, json=False, save_logits=None)
 

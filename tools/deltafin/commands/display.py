@@ -23,25 +23,25 @@ class Display:
     def __init__(self, form: str = "text") -> None:
         self._form = form
         self._bar: Any = None
+        self._picture_bar: Any = None
+        self._picture = 0  # the one that its bar is for
+        self._waiting_for: str | None = None
         self._untimed = 0  # new tokens that decoding did not produce: replayed ones, and the prefill's own
         self._reused = 0
         self._in_reasoning = False
         self._open_line: TextIO | None = None  # the stream whose last line has no end yet
 
     def progress(self, progress: Progress) -> None:
-        self._untimed = self._untimed or progress.new_tokens + (progress.phase == "prefill")
+        self._untimed = self._untimed or progress.new_tokens + (progress.phase != "decode")
+        self._show_waiting(progress.waiting_for)
+        self._show_picture(progress)
         # After a replayed reply, a bar would break into the text; that is worth it only if the prompt is fed again.
         if progress.phase != "prefill" or (self._bar is None and progress.prompt_done == progress.prompt_tokens):
             return
         if self._bar is None:
-            if self._open_line:
-                console.say("")
             self._reused = progress.prompt_done
             tokens = progress.prompt_tokens - self._reused
-            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-            self._bar = console.progress(
-                f"Prefill, {_count(tokens, 'token')}", tokens, "token", bar_format=layout, leave=not sys.stderr.isatty()
-            )
+            self._bar = self._new_bar(f"Prefill, {_count(tokens, 'token')}", tokens)
         pass_tokens = min(progress.pass_tokens, progress.prompt_tokens - progress.prompt_done)
         done = progress.prompt_done - self._reused + pass_tokens * progress.layer / progress.layers
         self._bar.set_postfix_str(f"layer {progress.layer}/{progress.layers}", refresh=False)
@@ -87,6 +87,36 @@ class Display:
             parts.append("interrupted")
         return f"[{'; '.join(parts)}]"
 
+    def _show_waiting(self, waiting_for: str | None) -> None:
+        if waiting_for and waiting_for != self._waiting_for:
+            self._break_line()
+            console.say(f"Waiting for {harmless(waiting_for)}; Ctrl-C stops, and keeps the work so far.")
+        self._waiting_for = waiting_for
+
+    def _show_picture(self, progress: Progress) -> None:
+        if progress.picture != self._picture:
+            self._end_picture()
+        if progress.phase == "picture":
+            if self._picture_bar is None:
+                title = f"Picture {progress.picture} of {progress.pictures}"
+                self._picture, self._picture_bar = progress.picture, self._new_bar(title, progress.layers)
+            self._picture_bar.update(progress.layer - self._picture_bar.n)
+
+    def _new_bar(self, title: str, total: int) -> Any:
+        self._break_line()
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        return console.progress(title, total, "", bar_format=layout, leave=not sys.stderr.isatty())
+
+    def _break_line(self) -> None:
+        """On stderr, so that the answer on stdout stays exact."""
+        if self._open_line:
+            console.say("")
+
+    def _end_picture(self) -> None:
+        if self._picture_bar is not None:
+            self._picture_bar.close()
+            self._picture_bar = None
+
     def _reasoning(self, text: str) -> None:
         if not self._in_reasoning:
             self._end_line()
@@ -110,6 +140,7 @@ class Display:
             self._write(self._open_line, "\n")
 
     def _end_prefill(self) -> None:
+        self._end_picture()
         if self._bar is not None:
             self._bar.close()
             self._bar = None

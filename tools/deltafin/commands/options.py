@@ -21,13 +21,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = False) -> None:
+def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = False, images: bool = False) -> None:
     """How a prompt is sent and answered."""
     group = parser.add_argument_group("chat" if always_chat else "chat (each of these implies --chat)")
     if not always_chat:
         group.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     group.add_argument("--system", metavar="TEXT", help="the system prompt")
     group.add_argument("--messages", metavar="FILE", help="earlier turns, as a JSON list of OpenAI messages")
+    if images:
+        about = "a picture to send with the message: PNG, JPEG, WebP, GIF or HEIC (repeatable)"
+        group.add_argument("--image", metavar="FILE", action="append", default=[], help=about)
     group.add_argument(
         "--reasoning-effort",
         metavar="EFFORT",

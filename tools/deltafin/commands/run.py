@@ -3,6 +3,7 @@
 examples:
   --prompt "The capital of France is" --max-new 16
   --chat --prompt "What are the three largest moons of Saturn?"
+  --image photo.jpg --prompt "What is this?"
   --chat                  (on a terminal: a conversation)
   --demo --chat           (the same with the toy model, which needs no download)
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file; - is standard input")
     prompt.add_argument("--prompt-ids", metavar="1,2,3", type=_ids, help="token ids, fed as they are")
 
-    add_reply_arguments(parser)
+    add_reply_arguments(parser, images=True)
 
     group = parser.add_argument_group("output")
     group.add_argument("--json", action="store_true", help="print one JSON object and nothing else on stdout")

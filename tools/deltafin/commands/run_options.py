@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from deltafin import console
+from deltafin.commands.attachments import Attachment, user_message
 from deltafin.engine.request import Request, Sampling
 from deltafin.engine.thinking import thinking_budget
 from deltafin.errors import DeltafinError, InputError
@@ -13,7 +15,11 @@ from deltafin.server.dialects.chat_request import read_chat
 from deltafin.text.chat import ChatPrompt, render_chat
 from deltafin.text.files import display_name, read_text
 from deltafin.text.message_files import Messages, read_messages
+from deltafin.text.picture_parts import local_path
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
+
+DEFAULT_QUESTION = "What is in this picture?"
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class RunOptions:
 
     prompt: str | list[int]
     messages: Messages | None
+    images: Sequence[Attachment]  # in the last of the messages, or else waiting for the first that is typed
     interactive: bool
     effort: str | None
     think_tokens: int | None
@@ -29,10 +36,11 @@ class RunOptions:
     sampling: Sampling
     keep_logits: bool
 
-    def render(self, tokenizer: Tokenizer, messages: Messages, file: str | None = None) -> ChatPrompt:
+    def render(self, tokenizer: Tokenizer, sight: Sight, messages: Messages, file: str | None = None) -> ChatPrompt:
         """`file` is where the messages came from, for an error to name."""
         try:
-            return render_chat(tokenizer, read_chat({"messages": messages, "reasoning_effort": self.effort}))
+            conversation = read_chat({"messages": messages, "reasoning_effort": self.effort})
+            return render_chat(tokenizer, conversation, sight=sight)
         except InputError as error:
             raise DeltafinError(f"{display_name(file)}: {error}" if file else str(error)) from None
 
@@ -41,9 +49,8 @@ class RunOptions:
 
     def chat_request(self, tokenizer: Tokenizer, prompt: ChatPrompt) -> Request:
         budget = thinking_budget(tokenizer, self.think_tokens, prompt.thinking)
-        return replace(
-            self.request(prompt.ids, tokenizer.stop_ids), branch_points=prompt.branch_points, thinking_budget=budget
-        )
+        request = self.request(prompt.ids, tokenizer.stop_ids)
+        return replace(request, branch_points=prompt.branch_points, thinking_budget=budget, pictures=prompt.pictures)
 
 
 def asks_for_chat(arguments: argparse.Namespace) -> bool:
@@ -63,7 +70,7 @@ def earlier_messages(arguments: argparse.Namespace) -> Messages:
 
 
 def read_options(arguments: argparse.Namespace, default_prompt: str) -> RunOptions:
-    chat = asks_for_chat(arguments)
+    chat = asks_for_chat(arguments) or bool(arguments.image)
     if chat and arguments.prompt_ids is not None:
         raise DeltafinError("--prompt-ids are fed as they are, so they cannot be a chat message; use --prompt instead.")
     if arguments.messages == arguments.prompt_file == "-":
@@ -71,15 +78,17 @@ def read_options(arguments: argparse.Namespace, default_prompt: str) -> RunOptio
     if arguments.temperature == 0 and (arguments.top_p < 1 or arguments.seed is not None):
         console.warn("--top-p and --seed have no effect on a greedy run; add --temperature 1 to sample.")
 
-    prompt = _prompt(arguments, chat)
+    prompt, images = _prompt(arguments, chat), [_attachment(text) for text in arguments.image]
     on_terminal = bool(sys.stdin and sys.stdin.isatty()) and sys.stdout.isatty()
-    interactive = chat and prompt is None and on_terminal and not (arguments.json or arguments.save_logits)
-    if prompt is None and not interactive and arguments.messages is None:
-        prompt = default_prompt
+    one_reply = prompt is not None or arguments.json or arguments.save_logits
+    interactive = asks_for_chat(arguments) and on_terminal and not one_reply
+    if prompt is None and not interactive and (images or arguments.messages is None):
+        prompt = DEFAULT_QUESTION if images else default_prompt
         console.say(f'No prompt was given (--prompt TEXT, or --prompt-file - for a pipe), so it is "{prompt}".')
     return RunOptions(
         prompt=prompt or "",
-        messages=_messages(arguments, prompt, interactive) if chat else None,
+        messages=_messages(arguments, prompt, images, interactive) if chat else None,
+        images=images,
         interactive=interactive,
         effort=arguments.reasoning_effort,
         think_tokens=arguments.think_tokens,
@@ -104,13 +113,19 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> str | list[int] | None
     return _typed(arguments.prompt, "--prompt")
 
 
-def _messages(arguments: argparse.Namespace, prompt: object, interactive: bool) -> Messages:
+def _messages(arguments: argparse.Namespace, prompt: object, images: list[Attachment], interactive: bool) -> Messages:
     messages = earlier_messages(arguments)
-    if prompt is not None:
-        messages.append({"role": "user", "content": prompt})
+    if isinstance(prompt, str):
+        messages.append(user_message([*images, prompt]))
     elif messages and messages[-1]["role"] == "assistant" and not interactive:
         console.warn("the last message is the model's own, so it speaks again; add --prompt TEXT to ask something.")
     return messages
+
+
+def _attachment(text: str) -> Attachment:
+    if (path := local_path(text, Path())) is None:
+        raise DeltafinError(f"--image {text!r:.80} is not a file's path; download the picture, and give its path.")
+    return Attachment.read(path)
 
 
 def _typed(text: str, flag: str) -> str:

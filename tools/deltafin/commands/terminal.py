@@ -9,6 +9,7 @@ import re
 import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -17,6 +18,7 @@ from prompt_toolkit.key_binding import KeyBindings
 
 from deltafin import console
 from deltafin.commands.answer import follow
+from deltafin.commands.attachments import Attachment, leading_path, typed_path, user_message, with_dragged_pictures
 from deltafin.commands.display import Display, harmless
 from deltafin.commands.interrupts import Interrupts
 from deltafin.commands.run_options import RunOptions
@@ -30,10 +32,12 @@ from deltafin.settings import Settings, parse_path
 from deltafin.text.conversation import EFFORTS
 from deltafin.text.markdown import as_markdown
 from deltafin.text.message_files import Messages, is_saved_conversation, read_messages, write_messages
+from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
 
 HISTORY_BYTES = 1_000_000
 HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D leaves.
+  /image FILE  add a picture to the next message; so does dragging its file in
   /effort [E]  show or set how hard the model thinks: none, low, high or max
   /save FILE   write the conversation: as Markdown if the name ends in .md, otherwise as JSON
   /load FILE   replace the conversation with one that was saved as JSON
@@ -49,19 +53,22 @@ def converse(options: RunOptions, arguments: argparse.Namespace, settings: Setti
     with contextlib.ExitStack() as until_loaded:
         weights = open_weights(settings, arguments.model, arguments.demo)
         until_loaded.callback(weights.close)
-        tokenizer = Tokenizer.load(weights.folder)
+        tokenizer, sight = Tokenizer.load(weights.folder), Sight(weights, settings, _say_harmlessly)
+        for image in options.images:
+            image.check(sight)
         if options.messages:
-            options.render(tokenizer, options.messages, arguments.messages)
+            options.render(tokenizer, sight, options.messages, arguments.messages)
         until_loaded.pop_all()
     with Engine(weights, settings, arguments.trust_remote_code) as engine:
         folder = _private_folder(settings)
-        conversation = Conversation(engine, tokenizer, options, folder and folder / "last.json")
+        conversation = Conversation(engine, tokenizer, sight, options, folder and folder / "last.json")
         session: PromptSession[str] = PromptSession(
             "> ", history=_history(folder), key_bindings=_keys(), multiline=True, prompt_continuation="  "
         )
         # Unwinding takes the terminal out of raw mode and lets the engine finish saving its state.
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         console.say(HELP)
+        conversation.attach(options.images)
         with contextlib.suppress(EOFError):
             line = "/retry" if conversation.asked else ""
             while True:
@@ -76,10 +83,12 @@ def converse(options: RunOptions, arguments: argparse.Namespace, settings: Setti
 class Conversation:
     """The messages so far, and what each typed line does to them. EOFError ends the session."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, options: RunOptions, copy: Path | None) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, sight: Sight, options: RunOptions, copy: Path | None
+    ) -> None:
         self.copy = copy  # rewritten after each reply, so that leaving without /save loses nothing
         self.kept = False
-        self._engine, self._tokenizer, self._options = engine, tokenizer, options
+        self._engine, self._tokenizer, self._sight, self._options = engine, tokenizer, sight, options
         self._exported: dict[Path, bytes] = {}  # the Markdown files that this session wrote
         self._start(options.messages or [])
 
@@ -90,15 +99,49 @@ class Conversation:
             elif line.rstrip().lower() in ("exit", "quit", "exit()", "quit()"):
                 raise EOFError
             elif line.strip():
-                self._ask([*self.messages, {"role": "user", "content": line}])
+                self._send([line] if line.startswith(" ") else with_dragged_pictures(line))
         except DeltafinError as error:
-            console.say(f"error: {harmless(str(error))}")
+            _say_harmlessly(f"error: {error}")
+
+    def attach(self, images: Sequence[Attachment]) -> None:
+        """They wait for the next message."""
+        self._announce(images, "goes with your next message")
+        self._waiting += images
+
+    def _send(self, typed: Sequence[str | Path]) -> None:
+        pieces = [piece if isinstance(piece, str) else Attachment.read(piece) for piece in typed]
+        images = [piece for piece in pieces if isinstance(piece, Attachment)]
+        if len(images) == len(pieces):
+            return self.attach(images)
+        self._announce(images, "goes with this message")
+        messages = [*self.messages, user_message([*self._waiting, *pieces])]
+        try:
+            self._ask(messages)
+        finally:
+            if self.asked is messages:  # a message that was refused leaves the pictures waiting
+                self._waiting = []
+
+    def _announce(self, images: Sequence[Attachment], fate: str) -> None:
+        pictures = [image.check(self._sight) for image in images]  # all of them are taken, or none
+        for image, picture in zip(images, pictures, strict=True):
+            _say_harmlessly(f"{image.path.name} ({picture.width}x{picture.height}, {picture.tokens} tokens) {fate}.")
+
+    def _image(self, argument: str) -> None:
+        if argument.lower() == "none":
+            self._waiting = []
+            return console.say("No picture goes with your next message.")
+        if not argument:
+            raise DeltafinError("/image needs a file; write /image photo.jpg, or /image none to take pictures back.")
+        path, rest = leading_path(argument)
+        self._send([path, *(with_dragged_pictures(rest) if rest else [])])
 
     def _command(self, name: str, argument: str) -> None:
         if name == "save":
             self._save(_path(name, argument))
         elif name == "load":
             self._load(_path(name, argument))
+        elif name == "image":
+            self._image(argument)
         elif name == "effort":
             self._effort(argument.lower())
         elif name in ("reset", "clear", "new"):
@@ -127,11 +170,11 @@ class Conversation:
         console.say(f"The effort is now {effort}.{cost if self.messages and not same_prompt else ''}")
 
     def _start(self, messages: Messages) -> None:
-        self.messages = messages
+        self.messages, self._waiting = messages, list[Attachment]()
         self.asked = messages if messages and messages[-1]["role"] in ("user", "tool") else None  # what /retry sends
 
     def _ask(self, messages: Messages) -> None:
-        prompt = self._options.render(self._tokenizer, messages)
+        prompt = self._options.render(self._tokenizer, self._sight, messages)
         request = self._options.chat_request(self._tokenizer, prompt)
         self._engine.check(request)
         self.asked, display = messages, Display()
@@ -177,7 +220,7 @@ class Conversation:
         if path.suffix.lower() in _MARKDOWN_SUFFIXES and not _may_replace(path):
             raise DeltafinError(f"{path} is not a conversation saved as JSON; Markdown is only for reading.")
         if messages := read_messages(path):
-            self._options.render(self._tokenizer, messages, str(path))
+            self._options.render(self._tokenizer, self._sight, messages, str(path))
         self._start(messages)
         console.say(f"Loaded {len(messages)} messages.{' /retry answers the last one.' if self.asked else ''}")
 
@@ -189,6 +232,10 @@ class Conversation:
             except DeltafinError:
                 self.kept = False
                 console.warn(f"cannot write {self.copy}; use /save FILE to keep this conversation.")
+
+
+def _say_harmlessly(line: str) -> None:
+    console.say(harmless(line))
 
 
 def _read(session: PromptSession[str]) -> str:
@@ -210,10 +257,7 @@ def _path(command: str, argument: str) -> Path:
     """As typed, quoted, or escaped as a terminal does for a file that is dragged in."""
     if not argument:
         raise DeltafinError(f"/{command} needs a file; write /{command} chat.json.")
-    with contextlib.suppress(ValueError):
-        if len(words := shlex.split(argument)) == 1:
-            return parse_path(words[0])
-    return parse_path(argument)
+    return parse_path(str(typed_path(argument)))
 
 
 def _may_replace(path: Path) -> bool:

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 from deltafin.engine.reply import Delta, Reply
 from deltafin.engine.request import Progress, Request, Token
@@ -40,6 +41,11 @@ class Answer:
     def usage(self) -> Usage:
         """So far, of all its choices."""
         return sum((choice.usage() for choice in self._choices), Usage())
+
+    def progress(self) -> dict[str, Any] | None:
+        """Of its first unfinished choice, once that has begun. For any thread."""
+        progress = next((sequence.progress for sequence in self.sequences if not sequence.ended), None)
+        return progress and asdict(progress)
 
     def finished(self) -> Finished:
         """The last event of an answer that has ended with no `error`."""

@@ -23,7 +23,7 @@ from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects import DIALECTS, messages, responses
 from deltafin.server.dialects.dialect import Dialect
 from deltafin.server.errors import NO_RETRY, ApiError
-from deltafin.server.guards import Access, RequestGuard, SiteGuard
+from deltafin.server.guards import Access, RequestGuard, SiteGuard, read_body
 from deltafin.server.keep_alive import KeepAliveResponse
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.routes import ResponseRoutes
@@ -147,7 +147,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
 
 
 async def _read(request: Request, read: Callable[[Fields], T]) -> T:
-    raw = await request.body()
+    raw = await read_body(request)
     return await run_in_threadpool(lambda: read(parse_body(raw)))
 
 

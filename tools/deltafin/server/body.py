@@ -9,9 +9,13 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from deltafin.errors import InputError
+from deltafin.server.errors import TOO_LARGE
 
+MAX_TEXT_BYTES = 16 * 2**20  # beside its pictures; K3's whole context is about 4 MB of English
 MAX_DEPTH = 100
 MAX_BRACKETS = 500_000  # parsing millions of tiny lists would hold every other thread up
+_PICTURE_KEYS = ("url", "image_url", "image")  # and `data`, in an object of the type base64
+_TOO_LARGE = f"The body holds over {MAX_TEXT_BYTES // 2**20} MiB beside its pictures; send a smaller one."
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
 
 
@@ -23,6 +27,8 @@ def to_json(document: Any) -> bytes:
 def parse_body(raw: bytes) -> "Fields":
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise InputError(f"The body has over {MAX_BRACKETS} opening brackets; send a smaller one.")
+    if len(raw) > MAX_TEXT_BYTES and 2 * raw.count(b",") > MAX_TEXT_BYTES:  # each value takes far more, once parsed
+        raise InputError(_TOO_LARGE, code=TOO_LARGE)
     try:
         document = json.loads(raw)
     except RecursionError:
@@ -33,7 +39,18 @@ def parse_body(raw: bytes) -> "Fields":
         raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
     for name, value in document.items():
         _check_tree(name[:80], value)
+    if len(raw) > MAX_TEXT_BYTES and _text_length(document) > MAX_TEXT_BYTES:
+        raise InputError(_TOO_LARGE, code=TOO_LARGE)
     return Fields(document)
+
+
+def _text_length(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_text_length, value))
+    if not isinstance(value, dict):
+        return len(value) if isinstance(value, str) else 1
+    skipped = ("data",) if value.get("type") == "base64" else _PICTURE_KEYS
+    return sum(len(key) + _text_length(item) for key, item in value.items() if key not in skipped)
 
 
 def _check_tree(name: str, value: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from deltafin.errors import InputError
 
+TOO_LARGE = "request_too_large"
 NO_RETRY = {"x-should-retry": "false"}  # or the SDKs send the request twice more
 
 
@@ -22,4 +23,4 @@ class ApiError(Exception):
 
     @classmethod
     def of_input(cls, error: InputError) -> "ApiError":
-        return cls(400, str(error), error.code, error.field)
+        return cls(413 if error.code == TOO_LARGE else 400, str(error), error.code, error.field)

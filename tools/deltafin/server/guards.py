@@ -9,14 +9,17 @@ import re
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deltafin.server import page
-from deltafin.server.errors import ApiError
+from deltafin.server.errors import TOO_LARGE, ApiError
 from deltafin.server.refusals import refuse
 
-MAX_BODY_BYTES = 16 * 2**20  # K3's whole context is about 4 MB of English
+MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
+MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests
+_ALWAYS_ADMITTED_BYTES = 2**20  # so that a full server can still be told to stop something
 _DOCKER_HOST = "host.docker.internal"
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
 
@@ -94,6 +97,7 @@ class RequestGuard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
+        self._held_bytes = 0  # only the event loop touches it
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -102,8 +106,11 @@ class RequestGuard:
         async def receive_within_limit() -> Message:
             nonlocal received_bytes
             message = await receive()
-            received_bytes += len(message.get("body", b""))
-            _check_size(received_bytes)
+            received_bytes += (more := len(message.get("body", b"")))
+            self._held_bytes += more
+            if more:
+                _check_size(received_bytes)
+                self._check_room(received_bytes, 0)
             return message
 
         try:
@@ -112,11 +119,25 @@ class RequestGuard:
             if scope["method"] == "POST" and _is_routed(scope):  # a path that we lack gets its 404
                 if _has_body(headers):  # a cancellation has none
                     _check_content_type(headers.get("content-type", ""))
-                _check_size(int(headers.get("content-length", 0)))
+                _check_size(announced_bytes := int(headers.get("content-length", 0)))
+                self._check_room(announced_bytes, announced_bytes)
         except ApiError as error:
-            await refuse(error, scope, receive, send)
-        else:
+            return await refuse(error, scope, receive, send)
+        try:
             await self._app(scope, receive_within_limit, send)
+        finally:
+            self._held_bytes -= received_bytes
+
+    def _check_room(self, body_bytes: int, coming_bytes: int) -> None:
+        if body_bytes > _ALWAYS_ADMITTED_BYTES and self._held_bytes + coming_bytes > MAX_HELD_BYTES:
+            held = f"Unfinished requests fill the server's {MAX_HELD_BYTES // 2**20} MiB for bodies"
+            message = f"{held}; try again once some have ended, or send smaller pictures."
+            raise ApiError(429, message, "model_busy", headers={"retry-after": "30"})
+
+
+async def read_body(request: Request) -> bytes:
+    """`request.body()` would keep a copy for as long as the answer takes."""
+    return b"".join([chunk async for chunk in request.stream()])
 
 
 def _is_public(path: str) -> bool:
@@ -141,4 +162,4 @@ def _check_content_type(content_type: str) -> None:
 def _check_size(body_bytes: int) -> None:
     if body_bytes > MAX_BODY_BYTES:
         message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send a smaller one."
-        raise ApiError(413, message, "request_too_large")
+        raise ApiError(413, message, TOO_LARGE)

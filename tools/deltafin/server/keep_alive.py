@@ -17,6 +17,7 @@ from deltafin.server.answers import Answer
 from deltafin.server.body import to_json
 from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.events import Finished
+from deltafin.server.progress import keep_alive_comment
 from deltafin.server.refusals import error_response
 from deltafin.server.worker import Output, Worker
 
@@ -83,7 +84,7 @@ class KeepAliveResponse(Response):
         if self._stream and time.monotonic() - self._spoke_at >= EVENT_EVERY_S:
             self._spoke_at = time.monotonic()
             return self._encoder.frame(self._encoder.keep_alive())
-        return b": waiting\n\n" if self._stream else b" "
+        return keep_alive_comment(self._answer.progress()) if self._stream else b" "
 
     async def _wait(self, deadline: float) -> Output | _Ending | None:
         if not self._outputs.empty():

@@ -16,6 +16,7 @@ from deltafin.pictures.sources import file_bytes, format_of
 
 PICTURE_TYPES = ("image", "image_url", "input_image")
 _HOLDERS = ("messages", "input", "content", "output")  # the keys that lead to parts, in any API
+_DEEPEST = 4  # lists: messages, their blocks, those of a tool's result, and those of a document in it
 _SCHEME = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 
 
@@ -58,7 +59,7 @@ def with_files_read(value: Any, folder: Path | None, field: str = "") -> Any:
     """
     if isinstance(value, list):
         return [with_files_read(item, folder, f"{field}[{index}]") for index, item in enumerate(value)]
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or field.count("[") > _DEEPEST:
         return value
     if value.get("type") in PICTURE_TYPES:
         return _with_file_read(value, folder, field)

@@ -116,9 +116,9 @@ def _top_logprobs(body: Fields) -> int | None:
     return (top or 0) if top or "message.output_text.logprobs" in (include or ()) else None
 
 
-def new_answer(parsed: ParsedRequest, fingerprint: str = "") -> KeptAnswer:
+def new_answer(parsed: ParsedRequest) -> KeptAnswer:
     prompt_tokens = len(parsed.requests[0].prompt)
-    return KeptAnswer(parsed.id, parsed.model, fingerprint, secrets.randbits(31), int(time.time()), prompt_tokens)
+    return KeptAnswer(parsed.id, parsed.model, "", secrets.randbits(31), int(time.time()), prompt_tokens)
 
 
 def piece_of(event: Wrote, tokenizer: Tokenizer) -> Piece:

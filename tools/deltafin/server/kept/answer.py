@@ -51,6 +51,8 @@ class KeptAnswer:
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     tokens: int = 0
+    image_tokens: int | None = None  # the settings that its pictures were read with; None if its prompt has none
+    image_upright: bool | None = None
     error: str | None = None
     reasoning: str = ""
     content: str = ""

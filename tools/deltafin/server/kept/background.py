@@ -19,11 +19,13 @@ from deltafin.server.body import Fields
 from deltafin.server.dialects import responses
 from deltafin.server.errors import ApiError
 from deltafin.server.events import Finished, Wrote
-from deltafin.server.kept.answer import Piece
+from deltafin.server.kept.answer import KeptAnswer, Piece
 from deltafin.server.kept.claims import Claims
 from deltafin.server.kept.store import OpenAnswer, Store
-from deltafin.server.parsing import RequestParser
+from deltafin.server.parsing import ParsedRequest, RequestParser
+from deltafin.server.progress import activity
 from deltafin.server.worker import Output, Worker
+from deltafin.text.sight import Viewing
 
 LOOK_EVERY_S = 0.5  # for what other servers have changed, and for a free place
 RETRY_S = 3.0  # after the store has failed
@@ -59,6 +61,15 @@ class Background:
     def wake(self) -> None:
         self._changed.set()
 
+    def stamped(self, answer: KeptAnswer, parsed: ParsedRequest) -> KeptAnswer:
+        """With what a later server must know to make the same prompt of its request."""
+        sight = self.parser.sight
+        tokens, upright = sight.viewing if sight and parsed.requests[0].pictures else (None, None)
+        return replace(answer, fingerprint=self.fingerprint, image_tokens=tokens, image_upright=upright)
+
+    def pass_progress(self, answer_id: str) -> dict[str, Any] | None:
+        return next((run.progress() for answer, run in self._runs.copy().items() if answer.id == answer_id), None)
+
     def progress(self, answer: OpenAnswer, line: list[OpenAnswer]) -> dict[str, Any]:
         """`line` is every unfinished answer."""
         if answer.fingerprint != self.fingerprint:
@@ -69,7 +80,9 @@ class Background:
         waiting = [request["id"] for request in requests if request["state"] == "waiting"]
         waiting += [answer_id for answer_id in ours if answer_id not in known]
         place = waiting.index(answer.id) + 1 if answer.id in waiting else 0
-        return known.get(answer.id, {}) | {"place": place, "problem": self._problem}
+        entry = known.get(answer.id, {})
+        absent = f"It is {activity(entry)}." if entry.get("waiting_for") else None
+        return entry | {"place": place, "problem": self._problem or absent}
 
     def _watch(self) -> None:
         while not self._closing:
@@ -118,10 +131,10 @@ class Background:
                 self._claims.release(answer.number)
 
     def _begin(self, answer: OpenAnswer) -> None:
-        kept, body, pieces = self._store.whole(answer.id)
+        (kept, _, pieces), body = self._store.whole(answer.id), self._store.request(answer.id)
         if not kept.is_open:  # the server that held the claim has just finished it
             return
-        parsed = responses.parse(self.parser, Fields(body), earlier=())
+        parsed = responses.parse(self._parser_for(kept), Fields(body), earlier=())
         (request,) = parsed.requests
         if request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=kept.seed))
@@ -130,6 +143,15 @@ class Background:
         run = _Run(self._store, work, kept.tokens, self._report, self.wake)
         self._worker.submit(work, run.post)
         self._runs[answer] = run
+
+    def _parser_for(self, kept: KeptAnswer) -> RequestParser:
+        """An answer goes on from the prompt that it began with, whatever the settings and the install are now."""
+        sight = self.parser.sight
+        if sight is None or kept.image_tokens is None:  # then a picture from a tool was shown as a note
+            return self.parser.with_sight(None)
+        if problem := sight.problem:
+            raise InputError(problem)
+        return self.parser.with_sight(sight.with_viewing(Viewing(kept.image_tokens, bool(kept.image_upright))))
 
     def _report(self, error: Exception | None) -> None:
         """How the last write went."""
@@ -163,6 +185,9 @@ class _Run:
 
     def cancel(self) -> None:
         self._work.cancel()
+
+    def progress(self) -> dict[str, Any] | None:
+        return self._work.progress()
 
     def post(self, output: Output) -> None:
         if isinstance(output, Wrote):

@@ -14,9 +14,14 @@ from deltafin.server.body import to_json
 
 _PATH = """
     WITH RECURSIVE path AS (
-        SELECT number, parent, item FROM items WHERE number = ?
-        UNION ALL SELECT items.number, items.parent, items.item FROM items JOIN path ON items.number = path.parent
-    ) SELECT item FROM path ORDER BY number
+        SELECT number, parent FROM items WHERE number = ?
+        UNION ALL SELECT items.number, items.parent FROM items JOIN path ON items.number = path.parent
+    )
+"""
+_ALL = f"{_PATH} SELECT item FROM items WHERE number IN (SELECT number FROM path) ORDER BY number"
+_WITH_TOOLS = f"""
+    {_PATH} SELECT item FROM items INDEXED BY items_with_tools
+    WHERE instr(item, '"additional_tools"') AND number IN (SELECT number FROM path) ORDER BY number
 """
 _UNUSED = """
     SELECT parent FROM items WHERE number = :n
@@ -39,7 +44,12 @@ def save(db: sqlite3.Connection, values: Iterable[Any]) -> int | None:
 
 
 def load(db: sqlite3.Connection, number: int | None) -> list[Any]:
-    return [json.loads(row["item"]) for row in db.execute(_PATH, (number,))]
+    return [json.loads(row["item"]) for row in db.execute(_ALL, (number,))]
+
+
+def load_with_tools(db: sqlite3.Connection, number: int | None) -> list[Any]:
+    """Only the items that may declare tools. The others are not read, and with pictures they are megabytes each."""
+    return [json.loads(row["item"]) for row in db.execute(_WITH_TOOLS, (number,))]
 
 
 def drop(db: sqlite3.Connection, number: int | None) -> None:

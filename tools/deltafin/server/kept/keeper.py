@@ -58,7 +58,7 @@ class Keeper:
     def start(self, body: Document, answer_id: str | None = None) -> KeptAnswer:
         """An answer in the background. Once this returns, it survives a kill. An `answer_id` must be unused."""
         prepared, background = self.prepare(body | {"background": True}), self._require_model()
-        answer = responses.new_answer(prepared.parsed, background.fingerprint)
+        answer = background.stamped(responses.new_answer(prepared.parsed), prepared.parsed)
         answer = replace(answer, id=answer_id or answer.id)
         with self.store.database.write():
             self.store.require_room()
@@ -79,7 +79,7 @@ class Keeper:
         except ApiError as error:
             message = f'{error} A request with "store": false needs none of that.'
             raise ApiError(error.status, message, error.code, "store", error.headers) from None
-        answer, pieces = replace(encoder.answer, fingerprint=background.fingerprint), list[Piece]()
+        answer, pieces = background.stamped(encoder.answer, prepared.parsed), list[Piece]()
 
         def record(event: Wrote) -> None:
             pieces.append(responses.piece_of(event, tokenizer))
@@ -117,6 +117,10 @@ class Keeper:
                     self._background.progress(answer, line) if self._background else {"place": place, "problem": None}
                 )
         return None
+
+    def pass_progress(self, answer_id: str) -> dict[str, Any] | None:
+        """Where this server's engine is with it, if that is writing it. This does not wait for the disk."""
+        return self._background and self._background.pass_progress(answer_id)
 
     def stop(self, answer_id: str) -> None:
         """Its text stays. One that has ended is left as it is."""

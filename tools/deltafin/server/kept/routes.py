@@ -15,10 +15,12 @@ from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects.responses_output import ResponseWriter, listed_input
 from deltafin.server.errors import ApiError
 from deltafin.server.events import Document, server_sent
+from deltafin.server.guards import read_body
 from deltafin.server.keep_alive import EVENT_EVERY_S, KEEP_ALIVE_S, KeepAliveResponse, slow_headers
 from deltafin.server.kept.answer import OPEN
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.store import Store
+from deltafin.server.progress import keep_alive_comment
 from deltafin.server.worker import Worker
 
 _FOLLOW_EVERY_S = 0.05
@@ -42,10 +44,10 @@ class ResponseRoutes:
 
     async def create(self, request: Request) -> Response:
         worker = self._worker()
-        return await run_in_threadpool(self._create, await request.body(), worker)
+        return await run_in_threadpool(self._create, await read_body(request), worker)
 
     async def input_tokens(self, request: Request) -> Response:
-        raw = await request.body()
+        raw = await read_body(request)
         count = await run_in_threadpool(lambda: self._keeper.count_tokens(parse_body(raw).values))
         return _json({"object": "response.input_tokens", "input_tokens": count})
 
@@ -75,7 +77,7 @@ class ResponseRoutes:
         after = query.integer("starting_after", -1)
         if not query.flag("stream"):
             return _json(self._keeper.response(answer_id))
-        if after is not None and not self._keeper.store.request(answer_id).get("background"):
+        if after is not None and not self._keeper.store.outline(answer_id).get("background"):
             problem = "Only an answer in the background keeps its event numbers"  # another's keep-alives took some
             raise InputError(f"{problem}; leave out `starting_after` to get all of this one.", "starting_after")
         return self._stream(answer_id, -1 if after is None else after)
@@ -103,9 +105,9 @@ class ResponseRoutes:
 
     def _stream(self, answer_id: str, after: int) -> Response:
         follower = _Follower(self._keeper.store, answer_id, after)
-        return StreamingResponse(self._follow(follower), headers=slow_headers(stream=True))
+        return StreamingResponse(self._follow(answer_id, follower), headers=slow_headers(stream=True))
 
-    async def _follow(self, follower: "_Follower") -> AsyncIterator[bytes]:
+    async def _follow(self, answer_id: str, follower: "_Follower") -> AsyncIterator[bytes]:
         event_at = bytes_at = time.monotonic()
         while not follower.ended:
             try:
@@ -121,7 +123,7 @@ class ResponseRoutes:
                 yield data or follower.keep_alive()
             elif now - bytes_at >= KEEP_ALIVE_S:
                 bytes_at = now
-                yield b": waiting\n\n"
+                yield keep_alive_comment(self._keeper.pass_progress(answer_id))
             await asyncio.sleep(0 if follower.ended else _FOLLOW_EVERY_S)
 
 
@@ -131,7 +133,7 @@ class _Follower:
     def __init__(self, store: Store, answer_id: str, after: int) -> None:
         self.ended = False
         self._store, self._id, self._after = store, answer_id, after
-        self._writer = ResponseWriter(store.request(answer_id), store.get(answer_id))
+        self._writer = ResponseWriter(store.outline(answer_id), store.get(answer_id))
         self._pieces = 0
         self._status = "queued"
 

@@ -40,4 +40,9 @@ MIGRATIONS = [
             PRIMARY KEY (answer, position)
         ) WITHOUT ROWID""",
     ],
+    [
+        "ALTER TABLE answers ADD COLUMN image_tokens INTEGER",
+        "ALTER TABLE answers ADD COLUMN image_upright INTEGER",
+        """CREATE INDEX items_with_tools ON items (number) WHERE instr(item, '"additional_tools"')""",
+    ],
 ]

@@ -61,15 +61,21 @@ class Store:
             return _answer(row, Piece.load([row["text"]]) if row["text"] else self.pieces(answer_id))
 
     def whole(self, answer_id: str) -> tuple[KeptAnswer, dict[str, Any], list[Piece]]:
-        """The answer, its request and its pieces, all of one moment."""
+        """The answer, its request's outline and its pieces, all of one moment."""
         with self.database.read() as db:
-            row, request, pieces = _row(db, answer_id), self.request(answer_id), self.pieces(answer_id)
+            row, request, pieces = _row(db, answer_id), self.outline(answer_id), self.pieces(answer_id)
         return _answer(row, pieces), request, pieces
 
     def request(self, answer_id: str) -> dict[str, Any]:
         with self.database.read() as db:
             row = _row(db, answer_id)
             return items.load(db, row["fields"])[0] | {"input": items.load(db, row["input"])}
+
+    def outline(self, answer_id: str) -> dict[str, Any]:
+        """As much of the request as it takes to show the answer."""
+        with self.database.read() as db:
+            row = _row(db, answer_id)
+            return items.load(db, row["fields"])[0] | {"input": items.load_with_tools(db, row["input"])}
 
     def pieces(self, answer_id: str, start: int = 0) -> list[Piece]:
         with self.database.read() as db:
