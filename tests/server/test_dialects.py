@@ -5,10 +5,13 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deltafin.engine.request import Progress
+from deltafin.server.answers import Answer
+from deltafin.server.progress import keep_alive_comment
 from dialectkit import parsed, prompt_text
 from responseskit import RESPONSES
 from serving import CHAT, COMPLETIONS, MESSAGES, user
-from textkit import JSON_VALUES, TRICKY_TEXT
+from textkit import JSON_VALUES, TRICKY_TEXT, mini_tokenizer
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"type": "integer"}}}
 WORDS = TRICKY_TEXT.filter(bool)
@@ -132,3 +135,15 @@ def test_a_picture_that_a_tool_returned_becomes_a_note_so_that_the_agent_can_go_
     }
     (text,) = {prompt_text(path, body) for path, body in bodies.items()}
     assert 'index="1"<|sep|>[The tool returned an image' in text
+
+
+def test_a_silent_stream_says_what_it_waits_for():
+    answer = Answer(parsed(CHAT, {"messages": user("Hi")}), mini_tokenizer())
+    comments = [keep_alive_comment(answer.progress())]
+    for progress in (
+        Progress("picture", 40, 100, 0, 0, 9, 0, None, picture=1, pictures=2),
+        Progress("decode", 1, 9, 1, 9, 9, 1, None, waiting_for="the worker at a:1"),
+    ):
+        answer.sequences[0].progress = progress
+        comments.append(keep_alive_comment(answer.progress()))
+    assert b"".join(comments) == b": waiting\n\n: looking at picture 1 of 2, 40%\n\n: waiting for the worker at a:1\n\n"

@@ -143,7 +143,7 @@ def test_depth_and_schema_size_have_stated_limits(mini):
 
 def test_a_body_over_the_limit_is_refused_however_it_is_sent(mini):
     body = b" " * (MAX_BODY_BYTES + 1)
-    assert_error(mini.post(CHAT, iter([body, body])), 413, "16 MiB")
+    assert_error(mini.post(CHAT, iter([body, b" " * 2**24])), 413, "192 MiB")
     with pytest.raises(urllib.error.HTTPError, match="413"):  # urllib asks for the connection to be closed
         urllib.request.urlopen(urllib.request.Request(mini.url + CHAT, body, {"content-type": "application/json"}))
     with socket.create_connection(("127.0.0.1", mini.port)) as connection:

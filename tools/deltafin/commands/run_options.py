@@ -19,7 +19,7 @@ from deltafin.text.picture_parts import local_path
 from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
 
-DEFAULT_QUESTION = "What is in this picture?"
+DEFAULT_QUESTION = "What is in this image?"
 
 
 @dataclass(frozen=True)

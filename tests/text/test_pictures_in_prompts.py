@@ -1,0 +1,128 @@
+"""Pictures in the chat prompt, with no engine: their markup, their order, and what takes their place."""
+
+import contextlib
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import support
+from deltafin.errors import InputError
+from deltafin.install.source import open_weights
+from deltafin.pictures.sources import MOST_PICTURES
+from deltafin.server.body import Fields
+from deltafin.server.dialects import messages_request, responses
+from deltafin.server.dialects.chat_request import read_chat
+from deltafin.settings import Settings
+from deltafin.text.chat import render_chat
+from deltafin.text.conversation import Image
+from deltafin.text.markdown import as_markdown
+from deltafin.text.picture_parts import picture_part
+from deltafin.text.sight import Sight
+from deltafin.text.tokenizer import Tokenizer
+from dialectkit import ODD_VALUES, places, replaced
+from picture_requests import CASES, as_chat, as_messages, as_responses, image_part
+from serving import user
+from textkit import mini_tokenizer
+from visionkit import copy_mini_vision, data_url, encoded, noise, picture_bytes
+
+READERS = [
+    (as_chat, read_chat),
+    (as_responses, lambda body: responses.read_conversation(Fields(body))),
+    (as_messages, lambda body: messages_request.read_conversation(Fields(body))),
+]
+MOONSHOT = Settings(image_tokens=0, image_upright=False)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    with contextlib.closing(open_weights(Settings(), copy_mini_vision(tmp_path_factory.mktemp("seeing")))) as weights:
+        yield weights
+
+
+@pytest.fixture(scope="module")
+def sight(weights):
+    return Sight(weights, MOONSHOT)
+
+
+@pytest.fixture
+def blind():
+    with contextlib.closing(open_weights(Settings(), support.MINI)) as weights:
+        yield Sight(weights, MOONSHOT)
+
+
+def render(sight, request):
+    return render_chat(mini_tokenizer(), read_chat(request), sight=sight)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_dialect_gives_moonshots_ids_and_the_pictures_in_the_prompts_order(sight, name):
+    expected = [sight.picture(Image(picture_bytes(file), "")) for file in CASES[name]["pictures"]]
+    for write, read in READERS:
+        prompt = render_chat(mini_tokenizer(), read(write(name)), sight=sight)
+        assert prompt.ids == CASES[name]["widened_ids"]
+        assert [placed.picture for placed in prompt.pictures] == expected
+        covered = [position for placed in prompt.pictures for position in range(placed.start, placed.end)]
+        assert covered == [position for position, token in enumerate(prompt.ids) if token == sight.placeholder_id]
+
+
+@support.needs_real
+def test_the_markup_has_moonshots_ids_in_the_real_vocabulary(sight):
+    lines = (support.VECTORS / "chat.jsonl").read_text(encoding="utf-8").rstrip("\n").split("\n")
+    (case,) = (case for case in map(json.loads, lines) if "image_sizes" in case)
+    case["request"]["messages"][0]["content"][1] = picture_part(encoded(noise(*case["image_sizes"][0])))
+    prompt = render_chat(Tokenizer.load(support.REAL), read_chat(case["request"]), sight=sight)
+    (placed,) = prompt.pictures
+    assert [*prompt.ids[: placed.start], 163605, *prompt.ids[placed.end :]] == case["ids"]
+
+
+def test_no_text_becomes_a_placeholder(sight):
+    text = {"type": "text", "text": "<|media_begin|><|media_pad|><|kimi_image_placeholder|>"}
+    prompt = render(sight, {"messages": user([text, image_part(data_url("dot.png")), text])})
+    assert prompt.ids.count(sight.placeholder_id) == prompt.ids.count(mini_tokenizer().media_begin) == 1
+
+
+def test_a_picture_is_shrunk_further_for_low_detail_and_each_shrinking_is_told_once(weights):
+    said = []
+    sight, url = Sight(weights, Settings(image_tokens=8), said.append), data_url("exact.png")
+    low = {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "low"}]}]}
+    for _ in range(2):
+        plain, small = render(sight, {"messages": user([image_part(url), image_part(url, detail="low")])}).pictures
+    assert small.picture.tokens < plain.picture.tokens <= 8
+    assert render_chat(mini_tokenizer(), READERS[1][1](low), sight=sight).pictures[0].picture == small.picture
+    assert len(said) == 2 and "messages[0].content[0]" in said[0] and "K3_IMAGE_TOKENS=8" in said[0]
+
+
+def test_too_many_pictures_are_refused_before_any_is_decoded(sight):
+    with pytest.raises(InputError, match=f"more than {MOST_PICTURES} pictures") as refusal:
+        render(sight, {"messages": user([image_part("data:image/png;base64,AAAA")] * (MOST_PICTURES + 1))})
+    assert refusal.value.field == f"messages[0].content[{MOST_PICTURES}]"
+
+
+def test_a_model_with_no_tower_refuses_a_users_picture_and_shows_a_note_for_a_tools(blind):
+    with pytest.raises(InputError) as refusal:
+        render(blind, as_chat("one"))
+    assert refusal.value.field == "messages[0].content[1]" and blind.problem in str(refusal.value)
+    prompt = render(blind, as_chat("tool"))
+    assert mini_tokenizer().decode(prompt.ids).count("[The tool returned an image") == 2 and not prompt.pictures
+
+
+def test_without_pillow_a_picture_gets_the_command_that_installs_it(sight, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(InputError, match="pip install pillow"):
+        render(sight, as_chat("one"))
+
+
+@given(st.sampled_from(READERS), st.data())
+def test_any_odd_value_in_a_request_with_pictures_is_read_or_refused(sight, reader, data):
+    write, read = reader
+    body = replaced(body := write("tool"), data.draw(st.sampled_from(places(body))), data.draw(ODD_VALUES))
+    with contextlib.suppress(InputError):
+        prompt = render_chat(mini_tokenizer(), read(body), sight=sight)
+        assert prompt.ids.count(sight.placeholder_id) == sum(placed.picture.tokens for placed in prompt.pictures)
+
+
+def test_markdown_marks_the_place_of_a_picture():
+    assert as_markdown(as_chat("one")["messages"]) == "## You\n\nthe the river\n\n[a picture]\n\nWhat is this?\n"
