@@ -20,7 +20,9 @@ import support
 from deltafin.bench.stand_in import Handler, StandIn
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
-from deltafin.install.setup import SetupOptions, set_up
+from deltafin.install.choice import SetupOptions
+from deltafin.install.setup import set_up
+from deltafin.install.shares import Share
 from deltafin.install.source import open_weights
 from deltafin.install.store import open_install
 from deltafin.settings import Settings
@@ -151,8 +153,9 @@ def settings(**variables):
     return Settings.from_env(os.environ | {name: str(value) for name, value in variables.items()})
 
 
-def install(mode="full", layers=None, **variables):
-    return set_up(settings(**variables), SetupOptions(mode, layers, keep_free=0))
+def install(mode="full", layers=None, share=None, worker=None, drafter=False, **variables):
+    options = SetupOptions(mode, layers, 0, share=share and Share.parse(share), worker=worker, drafter=drafter)
+    return set_up(settings(**variables), options)
 
 
 @functools.cache

@@ -10,8 +10,9 @@ import pytest
 import installing
 import support
 from deltafin.errors import DeltafinError
+from deltafin.install.choice import SetupOptions
 from deltafin.install.convert import convert
-from deltafin.install.setup import SetupOptions, set_up
+from deltafin.install.setup import set_up
 from deltafin.install.source import open_weights
 from deltafin.install.verify import verify
 from installing import expert_files, given_install, install, settings

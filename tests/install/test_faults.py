@@ -9,7 +9,8 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import DeltafinError
 from deltafin.hub import transport
-from deltafin.install.setup import SetupOptions, set_up
+from deltafin.install.choice import SetupOptions
+from deltafin.install.setup import set_up
 from deltafin.install.verify import verify
 from installing import answer, edit_body, every, flip_in_transit, given_install, install
 

@@ -19,10 +19,11 @@ from deltafin.checkpoint.releases import RELEASES
 from deltafin.checkpoint.synthetic import k3_config
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, remove
+from deltafin.install.choice import SetupOptions
 from deltafin.install.convert import convert
 from deltafin.install.layers import parse_layers
 from deltafin.install.plan import Sizes
-from deltafin.install.setup import SetupOptions, preview, set_up
+from deltafin.install.setup import preview, set_up
 from deltafin.install.status import read_status
 from deltafin.spines import SpineKind
 from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script

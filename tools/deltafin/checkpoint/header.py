@@ -121,13 +121,12 @@ def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int
     return ShardMap(name, file_size, header.data_offset, tensors, experts)
 
 
-def read_offsets(path: Path, specs: Iterable[layout.TensorSpec]) -> dict[str, int]:
-    """Where in the file each of `specs` that it holds begins."""
+def read_header(path: Path) -> "Header":
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             length = header_length(file.read(LENGTH_BYTES), size, path)
-            return Header(str(path), file.read(length), size).offsets(specs)
+            return Header(str(path), file.read(length), size)
     except OSError as error:
         raise DeltafinError(f"Cannot read {path} ({error.strerror}); {REFETCH}.") from None
 
@@ -162,7 +161,7 @@ class Header:
             raise DeltafinError(f"{shard} is too long ({file_size:,} bytes, not {size:,}); {REFETCH}.")
 
     def offsets(self, specs: Iterable[layout.TensorSpec]) -> dict[str, int]:
-        """Of those of `specs` that are here."""
+        """Where each of `specs` that is here begins."""
         return {s.name: self.place(s.name, (s.format.value,), s.shape)[1] for s in specs if s.name in self.entries}
 
     def _file_size(self) -> int:

@@ -49,5 +49,5 @@ def vision_weights(folder: Path, tower: TowerConfig, tensors: list[StoredTensor]
 
 def tensors_in(path: Path, specs: list[TensorSpec]) -> list[StoredTensor]:
     """Those of `specs` that the safetensors file holds."""
-    offsets = header.read_offsets(path, specs)
+    offsets = header.read_header(path).offsets(specs)
     return [StoredTensor.at(spec, path, offsets[spec.name]) for spec in specs if spec.name in offsets]

@@ -1,6 +1,7 @@
-"""Finish a streaming install, keeping the experts that are cached. It resumes, and may run beside a generation."""
+"""Finish a streaming install or a share, keeping what is cached. It resumes, and may run beside a generation."""
 
 import argparse
+from dataclasses import replace
 
 from deltafin.commands.setup import add_download_arguments, show_plan
 from deltafin.settings import Settings
@@ -12,17 +13,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from deltafin.install.choice import SetupOptions
     from deltafin.install.layers import parse_layers
-    from deltafin.install.manifest import FULL
-    from deltafin.install.setup import SetupOptions, set_up
+    from deltafin.install.manifest import FULL, STREAM
+    from deltafin.install.setup import set_up
+    from deltafin.install.shares import WHOLE
     from deltafin.install.status import install_status
     from deltafin.install.store import require_manifest
 
     layers = None if arguments.layers is None else parse_layers(arguments.layers)
-    if folder := require_manifest(settings).folder:
-        print(f"Nothing to fetch: every expert is read from {folder}.")
+    manifest = require_manifest(settings)
+    if manifest.folder:
+        print(f"Nothing to fetch: every expert is read from {manifest.folder}.")
         return 0
     options = SetupOptions(FULL if layers is None else None, layers, arguments.min_free_gb)
+    if layers is None and manifest.mode == STREAM and manifest.share != WHOLE and not manifest.worker:
+        options = replace(options, mode=STREAM, share=manifest.share)  # it goes on streaming the other shares
     if arguments.dry_run:
         return show_plan(settings, options)
     print("\n".join(install_status(set_up(settings, options)).lines()))

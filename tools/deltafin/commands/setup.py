@@ -1,6 +1,7 @@
 """Install Kimi K3 or K3.1 under DELTAFIN_ROOT. Stop it whenever you like: the same command goes on from there.
 
 With no flag it keeps the mode of an earlier run, or else makes a full install if that fits and a streaming one if not.
+It remembers --share and --worker too.
 """
 
 import argparse
@@ -15,7 +16,8 @@ from deltafin.settings import GB, Settings, command_line, parse_gigabytes, parse
 from deltafin.spines import SpineKind
 
 if TYPE_CHECKING:
-    from deltafin.install.setup import SetupOptions
+    from deltafin.install.choice import SetupOptions
+    from deltafin.install.plan import Plan
     from deltafin.install.store import Install
 
 
@@ -29,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one(
         "--remove",
         metavar="PART",
-        help="free space: experts, experts:LAYERS (such as 1-40), state, or a spine such as int8",
+        help="free space: experts, experts:LAYERS (such as 1-40), other-experts (those outside the share), vision, "
+        "drafter, state, a spine such as int8, or spine (all of a worker's)",
     )
     parser.add_argument(
         "--release",
@@ -38,7 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the model to install (default: the one that is installed, or else {DEFAULT_RELEASE})",
     )
     parser.add_argument("--meta-only", action="store_true", help="stop after the config, tokenizer, code and headers")
+    parser.add_argument("--drafter", action="store_true", help="fetch the drafter too (4.8 GB), for faster decoding")
     add_download_arguments(parser)
+    group = parser.add_argument_group("several machines")
+    group.add_argument("--share", metavar="I/N", help="hold only this share of the experts, such as 1/3 or 1,2/4")
+    group.add_argument(
+        "--worker", action=argparse.BooleanOptionalAction, help="leave out the spine, or add it after all"
+    )
 
 
 def add_download_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,11 +59,11 @@ def add_download_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.adopt import adopt
-    from deltafin.install.setup import SetupOptions, set_up
+    from deltafin.install.choice import SetupOptions
+    from deltafin.install.setup import add_drafter, set_up
+    from deltafin.install.shares import Share
 
-    has_install_flag = arguments.dry_run or arguments.meta_only or arguments.release
-    if has_install_flag and (arguments.verify or arguments.remove is not None):
-        raise DeltafinError("--dry-run, --meta-only and --release go with installing only; leave them out.")
+    _refuse_contradictions(arguments)
     if arguments.status:
         return _show_status(settings)
     if arguments.verify:
@@ -62,31 +71,67 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.remove is not None:
         return _remove(settings, arguments.remove)
     options = SetupOptions(
-        arguments.mode, keep_free=arguments.min_free_gb, meta_only=arguments.meta_only, release=arguments.release
+        arguments.mode,
+        keep_free=arguments.min_free_gb,
+        meta_only=arguments.meta_only,
+        release=arguments.release,
+        share=None if arguments.share is None else Share.parse(arguments.share),
+        worker=arguments.worker,
+        drafter=arguments.drafter,
     )
     if arguments.dry_run:
         return show_plan(settings, options, arguments.folder)
     install = adopt(settings, arguments.folder, arguments.release) if arguments.folder else set_up(settings, options)
+    if arguments.folder and arguments.drafter:
+        add_drafter(settings, options)
     _show_status(settings)
     _show_next_steps(install, arguments.meta_only and not arguments.folder)
     return 0
 
 
+def _refuse_contradictions(arguments: argparse.Namespace) -> None:
+    has_install_flag = arguments.dry_run or arguments.meta_only or arguments.release
+    is_pooled = arguments.share is not None or arguments.worker is not None
+    if has_install_flag and (arguments.verify or arguments.remove is not None):
+        raise DeltafinError("--dry-run, --meta-only and --release go with installing only; leave them out.")
+    if (is_pooled or arguments.drafter) and (arguments.status or arguments.verify or arguments.remove is not None):
+        raise DeltafinError("--drafter, --share and --worker go with installing only; leave them out.")
+    if is_pooled and arguments.folder:
+        raise DeltafinError(
+            "--from adopts all of a folder, which any worker or head can use; leave out --share and --worker."
+        )
+    if (is_pooled or arguments.drafter) and arguments.meta_only:
+        raise DeltafinError(
+            "--meta-only fetches no weights; leave it out, or leave out --drafter, --share and --worker."
+        )
+
+
 def show_plan(settings: Settings, options: "SetupOptions", folder: Path | None = None) -> int:
+    from deltafin.checkpoint.config import ModelConfig
     from deltafin.install.adopt import open_folder
     from deltafin.install.manifest import Manifest
-    from deltafin.install.setup import preview
+    from deltafin.install.setup import preview, preview_drafter, wants_only_drafter
 
     manifest = Manifest.load(settings)
-    if folder := folder or (manifest.folder if manifest and options.mode is None else None):
+    if folder is None and wants_only_drafter(settings, options):
+        plan = preview_drafter(settings, options, ModelConfig.load(settings.meta_dir))
+        return _print_plan(plan.lines(), plan)
+    if folder := folder or (manifest.folder if manifest and not options.names_weights else None):
         weights = open_folder(folder, options.release)
         nbytes = sum(shard.size for shard in weights.shards)
-        print(f"Mode: adopted folder\nDownload: 0 B\nRead in place: {size(nbytes)} in {weights.folder}")
-        return 0
+        drafter = preview_drafter(settings, options, weights.config) if options.drafter else None
+        download = drafter.lines() if drafter else ["Download: 0 B"]
+        return _print_plan(
+            ["Mode: adopted folder", *download, f"Read in place: {size(nbytes)} in {weights.folder}"], drafter
+        )
     choice = preview(settings, options)
-    print("\n".join(choice.lines()))
-    if choice.plan.shortfalls(with_allowance=False):
-        print(f"This does not fit; free {choice.plan.to_free(with_allowance=False)}, or lower --min-free-gb.")
+    return _print_plan(choice.lines(), choice.plan)
+
+
+def _print_plan(lines: list[str], plan: "Plan | None") -> int:
+    print("\n".join(lines))
+    if plan and plan.shortfalls(with_allowance=False):
+        print(f"This does not fit; free {plan.to_free(with_allowance=False)}, or lower --min-free-gb.")
     return 0
 
 
@@ -110,12 +155,17 @@ def _show_status(settings: Settings) -> int:
 
 def _show_next_steps(install: "Install", meta_only: bool) -> None:
     from deltafin.install.first_check import suggest_known_answer
+    from deltafin.install.manifest import FULL
 
     settings = install.settings
     if meta_only:
         print(f"\nFor the weights, run: {command_line('setup')}")
+    elif install.manifest.worker:
+        print(f"\nTo serve these experts, set K3_CLUSTER_KEY and run: {command_line('worker')} --listen HOST:PORT")
     else:
-        print(f"\nTo generate, run: {command_line('run')} --chat")
+        is_share = install.manifest.is_partial and install.manifest.mode == FULL
+        pool = "set K3_WORKERS and K3_CLUSTER_KEY for the machines with the other shares, and " * is_share
+        print(f"\nTo generate, {pool}run: {command_line('run')} --chat")
         print(f"To halve what the spine reads, run once: {command_line('convert')}")
         print("Or add --to packed, which saves a quarter and changes no answer.")
         if suggestion := suggest_known_answer(install):
@@ -130,7 +180,7 @@ def _verify(settings: Settings) -> int:
 
     findings = verify(settings)
     if not findings.problems:
-        print(findings.summary())
+        print("\n".join([findings.summary(), *findings.notes]))
         return 0
     print("\n".join(findings.problems))
     fix = "download any shard named above into its folder again, then run" if findings.adopted else "run"
@@ -150,10 +200,19 @@ def _remove(settings: Settings, what: str) -> int:
             say(f"They are downloaded again when a token needs them, or by `{command_line('fetch')}`.")
         case (spine, "", "") if spine in list(SpineKind):
             freed = remove.remove_spine(settings, SpineKind(spine))
+        case ("other-experts", "", ""):
+            freed = remove.remove_other_experts(settings)
+        case ("spine", "", ""):
+            freed = remove.remove_every_spine(settings)
+        case ("vision", "", ""):
+            freed = remove.remove_vision(settings)
+            say(f"Pictures need them, and `{command_line('setup')}` downloads them again.")
+        case ("drafter", "", ""):
+            freed = remove.remove_drafter(settings)
         case ("state", "", ""):
             freed = remove.remove_state(settings)
         case _:
-            parts = f"experts, experts:LAYERS, {', '.join(SpineKind)} or state"
+            parts = f"experts, experts:LAYERS, other-experts, vision, drafter, {', '.join(SpineKind)}, spine or state"
             raise DeltafinError(f"--remove does not know {what!r:.60}; give {parts}.")
     print(f"Freed {size(freed)}.")
     return 0

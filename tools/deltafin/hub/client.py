@@ -227,8 +227,8 @@ class Client:
 
     def _ranges_ignored(self) -> RangesIgnored:
         return RangesIgnored(
-            f"{self.address.host} ignores Range requests, which streaming needs; use a server that honours them, "
-            "or make a full install."
+            f"{self.address.host} ignores Range requests, which streaming needs, and so does a share; "
+            "use a server that honours them, or make a full install."
         )
 
     def _refusal(self, name: str, reply: Reply, text: str) -> Unavailable:

@@ -3,18 +3,20 @@
 import contextlib
 import hashlib
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from deltafin.checkpoint import downloads
+from deltafin.checkpoint import downloads, vision_files
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.fingerprint import sample_file
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.header import REFETCH, ShardMap
 from deltafin.checkpoint.layout import expert_bytes
 from deltafin.checkpoint.releases import require_release
+from deltafin.checkpoint.vision import PREPROCESSOR_NAME
 from deltafin.checkpoint.weights import Span
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
@@ -25,6 +27,7 @@ from deltafin.install.manifest import FOLDER, Manifest, ShardRecord
 from deltafin.install.move import move_into_place
 from deltafin.install.pipeline import DISK_READERS, Slot, in_order
 from deltafin.install.store import LAYOUT_NAME, SMALL_FILES, AdoptedInstall, Install, sums_name
+from deltafin.install.vision import sum_shard, unlike_published
 from deltafin.kernels import native
 from deltafin.settings import Settings, command_line
 from deltafin.storage.reader import Reader
@@ -62,7 +65,40 @@ def adopt(settings: Settings, folder: Path, release: str | None = None, same_wei
             for store in install.spines.values():
                 store.remove(old.checkpoint[: len(install.tag)])
         move_into_place(install)
+        _adopt_vision(install, source.folder, same_weights)
         return install
+
+
+def _adopt_vision(install: Install, folder: Path, same_weights: bool) -> None:
+    """A folder whose tower is incomplete, or of another kind, is adopted for text."""
+    store, old = install.vision, install.vision.record()
+    try:
+        if (found := store.find_tower()) is None:
+            return
+        vision_files.open_vision(folder, install.config, str(folder))
+    except DeltafinError as error:
+        return warn(f"this install will not read pictures: {error}")
+    (tower, names), summed = found, {}
+    for name in names:
+        path, known = folder / name, old and old.shards.get(name)
+        stamp, sha256 = _stamp(path), downloads.published_sha256(path)
+        if known and known.stamp == stamp and sha256 in (None, known.sha256):
+            summed[name] = known
+            continue
+        shard = sum_shard(path, tower, install.crc32c, sha256)
+        if same_weights and known and shard.sha256 != known.sha256:
+            raise _changed(path)
+        summed[name] = replace(shard, stamp=stamp)
+    with atomic_write(store.preprocessor_path) as file:
+        file.write((folder / PREPROCESSOR_NAME).read_bytes())
+    store.save(summed)
+
+
+def _changed(path: Path) -> DeltafinError:
+    return DeltafinError(
+        f"{path} has changed since it was adopted; {REFETCH}, or accept it as it is with "
+        f"`{command_line('setup')} --from`."
+    )
 
 
 def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights, same_weights: bool) -> list[str]:
@@ -81,10 +117,7 @@ def _record_shards(settings: Settings, manifest: Manifest, source: FolderWeights
             else:
                 sums = _read_sums(settings, source.config, shard, path, sha256, bar)
                 if same_weights and record and sums != record["sums"]:
-                    raise DeltafinError(
-                        f"{path} has changed since it was adopted; {REFETCH}, or accept it as it is with "
-                        f"`{command_line('setup')} --from`."
-                    )
+                    raise _changed(path)
                 record = {"stamp": stamp, "sha256": sha256, "sums": sums}
                 records.write_record(record_path, record)
             digests.append(records.digest(record["sums"]))
@@ -117,7 +150,7 @@ def _read_sums(
                 digest.update(data)
             bar.update(len(data))
     if sha256 and digest.hexdigest() != sha256:
-        raise DeltafinError(f"{path} does not match the sha256 it was published with; {REFETCH}.")
+        raise unlike_published(path)
     return {
         "tensors": {t.spec.name: [t.block_rows, [crcs[block.span.offset] for block in t.blocks]] for t in tensors},
         "experts": {str(layer): [crcs[offset] for offset in offsets] for layer, offsets in shard.experts.items()},

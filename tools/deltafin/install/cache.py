@@ -22,7 +22,6 @@ from deltafin.settings import GB
 
 LOW_DISK_BYTES = 5 * GB
 _SCAN_LIFE_S = 30.0  # how long a scan is trusted, since another process may be filling the same cache
-_ABANDONED_S = 3600.0  # a half-written file of this age belongs to no running process
 
 
 class ExpertCache:
@@ -70,7 +69,7 @@ class ExpertCache:
             file = self._store.new_file(layer, expert, self._install.crc32c(data), CACHED)
             if file.folder not in self._tidied:
                 self._tidied.add(file.folder)
-                filesystem.remove_leftovers(file.folder, _ABANDONED_S)
+                filesystem.remove_leftovers(file.folder, filesystem.ABANDONED_S)
             if self._reserve(file.folder):
                 self._store.write(self._batch, layer, file, data, functools.partial(self._written, layer, file))
 

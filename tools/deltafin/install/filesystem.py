@@ -19,6 +19,7 @@ from deltafin.install.manifest import MANIFEST_NAME
 from deltafin.settings import Settings
 from deltafin.storage.reader import F_NOCACHE
 
+ABANDONED_S = 3600.0  # a half-written file of this age belongs to no running process
 _UNJOURNALED = {"exfat": "exFAT", "vfat": "FAT", "msdos": "FAT", "fuseblk": "exFAT or NTFS through FUSE"}
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from deltafin.console import progress
 from deltafin.files import WriteBatch
 from deltafin.install import backups, filesystem, volumes
+from deltafin.install.drives import PIECES
+from deltafin.install.spine import DAMAGED
 from deltafin.install.store import Install
 
 
@@ -21,6 +23,9 @@ def misplaced(install: Install) -> list[tuple[Path, Path]]:
         for path in store.paths(unit)
         if path.parent != store.folders[0]
     ]
+    extras = [(path, install.vision.folders[0]) for path in install.vision.files()]
+    extras += [(install.drafter.path(), install.drafter.folders[0])]
+    moves += [(path, folder) for path, folder in extras if path.parent != folder]
     for layer in install.config.moe_layers:
         homes = [install.experts.home(layer, index) for index in range(len(install.drives.expert_dirs))]
         files = [(file, homes[file.expert % len(homes)]) for file in install.experts.files(layer)]
@@ -41,9 +46,23 @@ def move_into_place(install: Install) -> None:
             with contextlib.suppress(FileNotFoundError):  # a generation has just evicted it
                 _move(batch, path, folder / path.name)
     install.drives.check()
+    _leave_nothing_begun(install)
     if install.manifest.former_dirs and all(map(install.drives.is_there, install.manifest.former_dirs)):
         install.manifest.former_dirs = []
         install.manifest.save(install.settings)
+
+
+def _leave_nothing_begun(install: Install) -> None:
+    """Pieces of a download, and damaged files, are not worth moving. An empty folder keeps the wish for a drafter."""
+    wants_drafter = install.drafter.is_unfinished
+    for home, *others in (install.vision.folders, install.drafter.folders):
+        for folder in others:
+            if folder.resolve() != home.resolve():
+                for path in [*folder.glob(f"*{PIECES}"), *folder.glob(f"*{DAMAGED}")]:
+                    filesystem.delete(path)
+    if wants_drafter:
+        install.drafter.folders[0].mkdir(exist_ok=True)
+        install.drafter.path(PIECES).mkdir(exist_ok=True)
 
 
 def _require_room(moves: list[tuple[Path, Path]]) -> None:

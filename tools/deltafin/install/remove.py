@@ -7,10 +7,13 @@ from collections.abc import Collection
 from deltafin.console import progress
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, locks
+from deltafin.install.drafter_file import DrafterStore
+from deltafin.install.drives import Drives
 from deltafin.install.layers import choose_layers
-from deltafin.install.manifest import FULL, STREAM
+from deltafin.install.manifest import FULL, STREAM, Manifest
 from deltafin.install.pipeline import DISK_READERS, in_order
-from deltafin.install.store import AdoptedInstall, Install, locked_install, rerun_setup
+from deltafin.install.shares import WHOLE
+from deltafin.install.store import AdoptedInstall, Install, locked_install, open_install, rerun_setup
 from deltafin.settings import Settings, convert_command
 from deltafin.spines import SpineKind
 
@@ -18,11 +21,7 @@ from deltafin.spines import SpineKind
 def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
     """None means every layer."""
     with locked_install(settings, locks.DOWNLOAD) as install:
-        if isinstance(install, AdoptedInstall):
-            raise DeltafinError(
-                f"The experts are in the shards of {install.folder}, which Deltafin never writes to; "
-                "delete that folder yourself if you no longer need it."
-            )
+        _refuse_adopted(install, "The experts")
         chosen, freed = choose_layers(install.config, layers), 0
         if install.manifest.mode == FULL:  # make it streaming, or the next setup would fetch them all again
             install.manifest.mode = STREAM
@@ -34,6 +33,50 @@ def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
             for file in install.experts.files(layer):
                 install.experts.delete(layer, file)
                 freed += install.experts.expert_bytes
+        install.manifest.save(settings)
+        return freed
+
+
+def remove_other_experts(settings: Settings) -> int:
+    """Those outside the install's share, which an earlier share or a generation has left."""
+    with locked_install(settings, locks.DOWNLOAD) as install:
+        if install.manifest.share == WHOLE:
+            raise DeltafinError(
+                f"This install's share is all the experts; {rerun_setup()} with a smaller --share first."
+            )
+        freed = 0
+        for layer in install.config.moe_layers:
+            own = install.manifest.share.experts(install.config, layer)
+            for file in install.experts.files(layer):
+                if file.expert not in own:
+                    install.experts.delete(layer, file)
+                    freed += install.experts.expert_bytes
+        return freed
+
+
+def remove_vision(settings: Settings) -> int:
+    with locked_install(settings, locks.DOWNLOAD) as install:
+        _refuse_adopted(install, "The vision weights")
+        return install.vision.remove()
+
+
+def remove_drafter(settings: Settings) -> int:
+    """With no install there may still be the copy of a folder that K3_DRAFTER named."""
+    if open_install(settings) is None:
+        return DrafterStore(Drives.recorded(settings, Manifest())).remove()
+    with locked_install(settings, locks.DOWNLOAD) as install:
+        return install.drafter.remove()
+
+
+def remove_every_spine(settings: Settings) -> int:
+    with locked_install(settings, locks.DOWNLOAD, locks.CONVERT) as install:
+        if not install.manifest.worker:
+            raise DeltafinError(
+                f"Only a worker can do without a spine; {rerun_setup()} with --worker first, "
+                f"or name one spine to remove: {', '.join(SpineKind)}."
+            )
+        freed = sum(store.remove() for store in install.spines.values())
+        install.manifest.bf16_removed = False
         install.manifest.save(settings)
         return freed
 
@@ -85,6 +128,14 @@ def _remove_packed(install: Install) -> int:
             f"The packed spine is the only copy of the released weights; run `{convert_command(SpineKind.BF16)}` first."
         )
     return install.spines[SpineKind.PACKED].remove()
+
+
+def _refuse_adopted(install: Install, what: str) -> None:
+    if isinstance(install, AdoptedInstall):
+        raise DeltafinError(
+            f"{what} are in the shards of {install.folder}, which Deltafin never writes to; "
+            "delete that folder yourself if you no longer need it."
+        )
 
 
 def remove_state(settings: Settings) -> int:

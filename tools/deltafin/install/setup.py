@@ -1,8 +1,7 @@
-"""The steps of a download, in order: metadata, plan, spine, experts. Every step skips what is done."""
+"""The steps of a download, in order: metadata, plan, spine, experts, vision, drafter. Each skips what is done."""
 
 import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.releases import require_release
@@ -10,89 +9,135 @@ from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.install import backups, filesystem, locks, volumes
 from deltafin.install.adopt import adopt
+from deltafin.install.choice import DEFAULT_KEEP_FREE as DEFAULT_KEEP_FREE
+from deltafin.install.choice import Choice, SetupOptions, choose
 from deltafin.install.convert import convert_units
 from deltafin.install.download import Download
+from deltafin.install.drafter_download import DrafterDownload
 from deltafin.install.drives import Drives
-from deltafin.install.layers import choose_layers
-from deltafin.install.manifest import FOLDER, FULL, STREAM, Manifest
+from deltafin.install.manifest import FOLDER, STREAM, Manifest
 from deltafin.install.metadata import Metadata, peek_config
 from deltafin.install.move import misplaced, move_into_place
-from deltafin.install.plan import Plan, make_plan
+from deltafin.install.plan import Extra, Plan, make_plan, plan_extra
 from deltafin.install.remote import Remote, source_address
 from deltafin.install.remove import replace_bf16_by_packed
-from deltafin.install.store import Install
-from deltafin.settings import GB, Settings, command_line
+from deltafin.install.store import Install, locked_install, open_install
+from deltafin.install.vision_download import download_vision, peek_vision_bytes
+from deltafin.settings import Settings, command_line
 from deltafin.spines import SpineKind
-
-DEFAULT_KEEP_FREE = 100 * GB
-
-
-@dataclass(frozen=True)
-class SetupOptions:
-    """What the user asked for."""
-
-    mode: str | None = None  # None: as recorded, or else by the free space
-    layers: Collection[int] | None = None  # only the experts of these, in an install that stays streaming
-    keep_free: int = DEFAULT_KEEP_FREE
-    meta_only: bool = False
-    release: str | None = None  # None: as installed, or else the default
-
-
-@dataclass(frozen=True)
-class Choice:
-    mode: str
-    layers: list[int]
-    plan: Plan
-    notes: list[str]
-
-    def lines(self) -> list[str]:
-        streaming = f"streaming, with the experts of {len(self.layers)} layers" if self.layers else "streaming"
-        return [f"Mode: {'full' if self.mode == FULL else streaming}", *self.plan.lines(), *self.notes]
-
-    def require_fit(self) -> None:
-        if self.mode == FULL:
-            self.plan.require_fit("a full install", "spread it with K3_EXPERT_DIRS, stream the experts, ")
-        else:
-            self.plan.require_fit("those layers" if self.layers else "a streaming install", "choose another drive, ")
 
 
 def preview(settings: Settings, options: SetupOptions) -> Choice:
-    """The plan, with nothing written and at most config.json downloaded."""
+    """The plan, with nothing written and no more than the configs downloaded."""
     manifest = Manifest.load(settings) or Manifest()
     _refuse_adopted(manifest)
-    drives = Drives.wanted(settings, manifest)
+    wish, drives, install = options.applied_to(manifest), Drives.wanted(settings, manifest), None
     for folder in drives.in_use:
         volumes.refuse_unmounted(folder)
     if manifest.checkpoint:
         drives.check()
         install = Install(settings, manifest, drives)
-        _require_release(settings, options, manifest, install.config)
-        return _choose(settings, options, manifest, install.config, drives, install)
-    volumes.refuse_unmounted_root(settings)
-    with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
-        config, _ = peek_config(remote)
+        config, vision_bytes = install.config, install.vision.missing_bytes()
+    else:
+        volumes.refuse_unmounted_root(settings)
+        with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
+            config, config_json = peek_config(remote)
+            vision_bytes = peek_vision_bytes(remote, config_json)
     _require_release(settings, options, manifest, config)
-    return _choose(settings, options, manifest, config, drives, None)
+    with _drafter_to_fetch(settings, options, wish, config, install) as drafter:
+        extras = _extras(options, wish, vision_bytes, drafter, install)
+    return choose(settings, options, wish, config, drives, install, extras)
 
 
 def set_up(settings: Settings, options: SetupOptions) -> Install:
     manifest = Manifest.load(settings)
-    if manifest and manifest.folder and options.mode is None and options.layers is None:
-        return _refresh_adopted(settings, manifest, options.release)
+    if wants_only_drafter(settings, options):
+        return add_drafter(settings, options)
+    if manifest and manifest.folder and not options.names_weights:
+        install = _refresh_adopted(settings, manifest, options.release)
+        return add_drafter(settings, options) if install.drafter.is_unfinished else install
     _refuse_adopted(manifest or Manifest())
+    options.applied_to(manifest or Manifest())  # refuses wishes that contradict each other, before anything is made
     filesystem.prepare_root(settings)
     with locks.working_on(settings, locks.DOWNLOAD):
         manifest = Manifest.load(settings) or Manifest()
         _refuse_adopted(manifest)
+        wish = options.applied_to(manifest)
+        if manifest.mode is None:  # recorded at once, or setup with no flags would go on to fetch everything
+            manifest.share, manifest.worker = wish.share, wish.worker
         with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
-            install = _install_metadata(settings, options, manifest, remote)
+            install = _install_metadata(settings, options, wish, manifest, remote)
             if not options.meta_only:
-                with install.drives.watching():
-                    _install_weights(install, options, remote)
+                with (
+                    install.drives.watching(),
+                    _drafter_to_fetch(settings, options, wish, install.config, install) as drafter,
+                ):
+                    _install_weights(install, options, wish, remote, drafter)
             return install
 
 
-def _install_metadata(settings: Settings, options: SetupOptions, manifest: Manifest, remote: Remote) -> Install:
+def wants_only_drafter(settings: Settings, options: SetupOptions) -> bool:
+    """`--drafter` by itself does not wait for the experts of an install that can run."""
+    if not options.drafter or options.names_weights:
+        return False
+    manifest = Manifest.load(settings)
+    install = open_install(settings) if manifest and manifest.mode else None
+    return install is not None and all(map(install.exact_tensors, install.units))
+
+
+def preview_drafter(settings: Settings, options: SetupOptions, config: ModelConfig) -> Plan:
+    """The plan for the drafter alone. `config` is the model's."""
+    manifest, install = Manifest.load(settings) or Manifest(), open_install(settings)
+    with _drafter_to_fetch(settings, options, options.applied_to(manifest), config, install) as drafter:
+        if drafter is None:
+            return Plan(0, [], options.keep_free)
+        return plan_extra(Drives.wanted(settings, manifest), drafter.extra(install), options.keep_free)
+
+
+def add_drafter(settings: Settings, options: SetupOptions) -> Install:
+    with locked_install(settings, locks.DOWNLOAD) as install:
+        _require_release(settings, options, install.manifest, install.config)
+        install.drafter.tidy()
+        wish = options.applied_to(install.manifest)
+        with _drafter_to_fetch(settings, options, wish, install.config, install) as drafter:
+            if drafter:
+                plan = plan_extra(install.drives, drafter.extra(install), options.keep_free)
+                say("\n".join(plan.lines()))
+                plan.require_fit("the drafter")
+                drafter.run(install, options.keep_free)
+        return install
+
+
+@contextlib.contextmanager
+def _drafter_to_fetch(
+    settings: Settings, options: SetupOptions, wish: Manifest, config: ModelConfig, install: Install | None
+) -> Iterator[DrafterDownload | None]:
+    """One that was begun, or found damaged, is finished without being asked for again."""
+    is_begun = install is not None and install.drafter.is_unfinished and options.layers is None
+    if is_begun or (options.drafter and not (install and install.drafter.open())):
+        with contextlib.closing(DrafterDownload(settings, wish, config)) as drafter:
+            yield drafter
+    else:
+        yield None
+
+
+def _extras(
+    options: SetupOptions, wish: Manifest, vision_bytes: int, drafter: DrafterDownload | None, install: Install | None
+) -> list[Extra]:
+    """A vision shard is put together from its pieces, and so needs its room twice for a moment."""
+    has_vision = vision_bytes and _wants_vision(options, wish, install)
+    extras = [Extra("the vision weights", vision_bytes, 2 * vision_bytes)] if has_vision else []
+    return [*extras, drafter.extra(install)] if drafter else extras
+
+
+def _wants_vision(options: SetupOptions, wish: Manifest, install: Install | None) -> bool:
+    """A worker needs none, but mends those that it has kept."""
+    return options.layers is None and (not wish.worker or bool(install and install.vision.record()))
+
+
+def _install_metadata(
+    settings: Settings, options: SetupOptions, wish: Manifest, manifest: Manifest, remote: Remote
+) -> Install:
     drives = Drives.wanted(settings, manifest)
     if manifest.checkpoint:
         drives.check()
@@ -101,58 +146,48 @@ def _install_metadata(settings: Settings, options: SetupOptions, manifest: Manif
     metadata = Metadata(settings, manifest, remote)
     config = metadata.fetch_config()
     _require_release(settings, options, manifest, config)
-    if not options.meta_only and options.layers is None and (options.mode or manifest.mode) != STREAM:
-        fits = not make_plan(settings, config, drives, None, config.moe_layers, options.keep_free).shortfalls(True)
-        remote.whole_keep_free = options.keep_free if fits or manifest.checkpoint else None
+    if not options.meta_only and options.layers is None and wish.mode != STREAM and not wish.is_partial:
+        plan = make_plan(settings, config, drives, None, config.moe_layers, options.keep_free)
+        remote.whole_keep_free = options.keep_free if not plan.shortfalls(True) or manifest.checkpoint else None
     metadata.fetch_others(config)
     return Install(settings, manifest, drives.claim(settings, manifest))
 
 
-def _install_weights(install: Install, options: SetupOptions, remote: Remote) -> None:
+def _install_weights(
+    install: Install, options: SetupOptions, wish: Manifest, remote: Remote, drafter: DrafterDownload | None
+) -> None:
     settings, manifest = install.settings, install.manifest
     install.spines[SpineKind.BF16].tidy()
+    install.drafter.tidy()
     for layer in install.config.moe_layers:
         install.experts.tidy(layer)
     if manifest.former_dirs or misplaced(install):
         with locks.working_on(settings, locks.CONVERT):
             move_into_place(install)
-    choice = _choose(settings, options, manifest, install.config, install.drives, install)
+    extras = _extras(options, wish, install.vision.missing_bytes(), drafter, install)
+    choice = choose(settings, options, wish, install.config, install.drives, install, extras)
     if choice.plan.download_bytes:
         say("\n".join(choice.lines()))
     choice.require_fit()
     backups.exclude(install.drives.weight_folders())
-    manifest.mode, manifest.bf16_removed = choice.mode, install.does_without_bf16
+    manifest.mode, manifest.share, manifest.worker = choice.mode, choice.share, choice.worker
+    manifest.bf16_removed = install.does_without_bf16
     manifest.save(settings)
-    Download(install, remote, options.keep_free).run(choice.layers, choice.plan.download_bytes)
+    model_bytes = choice.plan.download_bytes - sum(extra.download for extra in extras)
+    Download(install, remote, options.keep_free).run(choice.layers, model_bytes)
+    _record_source(install, remote)
+    _mend_spines(install)
+    if _wants_vision(options, wish, install):
+        download_vision(install, remote, options.keep_free)
+    if drafter:
+        drafter.run(install, options.keep_free)
+
+
+def _record_source(install: Install, remote: Remote) -> None:
+    manifest = install.manifest
     if remote.was_used and (remote.address.host, remote.address.path) != (manifest.host, manifest.path):
         manifest.host, manifest.path, manifest.pinned_path = remote.address.host, remote.address.path, None
-        manifest.save(settings)
-    _mend_spines(install)
-
-
-def _choose(
-    settings: Settings,
-    options: SetupOptions,
-    manifest: Manifest,
-    config: ModelConfig,
-    drives: Drives,
-    install: Install | None,
-) -> Choice:
-    def choice(mode: str, layers: list[int], *notes: str) -> Choice:
-        plan = make_plan(settings, config, drives, install, layers, options.keep_free)
-        if plan.shortfalls(True) and not plan.shortfalls(False):
-            notes += (f"To have room for the int8 spine and a working cache as well, free {plan.to_free(True)}.",)
-        return Choice(mode, layers, plan, list(notes))
-
-    if options.layers is not None:
-        return choice(manifest.mode or STREAM, choose_layers(config, options.layers))
-    mode = options.mode or manifest.mode
-    if mode == STREAM:
-        return choice(STREAM, [])
-    full = choice(FULL, list(config.moe_layers))
-    if mode == FULL or not full.plan.shortfalls(True):
-        return full
-    return choice(STREAM, [], f"A full install does not fit; for that, free {full.plan.to_free(True)}.")
+        manifest.save(install.settings)
 
 
 def _mend_spines(install: Install) -> None:
@@ -169,9 +204,10 @@ def _mend_spines(install: Install) -> None:
         begun = filter(install.spines[kind].has_file, install.units)
         return [unit for unit in begun if install.tensors(kind, unit) is None]
 
-    for kind in filter(spoiled, SpineKind):
-        with locks.working_on(install.settings, locks.CONVERT):
-            convert_units(install, kind, spoiled(kind))
+    for kind in SpineKind:
+        if units := [unit for unit in spoiled(kind) if not install.manifest.worker or install.exact_tensors(unit)]:
+            with locks.working_on(install.settings, locks.CONVERT):
+                convert_units(install, kind, units)
     if install.manifest.bf16_removed and install.has_files(SpineKind.BF16):
         with locks.working_on(install.settings, locks.CONVERT):
             replace_bf16_by_packed(install)

@@ -43,7 +43,10 @@ def checksum_digest(tensors: list[StoredTensor]) -> str:
 
 def file_bytes(config: ModelConfig, unit: int, spine: SpineKind) -> int:
     """A little more than the unit's file takes."""
-    tensors = planned_tensors(config, unit, spine)
+    return bytes_for(planned_tensors(config, unit, spine))
+
+
+def bytes_for(tensors: list[StoredTensor]) -> int:
     table = sum(256 + (36 if tensor.lengths else 12) * tensor.block_count for tensor in tensors)
     return sum(tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors) + table
 
@@ -70,14 +73,10 @@ class SpineStore:
     def open(self, unit: int, suffix: str = "") -> SpineFile | None:
         """None if the file is missing, cut short or has a damaged table."""
         for path in self.paths(unit, suffix):
-            if table := _read_table(path):
-                tensors = []
-                for spec in layout.unit_specs(self._config, unit):
-                    entry = table["tensors"][spec.name]
-                    place = layout.Format(entry["format"]), path, entry["offset"], entry["block_rows"]
-                    packing = entry.get("lengths"), entry.get("unpacked_crc32c")
-                    tensors.append(StoredTensor(spec, *place, entry["crc32c"], *packing))
-                return SpineFile(path, tensors, table["made_from"])
+            if table := read_table(path):
+                return SpineFile(
+                    path, tensors_of(path, table, layout.unit_specs(self._config, unit)), table["made_from"]
+                )
         return None
 
     @contextlib.contextmanager
@@ -151,8 +150,9 @@ class SpineWriter:
             lengths.append(self._file.write(piece))
         return replace(tensor, checksums=checksums, lengths=lengths)
 
-    def finish(self, made_from: str | None) -> None:
-        table = json.dumps({"version": records.VERSION, "made_from": made_from, "tensors": self._table}).encode()
+    def finish(self, made_from: str | None, **more: object) -> None:
+        content = {"version": records.VERSION, "made_from": made_from, "tensors": self._table}
+        table = json.dumps(content | more).encode()
         self._file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
 
 
@@ -166,7 +166,17 @@ def padding_is_clean(spine_file: SpineFile) -> bool:
     return True
 
 
-def _read_table(path: Path) -> dict[str, Any] | None:
+def tensors_of(path: Path, table: dict[str, Any], specs: list[layout.TensorSpec]) -> list[StoredTensor]:
+    tensors = []
+    for spec in specs:
+        entry = table["tensors"][spec.name]
+        place = layout.Format(entry["format"]), path, entry["offset"], entry["block_rows"]
+        packing = entry.get("lengths"), entry.get("unpacked_crc32c")
+        tensors.append(StoredTensor(spec, *place, entry["crc32c"], *packing))
+    return tensors
+
+
+def read_table(path: Path) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
             file.seek(-_TRAILER.size, os.SEEK_END)

@@ -14,6 +14,7 @@ from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.weights import Block, Span, StoredTensor
 from deltafin.errors import DeltafinError
 from deltafin.install import locks, records, shards, volumes
+from deltafin.install.drafter_file import DrafterStore
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertStore
 from deltafin.install.manifest import FOLDER, Manifest
@@ -88,6 +89,7 @@ class Install:
         self.spines = {kind: SpineStore(self.config, self.tag, drives.spine_folders(kind)) for kind in SpineKind}
         self.experts = ExpertStore(self.config, self.tag, drives)
         self.vision = VisionStore(settings, manifest, drives, self.tag)
+        self.drafter = DrafterStore(drives)
 
     @property
     def units(self) -> range:

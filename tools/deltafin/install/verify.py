@@ -8,14 +8,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from deltafin.checkpoint.header import ShardMap
+from deltafin.checkpoint.weights import Span
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
-from deltafin.install import experts, locks, records, spine
+from deltafin.install import experts, locks, pieces, records, spine
 from deltafin.install.manifest import FULL
 from deltafin.install.pipeline import DISK_READERS, Slot, in_order
 from deltafin.install.shards import Part
 from deltafin.install.status import install_status
-from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, locked_install
+from deltafin.install.store import LAYOUT_NAME, AdoptedInstall, Install, locked_install, rerun_setup
 from deltafin.settings import Settings
 from deltafin.spines import SpineKind
 
@@ -30,6 +31,7 @@ class Findings:
     bytes_unmatched: int = 0  # of those two kinds of shard: checked only against the install's own checksums
     adopted: bool = False
     read_only: bool = False  # damaged files could not be set aside
+    notes: list[str] = field(default_factory=list)  # what is worth knowing, and no problem
 
     def summary(self) -> str:
         """For an install with no problems."""
@@ -51,12 +53,13 @@ def seal(parts: list[Part]) -> str:
 
 
 def set_aside(install: Install, path: Path) -> None:
-    """Rename a damaged spine file or expert, so that it counts as missing.
+    """Rename a damaged file of weights, so that it counts as missing.
 
     Other files are left as they are: setup always hashes the metadata, and an adopted folder is never written to.
     """
     with contextlib.suppress(FileNotFoundError):
-        if any(path.parent in store.folders for store in install.spines.values()):
+        stores = [*install.spines.values(), install.vision, install.drafter]
+        if any(path.parent in store.folders for store in stores):
             path.replace(path.with_name(path.name + spine.DAMAGED))
         elif path.parent.parent in install.drives.expert_folders():
             path.replace(path.with_suffix(f".{experts.DAMAGED}"))
@@ -90,6 +93,8 @@ class _Verification:
                 self._check_shard(shard)
             for unit in install.units:
                 self._check_spine_files(unit)
+            self._check_vision()
+            self._check_drafter()
         install.drives.check()  # if a drive has gone, say that, and do not mark its files as damaged
         for path in self._damaged:
             try:
@@ -102,19 +107,20 @@ class _Verification:
 
     def _report_absent(self) -> None:
         install = self._install
+        needs_spine = install.manifest.mode and not (self._findings.adopted or install.manifest.worker)
         exact = install.spines[SpineKind.PACKED if install.does_without_bf16 else SpineKind.BF16]
         for unit in install.units:
             for store in install.spines.values():
                 for path in store.paths(unit, spine.DAMAGED):
                     self._report(path, "was found damaged before")
-            if not exact.has_file(unit) and install.manifest.mode and not self._findings.adopted:
+            if needs_spine and not exact.has_file(unit):
                 self._report(exact.folders[0] / exact.name(unit), "is missing")
         for layer in install.config.moe_layers:
             files, usable = install.experts.files(layer), install.experts.listing(layer)
             for file in files:
                 if file.expert not in usable:
                     self._report(file.path, f"(expert {file.expert} of layer {layer}) was found damaged before")
-            lacking = sorted(set(range(install.config.experts_in(layer))) - {file.expert for file in files})
+            lacking = sorted(install.manifest.share.experts(install.config, layer) - {file.expert for file in files})
             if lacking and install.manifest.mode == FULL:
                 named = ", ".join(map(str, lacking[:8])) + (f" and {len(lacking) - 8} more" if lacking[8:] else "")
                 self._report(install.experts.home(layer, lacking[0]), f"lacks experts of layer {layer}: {named}")
@@ -153,11 +159,51 @@ class _Verification:
                 for path in store.paths(unit):
                     self._report_damage(path, "is cut short, or its table is damaged")
                 continue
-            if file.path not in read_with_shards:
-                blocks = [block for tensor in file.tensors for block in tensor.blocks]
-                self._read([Part(0, block.released_bytes, block.span, block=block) for block in blocks], hashing=False)
-            if not spine.padding_is_clean(file):
-                self._report_damage(file.path, "is damaged between two tensors")
+            self._check_file(file, is_read=file.path in read_with_shards)
+
+    def _check_file(self, file: spine.SpineFile, is_read: bool = False) -> None:
+        if not is_read:
+            blocks = [block for tensor in file.tensors for block in tensor.blocks]
+            self._read([Part(0, block.released_bytes, block.span, block=block) for block in blocks], hashing=False)
+        if not spine.padding_is_clean(file):
+            self._report_damage(file.path, "is damaged between two tensors")
+
+    def _check_vision(self) -> None:
+        """An install that never had the vision weights is intact without them."""
+        store, findings = self._install.vision, self._findings
+        record = store.record(on_damage=lambda: self._report(store.record_path, "is damaged"))
+        if record is None:
+            if store.missing_bytes() and not self._install.manifest.worker:
+                findings.notes.append(f"It has no vision weights yet; to use pictures, {rerun_setup()}.")
+            return
+        if not store.has_preprocessor(record):
+            self._report(store.preprocessor_path, "is damaged" if store.preprocessor_path.exists() else "is missing")
+        for name, shard in record.shards.items():
+            path = store.path(name)
+            if not path.exists():
+                self._report(
+                    path, "was found damaged before" if store.path(name, spine.DAMAGED).exists() else "is missing"
+                )
+                continue
+            parts = [Part(*run, Span(path, *run)) for run in pieces.cut(0, shard.size)]
+            if not store.has_shard(name, shard) or self._read(parts, hashing=True) != shard.sha256:
+                self._report_damage(path, "is damaged")
+            self._bar.update(shard.size)
+            findings.shards_matched += shard.is_published
+            findings.shards_without_sha256 += not shard.is_published
+            findings.bytes_unmatched += 0 if shard.is_published else shard.size
+
+    def _check_drafter(self) -> None:
+        store = self._install.drafter
+        if file := store.open():
+            self._check_file(file)
+            origin = "matched the source's sha256" if file.made_from else "had no sha256 to match"
+            self._findings.notes.append(f"The drafter is stored in int8, and its download {origin}.")
+        elif store.path().exists():
+            self._report_damage(store.path(), "is cut short, or its table is damaged")
+        elif store.is_unfinished:
+            was_damaged = store.path(spine.DAMAGED).exists()
+            self._report(store.path(), "was found damaged before" if was_damaged else "is unfinished")
 
     def _read(self, parts: list[Part], hashing: bool) -> str | None:
         """The sha256 of those stored parts, if it is wanted and all are good."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from deltafin.checkpoint import vision_files
-from deltafin.checkpoint.header import unsupported_layout
+from deltafin.checkpoint.header import REFETCH, unsupported_layout
 from deltafin.checkpoint.vision import PREPROCESSOR_NAME, TowerConfig, tower_specs
 from deltafin.checkpoint.weights import StoredTensor, VisionWeights, no_tower
 from deltafin.console import size
@@ -45,12 +45,16 @@ def tower_bytes(tower: TowerConfig) -> int:
     return sum(spec.format.row_bytes(math.prod(spec.shape)) for spec in tower_specs(tower))
 
 
-def sum_shard(path: Path, tower: TowerConfig, crc32c: Crc, published: str | None) -> VisionShard | None:
-    """None if the file does not have the `published` sha256."""
+def unlike_published(path: Path) -> DeltafinError:
+    return DeltafinError(f"{path} does not match the sha256 it was published with; {REFETCH}.")
+
+
+def sum_shard(path: Path, tower: TowerConfig, crc32c: Crc, published: str | None) -> VisionShard:
+    """`published` is the sha256 that the file must have, if one is known."""
     with open(path, "rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if published not in (None, sha256):
-            return None
+            raise unlike_published(path)
 
         def checksum(offset: int, length: int) -> int:
             file.seek(offset)
@@ -150,11 +154,12 @@ class VisionStore:
                 tensors.append(replace(located, block_rows=block_rows, checksums=checksums))
         return vision_files.vision_weights(self._meta_dir, tower, tensors, [s.sha256 for s in record.shards.values()])
 
-    def set_aside(self, name: str) -> None:
-        """Rename a damaged shard, so that it counts as missing. An adopted folder is never written to."""
-        if not self._manifest.folder:
-            path = self.path(name)
-            path.replace(path.with_name(path.name + DAMAGED))
+    def tidy(self) -> None:
+        """Drop what a finished download has no more use for."""
+        filesystem.remove_leftovers(self.folders[0])
+        for ending in (DAMAGED, PIECES):
+            for path in list(self.folders[0].glob(f"*.{self._tag}.safetensors{ending}")):
+                filesystem.delete(path)
 
     def remove(self) -> int:
         """Returns the number of bytes freed."""

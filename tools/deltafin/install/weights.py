@@ -154,7 +154,7 @@ class InstalledWeights(InstalledExperts):
 
     def download_notice(self, tokens: int) -> str | None:
         """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
-        if not self._missing_at_start or self._install.settings.workers:
+        if not self._missing_at_start or not self._streams:
             return None
         nbytes, per_token = 0.0, self.config.routed_to(self._install.settings.experts).experts_per_token
         for layer in self.config.moe_layers:
