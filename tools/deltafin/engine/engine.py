@@ -15,6 +15,8 @@ from deltafin.console import say
 from deltafin.engine import decoding, startup
 from deltafin.engine.draft import Drafter, ModelDrafter, NgramDrafter
 from deltafin.engine.draft_costs import DraftCosts, assumed_extra_share
+from deltafin.engine.draft import Drafter, NgramDrafter, Pacer, PassCosts
+from deltafin.engine.features import Features
 from deltafin.engine.generation import OnProgress, PromptLogits, Tokens
 from deltafin.engine.journal import Journals
 from deltafin.engine.lossy import routing_identity
@@ -26,7 +28,7 @@ from deltafin.engine.sampling import Sampler
 from deltafin.engine.save_policy import SavePolicy
 from deltafin.engine.saved import SavedStates
 from deltafin.engine.scheduler import Scheduler
-from deltafin.engine.sequence import Sequence, detach
+from deltafin.engine.sequence import Segment, Sequence, detach
 from deltafin.engine.state_folder import StateFolder
 from deltafin.engine.thinking import ThinkingMeter
 from deltafin.engine.trace import Trace
@@ -77,6 +79,7 @@ class Engine:
             self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
             self.max_context = self.budget.planner.max_context
             self.pacer = Pacer(DraftCosts(assumed_extra_share(self.model.config, self.plan)), settings.draft_tokens)
+            self._features = Features(self.drive, self.model, self.budget.planner)
             self._open_saved_work(resources, parts.layer_class)
             self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
             self._resources = resources.pop_all()
@@ -101,6 +104,8 @@ class Engine:
 
     def check(self, request: Request) -> None:
         request.check(self.config, self.max_context)
+        if request.pictures:
+            self._features.check(request)
 
     def submit(self, *sequences: Sequence) -> None:
         """Their requests must have passed `check`. Sequences that are submitted together are one answer: no journal
@@ -134,8 +139,8 @@ class Engine:
         """
         with self._stepping:
             try:
-                if not self._admit():
-                    self._run_pass()
+                if not self._admit() and (segments := self._prepare_pass()):
+                    self._run_pass(segments)
             except BaseException as error:
                 self._fail_running(error)
                 if not isinstance(error, Cancelled):
@@ -155,7 +160,7 @@ class Engine:
             for sequence in self.scheduler.line():
                 self._end(sequence)
             self.journals.close_delivered(closing=True)
-        for name in ("model", "budget", "saves", "drive"):  # frees the memory even while a caller holds the engine
+        for name in ("model", "budget", "saves", "drive", "_features"):  # frees memory even if the engine is held
             vars(self).pop(name, None)
 
     def __enter__(self) -> "Engine":
@@ -191,14 +196,22 @@ class Engine:
                 news |= not sequence.resident or len(sequence.reply) > replied
         return news or not running
 
-    def _run_pass(self) -> None:
+    def _prepare_pass(self) -> list[Segment]:
+        """Choose its rows, make room for them, and turn their pictures into features."""
         in_decode = [sequence for sequence in self.scheduler.running if sequence.resident and sequence.decoding]
         decoding.propose_drafts(in_decode, self.pacer, self.drafter, self.model_drafter, self.settings.pass_tokens)
         segments, demand = self.scheduler.next_pass(self.budget.withheld_bytes)
-        self.model.meter.restart()
+        self._features.keep_for(self.scheduler.running, segments)
         self.budget.fit(demand)
         self.saves.make_room(segments, self.scheduler.running)
-        self._pass = batch = Pass(self.model, segments)
+        if demand.tower_bytes:
+            self._features.make_missing(segments, self._reports.tell_picture)
+            self.end_stopped()
+        return [segment for segment in segments if not segment.sequence.ended]
+
+    def _run_pass(self, segments: list[Segment]) -> None:
+        self.model.meter.restart()
+        self._pass = batch = Pass(self.model, segments, self._features.held)
         self._reports.begin_pass(batch, self.model, self.drive)
         while not batch.at_head:
             for sequence in self.scheduler.running:
@@ -225,6 +238,7 @@ class Engine:
         if self._idle:
             self._idle = False
             self._awake.enter_context(host.keep_awake())
+        self._features.begin(sequence)
         request = sequence.request
         room = self.max_context - len(request.prompt) + 1  # the last token is never fed
         sequence.most_new = room if request.max_new is None else min(room, request.max_new)

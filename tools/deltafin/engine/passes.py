@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from deltafin.engine.place import Place
 from deltafin.engine.sequence import Segment, Sequence
@@ -84,10 +85,14 @@ class Outcome:
 
 
 class Pass:
-    """It takes each segment's state from its sequence and replaces it layer by layer, so none is held twice."""
+    """It takes each segment's state from its sequence and replaces it layer by layer, so none is held twice.
 
-    def __init__(self, model: Model, segments: Iterable[Segment]) -> None:
+    `features` has those of every picture that the segments feed, by its key.
+    """
+
+    def __init__(self, model: Model, segments: Iterable[Segment], features: Mapping[bytes, Tensor] = {}) -> None:
         self._model = model
+        self._features = features
         self._joining = [self._take(segment) for segment in segments]
         self._parts: list[_Part] = []  # those whose rows are in the stream, in its order
         self._stream: Stream | None = None
@@ -189,13 +194,22 @@ class Pass:
             return
         streams = [] if self._stream is None else [self._stream]
         if self.layer == 0:
-            texts = ((part.segment, part.segment.sequence.text) for part in due)
-            streams.append(self._model.embed([n for s, text in texts for n in text.ids[s.start : s.stop] + s.draft]))
+            streams.append(self._embed([part.segment for part in due]))
         else:
             streams += [(rest.hidden, rest.blocks) for part in due if (rest := part.before.unfinished)]
         joined = [replace(part, before=replace(part.before, unfinished=None)) for part in due]
         self._hold(self._parts + joined, streams)
         self._joining = [part for part in self._joining if part not in due]
+
+    def _embed(self, segments: list[Segment]) -> Stream:
+        ids, features = list[int](), {}
+        for sequence, start, stop, draft, _ in segments:
+            text = sequence.text
+            for span in text.pictures_in(start, stop):
+                first = max(start, span.start)
+                features[len(ids) + first - start] = self._features[span.key][first - span.start : stop - span.start]
+            ids += text.ids[start:stop] + draft
+        return self._model.embed(ids, features)
 
     def _hold(self, parts: list[_Part], streams: list[Stream]) -> None:
         stream = streams[0] if len(streams) == 1 else None

@@ -19,6 +19,11 @@ class Place:
     def finished(self) -> bool:
         return self.start == self.length
 
+    @property
+    def embedded(self) -> int:
+        """The tokens whose embeddings, or features, are needed no more."""
+        return self.length if self.done else self.start
+
     def serves(self, first_wanted: int) -> bool:
         """Whether logits can still be had from that position on. A finished snapshot has those of its last token."""
         return self.start <= first_wanted + self.finished

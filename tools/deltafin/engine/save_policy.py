@@ -142,10 +142,13 @@ class SavePolicy:
 
     def _wanted_snapshots(self, sequence: Sequence) -> dict[int, SnapshotRank]:
         request, prompt = sequence.request, sequence.request.prompt
-        wanted = dict.fromkeys(request.branch_points, SnapshotRank.MESSAGES)
+        pictures = () if request.scores else prompt.pictures
+        wanted = {span.start: SnapshotRank.BEFORE_PICTURE for span in pictures if span.start >= LEAST_SHARED}
+        wanted |= dict.fromkeys(request.branch_points, SnapshotRank.MESSAGES)
         if not request.scores:
             wanted |= dict.fromkeys(range(SNAPSHOT_INTERVAL, len(prompt), SNAPSHOT_INTERVAL), SnapshotRank.INTERVAL)
             wanted[len(prompt)] = SnapshotRank.MESSAGES
+        wanted |= {span.stop: SnapshotRank.AFTER_PICTURE for span in pictures}
         if request.branch_points:
             wanted[min(request.branch_points)] = SnapshotRank.PREAMBLE
         if not request.scores:

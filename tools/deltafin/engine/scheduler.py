@@ -69,7 +69,12 @@ class Scheduler:
         """Whether it can be scored whole, in a pass that keeps no state."""
         length = sequence.length
         limit = min(self._pass_tokens, PREFILL_BESIDE_DECODE) if self.interactive else self._pass_tokens
-        return self._planner.longest(min(length, limit), lambda n: Demand((), n, 0, n, stateless=1)) == length
+        features = sum(span.tokens for span in sequence.request.prompt.pictures)
+
+        def demand_of(rows: int) -> Demand:
+            return Demand((), rows, 0, rows, stateless=1, feature_tokens=features, tower_bytes=sequence.tower_bytes)
+
+        return self._planner.longest(min(length, limit), demand_of) == length
 
     def admit(self, candidates: Iterable[Sequence], withheld_bytes: int = 0) -> Demand:
         """Choose `running`. Each candidate's `place` says where it would go on. Returns the least that they need."""
@@ -177,9 +182,13 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
 
     With `growth`, each context counts as the sequence's whole length and so much more, however far the pass goes.
     """
-    contexts, stateless = [], 0
+    contexts, stateless, features, tower_bytes = [], 0, {}, 0
     for sequence in sequences:
         segment = segments.get(sequence)
+        if sequence.request.pictures:
+            features |= {span.key: span.tokens for span in sequence.pictures_held(segment.stop if segment else None)}
+            if segment and sequence.request.prompt.pictures_in(sequence.place.embedded, segment.stop):
+                tower_bytes = max(tower_bytes, sequence.tower_bytes)
         if sequence.place.stateless:
             stateless += 1
         elif growth is not None:
@@ -192,4 +201,6 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
         draft_tokens=sum(segment.width + 1 for segment in segments.values() if segment.draft),
         logit_tokens=sum(segment.start + segment.width - segment.first_logits for segment in segments.values()),
         stateless=stateless,
+        feature_tokens=sum(features.values()),
+        tower_bytes=tower_bytes,
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from deltafin.engine.place import Place
-from deltafin.engine.prompt import Prompt
+from deltafin.engine.prompt import PictureSpan, Prompt
 from deltafin.engine.request import Progress, Request, Stats, Token
 from deltafin.errors import Cancelled, DeltafinError
 
@@ -51,8 +51,10 @@ class SnapshotRank(IntEnum):
 
     BRANCH = 0  # another prompt shares exactly this much
     PREAMBLE = 1  # the system prompt and the tools end here
-    INTERVAL = 2
-    MESSAGES = 3  # only the generation prompt follows
+    AFTER_PICTURE = 2  # another question about it may follow
+    INTERVAL = 3
+    MESSAGES = 4  # only the generation prompt follows
+    BEFORE_PICTURE = 5  # the same words may come with another one
 
 
 @dataclass(eq=False)
@@ -74,6 +76,7 @@ class Sequence:
     guesses: "Guesses" = field(init=False, repr=False)
     most_new: int = field(init=False, repr=False)
     thinking: "ThinkingMeter | None" = field(default=None, repr=False)
+    tower_bytes: int = 0  # the most that the vision tower takes for one of its pictures
 
     place: Place = Place()  # of its state, or of the saved one that it would continue from
     resident: bool = False  # it has a state, though a pass that it is in holds that meanwhile
@@ -120,6 +123,10 @@ class Sequence:
     @property
     def must_stop(self) -> bool:
         return self.cancelled or self.error is not None or bool(self.cancel_event and self.cancel_event.is_set())
+
+    def pictures_held(self, stop: int | None) -> tuple[PictureSpan, ...]:
+        """Those whose features are in memory during a pass that takes it to `stop`, or that it sits out."""
+        return self.request.prompt.pictures_held(self.place.embedded, stop or self.place.embedded)
 
     def cancel(self) -> None:
         """It leaves after the running layer, with Cancelled as its error and its work saved."""

@@ -1,6 +1,6 @@
 """The loaded model: the embedding, the layers and the head over their storage. It holds no sequence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -60,9 +60,15 @@ class Model:
                 by_shape[shape] = Template(layer_class, config, layer, backend, self.meter)
             self.templates.append(by_shape[shape])
 
-    def embed(self, token_ids: Sequence[int]) -> Stream:
-        """The residual stream before layer 0, which has no blocks yet."""
-        hidden = self.backend.to_device(torch.from_numpy(self._embedding.rows(token_ids)))
+    def embed(self, token_ids: Sequence[int], features: Mapping[int, Tensor] = {}) -> Stream:
+        """The residual stream before layer 0, which has no blocks yet.
+
+        `features` are pictures' rows in RAM, by the first row that each replaces.
+        """
+        rows = torch.from_numpy(self._embedding.rows(token_ids))
+        for first, replacement in features.items():
+            rows[first : first + len(replacement)] = replacement
+        hidden = self.backend.to_device(rows)
         return hidden, hidden.new_empty(len(token_ids), 0, self.config.hidden_size)
 
     def run_layer(

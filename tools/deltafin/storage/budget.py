@@ -136,7 +136,8 @@ class Budget:
     def fit(self, demand: Demand) -> None:
         """Make room for a pass. Room that drafts took is kept, or layers would be pinned and dropped by turns."""
         surplus = self.planner.demand_bytes(self._demand) - self.planner.demand_bytes(demand)
-        if 0 <= surplus <= max(0, len(demand.contexts) - 1) * MAX_DRAFT_PASS * self.planner.sizes.draft_token:
+        kept = max(0, len(demand.contexts) - 1) * MAX_DRAFT_PASS * self.planner.sizes.draft_token
+        if 0 <= surplus <= kept and not (demand.feature_tokens or self._demand.feature_tokens):
             return
         before, self._demand = self.plan, demand
         self._apply(self.planner.plan(demand, self.withheld_bytes))

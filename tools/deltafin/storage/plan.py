@@ -41,6 +41,8 @@ class Demand:
     draft_tokens: int = 0  # those of them in segments that have a draft, and one more each for the filters' history
     logit_tokens: int = 1  # those whose logits are wanted
     stateless: int = 0  # further sequences, which end with this pass and keep no layer's state
+    feature_tokens: int = 0  # of the pictures whose features are held
+    tower_bytes: int = 0  # the vision tower's peak, if it may run just before the pass
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Sizes:
         self.latent_token = len(c.mla_layers) * self.latent_row
         self.draft_token = kda_layers * 4 * 8 * kda_width  # the KDA inputs, kept for replaying what is accepted
         self.logit_token = 4 * c.vocab_size
+        self.feature_token = 4 * c.hidden_size
         self.attention_scratch = 2 * c.mla_heads * self.latent_row  # for each token, up to a limit
 
         # A token's fp32 activations at their widest, counted on Moonshot's layer, which needs more than ours.
@@ -206,7 +209,7 @@ class Planner:
         pinned, room = _fill(wanted, unit_bytes, room)
         in_host: tuple[int, ...] = ()
         if self._device_bytes:
-            host_room = self.budget_bytes - self._host_bytes() - withheld_bytes - self.saved_bytes
+            host_room = self._host_room(demand) - withheld_bytes - self.saved_bytes
             in_host, _ = _fill(wanted[len(pinned) :], sizes.units, host_room)
         cache_slots = min(self._most_cached, max(0, room) // expert_bytes)
         pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
@@ -229,7 +232,10 @@ class Planner:
 
     def room(self, demand: Demand) -> int:
         """What is left for the caches, in the memory where the device computes. Negative if the demand does not fit."""
-        return (self._device_bytes or self.budget_bytes - self._host_bytes()) - self.demand_bytes(demand)
+        if not self._device_bytes:
+            return self.budget_bytes - self._host_bytes() - self.demand_bytes(demand)
+        room, host_room = self._device_bytes - self.demand_bytes(demand), self._host_room(demand)
+        return host_room if demand.feature_tokens and host_room < 0 else room
 
     def demand_bytes(self, demand: Demand) -> int:
         """It always has room for one whole draft, so that one sequence's plan stays the same from pass to pass."""
@@ -240,7 +246,13 @@ class Planner:
         longest = latent_capacity(max((tokens, *demand.contexts)))
         scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))
         in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
-        return self._state_bytes(demand) + drafted * sizes.draft_token + activations + scratch + in_transit
+        in_pass = drafted * sizes.draft_token + activations + scratch
+        if (
+            not self._device_bytes
+        ):  # the tower ends before the pass begins, but a resumed pass has its rows already
+            tower = demand.tower_bytes and demand.tower_bytes + tokens * sizes.residual_token
+            in_pass = max(in_pass, tower) + demand.feature_tokens * sizes.feature_token
+        return self._state_bytes(demand) + in_pass + in_transit
 
     def _widen(self, spare: int) -> None:
         """Give the read buffers and the saved states up to a tenth each of what is spare. Where the whole spine fits,
@@ -262,6 +274,11 @@ class Planner:
     def _host_bytes(self) -> int:
         sizes = self.sizes
         return self._process_bytes + self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
+
+    def _host_room(self, demand: Demand) -> int:
+        """What is left of the RAM beside a device with memory of its own. The tower always runs on the CPU."""
+        pictures = demand.tower_bytes + demand.feature_tokens * self.sizes.feature_token
+        return self.budget_bytes - self._host_bytes() - pictures
 
     def _latent_bytes(self, contexts: tuple[int, ...]) -> int:
         """With one more layer of the longest, for the copy while a layer's buffer grows."""

@@ -1,0 +1,96 @@
+"""The features of pictures: made just before the first pass that feeds them, and held until the last one has."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from deltafin.console import memory_size
+from deltafin.engine.request import Request
+from deltafin.engine.sequence import Segment, Sequence
+from deltafin.errors import Cancelled, InputError
+from deltafin.model.model import Model
+from deltafin.model.vision import TOWER_ARITHMETIC, Tower, tower_bytes
+from deltafin.storage.budget import release_memory
+from deltafin.storage.drive import Drive
+from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, Planner
+
+Wanting = list[tuple[Segment, int]]  # the segments that feed one picture, each with its index in their prompt
+
+
+class Features:
+    """`check` is for any thread, and the rest for the model's."""
+
+    def __init__(self, drive: Drive, model: Model, planner: Planner) -> None:
+        self.held: dict[bytes, Tensor] = {}  # [tokens, hidden] in RAM, by `PictureSpan.key`
+        self._drive = drive
+        self._model = model
+        self._planner = planner
+
+    def check(self, request: Request) -> None:
+        """Refuse pictures that these weights cannot see, or that would not fit even with the engine to themselves."""
+        prompt, peak_bytes = request.prompt, self._tower_bytes(request)
+        for number, span in enumerate(prompt.pictures, 1):
+            held = prompt.pictures_held(span.start - MAX_DRAFT_PASS, span.start + MAX_DRAFT_PASS)
+            tokens = sum({other.key: other.tokens for other in held}.values())
+            room = self._planner.room(Demand((len(prompt),), feature_tokens=tokens, tower_bytes=peak_bytes))
+            if room < 0:
+                raise InputError(
+                    f"Picture {number} of the prompt needs {memory_size(-room)} more memory than the budget has; "
+                    "lower K3_IMAGE_TOKENS, or raise K3_RAM_GB.",
+                    "prompt",
+                )
+
+    def begin(self, sequence: Sequence) -> None:
+        """Before anything is saved or looked up for it, since its keys must cover the tower."""
+        if (request := sequence.request).pictures:
+            self.check(request)
+            sequence.request = replace(request, tower=f"{self._drive.weights.vision().identity} {TOWER_ARITHMETIC}")
+            sequence.tower_bytes = self._tower_bytes(request)
+
+    def keep_for(self, running: Iterable[Sequence], segments: Iterable[Segment]) -> None:
+        """Free all but those that the plan of this pass has counted."""
+        stops = {segment.sequence: segment.stop for segment in segments}
+        counted = {span.key for s in running if s.resident for span in s.pictures_held(stops.get(s))}
+        self.held = {key: features for key, features in self.held.items() if key in counted}
+
+    def make_missing(self, segments: Iterable[Segment], tell: Callable[[Wanting, int], None]) -> None:
+        """Run the tower once for each picture that the pass will feed. `tell` hears the percent that is done.
+
+        A failure is only that of the sequences that want the picture, and the tower stops when all of them must.
+        """
+        missing: dict[bytes, dict[Sequence, tuple[Segment, int]]] = {}
+        for segment in segments:
+            sequence = segment.sequence
+            for span in sequence.request.prompt.pictures_in(sequence.place.embedded, segment.stop):
+                if span.key not in self.held:
+                    index = sequence.request.prompt.pictures.index(span)
+                    missing.setdefault(span.key, {}).setdefault(sequence, (segment, index))
+        for key, wanting in missing.items():
+            try:
+                self.held[key] = self._model.confirmed(functools.partial(self._run, list(wanting.values()), tell))
+            except Exception as error:
+                for sequence in (sequence for sequence in wanting if sequence.error is None):
+                    sequence.fail(error)
+            release_memory(self._model.backend)
+
+    def _run(self, wanting: Wanting, tell: Callable[[Wanting, int], None]) -> Tensor:
+        told = None
+
+        def on_progress(fraction: float) -> None:
+            nonlocal told
+            if (percent := int(100 * fraction)) != told:
+                told = percent
+                tell([(segment, index) for segment, index in wanting if not segment.sequence.must_stop], percent)
+            if percent < 100 and all(segment.sequence.must_stop for segment, _ in wanting):
+                raise Cancelled
+
+        on_progress(0)
+        vision, (segment, index) = self._drive.weights.vision(), wanting[0]
+        tower = Tower(vision.tower, vision.tensors, self._drive.reader, self._model.backend)
+        return tower.features(segment.sequence.request.pictures[index][1], on_progress)
+
+    def _tower_bytes(self, request: Request) -> int:
+        tower = self._drive.weights.vision().tower
+        return max(tower_bytes(tower, picture) for _, picture in request.pictures)
