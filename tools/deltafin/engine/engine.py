@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from deltafin import host
-from deltafin.checkpoint.weights import Weights
+from deltafin.checkpoint.weights import DrafterWeights, Weights
 from deltafin.console import say
 from deltafin.engine import decoding, startup
 from deltafin.engine.draft import Drafter, ModelDrafter, NgramDrafter
 from deltafin.engine.draft_costs import DraftCosts, assumed_extra_share
-from deltafin.engine.draft import Drafter, NgramDrafter, Pacer, PassCosts
-from deltafin.engine.features import Features
+from deltafin.engine.features import Features, Wanting
 from deltafin.engine.generation import OnProgress, PromptLogits, Tokens
 from deltafin.engine.journal import Journals
 from deltafin.engine.lossy import routing_identity
@@ -29,12 +28,12 @@ from deltafin.engine.save_policy import SavePolicy
 from deltafin.engine.saved import SavedStates
 from deltafin.engine.scheduler import Scheduler
 from deltafin.engine.sequence import Segment, Sequence, detach
+from deltafin.engine.sessions import Sessions
 from deltafin.engine.state_folder import StateFolder
 from deltafin.engine.thinking import ThinkingMeter
 from deltafin.engine.trace import Trace
 from deltafin.errors import Cancelled
 from deltafin.kernels.backend import Backend
-from deltafin.model.binding import LayerClass
 from deltafin.settings import GB, Settings
 from deltafin.storage.plan import MemoryPlan
 
@@ -44,7 +43,8 @@ ARITHMETIC_VERSION = 1  # raise it with any change outside the kernels that alte
 class Engine:
     """Create, step and close it on one thread, the model's. `check` and `submit` are for any. It owns `weights`.
 
-    `backend` stands in for the one that the settings would choose, and stays the caller's to close.
+    `backend` stands in for the one that the settings would choose, and stays the caller's to close. `drafter_weights`
+    stand in for those that K3_DRAFTER names. Between requests, `drafter` and `model_drafter` may be replaced.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class Engine:
         trust_remote_code: bool = False,
         backend: Backend | None = None,
         cache_experts: bool = True,
+        drafter_weights: DrafterWeights | None = None,
     ) -> None:
         self.weights, self.config, self.settings = weights, weights.config, settings
         self.drafter: Drafter | None = NgramDrafter() if settings.spec else None
-        self.model_drafter: ModelDrafter | None = None
         self._reports = Reports(settings.profile)
         self.pace = self._reports.pace
         self._pass: Pass | None = None
@@ -73,14 +73,19 @@ class Engine:
                 trust_remote_code=trust_remote_code,
                 backend=backend,
                 cache_experts=cache_experts,
+                drafter_weights=drafter_weights,
                 abandoned=self._pass_is_abandoned,
+                on_wait=self._on_wait,
             )
             self.setup, self.drive, self.model, self.budget = parts.setup, parts.drive, parts.model, parts.budget
             self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
             self.max_context = self.budget.planner.max_context
             self.pacer = Pacer(DraftCosts(assumed_extra_share(self.model.config, self.plan)), settings.draft_tokens)
-            self._features = Features(self.drive, self.model, self.budget.planner)
-            self._open_saved_work(resources, parts.layer_class)
+            self._features = Features(self.drive, self.model.backend, self.budget.planner)
+            self._sessions = Sessions(parts.drafter, self.budget.drop_drafter)
+            self._readers = [self.drive.reader, *([parts.drafter.reader] if parts.drafter else [])]
+            self._may_download = parts.pool is None or not parts.pool.holds_all
+            self._open_saved_work(resources, parts)
             self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path)))
             self._resources = resources.pop_all()
         startup.announce(parts, weights, settings)
@@ -100,7 +105,15 @@ class Engine:
 
     @property
     def bytes_read(self) -> int:
-        return self.drive.reader.bytes_read
+        return sum(reader.bytes_read for reader in self._readers)
+
+    @property
+    def model_drafter(self) -> ModelDrafter | None:
+        return self._sessions.drafter
+
+    @model_drafter.setter
+    def model_drafter(self, drafter: ModelDrafter | None) -> None:
+        self._sessions.drafter = drafter
 
     def check(self, request: Request) -> None:
         request.check(self.config, self.max_context)
@@ -160,8 +173,8 @@ class Engine:
             for sequence in self.scheduler.line():
                 self._end(sequence)
             self.journals.close_delivered(closing=True)
-        for name in ("model", "budget", "saves", "drive", "_features"):  # frees memory even if the engine is held
-            vars(self).pop(name, None)
+        for name in ("model", "budget", "saves", "drive", "_features", "_sessions"):
+            vars(self).pop(name, None)  # frees the memory even while a caller holds the engine
 
     def __enter__(self) -> "Engine":
         return self
@@ -198,41 +211,54 @@ class Engine:
 
     def _prepare_pass(self) -> list[Segment]:
         """Choose its rows, make room for them, and turn their pictures into features."""
+        self._reports.before_pass(self.bytes_read, self.model.experts.reads)
         in_decode = [sequence for sequence in self.scheduler.running if sequence.resident and sequence.decoding]
-        decoding.propose_drafts(in_decode, self.pacer, self.drafter, self.model_drafter, self.settings.pass_tokens)
+        model_drafter = self._sessions if self.model_drafter else None
+        decoding.propose_drafts(in_decode, self.pacer, self.drafter, model_drafter, self.settings.pass_tokens)
         segments, demand = self.scheduler.next_pass(self.budget.withheld_bytes)
         self._features.keep_for(self.scheduler.running, segments)
         self.budget.fit(demand)
         self.saves.make_room(segments, self.scheduler.running)
         if demand.tower_bytes:
-            self._features.make_missing(segments, self._reports.tell_picture)
+            self._features.make_missing(segments, self._on_picture)
             self.end_stopped()
         return [segment for segment in segments if not segment.sequence.ended]
 
     def _run_pass(self, segments: list[Segment]) -> None:
         self.model.meter.restart()
-        self._pass = batch = Pass(self.model, segments, self._features.held)
-        self._reports.begin_pass(batch, self.model, self.drive)
+        self._pass = batch = Pass(self.model, segments, self._features.held, self._sessions.taps)
+        self._reports.begin_pass(batch)
         while not batch.at_head:
             for sequence in self.scheduler.running:
                 if sequence.must_stop:
                     self._end(sequence)
             if not batch.segments:
                 raise Cancelled
-            batch.run_layer(self.trace.record if self.settings.tracing else None)
-            self.budget.after_layer()
-            self.saves.after_layer(batch)
-            self._reports.after_layer(batch)
+            self._run_layer(batch)
         outcomes, self._pass = batch.finish(), None
         try:
-            seconds = self._reports.after_pass(segments, self.model, self.drive)
+            seconds = self._reports.after_pass(segments, self.model.meter, self.bytes_read, self.model.experts.reads)
             if seconds is not None and all(segment.sequence.decoding for segment in segments):
                 self.pacer.costs.record(sum(segment.width for segment in segments), seconds)
-            for outcome in outcomes:
+            self._sessions.feed_certain(outcomes)
+            while outcomes:  # each is let go at once, since it holds a state
+                outcome = outcomes.pop(0)
                 self._guarded(self._advance, outcome.segment.sequence, outcome)
         finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
             for outcome in outcomes:
                 self.saves.after_pass(outcome.segment.sequence, outcome.snapshots, outcome.state(0))
+
+    def _run_layer(self, batch: Pass) -> None:
+        try:
+            batch.run_layer(self.trace.record if self.settings.tracing else None)
+        except Cancelled:  # a wait was broken off so that someone can leave; the others then run the layer again
+            if not self._someone_must_stop():
+                raise
+            self.model.abandon_reads()
+            return self.end_stopped()
+        self.budget.after_layer()
+        self.saves.after_layer(batch)
+        self._reports.after_layer(batch)
 
     def _begin(self, sequence: Sequence) -> None:
         if self._idle:
@@ -245,6 +271,7 @@ class Engine:
         sequence.journal, sequence.began_at = self.journals.open(request), time.perf_counter()
         sequence.sampler = Sampler(request.sampling, sequence.journal.seed, request.constraint)
         sequence.guesses = self.pacer.begin()
+        self._sessions.begin(sequence)
         sequence.thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
         decoding.replay(sequence)
 
@@ -256,7 +283,8 @@ class Engine:
             sequence.stats.reused_tokens = min(place.start, len(sequence.request.prompt))
         if place.done and place.length - place.start > 1:  # not in the middle of a reply's text
             say(f"Resuming an interrupted pass after layer {place.done} of {self.config.layers}.")
-        if (missing := sequence.length - place.start) and (notice := self.weights.download_notice(missing)):
+        missing = sequence.length - place.start
+        if missing and self._may_download and (notice := self.weights.download_notice(missing)):
             say(notice)
         if state.logits is not None and place.length > sequence.first_wanted:
             decoding.advance(sequence, place.length - 1, state.logits[None])
@@ -267,6 +295,7 @@ class Engine:
             for logits in (snapshot.logits for snapshot in outcome.snapshots if snapshot.logits is not None):
                 decoding.check_finite(logits)
             accepted = decoding.advance(sequence, outcome.first, outcome.logits, outcome.segment.draft)
+            self._sessions.feed_accepted(outcome, accepted)
         except decoding.NonFinite:
             self.saves.forget(sequence)
             raise
@@ -320,19 +349,36 @@ class Engine:
                 self._idle = True
                 self._awake.close()
 
+    # What the parts ask and tell in the middle of their work
+
+    def _on_picture(self, wanting: Wanting, percent: int) -> None:
+        self._reports.tell_picture(wanting, percent)
+        self.end_stopped()
+
+    def _on_wait(self, machine: str | None) -> None:
+        """A worker may be gone for hours, so nobody who wants to leave is kept until the layer has ended."""
+        if self._pass is not None:
+            self._reports.tell_waiting(self._pass, machine)
+            if machine is not None and self._someone_must_stop():
+                raise Cancelled
+
+    def _someone_must_stop(self) -> bool:
+        return any(sequence.must_stop for sequence in self.scheduler.line())
+
     def _pass_is_abandoned(self) -> bool:
         return self._pass is not None and all(segment.sequence.must_stop for segment in self._pass.segments)
 
-    def _open_saved_work(self, resources: contextlib.ExitStack, layer_class: LayerClass) -> None:
+    def _open_saved_work(self, resources: contextlib.ExitStack, parts: startup.Parts) -> None:
         """Journals belong to the model, and states to its arithmetic too. Neither depends on a drafter or a pool."""
         weights, settings, backend = self.weights, self.settings, self.model.backend
-        computation = weights.spine.values, layer_class.identity, backend.name, settings.approx
+        computation = weights.spine.values, parts.layer_class.identity, backend.name, settings.approx
         model_identity = _digest(weights.identity, *computation, *routing_identity(weights, settings))
         state_identity = _digest(model_identity, backend.arithmetic, ARITHMETIC_VERSION)
         folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
         resources.callback(folder.close)
         self.journals = Journals(model_identity, folder)
-        states = SavedStates(self.model, state_identity, folder, self.drive.library.crc32c)
+        drafter = parts.drafter.identity if parts.drafter else None
+        states = SavedStates(self.model, state_identity, folder, self.drive.library.crc32c, drafter)
         self.saves = SavePolicy(states, self.budget.planner, self.model)
         resources.callback(self.saves.close)
 

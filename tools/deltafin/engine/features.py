@@ -1,6 +1,5 @@
 """The features of pictures: made just before the first pass that feeds them, and held until the last one has."""
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from deltafin.console import memory_size
 from deltafin.engine.request import Request
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.errors import Cancelled, InputError
-from deltafin.model.model import Model
+from deltafin.kernels.backend import Backend
 from deltafin.model.vision import TOWER_ARITHMETIC, Tower, tower_bytes
 from deltafin.storage.budget import release_memory
 from deltafin.storage.drive import Drive
@@ -22,10 +21,10 @@ Wanting = list[tuple[Segment, int]]  # the segments that feed one picture, each 
 class Features:
     """`check` is for any thread, and the rest for the model's."""
 
-    def __init__(self, drive: Drive, model: Model, planner: Planner) -> None:
+    def __init__(self, drive: Drive, backend: Backend, planner: Planner) -> None:
         self.held: dict[bytes, Tensor] = {}  # [tokens, hidden] in RAM, by `PictureSpan.key`
         self._drive = drive
-        self._model = model
+        self._backend = backend
         self._planner = planner
 
     def check(self, request: Request) -> None:
@@ -46,7 +45,8 @@ class Features:
         """Before anything is saved or looked up for it, since its keys must cover the tower."""
         if (request := sequence.request).pictures:
             self.check(request)
-            sequence.request = replace(request, tower=f"{self._drive.weights.vision().identity} {TOWER_ARITHMETIC}")
+            identity = self._drive.weights.vision().identity
+            sequence.request = replace(request, tower=identity, tower_arithmetic=TOWER_ARITHMETIC)
             sequence.tower_bytes = self._tower_bytes(request)
 
     def keep_for(self, running: Iterable[Sequence], segments: Iterable[Segment]) -> None:
@@ -69,11 +69,11 @@ class Features:
                     missing.setdefault(span.key, {}).setdefault(sequence, (segment, index))
         for key, wanting in missing.items():
             try:
-                self.held[key] = self._model.confirmed(functools.partial(self._run, list(wanting.values()), tell))
+                self.held[key] = self._run(list(wanting.values()), tell)
             except Exception as error:
                 for sequence in (sequence for sequence in wanting if sequence.error is None):
                     sequence.fail(error)
-            release_memory(self._model.backend)
+            release_memory(self._backend)
 
     def _run(self, wanting: Wanting, tell: Callable[[Wanting, int], None]) -> Tensor:
         told = None
@@ -88,7 +88,7 @@ class Features:
 
         on_progress(0)
         vision, (segment, index) = self._drive.weights.vision(), wanting[0]
-        tower = Tower(vision.tower, vision.tensors, self._drive.reader, self._model.backend)
+        tower = Tower(vision.tower, vision.tensors, self._drive.reader, self._backend)
         return tower.features(segment.sequence.request.pictures[index][1], on_progress)
 
     def _tower_bytes(self, request: Request) -> int:

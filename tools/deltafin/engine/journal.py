@@ -14,6 +14,7 @@ import secrets
 import time
 import zlib
 from collections import abc
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -118,7 +119,8 @@ class Journals:
             unwritten = _Unwritten("", seed, self._folder)
             unwritten.tokens = [Token(token_id) for token_id in request.kept_reply]
             return unwritten
-        key = self._key(request, request.prompt.key(), request.first_scored)
+        prompt = (replace(request, tower_arithmetic="") if request.pictures else request).prompt
+        key = self._key(request, prompt.key(), request.first_scored)
         names = {*self._memory, *self._folder.names()}
         journals = (self._memory.pop(n, None) or self._load(n) for n in sorted(names - self._held) if n.startswith(key))
         journal = next(filter(None, journals), None)

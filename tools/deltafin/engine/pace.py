@@ -52,6 +52,10 @@ class Pace:
         self._measuring[0].add(0, 0, MEMORY)
         self._since = time.perf_counter()
 
+    def after_wait(self) -> None:
+        """The time until now was spent waiting for another machine, which says nothing of the speed."""
+        self._since = time.perf_counter()
+
     def after_layer(self) -> None:
         (rate, count), since, self._since = self._measuring, self._since, time.perf_counter()
         rate.add(self._since - since, count)

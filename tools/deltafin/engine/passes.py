@@ -6,7 +6,7 @@ another pass, which it joins at that layer, or in another process.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ class _Part:
     before: Snapshot  # where it stood when the pass began, without the layers
     layers: tuple[LayerState, ...]
     snapshots: Mapping[int, tuple[LayerState, ...]]
+    taps: Mapping[int, np.ndarray]  # for the drafter, by layer: the stream after it, [rows, hidden] in RAM
     draft_calls: tuple[LayerCall, ...] = ()
 
     @property
@@ -51,13 +52,13 @@ class _Part:
         snapshots = {n: (*states, sealed(new)) for (n, states), new in zip(self.snapshots.items(), inside, strict=True)}
         layers = (*self.layers[:layer], at_end, *self.layers[layer + 1 :])
         draft_calls = (*self.draft_calls, call) if self.segment.draft else ()
-        return _Part(self.segment, self.before, layers, snapshots, draft_calls)
+        return _Part(self.segment, self.before, layers, snapshots, self.taps, draft_calls)
 
 
 class Outcome:
     """What a pass gave one segment. `logits` start at position `first`, and end with those after a draft's tokens."""
 
-    def __init__(self, model: Model, part: _Part, logits: np.ndarray) -> None:
+    def __init__(self, model: Model, part: _Part, logits: np.ndarray, tapped: tuple[int, ...]) -> None:
         self._model = model
         self.segment = segment = part.segment
         self.first, self.logits = segment.first_logits, logits[len(part.snapshots) :]
@@ -68,6 +69,12 @@ class Outcome:
         ]
         self._stateless = part.before.place.stateless
         self._layers, self._draft_calls = list(part.layers), list(part.draft_calls)
+        self._taps = [part.taps[layer] for layer in tapped] if part.taps.keys() >= set(tapped) else []
+
+    def taps(self, start: int, stop: int) -> np.ndarray | None:
+        """[rows, taps * hidden] at those positions. None if the pass was resumed without those of its first layers."""
+        rows = slice(start - self.segment.start, stop - self.segment.start)
+        return np.concatenate([taps[rows] for taps in self._taps], axis=1) if self._taps else None
 
     @torch.inference_mode()
     def state(self, accepted: int) -> Snapshot | None:
@@ -87,12 +94,20 @@ class Outcome:
 class Pass:
     """It takes each segment's state from its sequence and replaces it layer by layer, so none is held twice.
 
-    `features` has those of every picture that the segments feed, by its key.
+    `features` has those of every picture that the segments feed, by its key. After each of the `tapped` layers,
+    the rows of the sequences that have a drafter's session are kept.
     """
 
-    def __init__(self, model: Model, segments: Iterable[Segment], features: Mapping[bytes, Tensor] = {}) -> None:
+    def __init__(
+        self,
+        model: Model,
+        segments: Iterable[Segment],
+        features: Mapping[bytes, Tensor] = {},
+        tapped: tuple[int, ...] = (),
+    ) -> None:
         self._model = model
         self._features = features
+        self._tapped = tapped
         self._joining = [self._take(segment) for segment in segments]
         self._parts: list[_Part] = []  # those whose rows are in the stream, in its order
         self._stream: Stream | None = None
@@ -131,20 +146,28 @@ class Pass:
         calls = [begin_call(part.layers[layer], part.cuts, model.backend, model.memory) for part in parts]
         shared = SharedCall(calls, [part.segment.width for part in parts])
         stream, routes = model.run_layer(layer, shared, stream, self._certain_rows)
-        return [part.after(layer, call) for part, call in zip(parts, calls, strict=True)], stream, routes
+        parts = [part.after(layer, call) for part, call in zip(parts, calls, strict=True)]
+        if layer in self._tapped:
+            hidden = model.backend.to_host(stream[0]).numpy()
+            for index, (part, own) in enumerate(zip(parts, self._rows(), strict=True)):
+                if part.segment.sequence.session is not None:
+                    parts[index] = replace(part, taps={**part.taps, layer: hidden[own].copy()})
+        return parts, stream, routes
 
     @torch.inference_mode()
-    def finish(self) -> Iterator[Outcome]:
-        """After the last layer. Each segment leaves the pass as its outcome is taken."""
+    def finish(self) -> list[Outcome]:
+        """After the last layer. Every segment then leaves the pass."""
         self._join()
         assert self._stream is not None
         wanted = [part.logit_rows for part in self._parts]
         rows = [own.start + row for own, local in zip(self._rows(), wanted, strict=True) for row in local]
         everything = self._model.confirmed(functools.partial(self._model.logits, self._stream, rows))
         logits = np.split(everything, list(itertools.accumulate(map(len, wanted)))[:-1])
-        outcomes = [Outcome(self._model, part, own) for part, own in zip(self._parts, logits, strict=True)]
+        outcomes = [
+            Outcome(self._model, part, own, self._tapped) for part, own in zip(self._parts, logits, strict=True)
+        ]
         self._parts, self._stream = [], None
-        return (outcomes.pop(0) for _ in range(len(outcomes)))
+        return outcomes
 
     @torch.inference_mode()
     def snapshot(self, sequence: Sequence) -> Snapshot:
@@ -160,7 +183,8 @@ class Pass:
             hidden, blocks = self._model.confirmed(functools.partial(_concatenated, [(hidden, blocks)]))
         place = Place(segment.stop, segment.start, self.layer, before.place.stateless)
         text = sequence.text.prefix(segment.stop)
-        return Snapshot(text, place, part.layers, unfinished=Unfinished(hidden, blocks, part.snapshots))
+        taps = {layer: rows[: len(hidden)] for layer, rows in part.taps.items()}
+        return Snapshot(text, place, part.layers, unfinished=Unfinished(hidden, blocks, part.snapshots, taps))
 
     @torch.inference_mode()
     def leave(self, sequence: Sequence) -> None:
@@ -180,12 +204,13 @@ class Pass:
         end = segment.start + segment.width
         layers, before = list(state.layers), replace(state, layers=())
         snapshots = state.unfinished.snapshots if state.unfinished else dict.fromkeys(segment.snapshot_at, ())
+        taps = state.unfinished.taps if state.unfinished else {}
         del state
         for index, layer in enumerate(layers):  # now, or a save inside the pass would hold on to the old buffers
             if isinstance(layer, MlaState) and len(layer.buffer) < end and not before.place.stateless:
                 grow = functools.partial(self._model.memory.with_room, layer, end)
                 layers[index] = self._model.confirmed(grow)
-        return _Part(segment, before, tuple(layers), snapshots)
+        return _Part(segment, before, tuple(layers), snapshots, taps)
 
     def _join(self) -> None:
         """Add the rows of the segments that begin, or were interrupted, at this layer."""

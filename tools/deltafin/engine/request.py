@@ -69,7 +69,8 @@ class Request:
     thinking_budget: "ThinkingBudget | None" = None
     kept_reply: Sequence[int] | None = None  # its tokens so far, if the caller keeps them in place of a journal
     pictures: "Sequence[tuple[int, Picture]]" = ()  # in order, each with the position of its first placeholder
-    tower: str = ""  # the identity of the weights that turn them into features. The engine fills it in.
+    tower: str = ""  # the identity of the weights that turn them into features. The engine fills it in,
+    tower_arithmetic: str = ""  # and the version of the arithmetic that does
 
     def __post_init__(self) -> None:
         for name in ("max_new", "top_logprobs"):
@@ -79,12 +80,10 @@ class Request:
     @cached_property
     def prompt(self) -> Prompt:
         ids = self.prompt_ids  # a tuple is shared, since the samples of one long prompt can be many
-        spans = (
-            PictureSpan(
-                start, start + picture.tokens, hashlib.sha256(f"{self.tower} {picture.digest}".encode()).digest()
-            )
-            for start, picture in self.pictures
-        )
+        spans = []
+        for start, picture in self.pictures:
+            key = hashlib.sha256(repr((self.tower, self.tower_arithmetic, picture.digest)).encode()).digest()
+            spans.append(PictureSpan(start, start + picture.tokens, key))
         return Prompt(ids if isinstance(ids, tuple) else tuple(map(int, ids)), tuple(spans))
 
     @property

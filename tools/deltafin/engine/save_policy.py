@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from deltafin.drafter.session import Session
 from deltafin.engine.passes import Pass
 from deltafin.engine.place import Place
 from deltafin.engine.prompt import Prompt
@@ -109,15 +111,17 @@ class SavePolicy:
         elif (held := self.states.held(record.found)) is not None:
             state = held
         else:
-            in_use = (tensor for other in running if other.state for tensor in other.state.tensors())
-            self.states.trim(self._planner.saved_bytes, in_use)
+            in_use = (tensor for other in running if other.state for tensor in other.state.memory())
+            self.states.trim(self._planner.saved_bytes, [*in_use, *_session_memory(running)])
             if (loaded := self.states.load(record.found, self._listing[record.found], text, room)) is None:
                 return None
             self.states.hold(state := loaded)
         if state.unfinished is not None:  # the snapshots that its pass was taking need room again
             kept = dict(itertools.islice(state.unfinished.snapshots.items(), room))
             state = replace(state, unfinished=replace(state.unfinished, snapshots=kept))
-        sequence.state, sequence.resident = state, True
+        if sequence.session is not None:
+            sequence.session = state.session or Session()
+        sequence.state, sequence.resident = replace(state, session=None), True
         record.kept_length, record.saved_at = place.start, time.monotonic()
         if not place.finished:
             record.inside_pass = record.found
@@ -158,7 +162,7 @@ class SavePolicy:
 
     # During a pass
 
-    def make_room(self, segments: list[Segment], running: Iterable[Sequence]) -> None:
+    def make_room(self, segments: list[Segment], running: list[Sequence]) -> None:
         """A snapshot in memory costs what the pass will replace. That is all but latents that have room to grow."""
         ends = {segment.sequence: segment.start + segment.width for segment in segments}
         self._staying = [
@@ -167,6 +171,7 @@ class SavePolicy:
             for layer in (sequence.state.layers if sequence.state else ())
             if isinstance(layer, MlaState) and len(layer.buffer) >= ends.get(sequence, 0)
         ]
+        self._staying += _session_memory(running)
         snapshots = sum(len(segment.snapshot_at) for segment in segments)
         self._room_bytes = self._planner.saved_bytes - snapshots * self._planner.sizes.recurrent_state
         self._write_snapshots()
@@ -175,13 +180,14 @@ class SavePolicy:
     def after_layer(self, batch: Pass) -> None:
         """Decoding is saved between its passes, which are short. A prefill is saved inside them too."""
         self._write_snapshots()
-        sizes = self._planner.sizes
+        sizes, drafter = self._planner.sizes, self._planner.drafter
+        row_bytes = sizes.residual_token + (drafter.tap_bytes if drafter else 0)
         for segment in batch.segments:
             sequence = segment.sequence
             if sequence.decoding or batch.layer <= sequence.place.done:
                 continue
             states = 0 if sequence.place.stateless else 1 + len(segment.snapshot_at)
-            if self._stage_is_due(sequence, states * sizes.recurrent_state + segment.width * sizes.residual_token):
+            if self._stage_is_due(sequence, states * sizes.recurrent_state + segment.width * row_bytes):
                 self.states.trim(self._room_bytes - sizes.recurrent_state, self._staying)
                 self._write_stage(sequence, batch.snapshot(sequence))
 
@@ -206,6 +212,7 @@ class SavePolicy:
         state, sequence.state, sequence.resident = sequence.state, None, False
         if state is not None and (state.place.start or state.place.done):
             self._keep(sequence, state.sealed(), self._records[sequence].stages(state.place), interrupted=True)
+        sequence.session = sequence.session and Session()
 
     def leave(self, sequence: Sequence) -> None:
         """It has ended. A scored text is seldom continued, so nothing of a finished one stays on disk."""
@@ -218,7 +225,7 @@ class SavePolicy:
             self._keep(sequence, state.sealed(), record.stages(state.place))
             if record.inside_pass is not None:
                 self.states.discard(record.inside_pass)
-        sequence.state, sequence.resident = None, False
+        sequence.state, sequence.session, sequence.resident = None, None, False
         self._records.pop(sequence, None)
         self._write_snapshots()
 
@@ -236,12 +243,13 @@ class SavePolicy:
     def _keep(
         self, sequence: Sequence, snapshot: Snapshot, replaces: Iterable[str] = (), interrupted: bool = False
     ) -> None:
+        snapshot = _with_session(snapshot, sequence)
         record, name = self._records[sequence], self.states.hold(snapshot)
         tokens, record.kept_length = snapshot.place.length - record.kept_length, snapshot.place.start
         record.saved_at = time.monotonic()
         if self.states.writes and (interrupted or not sequence.request.scores):
             earlier = self._unwritten.get(name, _Unwritten(0, 0, False, []))
-            nbytes = sum(tensor.nbytes for tensor in snapshot.tensors())
+            nbytes = sum(tensor.nbytes for tensor in snapshot.memory())
             outdated = [stage for stage in (*earlier.replaces, *replaces) if stage != name]
             self._unwritten[name] = _Unwritten(
                 max(tokens, earlier.tokens), nbytes, interrupted or earlier.interrupted, outdated
@@ -270,12 +278,13 @@ class SavePolicy:
         if elapsed_s < LEAST_STAGE_INTERVAL_S or not self.states.writes:
             return False
         nbytes += 0 if sequence.place.stateless else sequence.place.length * self._planner.sizes.latent_token
+        nbytes += sequence.session.nbytes if sequence.session else 0
         return elapsed_s * WEAR_BYTES_PER_S >= nbytes and self._budget.allows(nbytes) and not self.states.busy
 
     def _write_stage(self, sequence: Sequence, snapshot: Snapshot) -> None:
         record, name = self._records[sequence], self.states.name_of(snapshot)
         is_new = not self.states.is_written(name)  # otherwise it is somebody's snapshot, and not ours to replace
-        self._write(name, snapshot, record.stages(snapshot.place))
+        self._write(name, _with_session(snapshot, sequence), record.stages(snapshot.place))
         record.saved_at = time.monotonic()
         if snapshot.place.finished:
             record.between_passes, record.inside_pass = name if is_new else None, None
@@ -288,3 +297,12 @@ class SavePolicy:
                 self.states.discard(stage)
         else:
             self._budget.spend(self.states.write(name, snapshot, replaces))
+
+
+def _with_session(snapshot: Snapshot, sequence: Sequence) -> Snapshot:
+    return replace(snapshot, session=sequence.session and sequence.session.prefix(snapshot.place.start))
+
+
+def _session_memory(sequences: Iterable[Sequence]) -> list[Tensor]:
+    """Snapshots share it with the sequences that they came from, for which the plan has counted it."""
+    return [torch.from_numpy(values) for s in sequences if s.session for values in s.session.buffers()]

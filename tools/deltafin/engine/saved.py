@@ -9,14 +9,15 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
-from deltafin.engine import state_file
+from deltafin.engine import side_file, state_file
 from deltafin.engine.eviction import Candidate, least_valuable_first
 from deltafin.engine.prompt import Prompt
 from deltafin.engine.snapshot import Snapshot
 from deltafin.engine.state_file import Name
-from deltafin.engine.state_folder import JOURNAL_SUFFIX, StateFolder
+from deltafin.engine.state_folder import JOURNAL_SUFFIX, Contents, StateFolder
 from deltafin.model.model import Model
 
 MOST_IN_MEMORY = 64
@@ -32,12 +33,18 @@ class _Held:
 
 
 class SavedStates:
-    """`identity` stands for the weights and the arithmetic. A state is used only under the one that made it."""
+    """`identity` stands for the weights and the arithmetic. A state is used only under the one that made it.
 
-    def __init__(self, model: Model, identity: str, folder: StateFolder, crc32c: state_file.Checksum) -> None:
+    `drafter` is the identity of the model drafter, if there is one. It decides only which side files are of use.
+    """
+
+    def __init__(
+        self, model: Model, identity: str, folder: StateFolder, crc32c: state_file.Checksum, drafter: str | None
+    ) -> None:
         self.writes = folder.enabled
         self._model = model
         self._identity = identity
+        self._drafter = drafter
         self._folder = folder
         self._crc32c = crc32c
         self._memory: dict[str, _Held] = {}
@@ -91,7 +98,7 @@ class SavedStates:
         """Keep a sealed snapshot in memory, until `trim` needs the room. Returns its name."""
         name = self.name_of(snapshot)
         uses = self._memory[name].uses if name in self._memory else 0
-        self._memory[name] = _Held(snapshot, _storages(snapshot.tensors()), time.time(), uses)
+        self._memory[name] = _Held(snapshot, _storages(snapshot.memory()), time.time(), uses)
         if len(self._memory) > MOST_IN_MEMORY:
             self._forget_one(spare=name)
         return name
@@ -101,7 +108,8 @@ class SavedStates:
         try:
             with open(self._folder.path / name, "rb") as file:
                 text = prompt.prefix(parts.place.length)
-                return state_file.read(file, parts, text, self._model, self._crc32c, most_snapshots)
+                snapshot = state_file.read(file, parts, text, self._model, self._crc32c, most_snapshots)
+            return self._with_side_file(name, snapshot)
         except FileNotFoundError:
             if name in self._folder.names():  # a dangling link; otherwise another process has evicted it
                 self._skip(name, "it is not a saved state")
@@ -135,9 +143,12 @@ class SavedStates:
             next(iter(self._writing.values()))[0].result()
         self._skipped.discard(name)
         arrays = self._model.confirmed(lambda: state_file.encode(snapshot, self._identity, self._model.backend))
-        nbytes = state_file.encoded_bytes(arrays)
-        done = self._folder.write(name, nbytes, lambda file: state_file.write(file, arrays, self._crc32c), replaces)
-        self._writing[name] = (done, {id(done): nbytes} if copied else _storages(snapshot.tensors()))
+        side_arrays = side_file.encode(snapshot, name, self._drafter) if self._drafter else []
+        state = self._contents(arrays, state_file.FORMAT)
+        side = self._contents(side_arrays, side_file.FORMAT) if side_arrays else None
+        nbytes = state.nbytes + (side.nbytes if side else 0)
+        done = self._folder.write(name, state, side, replaces)
+        self._writing[name] = (done, {id(done): nbytes} if copied else _storages(snapshot.memory()))
         return nbytes
 
     def discard(self, name: str) -> None:
@@ -157,6 +168,25 @@ class SavedStates:
                 self._forget_one()
             else:
                 next(iter(self._writing.values()))[0].result()
+
+    def _contents(self, arrays: list[np.ndarray], kind: state_file.Format) -> Contents:
+        return Contents(
+            state_file.encoded_bytes(arrays), lambda file: state_file.write(file, arrays, self._crc32c, kind)
+        )
+
+    def _with_side_file(self, name: str, snapshot: Snapshot) -> Snapshot:
+        if self._drafter is None or snapshot.place.stateless:
+            return snapshot
+        try:
+            with open(self._folder.path / side_file.name_beside(name), "rb") as file:
+                return side_file.read(file, snapshot, name, self._drafter, self._crc32c)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            message = (
+                f"the drafter goes on without its side file of a saved state ({cause}), so it may guess less well."
+            )
+            self._folder.warn_once("side file", message)
+            return snapshot
 
     def _forget_one(self, spare: str = "") -> None:
         candidates = (

@@ -22,10 +22,17 @@ from deltafin.kernels.backend import Backend
 from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, sealed
 
-MAGIC = b"DFSTATE\n"
-VERSION = 3
+
+class Format(NamedTuple):
+    """A kind of file that is framed this way."""
+
+    magic: bytes
+    version: int
+    most_header_bytes: int
+
+
+FORMAT = Format(b"DFSTATE\n", version=3, most_header_bytes=1 << 16)
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, the header's length
-_MAX_HEADER_BYTES = 1 << 16
 SUFFIXES = (".state", ".pass")  # the second is a stateless pass, whose file has no layers
 _NAME = re.compile(r"([0-9]{1,9})-([0-9]{1,9})-([0-9]{1,4})-([0-9a-f]{32})-([0-9a-f]{32})\.(state|pass)")
 Checksum = Callable[[Any], int]
@@ -69,8 +76,8 @@ def encoded_bytes(arrays: list[np.ndarray]) -> int:
     return _PREAMBLE.size + sum(array.nbytes + 4 for array in arrays)
 
 
-def write(file: IO[bytes], arrays: list[np.ndarray], crc32c: Checksum) -> None:
-    file.write(_PREAMBLE.pack(MAGIC, VERSION, arrays[0].nbytes))
+def write(file: IO[bytes], arrays: list[np.ndarray], crc32c: Checksum, kind: Format = FORMAT) -> None:
+    file.write(_PREAMBLE.pack(kind.magic, kind.version, arrays[0].nbytes))
     for array in arrays:
         data = array.reshape(-1).view(np.uint8)
         file.write(data.data)
@@ -84,7 +91,7 @@ def peek_prompt(path: Path) -> bytes:
     try:
         with open(path, "rb") as file:
             header_bytes = _PREAMBLE.unpack(file.read(_PREAMBLE.size))[2]
-            pictures = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES))).get("pictures", 0)
+            pictures = json.loads(file.read(min(header_bytes, FORMAT.most_header_bytes))).get("pictures", 0)
             file.read(4)
             return file.read(name.place.length * ID.itemsize + min(max(0, pictures), name.place.length) * RECORD_BYTES)
     except (OSError, struct.error, ValueError, TypeError, AttributeError):
@@ -96,15 +103,9 @@ def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Chec
 
     Of the snapshots that an unfinished pass was taking, only the first `most_snapshots` are read.
     """
-    place, preamble = name.place, file.read(_PREAMBLE.size)
-    magic, version, header_bytes = _PREAMBLE.unpack(preamble.ljust(_PREAMBLE.size, b"\0"))
-    if magic != MAGIC or version < 1 or header_bytes > _MAX_HEADER_BYTES:
-        raise ValueError("it is not a saved state")
-    if version > VERSION:
-        raise NewerFormat("a newer Deltafin wrote it")
-    source = _Source(file, model, crc32c)
-    header = json.loads(source.fill(np.empty(header_bytes, np.uint8)).tobytes())
-    if not isinstance(header, dict) or not _header(name.identity, place).items() <= header.items():
+    place, source = name.place, _Source(file, model, crc32c)
+    header = read_header(file, FORMAT, crc32c)
+    if not _header(name.identity, place).items() <= header.items():
         raise ValueError("it belongs to other weights or settings")
     if source.fill(np.empty(len(prompt.data), np.uint8)).tobytes() != prompt.data:
         raise ValueError("it belongs to another text")
@@ -125,23 +126,36 @@ def read(file: IO[bytes], name: Name, prompt: Prompt, model: Model, crc32c: Chec
     return Snapshot(prompt, place, layers, unfinished=Unfinished(hidden, blocks, snapshots))
 
 
+def read_header(file: IO[bytes], kind: Format, crc32c: Checksum) -> dict[str, Any]:
+    magic, version, header_bytes = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size, b"\0"))
+    if magic != kind.magic or version < 1 or header_bytes > kind.most_header_bytes:
+        raise ValueError("it is not a saved state")
+    if version > kind.version:
+        raise NewerFormat("a newer Deltafin wrote it")
+    header = json.loads(read_array(file, np.empty(header_bytes, np.uint8), crc32c).tobytes())
+    if not isinstance(header, dict):
+        raise ValueError("it is not a saved state")
+    return header
+
+
+def read_array(file: Any, array: np.ndarray, crc32c: Checksum) -> np.ndarray:
+    """Fill `array` with the file's next part."""
+    data = array.reshape(-1).view(np.uint8)
+    if file.readinto(data.data) != data.nbytes or len(checksum := file.read(4)) != 4:
+        raise ValueError("it is cut short")
+    if crc32c(data) != int.from_bytes(checksum, "little"):
+        raise ValueError("it is damaged")
+    return array
+
+
 def _header(identity: str, place: Place) -> dict[str, Any]:
     return {"identity": identity, "length": place.length, "start": place.start, "done": place.done}
 
 
 class _Source:
     def __init__(self, file: IO[bytes], model: Model, crc32c: Checksum) -> None:
-        self._file: Any = file
         self._model = model
-        self._crc32c = crc32c
-
-    def fill(self, array: np.ndarray) -> np.ndarray:
-        data = array.reshape(-1).view(np.uint8)
-        if self._file.readinto(data.data) != data.nbytes or len(checksum := self._file.read(4)) != 4:
-            raise ValueError("it is cut short")
-        if self._crc32c(data) != int.from_bytes(checksum, "little"):
-            raise ValueError("it is damaged")
-        return array
+        self.fill = functools.partial(read_array, file, crc32c=crc32c)
 
     def into(self, tensor: Tensor) -> Tensor:
         """The next array, in `tensor` on the CPU, and otherwise in another like it."""

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from deltafin.console import size, warn
-from deltafin.engine import state_file
+from deltafin.engine import side_file, state_file
 from deltafin.engine.eviction import Candidate, least_valuable_first
 from deltafin.files import atomic_write
 
@@ -20,8 +20,21 @@ USES_FILE, USES_VERSION = ".uses.json", 1
 ABANDONED_S = 3600  # a temporary file this old was left by a crash
 
 
+class Contents(NamedTuple):
+    nbytes: int
+    fill: Callable[[IO[bytes]], object]
+
+
+class _File(NamedTuple):
+    nbytes: int
+    used_at: float
+
+
 class StateFolder:
-    """With a cap of zero it reads and writes nothing. A failed write costs a warning, never the run."""
+    """With a cap of zero it reads and writes nothing. A failed write costs a warning, never the run.
+
+    A snapshot's side file is not listed: it counts as part of the snapshot's size, and goes when that does.
+    """
 
     def __init__(self, path: Path, cap_bytes: int) -> None:
         self.path = path
@@ -40,7 +53,8 @@ class StateFolder:
         except OSError:
             return []
         self._texts = {name: text for name in listed if (text := self._texts.get(name)) is not None}
-        return [name for name in listed if not name.startswith(".") and name not in self._deletions]
+        visible = (name for name in listed if not name.startswith(".") and not name.endswith(side_file.SUFFIX))
+        return [name for name in visible if name not in self._deletions]
 
     def has(self, name: str) -> bool:
         doomed = name in self._deletions and not self._deletions[name].done()
@@ -52,11 +66,9 @@ class StateFolder:
             text = self._texts[name] = state_file.peek_prompt(self.path / name)
         return text
 
-    def write(
-        self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str] = ()
-    ) -> Future[None]:
+    def write(self, name: str, state: Contents, side: Contents | None, replaces: Collection[str] = ()) -> Future[None]:
         """`replaces` names files that are deleted once this one is whole."""
-        return self._later(lambda: self._write(name, nbytes, fill, replaces))
+        return self._later(lambda: self._write(name, state, side, replaces))
 
     def note_use(self, passed: Collection[str], used: Collection[str]) -> None:
         """A prompt has `passed` through these snapshots, which keeps them young, and has `used` some of them."""
@@ -64,7 +76,7 @@ class StateFolder:
             self._later(lambda: self._note_use(passed, used))
 
     def delete(self, name: str) -> None:
-        self._deletions[name] = self._later(lambda: (self.path / name).unlink(missing_ok=True))
+        self._deletions[name] = self._later(lambda: self._remove(name))
 
     def keep_to_cap(self) -> None:
         self._later(lambda: self._make_room(0, "", ()))
@@ -96,49 +108,77 @@ class StateFolder:
 
         return self._writer.submit(guarded)
 
-    def _write(self, name: str, nbytes: int, fill: Callable[[IO[bytes]], object], replaces: Collection[str]) -> None:
-        if nbytes > self._cap_bytes:
-            return self.warn_once("cap", f"a state of {size(nbytes)} is larger than K3_STATE_GB, so it is not saved.")
+    def _write(self, name: str, state: Contents, side: Contents | None, replaces: Collection[str]) -> None:
+        if state.nbytes > self._cap_bytes:
+            message = f"a state of {size(state.nbytes)} is larger than K3_STATE_GB, so it is not saved."
+            return self.warn_once("cap", message)
+        if side and state.nbytes + side.nbytes > self._cap_bytes:
+            side = None
         self.make()
-        self._make_room(nbytes, name, replaces)
-        if shutil.disk_usage(self.path).free < nbytes:
-            return self.warn_once("full", f"no room for a saved state in {self.path}; going on without.")
-        with atomic_write(self.path / name, private=True) as file:
-            fill(file)
+        self._make_room(state.nbytes + (side.nbytes if side else 0), name, replaces)
+        if not self._write_file(name, state):
+            return None
         for replaced in replaces:
-            (self.path / replaced).unlink(missing_ok=True)
+            self._remove(replaced)
+        if side:  # last, so that one without its snapshot is known to be left over
+            self._write_file(side_file.name_beside(name), side)
+
+    def _write_file(self, name: str, contents: Contents) -> bool:
+        if shutil.disk_usage(self.path).free < contents.nbytes:
+            self.warn_once("full", f"no room for a saved state in {self.path}; going on without.")
+            return False
+        with atomic_write(self.path / name, private=True) as file:
+            contents.fill(file)
+        return True
+
+    def _remove(self, name: str) -> None:
+        for part in (name, side_file.name_beside(name)):
+            (self.path / part).unlink(missing_ok=True)
 
     def _make_room(self, nbytes: int, keep: str, replaced: Collection[str]) -> None:
-        files: dict[str, os.stat_result] = {}
+        files = self._files(keep)
+        excess = nbytes + sum(file.nbytes for file in files.values()) - self._cap_bytes
+        victims = self._victims(files, replaced)
+        while excess > 0 and (name := next(victims, None)):
+            self._remove(name)
+            excess -= files[name].nbytes
+
+    def _files(self, but: str) -> dict[str, _File]:
+        """The snapshots and journals. On the way, what crashes and deletions have left over is removed."""
+        files, sides = {}, {}
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
                 if entry.name.startswith(".") and entry.name.endswith(".tmp"):
                     if time.time() - entry.stat().st_mtime > ABANDONED_S:
                         os.unlink(entry.path)
-                elif entry.name.endswith((*state_file.SUFFIXES, JOURNAL_SUFFIX)) and entry.name != keep:
-                    files |= {entry.name: entry.stat()} if entry.is_file() else {}
-        excess = nbytes + sum(stat.st_size for stat in files.values()) - self._cap_bytes
-        victims = self._victims(files, replaced)
-        while excess > 0 and (name := next(victims, None)):
-            (self.path / name).unlink(missing_ok=True)
-            excess -= files[name].st_size
+                elif entry.is_file() and entry.name.endswith((*state_file.SUFFIXES, JOURNAL_SUFFIX)):
+                    files[entry.name] = _File(entry.stat().st_size, entry.stat().st_mtime)
+                elif entry.is_file() and state_file.parse_name(name := entry.name.removesuffix(side_file.SUFFIX)):
+                    sides[name] = entry.stat().st_size
+        for name, nbytes in sides.items():
+            if name in files:
+                files[name] = files[name]._replace(nbytes=files[name].nbytes + nbytes)
+            elif not (self.path / name).exists():
+                (self.path / side_file.name_beside(name)).unlink(missing_ok=True)
+        files.pop(but, None)
+        return files
 
-    def _victims(self, files: dict[str, os.stat_result], replaced: Collection[str]) -> Iterator[str]:
+    def _victims(self, files: dict[str, _File], replaced: Collection[str]) -> Iterator[str]:
         """Snapshots by their value. Then those that the new one replaces, which are all that is left of this work if
         the write fails. Journals go last, the oldest first: they are tiny, and cost the most to make again."""
         uses, candidates = self._read_uses(), []
-        for name, stat in files.items():
+        for name, file in files.items():
             if parts := state_file.parse_name(name):
                 text, place = parts.identity.encode() + self.text_of(name), parts.place
-                use = uses.get(name, 0), stat.st_mtime
-                candidates.append(Candidate(name, text, place.length, place.finished, stat.st_size, *use))
+                use = uses.get(name, 0), file.used_at
+                candidates.append(Candidate(name, text, place.length, place.finished, file.nbytes, *use))
             elif not name.endswith(JOURNAL_SUFFIX):
                 yield name
         yield from (
             c.name for c in least_valuable_first([c for c in candidates if c.name not in replaced], time.time())
         )
         yield from (name for name in replaced if name in files)
-        yield from sorted((name for name in files if name.endswith(JOURNAL_SUFFIX)), key=lambda n: files[n].st_mtime)
+        yield from sorted((name for name in files if name.endswith(JOURNAL_SUFFIX)), key=lambda n: files[n].used_at)
 
     def _note_use(self, passed: Collection[str], used: Collection[str]) -> None:
         now = time.time_ns()

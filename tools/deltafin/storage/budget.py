@@ -11,8 +11,10 @@ from pathlib import Path
 from deltafin import host
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import memory_size, say, warn
+from deltafin.errors import DeltafinError
 from deltafin.kernels.backend import Backend
 from deltafin.settings import GIB, Settings
+from deltafin.storage.drafter import DrafterSizes
 from deltafin.storage.experts import Experts
 from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
 from deltafin.storage.spine import Spine
@@ -75,15 +77,22 @@ class Claim:
 
 
 def choose_planner(
-    weights: Weights, settings: Settings, backend: Backend, claim: Claim, cache_experts: bool
+    weights: Weights,
+    settings: Settings,
+    backend: Backend,
+    claim: Claim,
+    cache_experts: bool,
+    drafter: DrafterSizes | None = None,
+    own_experts: int | None = None,
 ) -> Planner:
-    """The planner of an engine that is starting. Refuses a budget that is too small."""
+    """The planner of an engine that is starting. Refuses a budget that is too small, and leaves out a drafter
+    that would make it so."""
     release_memory(backend)
     process_bytes = held_bytes(backend)
     device_bytes = None if backend.shares_host_memory else backend.device_memory_bytes()
     working_set = backend.device_memory_bytes() if device_bytes is None else None
 
-    def plan_for(budget_bytes: int) -> Planner:
+    def plan_for(budget_bytes: int, drafter: DrafterSizes | None = None) -> Planner:
         if working_set and not settings.ram_gb:  # beyond it a Mac pages long before an allocation fails
             budget_bytes = min(budget_bytes, process_bytes + working_set)
         return Planner(
@@ -95,10 +104,18 @@ def choose_planner(
             device_bytes,
             cache_experts,
             weights.tensors,
+            drafter,
+            own_experts,
         )
 
     planner = _within_machine(settings, claim, process_bytes, plan_for)
     planner.check()
+    if drafter is not None:
+        try:
+            (with_drafter := plan_for(planner.budget_bytes, drafter)).check()
+            return with_drafter
+        except DeltafinError:
+            warn("the memory budget has no room for the drafter, so it is not used; raise K3_RAM_GB to use it.")
     return planner
 
 
@@ -119,14 +136,23 @@ def _within_machine(settings: Settings, claim: Claim, process_bytes: int, make: 
 
 
 class Budget:
-    """Keeps the spine and the expert cache to the plan. Call it between layers only."""
+    """Keeps the spine, the model drafter and the expert cache to the plan. Call it between layers only."""
 
-    def __init__(self, planner: Planner, claim: Claim, spine: Spine, experts: Experts, backend: Backend) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        claim: Claim,
+        spine: Spine,
+        experts: Experts,
+        backend: Backend,
+        pin_drafter: Callable[[bool], None] | None = None,
+    ) -> None:
         self.planner = planner
         self._claim = claim
         self._spine = spine
         self._experts = experts
         self._backend = backend
+        self._pin_drafter = pin_drafter
         self._demand = Demand()
         self.withheld_bytes = 0  # of the budget, given back to a machine that ran short
         self._checked_at = self._pressed_at = time.monotonic()
@@ -141,9 +167,14 @@ class Budget:
             return
         before, self._demand = self.plan, demand
         self._apply(self.planner.plan(demand, self.withheld_bytes))
-        parts = ("working_bytes", "state_bytes", "pinned_bytes", "cache_bytes")
+        parts = ("working_bytes", "state_bytes", "pinned_bytes", "drafter_bytes", "cache_bytes")
         if any(getattr(self.plan, part) < getattr(before, part) for part in parts):
             release_memory(self._backend)
+
+    def drop_drafter(self) -> None:
+        """It is not used any more, so the caches get its memory."""
+        self.planner.drafter = None
+        self._apply(self.planner.plan(self._demand, self.withheld_bytes))
 
     def after_layer(self) -> None:
         """Give memory back if the machine has run short, and take it again once it has long been plentiful."""
@@ -163,22 +194,25 @@ class Budget:
 
     def _give_back(self, nbytes: int) -> None:
         before = self.plan
-        if before.cache_bytes + before.pinned_bytes == 0:
+        if before.cache_bytes + before.drafter_bytes + before.pinned_bytes == 0:
             return
         # Room that was planned and never filled frees nothing, so count from what the process really holds.
         untouched = max(0, min(before.cache_bytes, before.total_bytes - held_bytes(self._backend)))
         self.withheld_bytes = max(self.withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
         self._apply(self.planner.plan(self._demand, self.withheld_bytes))
         release_memory(self._backend)
+        unpinned = before.pinned_bytes + before.drafter_bytes - self.plan.pinned_bytes - self.plan.drafter_bytes
         warn(
             f"the machine is short of memory: gave back {memory_size(before.cache_bytes - self.plan.cache_bytes)} of "
-            f"expert cache and {memory_size(before.pinned_bytes - self.plan.pinned_bytes)} of pinned layers."
+            f"expert cache and {memory_size(unpinned)} of pinned layers."
         )
 
     def _apply(self, plan: MemoryPlan) -> None:
         self.plan = plan
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        if self._pin_drafter is not None:
+            self._pin_drafter(plan.drafter_bytes > 0)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
             self._repack(plan)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))

@@ -1,7 +1,8 @@
 """The memory plan: what a budget buys, from a config alone.
 
-Working buffers and the sequences' states come first, then pinned spine layers, then the expert cache. The engine
-plans again before each pass, so a long prefill, a growing context or another sequence takes its room from the caches.
+Working buffers and the sequences' states come first, then pinned spine layers, then the model drafter, then the expert
+cache. The engine plans again before each pass, so a long prefill, a picture, a growing context or another sequence
+takes its room from the caches.
 """
 
 import bisect
@@ -19,6 +20,7 @@ from deltafin.checkpoint.weights import StoredTensor, planned_tensors
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
 from deltafin.spines import SpineKind
+from deltafin.storage.drafter import DrafterSizes
 from deltafin.storage.reader import window_bytes
 
 MAX_DRAFT_PASS = 8  # positions in the widest pass that checks a draft
@@ -60,10 +62,11 @@ class MemoryPlan:
     cache_bytes: int
     pass_tokens: int  # the longest pass at this context
     max_context: int
+    drafter_bytes: int = 0  # the model drafter's matrices, if they are pinned
 
     @property
     def total_bytes(self) -> int:
-        return self.working_bytes + self.state_bytes + self.pinned_bytes + self.cache_bytes
+        return self.working_bytes + self.state_bytes + self.pinned_bytes + self.drafter_bytes + self.cache_bytes
 
 
 class Sizes:
@@ -121,7 +124,10 @@ _planned_sizes = functools.lru_cache(maxsize=16)(Sizes)  # the doctor makes doze
 
 class Planner:
     """Plans for one budget. `device_bytes` is the size of a device's own memory, which then holds the state, the
-    activations and the caches, while the budget covers what stays in RAM."""
+    activations and the caches, while the budget covers what stays in RAM.
+
+    `own_experts` is how many experts this machine may ever run, if it is the head of a pool.
+    """
 
     def __init__(
         self,
@@ -133,15 +139,19 @@ class Planner:
         device_bytes: int | None = None,
         cache_experts: bool = True,
         stored: UnitTensors | None = None,
+        drafter: DrafterSizes | None = None,
+        own_experts: int | None = None,
     ) -> None:
         config = config.routed_to(settings.experts)
         self.sizes = sizes = Sizes(config, spine, stored) if stored else _planned_sizes(config, spine)
         self.budget_bytes = budget_bytes
+        self.drafter = drafter
         self._config = config
         self._settings = settings
         self._process_bytes = process_bytes + SLACK_BYTES + sizes.vectors
         self._device_bytes = device_bytes
-        self._most_cached = config.total_experts if cache_experts else 0
+        self._own_experts = config.total_experts if own_experts is None else own_experts
+        self._most_cached = self._own_experts if cache_experts else 0
         self._pin_order = _spread(config.layers) + [layout.head_unit(config)]
 
         self.ring_slots = self.loading_slots = LEAST_SLOTS
@@ -201,16 +211,20 @@ class Planner:
 
     def plan(self, demand: Demand = Demand(), withheld_bytes: int = 0) -> MemoryPlan:
         """`withheld_bytes` of RAM are left to other programs."""
-        sizes, asked = self.sizes, self._settings.pin_layers
-        wanted = self._pin_order if asked is None or asked >= self._config.layers else self._pin_order[:asked]
+        sizes = self.sizes
         room = self.room(demand) - (0 if self._device_bytes else withheld_bytes)
         unit_bytes = sizes.card_units if self._device_bytes else sizes.units
         expert_bytes = sizes.card_expert if self._device_bytes else sizes.expert_slot
+        wanted = self._units_to_pin(head_fits=unit_bytes[-1] <= room)
         pinned, room = _fill(wanted, unit_bytes, room)
         in_host: tuple[int, ...] = ()
         if self._device_bytes:
             host_room = self._host_room(demand) - withheld_bytes - self.saved_bytes
             in_host, _ = _fill(wanted[len(pinned) :], sizes.units, host_room)
+        # A byte of the spine saves a read in every pass, one of the drafter in every pass that it drafts for, and a
+        # cached expert only now and then.
+        drafter_bytes = self.drafter.pinned_bytes if self.drafter and self.drafter.pinned_bytes <= room else 0
+        room -= drafter_bytes
         cache_slots = min(self._most_cached, max(0, room) // expert_bytes)
         pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
         state_bytes = self._state_bytes(demand)
@@ -228,6 +242,7 @@ class Planner:
             cache_bytes=cache_slots * expert_bytes,
             pass_tokens=self.pass_tokens(max(0, max(demand.contexts, default=0) - demand.tokens)),
             max_context=self.max_context,
+            drafter_bytes=drafter_bytes,
         )
 
     def room(self, demand: Demand) -> int:
@@ -235,7 +250,7 @@ class Planner:
         if not self._device_bytes:
             return self.budget_bytes - self._host_bytes() - self.demand_bytes(demand)
         room, host_room = self._device_bytes - self.demand_bytes(demand), self._host_room(demand)
-        return host_room if demand.feature_tokens and host_room < 0 else room
+        return host_room if self._ram_only_bytes(demand) and host_room < 0 else room
 
     def demand_bytes(self, demand: Demand) -> int:
         """It always has room for one whole draft, so that one sequence's plan stays the same from pass to pass."""
@@ -247,21 +262,31 @@ class Planner:
         scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))
         in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
         in_pass = drafted * sizes.draft_token + activations + scratch
-        if (
-            not self._device_bytes
-        ):  # the tower ends before the pass begins, but a resumed pass has its rows already
-            tower = demand.tower_bytes and demand.tower_bytes + tokens * sizes.residual_token
-            in_pass = max(in_pass, tower) + demand.feature_tokens * sizes.feature_token
-        return self._state_bytes(demand) + in_pass + in_transit
+        if self.drafter is not None:
+            in_pass += len(demand.contexts) * self.drafter.sequence_bytes + longest * self.drafter.scratch_token_bytes
+        if self._device_bytes:
+            return self._state_bytes(demand) + in_pass + in_transit + (self.drafter.fixed_bytes if self.drafter else 0)
+        # The tower ends before the pass begins, but a pass that is resumed has its rows by then.
+        tower = demand.tower_bytes and demand.tower_bytes + tokens * sizes.residual_token
+        return self._state_bytes(demand) + max(in_pass, tower) + in_transit + self._ram_only_bytes(demand)
+
+    def _units_to_pin(self, head_fits: bool) -> list[int]:
+        """In order. A model drafter multiplies by the head too, so that is then read twice as often as a layer."""
+        *layers, head = self._pin_order
+        if (asked := self._settings.pin_layers) is not None:
+            return layers[:asked] if asked < len(layers) else self._pin_order
+        return [head, *layers] if self.drafter and head_fits else self._pin_order
 
     def _widen(self, spare: int) -> None:
         """Give the read buffers and the saved states up to a tenth each of what is spare. Where the whole spine fits,
         they take only halves of what it leaves, so that they do not push its last layers out."""
         sizes, per_token = self.sizes, self._config.experts_per_token
         left = spare - sum(sizes.units)
+        if self.drafter and left - self.drafter.pinned_bytes >= per_token * sizes.expert_slot:
+            left -= self.drafter.pinned_bytes
         if self._device_bytes or self._settings.pin_layers is not None or left < per_token * sizes.expert_slot:
             left = sys.maxsize
-        loading = min(2 * per_token, min(spare // 10, left // 2) // sizes.expert_slot)
+        loading = min(2 * per_token, self._own_experts, min(spare // 10, left // 2) // sizes.expert_slot)
         left -= loading * sizes.expert_slot
         ring = min(sizes.layer_blocks, min(spare // 10, left // 2) // sizes.ring_slot)
         left -= ring * sizes.ring_slot
@@ -273,12 +298,20 @@ class Planner:
 
     def _host_bytes(self) -> int:
         sizes = self.sizes
-        return self._process_bytes + self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
+        buffers = self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
+        return self._process_bytes + buffers + (self.drafter.fixed_bytes if self.drafter else 0)
 
     def _host_room(self, demand: Demand) -> int:
         """What is left of the RAM beside a device with memory of its own. The tower always runs on the CPU."""
-        pictures = demand.tower_bytes + demand.feature_tokens * self.sizes.feature_token
-        return self.budget_bytes - self._host_bytes() - pictures
+        return self.budget_bytes - self._host_bytes() - demand.tower_bytes - self._ram_only_bytes(demand)
+
+    def _ram_only_bytes(self, demand: Demand) -> int:
+        """Pictures' features, and the drafter's sessions and taps, which are in RAM whatever the device."""
+        nbytes = demand.feature_tokens * self.sizes.feature_token
+        if self.drafter is not None:
+            nbytes += sum(map(latent_capacity, demand.contexts)) * self.drafter.token_bytes
+            nbytes += max(demand.tokens, MAX_DRAFT_PASS) * self.drafter.tap_bytes
+        return nbytes
 
     def _latent_bytes(self, contexts: tuple[int, ...]) -> int:
         """With one more layer of the longest, for the copy while a layer's buffer grows."""
@@ -320,10 +353,15 @@ def machine_budget_bytes(process_bytes: int) -> int:
 
 
 def make_plan(
-    config: ModelConfig, spine: SpineKind, settings: Settings, context: int = LATENT_STEP, tokens: int = 1
+    config: ModelConfig,
+    spine: SpineKind,
+    settings: Settings,
+    context: int = LATENT_STEP,
+    tokens: int = 1,
+    drafter: DrafterSizes | None = None,
 ) -> MemoryPlan:
     """The plan that an engine started now, on the CPU, would make."""
     budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())
-    planner = Planner(config, spine, settings, budget)
+    planner = Planner(config, spine, settings, budget, drafter=drafter)
     planner.check()
     return planner.plan(Demand((context,), tokens))
