@@ -2,12 +2,17 @@
 
 import dataclasses
 import functools
+import json
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.draft import Draft
 from deltafin.engine.engine import Engine
@@ -18,17 +23,50 @@ from deltafin.engine.request import Request
 from deltafin.engine.sequence import Listener, Segment, Sequence
 from deltafin.engine.snapshot import Snapshot
 from deltafin.errors import Cancelled
+from deltafin.pictures.reader import PictureReader
 from deltafin.settings import Settings
 from support import MINI, golden_prompts
+from visionkit import picture_bytes
+
+SMALL_INDEXER = {"index_topk": 6, "index_num_heads": 9, "index_head_dim": 11}
 
 
-def open_engine(folder=MINI, cache_experts=True, **changes):
+def open_engine(folder=MINI, cache_experts=True, drafter_weights=None, **changes):
     settings = dataclasses.replace(Settings.from_env(), **({"modeling": "builtin"} | changes))
-    return Engine(FolderWeights(Path(folder)), settings, cache_experts=cache_experts)
+    return Engine(FolderWeights(Path(folder)), settings, cache_experts=cache_experts, drafter_weights=drafter_weights)
 
 
 def prompt(name="len17"):
     return golden_prompts()[name]["ids"]
+
+
+def with_pictures(engine, parts, **fields):
+    """A request for `parts`, which are ids and the names of golden pictures."""
+    vision, ids, pictures = engine.weights.vision(), [], []
+    reader = PictureReader(vision.preprocessor, engine.settings)
+    for part in parts:
+        if isinstance(part, str):
+            pictures.append((len(ids), reader.read(picture_bytes(part), part)))
+        ids += [vision.tower.placeholder_id] * pictures[-1][1].tokens if isinstance(part, str) else [part]
+    return Request(ids, pictures=pictures, **fields)
+
+
+def add_indexer(folder, topk):
+    """Make a copy of the golden checkpoint a K3.1, with random indexers."""
+    document = json.loads((folder / "config.json").read_text())
+    layers = document["text_config"]["linear_attn_config"]["full_attn_layers"]
+    document["text_config"]["dsa_config"] = SMALL_INDEXER | {"dsa_layers": layers, "index_topk": topk}
+    (folder / "config.json").write_text(json.dumps(document))
+    config, index = ModelConfig.parse(document), json.loads((folder / "model.safetensors.index.json").read_text())
+    random = torch.Generator().manual_seed(0)
+    for layer in config.mla_layers:
+        specs = layout.unit_specs(config, layer)
+        shard = index["weight_map"][specs[0].name]
+        added = {s.name: torch.randn(s.shape, generator=random).bfloat16() for s in specs if ".indexer." in s.name}
+        save_file({name: t.clone() for name, t in load_file(folder / shard).items()} | added, folder / shard)
+        index["weight_map"] |= dict.fromkeys(added, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
 
 
 def generate(engine, ids, max_new, **fields):

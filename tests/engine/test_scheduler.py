@@ -1,32 +1,42 @@
 """The scheduler at K3's real sizes, with numbers in place of a model."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.drafter import DrafterConfig
 from deltafin.checkpoint.synthetic import k3_config
+from deltafin.checkpoint.synthetic_drafter import dspark_config
 from deltafin.engine.pace import Pace
 from deltafin.engine.place import Place
 from deltafin.engine.request import Request
 from deltafin.engine.scheduler import Scheduler
 from deltafin.engine.sequence import Segment, Sequence, SnapshotRank
 from deltafin.settings import GIB, Settings
+from deltafin.storage.drafter import DrafterSizes
 from deltafin.storage.plan import Planner
 
 K3 = ModelConfig.parse(k3_config())
+DRAFTER = DrafterSizes(DrafterConfig.parse(dspark_config()))
 
 
 class Simulation:
-    def __init__(self, gib=8, interactive=False):
-        self.planner = Planner(K3, "int8", dataclasses.replace(Settings.from_env(), ram_gb=gib), int(gib * GIB))
+    def __init__(self, gib=8, interactive=False, **parts):
+        settings = dataclasses.replace(Settings.from_env(), ram_gb=gib)
+        self.planner = Planner(K3, "int8", settings, int(gib * GIB), **parts)
         self.scheduler = Scheduler(self.planner)
-        self.scheduler.interactive = interactive
+        self.scheduler.interactive, self.has_pictures = interactive, False
 
     def add(self, length, max_new=1, scoring=False):
-        sequence = Sequence(Request([0] * length, max_new), next_scored=0 if scoring else None)
+        """With `has_pictures`, it has a picture of 1,024 in every 1,200."""
+        starts = range(100, length - 1024, 1200) if self.has_pictures else ()
+        pictures = [(start, SimpleNamespace(tokens=1024, digest=(length, start))) for start in starts]
+        request = Request([0] * length, max_new, pictures=pictures)
+        sequence = Sequence(request, next_scored=0 if scoring else None, tower_bytes=300 << 20)
         if scoring and self.scheduler.fits_one_pass(sequence):
             sequence.place = Place(length, stateless=True)
         self.scheduler.add([sequence])
@@ -54,13 +64,15 @@ class Simulation:
 
 @given(
     st.floats(4, 40),
-    st.booleans(),
+    st.tuples(st.booleans(), st.booleans(), st.sampled_from([None, DRAFTER])),
     st.lists(
         st.tuples(st.sampled_from([1, 8, 300, 2500, 7000]), st.integers(1, 3), st.booleans()), min_size=1, max_size=12
     ),
 )
-def test_every_pass_fits_the_budget_and_everybody_is_served(gib, interactive, arrivals):
-    simulation = Simulation(gib, interactive)
+def test_every_pass_fits_the_budget_and_everybody_is_served(gib, options, arrivals):
+    interactive, has_pictures, drafter = options
+    simulation = Simulation(gib + bool(drafter), interactive, drafter=drafter)
+    simulation.has_pictures = has_pictures
     sequences = [simulation.add(length, 1 if scoring else new, scoring) for length, new, scoring in arrivals]
     while simulation.scheduler.line():
         simulation.step(draft=(0,) * 7)
@@ -133,3 +145,16 @@ def test_nobody_new_is_admitted_into_memory_that_was_given_back():
     line = [simulation.add(8, max_new=9) for _ in range(8)]
     simulation.scheduler.admit(line, withheld_bytes=2 * GIB)
     assert 1 < len(simulation.scheduler.running) < 6
+
+
+def test_the_drafter_is_pinned_after_the_spine_and_before_any_expert_and_the_head_first_of_all():
+    small, large, larger = (Simulation(gib, drafter=DRAFTER).planner.plan() for gib in (8, 64, 96))
+    assert small.pinned_units[0] == K3.layers and small.streamed_bytes and not small.drafter_bytes
+    assert larger.drafter_bytes == DRAFTER.pinned_bytes and not larger.streamed_bytes and larger.cache_slots
+    assert all(plan.total_bytes <= plan.budget_bytes for plan in (small, large, larger))
+
+
+def test_a_head_caches_no_more_experts_than_it_holds():
+    alone, few, none = (Simulation(128, own_experts=count).planner.plan() for count in (None, 100, 0))
+    assert (few.cache_slots, none.cache_slots) == (100, 0) and alone.cache_slots > 100
+    assert none.loading_slots < alone.loading_slots

@@ -1,18 +1,14 @@
 """K3.1's sparse attention. Moonshot published no reference for it, so the oracles are K3's goldens and a plain loop."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 import gpus
 from checkpoints import write_tiny
-from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.synthetic import k3_config
@@ -22,47 +18,38 @@ from deltafin.errors import DeltafinError
 from deltafin.model import sparse
 from deltafin.settings import Settings
 from deltafin.storage.plan import Sizes
-from engines import ScriptedDrafter, all_logits, generate, interrupt, open_engine, prompt, run_together
+from engines import (
+    SMALL_INDEXER,
+    ScriptedDrafter,
+    add_indexer,
+    all_logits,
+    generate,
+    interrupt,
+    open_engine,
+    prompt,
+    run_together,
+)
 from plain_model import PlainModel
 from serving import CHAT, MODEL, Server, user
 from support import LOGIT_TOLERANCE, MINI, golden_tensors
 
-SMALL = {"index_topk": 6, "index_num_heads": 9, "index_head_dim": 11}
 IDS = np.random.default_rng(0).integers(0, 512, 30).tolist()
 
 
 @pytest.fixture(scope="module")
 def k31(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("k31") / "model", num_hidden_layers=5, dsa_config=SMALL)
-
-
-def mini_with_indexer(folder, topk):
-    """The golden checkpoint, with random indexers added."""
-    shutil.copytree(MINI, folder)
-    document = json.loads((folder / "config.json").read_text())
-    layers = document["text_config"]["linear_attn_config"]["full_attn_layers"]
-    document["text_config"]["dsa_config"] = SMALL | {"dsa_layers": layers, "index_topk": topk}
-    (folder / "config.json").write_text(json.dumps(document))
-    config, index = ModelConfig.parse(document), json.loads((folder / "model.safetensors.index.json").read_text())
-    for layer in config.mla_layers:
-        specs = layout.unit_specs(config, layer)
-        shard = index["weight_map"][specs[0].name]
-        added = {s.name: torch.randn(s.shape).bfloat16() for s in specs if ".indexer." in s.name}
-        save_file({name: t.clone() for name, t in load_file(folder / shard).items()} | added, folder / shard)
-        index["weight_map"] |= dict.fromkeys(added, shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return folder
+    return write_tiny(tmp_path_factory.mktemp("k31") / "model", num_hidden_layers=5, dsa_config=SMALL_INDEXER)
 
 
 def test_k3s_goldens_hold_as_long_as_every_position_is_kept(tmp_path):
-    with open_engine(mini_with_indexer(tmp_path / "model", topk=60)) as engine:
+    with open_engine(add_indexer(shutil.copytree(MINI, tmp_path / "model"), topk=60)) as engine:
         errors = np.abs(all_logits(engine, prompt("len70")) - golden_tensors()["len70.logits"][:70]).max(1)
     assert errors[:60].max() < LOGIT_TOLERANCE < errors[60:].min()
 
 
 @pytest.mark.parametrize("changes", [{}, {"index_topk": 1}, {"dsa_layers": [5]}], ids=str)
 def test_a_small_selection_matches_a_plain_loop(tmp_path, changes):
-    folder = write_tiny(tmp_path / "model", num_hidden_layers=5, dsa_config=SMALL | changes)
+    folder = write_tiny(tmp_path / "model", num_hidden_layers=5, dsa_config=SMALL_INDEXER | changes)
     with open_engine(folder) as engine:
         assert np.abs(all_logits(engine, IDS) - PlainModel(folder).logits(IDS)).max() < 1e-4
 
@@ -114,6 +101,6 @@ def test_it_runs_on_the_built_in_layer_and_says_why(k31, capsys):
 
 
 def test_the_server_names_it_and_still_takes_the_old_name(tmp_path):
-    with Server(tmp_path, "--model", mini_with_indexer(tmp_path / "model", topk=60)) as server:
+    with Server(tmp_path, "--model", add_indexer(shutil.copytree(MINI, tmp_path / "model"), topk=60)) as server:
         reply = server.ready().ask(CHAT, model=MODEL, messages=user("Hi"), max_tokens=1)
         assert reply["model"] == server.client.models.list().data[0].id == server.health()["model"] == f"{MODEL}.1"

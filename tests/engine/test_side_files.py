@@ -1,0 +1,170 @@
+"""The drafter's session is saved beside a state, and losing it costs nothing but guesses."""
+
+import os
+
+import numpy as np
+import pytest
+
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.synthetic_drafter import TINY_DRAFTER, dspark_config, write_drafter
+from deltafin.engine.request import Request
+from deltafin.errors import DeltafinError
+from drafterkit import MINI_DRAFTER
+from engines import assert_equals_cold_run, cold_run, generate, interrupt, open_engine, prompt, run_together
+from support import MINI
+
+LONG = prompt("len70")
+
+
+class Watched:
+    """The real drafter, and what it knew and said each time. Its guesses are replaced by those of `text`, if given."""
+
+    def __init__(self, engine, text=None):
+        self.real, self.text, self.asked = engine.model_drafter, text, {}
+        self.taps, self.settle = self.real.taps, self.real.settle
+        engine.drafter, engine.model_drafter = None, self
+
+    def propose(self, asks):
+        proposals = self.real.propose(asks)
+        for ask, proposal in zip(asks, proposals, strict=True):
+            assert ask.session.end <= len(ask.ids) - 1
+            self.asked[tuple(ask.ids)] = ask.session.rows, proposal
+        if self.text is None:
+            return proposals
+        return [p._replace(tokens=self.text[len(a.ids) :][:7]) for a, p in zip(asks, proposals, strict=True)]
+
+    def first(self):
+        return next(iter(self.asked.values()))
+
+
+def drafting(**changes):
+    return open_engine(**({"drafter": MINI_DRAFTER, "draft_tokens": 3} | changes))
+
+
+def assert_guesses_alike(watched, cold):
+    assert watched.asked
+    for ids, (rows, proposal) in watched.asked.items():
+        assert rows == len(ids) - 1 and proposal.tokens == cold.asked[ids][1].tokens
+        assert np.allclose(proposal.confidences, cold.asked[ids][1].confidences, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def cold(tmp_path_factory):
+    with drafting(state_gb=0, root=tmp_path_factory.mktemp("root"), draft_tokens=1) as engine:
+        watched = Watched(engine, text=[0] * 100)  # never right, so it is asked at every position
+        generate(engine, LONG, 12)
+    return watched
+
+
+def side_files(root):
+    return sorted(root.glob("k3-state/*.draft"), key=lambda path: int(path.name.split("-")[0]))
+
+
+def test_a_session_has_the_accepted_rows_and_no_others(cold):
+    text = LONG + cold_run("builtin", tuple(LONG), 12)[0]
+    with drafting(pass_tokens=33) as engine:
+        watched = Watched(engine, [token ^ (at in (73, 79)) for at, token in enumerate(text)])
+        result = generate(engine, LONG, 12)
+    assert 0 < result[2].stats.accepted < result[2].stats.drafted
+    assert_equals_cold_run(result, LONG)
+    assert_guesses_alike(watched, cold)
+
+
+FIRST_RUNS = {
+    "the prompt": lambda engine: generate(engine, LONG, 1),
+    "a reply": lambda engine: interrupt(engine, Request(LONG, 9), lambda p: p.new_tokens >= 3 and p.layer == 6),
+    "a branch": lambda engine: generate(engine, LONG[:50] + [1, 2], 1, branch_points=(40,)),
+    "half a pass": lambda engine: interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 6),
+}
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("saved", FIRST_RUNS)
+def test_after_a_restored_state_it_guesses_as_it_would_have(saved, restart, cold, capsys):
+    engine = drafting(state_gb=int(restart))
+    FIRST_RUNS[saved](engine)
+    if restart:
+        engine.close()
+        engine = drafting()
+    with engine:
+        watched = Watched(engine)
+        (again,) = run_together(engine, Request(LONG, 9))
+    assert again.progress[0].prompt_done or again.progress[0].layer
+    assert_guesses_alike(watched, cold)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_one_who_waited_for_a_shared_prefix_gets_its_session_too(cold):
+    with drafting() as engine:
+        watched = Watched(engine)
+        _, second = run_together(engine, Request(LONG[:50] + [1], 1), Request(LONG, 4))
+    assert second.sequence.stats.reused_tokens == 50
+    assert_guesses_alike(watched, cold)
+
+
+@pytest.mark.parametrize(
+    "loss", ["gone", "cut", "flipped", "newer", "another state's", "another drafter's", "never made"]
+)
+def test_without_its_side_file_it_goes_on_with_what_it_has_and_nothing_is_computed_again(loss, root, tmp_path, capsys):
+    first = {"never made": {"drafter": "off"}, "another drafter's": {"drafter": tmp_path / "other"}}.get(loss, {})
+    write_drafter(tmp_path / "other", dspark_config(ModelConfig.load(MINI), **TINY_DRAFTER))
+    with drafting(**first) as engine:
+        generate(engine, LONG[:60], 1, branch_points=(20,))
+    if not first:
+        shorter, path = side_files(root)
+        data = bytearray(path.read_bytes())
+        data[{"newer": 9}.get(loss, len(data) // 2)] ^= loss in ("newer", "flipped")
+        path.write_bytes({"cut": data[:-3], "another state's": shorter.read_bytes()}.get(loss, data))
+        if loss == "gone":
+            path.unlink()
+    with drafting() as engine:
+        watched = Watched(engine)
+        result = generate(engine, LONG, 3)
+    assert (result[2].stats.reused_tokens, watched.first()[0]) == (60, 10)
+    assert_equals_cold_run(result, LONG)
+    assert capsys.readouterr().err.count("the drafter goes on without its side file") == 1
+
+
+def test_a_pass_that_is_resumed_without_its_first_taps_leaves_a_gap(root):
+    with drafting(pass_tokens=35) as engine:
+        interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 6)
+    side_files(root)[0].unlink()
+    with drafting() as engine:
+        watched = Watched(engine)
+        assert_equals_cold_run(generate(engine, LONG, 3), LONG)
+    assert watched.first()[0] == 35
+
+
+def test_side_files_count_towards_the_cap_and_go_with_their_states(root, capsys):
+    def stored():
+        return {path.name: path.stat().st_size for path in root.glob("k3-state/*.state*")}
+
+    with drafting() as engine:
+        interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 6)
+    with drafting() as engine:
+        generate(engine, LONG, 1)
+    state, side = sorted(stored())  # the unfinished pass has gone, with its own
+    assert side == f"{state}.draft" and (root / "k3-state" / side).stat().st_mode & 0o077 == 0
+    cap = 2 * stored()[state] + 1.5 * stored()[side]
+    with drafting(state_gb=cap / 1e9) as engine:
+        generate(engine, LONG[::-1], 1)
+    assert len(stored()) == 2 and state not in stored()
+
+    os.unlink(root / "k3-state" / min(stored()))
+    with open_engine() as engine:
+        generate(engine, LONG, 1)
+    assert list(stored()) == [state] and "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("step", ["settle", "propose"])
+def test_a_drafter_that_fails_costs_only_its_drafts_and_says_so_once(step, capsys):
+    def fail(_):
+        raise DeltafinError("Its file is damaged.")
+
+    with drafting() as engine:
+        assert engine.plan.drafter_bytes and "Drafter: " in capsys.readouterr().err
+        setattr(Watched(engine), step, fail)
+        for _ in range(2):
+            assert_equals_cold_run(generate(engine, LONG, 5), LONG)
+        assert engine.model_drafter is None and engine.plan.drafter_bytes == 0
+    assert capsys.readouterr().err.count("going on without the drafter") == 1
