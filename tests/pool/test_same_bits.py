@@ -1,0 +1,77 @@
+"""A pool gives one machine's logits."""
+
+import contextlib
+import json
+
+import pytest
+
+import installing
+import support
+from deltafin.engine.request import Request
+from deltafin.pool import messages
+from engines import (
+    ScriptedDrafter,
+    all_logits,
+    assert_equals_cold_run,
+    cold_run,
+    generate,
+    open_engine,
+    prompt,
+    run_together,
+)
+from poolkit import KEY, WorkerProcess, open_head
+
+
+@pytest.mark.parametrize("modeling", support.LAYER_CLASSES)
+def test_three_machines_with_a_batch_and_drafts(second, third, modeling):
+    names = "len17", "len5", "len1"
+    with open_head("1/3", second, third, modeling=modeling, prefetch=True) as head:
+        head.drafter = ScriptedDrafter(prompt() + cold_run(modeling, tuple(prompt()), 6)[0], wrong={20})
+        recorders = run_together(head, *(Request(prompt(name), 6, keep_logits=True) for name in names))
+    for name, recorder in zip(names, recorders, strict=True):
+        assert_equals_cold_run(recorder.result, prompt(name), modeling)
+    assert recorders[0].sequence.stats.passes < 6
+
+
+def test_a_long_prefill_travels_in_pieces_and_in_several_jobs(second, third, monkeypatch):
+    monkeypatch.setattr(messages, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(messages, "MOST_JOB_TOKENS", 32)
+    sizes, encode = [], messages.encode
+    with open_head("1/3", second, third) as head, open_engine() as alone:
+        monkeypatch.setattr(messages, "encode", lambda message: sizes.append(len(data := encode(message))) or data)
+        assert all_logits(head, prompt("len70")).tobytes() == all_logits(alone, prompt("len70")).tobytes()
+    assert 2000 < max(sizes) < 3100
+
+
+def test_a_head_without_experts_and_fewer_experts_in_approximate_arithmetic(tmp_path):
+    lossy = {"approx": True, "experts": 2}
+    with (
+        WorkerProcess(tmp_path / "all", env={"K3_APPROX": 1, "K3_KERNEL": "scalar"}) as worker,
+        open_head(None, worker, **lossy) as head,
+        open_engine(**lossy) as alone,
+    ):
+        assert generate(head, prompt(), 3)[1].tobytes() == generate(alone, prompt(), 3)[1].tobytes()
+        assert head.model.experts.reads == 0
+
+
+def test_a_slow_head_leaves_its_experts_to_a_worker_that_has_them_too(second, third):
+    with open_head("1/1", second, third) as head:
+        head.drive.reader.held_to = 500_000  # 20 ms for an expert
+        assert_equals_cold_run(generate(head, prompt("len5"), 3), prompt("len5"))
+        read_by_head = head.model.experts.reads
+    with open_engine() as alone:
+        generate(alone, prompt("len5"), 3)
+        assert read_by_head < 0.7 * alone.model.experts.reads
+
+
+def test_the_scripts_from_two_installs_to_an_answer(tmp_path):
+    with contextlib.closing(installing.Hub(support.DEMO)) as hub:
+        installing.install(share="1/2", K3_HF_HOST=hub.url)
+        installing.install(share="2/2", worker=True, K3_HF_HOST=hub.url, DELTAFIN_ROOT=tmp_path / "worker" / "root")
+    with WorkerProcess(tmp_path / "worker", command=support.script_command("worker.py")) as worker:
+        variables = {"K3_WORKERS": worker.address, "K3_CLUSTER_KEY": KEY, "K3_MODELING": "builtin"}
+        result = support.run_script("kimi_run.py", "--max-new", 4, "--json", env=variables)
+        assert result.returncode == 0, result.stderr
+        assert "Paris" in json.loads(result.stdout)["text"]
+        assert f"Worker:  {worker.address} holds" in result.stderr and "warning" not in result.stderr
+        assert worker.process.poll() is None
