@@ -56,6 +56,11 @@ class Peer:
         assert self.survey is not None
         return Holder(self.survey.held[layer], self._cached.get(layer, ()), self.rates, self.survey.link)
 
+    def avoid(self, layer: int, expert: int) -> None:
+        """It cannot read this expert. Its whole drive may have gone, so until a job succeeds it gets fewer others."""
+        self.holder(layer).held[expert] = False
+        self.rates = self.rates._replace(read_s=min(10 * self.rates.read_s, timing.SILENCE_S))
+
     def start(self, job: Job) -> None:
         with self._lock:
             if self._link is None:

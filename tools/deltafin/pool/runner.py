@@ -169,7 +169,7 @@ class PoolRunner:
         if expert not in self._left or not self._can_run(expert, [p for p in self._peers if p is not peer]):
             raise DeltafinError(sentence)
         warn(f"another machine runs expert {expert} of layer {self._layer}. {sentence}")
-        peer.holder(self._layer).held[expert] = False
+        peer.avoid(self._layer, expert)
 
     def _can_run(self, expert: int, peers: Sequence[Peer]) -> bool:
         if self._own[self._layer, expert] or self._drive.weights.may_download:

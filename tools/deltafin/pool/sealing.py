@@ -5,6 +5,7 @@ shows nothing, even to someone who learns the key later. Only a machine that pos
 guesses against, and scrypt makes each guess slow.
 """
 
+import functools
 import hmac
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class LinkLost(Exception):
     """A connection ended, or carried what it should not. The message is a clause about the other side."""
 
 
+@functools.lru_cache(maxsize=1)
 def stretch(cluster_key: str | None) -> bytes:
     """The secret that both sides must have. Without a key it is one that anybody knows, which loopback allows."""
     if cluster_key is None:
