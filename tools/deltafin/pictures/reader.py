@@ -53,6 +53,7 @@ class PictureReader:
             if (problem := import_problem(error)) is None:
                 raise
             raise InputError(problem, field) from None
+        host.release_free_memory()  # or the allocator would keep what the decoder took
         self._remember(key, picture)
         return picture
 
