@@ -154,3 +154,31 @@ class ScriptedDrafter:
 
     def propose(self, tokens, limit):
         return Draft(self.text[len(tokens) : len(tokens) + limit])
+
+
+class WatchedDrafter:
+    """Becomes an engine's only drafter. It runs the real model drafter, and keeps what that knew and said each time.
+
+    With `texts`, its guesses are replaced by those of the one that fits, wrongly at the positions in `wrong`.
+    """
+
+    def __init__(self, engine, *texts, wrong=()):
+        self.real, self.texts, self.wrong = engine.model_drafter, texts, wrong
+        self.taps, self.settle = self.real.taps, self.real.settle
+        self.asked = {}  # by the ids: the rows of the session, and the real proposal
+        engine.drafter, engine.model_drafter = None, self
+
+    @property
+    def first_rows(self):
+        return next(iter(self.asked.values()))[0]
+
+    def propose(self, asks):
+        proposals = self.real.propose(asks)
+        self.asked |= {tuple(ask.ids): (ask.session.rows, real) for ask, real in zip(asks, proposals, strict=True)}
+        return list(map(self._replaced, asks, proposals))
+
+    def _replaced(self, ask, proposal):
+        if (text := next((text for text in self.texts if text[: len(ask.ids)] == list(ask.ids)), None)) is None:
+            return proposal
+        tokens = ScriptedDrafter(text, self.wrong).propose(ask.ids, len(proposal.tokens)).tokens
+        return proposal._replace(tokens=[*tokens, *proposal.tokens[len(tokens) :]])

@@ -10,31 +10,23 @@ from deltafin.checkpoint.synthetic_drafter import TINY_DRAFTER, dspark_config, w
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from drafterkit import MINI_DRAFTER
-from engines import assert_equals_cold_run, cold_run, generate, interrupt, open_engine, prompt, run_together
+from engines import (
+    WatchedDrafter,
+    assert_equals_cold_run,
+    cold_run,
+    generate,
+    interrupt,
+    open_engine,
+    prompt,
+    run_together,
+)
 from support import MINI
 
 LONG = prompt("len70")
 
 
-class Watched:
-    """The real drafter, and what it knew and said each time. Its guesses are replaced by those of `text`, if given."""
-
-    def __init__(self, engine, text=None):
-        self.real, self.text, self.asked = engine.model_drafter, text, {}
-        self.taps, self.settle = self.real.taps, self.real.settle
-        engine.drafter, engine.model_drafter = None, self
-
-    def propose(self, asks):
-        proposals = self.real.propose(asks)
-        for ask, proposal in zip(asks, proposals, strict=True):
-            assert ask.session.end <= len(ask.ids) - 1
-            self.asked[tuple(ask.ids)] = ask.session.rows, proposal
-        if self.text is None:
-            return proposals
-        return [p._replace(tokens=self.text[len(a.ids) :][:7]) for a, p in zip(asks, proposals, strict=True)]
-
-    def first(self):
-        return next(iter(self.asked.values()))
+def text():
+    return LONG + cold_run("builtin", tuple(LONG), 12)[0]
 
 
 def drafting(**changes):
@@ -51,7 +43,7 @@ def assert_guesses_alike(watched, cold):
 @pytest.fixture(scope="module")
 def cold(tmp_path_factory):
     with drafting(state_gb=0, root=tmp_path_factory.mktemp("root"), draft_tokens=1) as engine:
-        watched = Watched(engine, text=[0] * 100)  # never right, so it is asked at every position
+        watched = WatchedDrafter(engine, text(), wrong=range(100))  # never right, so it is asked at every position
         generate(engine, LONG, 12)
     return watched
 
@@ -61,9 +53,8 @@ def side_files(root):
 
 
 def test_a_session_has_the_accepted_rows_and_no_others(cold):
-    text = LONG + cold_run("builtin", tuple(LONG), 12)[0]
     with drafting(pass_tokens=33) as engine:
-        watched = Watched(engine, [token ^ (at in (73, 79)) for at, token in enumerate(text)])
+        watched = WatchedDrafter(engine, text(), wrong={73, 79})
         result = generate(engine, LONG, 12)
     assert 0 < result[2].stats.accepted < result[2].stats.drafted
     assert_equals_cold_run(result, LONG)
@@ -87,7 +78,7 @@ def test_after_a_restored_state_it_guesses_as_it_would_have(saved, restart, cold
         engine.close()
         engine = drafting()
     with engine:
-        watched = Watched(engine)
+        watched = WatchedDrafter(engine)
         (again,) = run_together(engine, Request(LONG, 9))
     assert again.progress[0].prompt_done or again.progress[0].layer
     assert_guesses_alike(watched, cold)
@@ -96,7 +87,7 @@ def test_after_a_restored_state_it_guesses_as_it_would_have(saved, restart, cold
 
 def test_one_who_waited_for_a_shared_prefix_gets_its_session_too(cold):
     with drafting() as engine:
-        watched = Watched(engine)
+        watched = WatchedDrafter(engine)
         _, second = run_together(engine, Request(LONG[:50] + [1], 1), Request(LONG, 4))
     assert second.sequence.stats.reused_tokens == 50
     assert_guesses_alike(watched, cold)
@@ -118,9 +109,9 @@ def test_without_its_side_file_it_goes_on_with_what_it_has_and_nothing_is_comput
         if loss == "gone":
             path.unlink()
     with drafting() as engine:
-        watched = Watched(engine)
+        watched = WatchedDrafter(engine)
         result = generate(engine, LONG, 3)
-    assert (result[2].stats.reused_tokens, watched.first()[0]) == (60, 10)
+    assert (result[2].stats.reused_tokens, watched.first_rows) == (60, 10)
     assert_equals_cold_run(result, LONG)
     assert capsys.readouterr().err.count("the drafter goes on without its side file") == 1
 
@@ -130,9 +121,9 @@ def test_a_pass_that_is_resumed_without_its_first_taps_leaves_a_gap(root):
         interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 6)
     side_files(root)[0].unlink()
     with drafting() as engine:
-        watched = Watched(engine)
+        watched = WatchedDrafter(engine)
         assert_equals_cold_run(generate(engine, LONG, 3), LONG)
-    assert watched.first()[0] == 35
+    assert watched.first_rows == 35
 
 
 def test_side_files_count_towards_the_cap_and_go_with_their_states(root, capsys):
@@ -163,7 +154,7 @@ def test_a_drafter_that_fails_costs_only_its_drafts_and_says_so_once(step, capsy
 
     with drafting() as engine:
         assert engine.plan.drafter_bytes and "Drafter: " in capsys.readouterr().err
-        setattr(Watched(engine), step, fail)
+        setattr(WatchedDrafter(engine), step, fail)
         for _ in range(2):
             assert_equals_cold_run(generate(engine, LONG, 5), LONG)
         assert engine.model_drafter is None and engine.plan.drafter_bytes == 0
