@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from deltafin import host
@@ -209,10 +210,7 @@ class Budget:
 
     def _apply(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        self._experts.resize(plan.loading_slots, plan.cache_slots)
-        self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
-        if self._pin_drafter is not None:
-            self._pin_drafter(plan.drafter_bytes > 0)
+        self._resize(plan)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
             self._repack(plan)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))
@@ -222,7 +220,12 @@ class Budget:
         say("To free the GPU's memory, more of the cached weights are dropped; those that fit will be read again.")
         self._experts.resize(0, 0)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
-            self._spine.resize(plan.ring_slots, (), ())
+            self._resize(replace(plan, pinned_units=(), host_units=(), drafter_bytes=0, loading_slots=0, cache_slots=0))
         release_memory(self._backend)
+        self._resize(plan)
+
+    def _resize(self, plan: MemoryPlan) -> None:
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        if self._pin_drafter is not None:
+            self._pin_drafter(plan.drafter_bytes > 0)
