@@ -110,10 +110,10 @@ def test_twins_in_one_batch_share_only_the_text_before_them(model, alone, seen):
 
 def test_an_interrupted_pass_is_resumed_for_the_same_picture_only(model, alone, seen):
     with open_engine(model) as engine:
-        interrupt(engine, asking(engine, ODD), lambda progress: (progress.phase, progress.layer) == ("prefill", 5))
+        interrupt(engine, asking(engine, ODD), lambda progress: (progress.phase, progress.layer) == ("prefill", 8))
     with open_engine(model) as engine:
         twin, again = run(engine, TWIN), run(engine, ODD)
-    assert (twin.progress[0].phase, again.progress[0].phase, again.progress[0].layer) == ("picture", "prefill", 5)
+    assert (twin.progress[0].phase, again.progress[0].phase, again.progress[0].layer) == ("picture", "prefill", 8)
     assert (bits(twin), bits(again), len(seen)) == (alone(TWIN), alone(ODD), 2)
 
 
