@@ -18,8 +18,8 @@ from visionkit import copy_mini_vision
 
 TEXT = prompt("len70")
 ASKED = [
-    ([*TEXT[:18], "odd.png", *TEXT[18:24]], Sampling()),
-    ([*TEXT[:18], "twin.png", *TEXT[18:24]], Sampling(1.2, seed=3)),
+    ([*TEXT[:16], "odd.png", *TEXT[16:24]], Sampling()),
+    ([*TEXT[:16], "twin.png", *TEXT[16:24]], Sampling(1.2, seed=3)),
     (TEXT[40:57], Sampling()),
 ]
 NEW = 8
@@ -68,6 +68,6 @@ def test_a_picture_a_batch_a_restored_state_the_drafter_the_indexer_and_workers_
     for shared, alone in zip(together, plain, strict=True):
         assert shared.result[0] == alone.result[0] and shared.result[1].tobytes() == alone.result[1].tobytes()
         assert 0 < shared.sequence.stats.accepted < shared.sequence.stats.drafted
-    assert together[0].progress[0].layer == 6 and together[1].sequence.stats.reused_tokens >= 17
+    assert together[0].progress[0].layer == 6 and together[1].sequence.stats.reused_tokens == 16
     assert engine.passes < sum(shared.sequence.stats.passes for shared in together)
     assert all(rows == len(ids) - 1 for ids, (rows, _) in drafter.asked.items())
