@@ -77,12 +77,12 @@ def test_eight_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypat
     assert "under a virtual disk" in report["notes"][-1]
 
 
-def test_the_narrow_slice_has_a_quarter_of_each_kind_of_work():
+def test_the_narrow_slice_has_an_eighth_of_each_kind_of_work():
     def work(config):
         spine = model_bytes(config, SpineKind.INT8, experts_per_layer=0)
         return np.array([spine, token_bytes(config, SpineKind.INT8) - spine, config.mla_heads, config.kda_heads])
 
-    assert work(slice_config(narrowed(Sizes()))) / work(slice_config(Sizes())) == pytest.approx(0.25, rel=0.02)
+    assert work(slice_config(narrowed(Sizes()))) / work(slice_config(Sizes())) == pytest.approx(0.125, rel=0.02)
 
 
 def test_the_narrow_slice_is_an_install_of_its_own(tmp_path):

@@ -98,9 +98,13 @@ def evict(folder: Path) -> None:
     """
     for path in folder.rglob("*"):
         if path.is_file() and path.stat().st_size:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                _drop_pages(file.fileno())
+            evict_file(path)
+
+
+def evict_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        _drop_pages(file.fileno())
 
 
 def _drop_pages(descriptor: int) -> None:

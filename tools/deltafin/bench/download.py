@@ -34,8 +34,8 @@ _SLOWDOWN = 10
 
 def measure(settings: Settings, scratch: Path, experts: int = 96) -> dict[str, float]:
     """The rate when the link is no limit. It includes CRC32C and syncing, and one core's sha256 is its ceiling."""
-    with _source(scratch, _SIZES | {"num_experts": experts}) as source:
-        nbytes, seconds = _time_install(settings, source)
+    with _source(scratch, _SIZES | {"num_experts": experts}) as source, _stand_ins(source, ()) as (url,):
+        nbytes, seconds = _time_install(settings, source, url)
     return {
         "bytes": nbytes,
         "seconds": seconds,
@@ -47,9 +47,12 @@ def measure(settings: Settings, scratch: Path, experts: int = 96) -> dict[str, f
 def measure_uneven(settings: Settings, scratch: Path, experts: int = 896) -> dict[str, float]:
     """The rate over 12 equal connections, and with one at a tenth of the speed, which leaves 0.925 of the link."""
     rate = _CONNECTION_BYTES_PER_S
-    with _source(scratch, _UNEVEN_SIZES | {"num_experts": experts}) as source:
-        nbytes, even_s = _time_install(settings, source, rate)
-        _, uneven_s = _time_install(settings, source, rate, rate / _SLOWDOWN)
+    with (
+        _source(scratch, _UNEVEN_SIZES | {"num_experts": experts}) as source,
+        _stand_ins(source, (rate,), (rate, rate / _SLOWDOWN)) as (even, uneven),
+    ):
+        nbytes, even_s = _time_install(settings, source, even)
+        _, uneven_s = _time_install(settings, source, uneven)
     return {
         "even_link_mb_s": CONNECTIONS * rate / 1e6,
         "even_download_mb_s": nbytes / even_s / 1e6,
@@ -67,10 +70,10 @@ def _source(scratch: Path, sizes: dict[str, Any]) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _time_install(settings: Settings, source: Path, *rates: float) -> tuple[int, float]:
-    """The bytes and the seconds of a full install beside `source`, from a stand-in with these rates."""
+def _time_install(settings: Settings, source: Path, url: str) -> tuple[int, float]:
+    """The bytes and the seconds of a full install beside `source`, from the stand-in at `url`."""
     root = source.with_name("root")
-    with _stand_in(source, *rates) as url, contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()):
         own = replace(settings, root=root, spine_dir=None, expert_dirs=(), hf_host=url, hf_path="/", hf_offline=False)
         set_up(own, SetupOptions(meta_only=True)).crc32c(b"")  # builds the C library outside the timing
         started = time.perf_counter()
@@ -84,14 +87,18 @@ def _time_install(settings: Settings, source: Path, *rates: float) -> tuple[int,
 
 
 @contextlib.contextmanager
-def _stand_in(folder: Path, *rates: float) -> Iterator[str]:
-    command = [sys.executable, "-m", "deltafin.bench.stand_in", str(folder.resolve()), *map(str, rates)]
-    with subprocess.Popen(command, cwd=PACKAGE_DIR.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        assert server.stdout is not None
-        url = server.stdout.readline().decode().strip()
-        if not url:
+def _stand_ins(folder: Path, *rates_of_each: tuple[float, ...]) -> Iterator[list[str]]:
+    """Their URLs. They start together, since each hashes the folder first. All are idle by the time one is used."""
+    with contextlib.ExitStack() as servers:
+        outputs = []
+        for rates in rates_of_each:
+            command = [sys.executable, "-m", "deltafin.bench.stand_in", str(folder.resolve()), *map(str, rates)]
+            server = subprocess.Popen(command, cwd=PACKAGE_DIR.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            outputs.append(servers.enter_context(server).stdout)
+        urls = [output.readline().decode().strip() if output else "" for output in outputs]
+        if not all(urls):
             raise DeltafinError("The stand-in Hub did not start; allow this program to listen on 127.0.0.1.")
-        yield url
+        yield urls
 
 
 def _sha256_rate() -> float:

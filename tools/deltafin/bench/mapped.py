@@ -6,12 +6,15 @@ pass by the page cache. The files are laid out as in an install: aligned blocks 
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from deltafin import host
+from deltafin.bench import disk
 from deltafin.checkpoint import layout, writer
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Format, TensorSpec
@@ -81,18 +84,31 @@ def generate_experts(config: ModelConfig, count: int, folder: Path, library: Lib
 def generate(
     config: ModelConfig, spine: SpineKind, layers: int, experts: list[Span], folder: Path, library: Library
 ) -> MappedWeights:
-    """Write the first `layers` layers, the head and the embedding."""
+    """Write the first `layers` layers, the head and the embedding, several at once."""
+
+    def write(unit: int) -> list[StoredTensor]:
+        return write_tensors(planned_tensors(config, unit, spine), folder / f"unit-{unit}", library, seed=unit)
+
     folder.mkdir(parents=True)
-    blocks, units = RandomBlocks(library), {}
-    with progress(f"Generating the {spine} spine", spine_bytes(config, spine, layers)) as bar:
-        for unit in _distinct_units(config, layers):
-            path = folder / f"unit-{unit}"
-            with open(path, "wb") as file:
-                add = SpineWriter(file, library.crc32c).add
-                planned = [replace(tensor, path=path) for tensor in planned_tensors(config, unit, spine)]
-                units[unit] = [add(tensor, blocks.of(tensor)) for tensor in planned]
+    distinct, units = _distinct_units(config, layers), {}
+    with (
+        progress(f"Generating the {spine} spine", spine_bytes(config, spine, layers)) as bar,
+        ThreadPoolExecutor(host.default_threads()) as pool,
+    ):
+        for unit, tensors in zip(distinct, pool.map(write, distinct), strict=True):
+            units[unit] = tensors
             bar.update(file_bytes(config, unit, spine))
     return MappedWeights(config, spine, folder, units, experts)
+
+
+def write_tensors(planned: Iterable[StoredTensor], path: Path, library: Library, seed: int) -> list[StoredTensor]:
+    """One file of random tensors. It leaves the page cache at once, so that the next file can have its memory."""
+    blocks = RandomBlocks(library, seed)
+    with open(path, "wb") as file:
+        add = SpineWriter(file, library.crc32c).add
+        stored = [add(replace(tensor, path=path), blocks.of(tensor)) for tensor in planned]
+    disk.evict_file(path)
+    return stored
 
 
 class RandomBlocks:
@@ -102,9 +118,9 @@ class RandomBlocks:
     choice among them: unlike one block that is repeated, that leaves no two matrices alike.
     """
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, seed: int = 0) -> None:
         self._library = library
-        self._values, self._random = RandomValues(0), np.random.default_rng(0)
+        self._values, self._random = RandomValues(seed), np.random.default_rng(seed)
         self._pools: dict[tuple[Format, int], np.ndarray] = {}
 
     def of(self, tensor: StoredTensor) -> Iterator[np.ndarray]:

@@ -9,9 +9,9 @@ import contextlib
 import statistics
 import time
 
-import numpy as np
 import torch
 
+from deltafin import host
 from deltafin.bench.findings import Findings, by_round, worst
 from deltafin.bench.runner import Run, Runner, decode_figures
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory, token_bytes
@@ -19,6 +19,7 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.layout import Format, Role
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights
 from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.storage.reader import PIECE_BYTES, Reader, window_bytes
 
 
 def measure(bench: Workbench) -> Findings:
@@ -49,7 +50,7 @@ def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
 
 class Floor:
     def __init__(self, weights: Weights, backend: Backend) -> None:
-        config = weights.config
+        config, load = weights.config, _Loader(backend)
         self._backend = backend
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._matrices = [
@@ -57,7 +58,7 @@ class Floor:
             for unit in layout.units(config)
             for tensor in weights.tensors(unit)
             if tensor.spec.role in (Role.MATRIX, Role.ROUTER)
-            for matrix in _matrices(backend, tensor)
+            for matrix in _matrices(load, tensor)
         ]
         spans = [
             weights.locate_expert(layer, n) for layer in config.moe_layers for n in range(config.experts_per_token)
@@ -73,7 +74,7 @@ class Floor:
                 )
                 for m in layout.expert_matrices(config)
             ]
-            for data in (_load(backend, span) for span in spans if span)
+            for data in (load(span) for span in spans if span)
         ]
         every = [*self._matrices, *self._experts[0]]
         self._inputs = {m.columns: torch.randn(1, m.columns).to(backend.device) for m in every}
@@ -91,15 +92,26 @@ class Floor:
         return time.perf_counter() - started
 
 
-def _matrices(backend: Backend, tensor: StoredTensor) -> list[Matrix]:
+def _matrices(load: "_Loader", tensor: StoredTensor) -> list[Matrix]:
     """The tensor whole or, if it is packed, as its blocks, which cannot be joined."""
-    data = _load(backend, Span(tensor.path, tensor.offset, tensor.nbytes))
+    data = load(Span(tensor.path, tensor.offset, tensor.nbytes))
     if tensor.format is not Format.PACKED:
         return [Matrix(tensor.format, tensor.spec.shape[0], tensor.columns, data)]
     parts = data.split([block.span.length for block in tensor.blocks])
     return [Matrix(b.format, b.rows, b.columns, part) for b, part in zip(tensor.blocks, parts, strict=True)]
 
 
-def _load(backend: Backend, span: Span) -> torch.Tensor:
-    stored = np.fromfile(span.path, np.uint8, span.length, offset=span.offset)
-    return backend.device_buffer(span.length).copy_(torch.from_numpy(stored))
+class _Loader:
+    """Through one buffer and past the page cache, because touching fresh memory is slower than the drive."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._reader = Reader(lambda data: 0, "check the drive, and run the benchmark again")
+        self._buffer = host.aligned_buffer(window_bytes(PIECE_BYTES))
+
+    def __call__(self, span: Span) -> torch.Tensor:
+        data = self._backend.device_buffer(span.length)
+        for start in range(0, span.length, PIECE_BYTES):
+            piece = Span(span.path, span.offset + start, min(PIECE_BYTES, span.length - start))
+            data[start : start + piece.length].copy_(torch.from_numpy(self._reader.read(piece, self._buffer)))
+        return data

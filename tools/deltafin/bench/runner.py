@@ -37,14 +37,15 @@ class Run:
     expert_reads: list[int]
     stats: Stats
     profile: dict[str, float]  # of the last pass
+    untimed: int = UNTIMED_TOKENS
 
     @property
     def token_s(self) -> float:
-        return statistics.fmean(self.seconds[UNTIMED_TOKENS:])
+        return statistics.fmean(self.seconds[self.untimed :])
 
     @property
     def token_bytes_read(self) -> float:
-        return statistics.fmean(self.bytes_read[UNTIMED_TOKENS:])
+        return statistics.fmean(self.bytes_read[self.untimed :])
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Runner:
 
     def decode(self, prompt: Sequence[int], timed_tokens: int) -> Run:
         return self.run(prompt, UNTIMED_TOKENS + timed_tokens)
+
+    def decode_uncached(self, prompt: Sequence[int], timed_tokens: int) -> Run:
+        """After a prompt of one token, in an engine that caches no expert. That prompt's pass is like any that follows.
+        It uses up what was read ahead and touches the buffers, so it alone goes untimed."""
+        return replace(self.run(prompt, 1 + timed_tokens), untimed=1)
 
     def run(self, prompt: Sequence[int], tokens: int, branch_points: Sequence[int] = ()) -> Run:
         engine, ids = self.engine, []

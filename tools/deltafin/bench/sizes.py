@@ -8,12 +8,15 @@ from typing import Any
 from deltafin.checkpoint.synthetic import TINY_SIZES
 from deltafin.console import progress
 
-# A quarter of the slice's attention, of its experts' bytes and of its spine's. The dense MLP shrinks further, to make
-# up for the latent projections, which stay whole.
+# An eighth of the slice's attention, of its experts' bytes and of its spine's, so that they keep their proportions. The
+# dense MLP shrinks further, to make up for the latent projections, which only halve.
 _NARROWING: dict[str, Any] = {
-    "num_attention_heads": 24,
-    "linear_attn_config": {"num_heads": 24},
-    "intermediate_size": 1536,
+    "num_attention_heads": 12,
+    "linear_attn_config": {"num_heads": 12},
+    "vocab_size": 1024,
+    "intermediate_size": 512,
+    "num_shared_experts": 1,
+    "routed_expert_hidden_size": 1792,
     "moe_intermediate_size": 768,
 }
 

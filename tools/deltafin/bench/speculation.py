@@ -32,7 +32,7 @@ def measure(bench: Workbench) -> Findings:
     bench = bench.narrow
     tokens = 1 + bench.sizes.drafted_tokens
     with streaming(bench) as runner:
-        for _ in bench.sizes.rounds("Speculation", 45):
+        for _ in bench.sizes.rounds("Speculation", 25):
             prompt, runner.engine.drafter = bench.prompt(1), None
             runner.run(prompt, 1)  # all three then start alike: from saved state, with the ring full
             runs["plain"].append(plain := runner.run(prompt, tokens))

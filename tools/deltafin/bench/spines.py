@@ -49,8 +49,8 @@ def measure(bench: Workbench) -> Findings:
         for kind, weights in models.items():
             ram_gb = host.resident_bytes() / GIB + sizes.streaming_gb  # the same room for each, beside the others
             runner = engines.enter_context(streaming(bench, weights, root=folder / "root", ram_gb=ram_gb, state_gb=0))
-            sides[kind.value] = functools.partial(runner.decode, timed_tokens=sizes.slow_tokens)
-        runs = bench.race("Five spines", 110, sides, 1)
+            sides[kind.value] = functools.partial(runner.decode_uncached, timed_tokens=sizes.slow_tokens)
+        runs = bench.race("Five spines", 90, sides, 1)
     shutil.rmtree(folder)
     figures = {
         name: {"weights_gb_per_token": token_bytes(config, SpineKind(name)) / GB, **decode_figures(done)}

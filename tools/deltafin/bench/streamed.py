@@ -7,7 +7,6 @@ the worse class's. On a GPU with memory of its own, the ceiling is the slower of
 import contextlib
 import functools
 import statistics
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,17 +18,14 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.weights import Weights
 
 
-@contextlib.contextmanager
 def streaming(
     bench: Workbench, weights: Weights | None = None, pin_layers: int | None = 0, **changes: Any
-) -> Iterator[Runner]:
-    """An engine that caches no expert and, by default, pins no layer, with its buffers already touched."""
+) -> contextlib.closing[Runner]:
+    """An engine that caches no expert and, by default, pins no layer."""
     if weights is None:
         disk.require_direct_reads(bench.installed().meta_dir / "config.json")
     settings = replace(bench.settings, pin_layers=pin_layers, **changes)
-    with contextlib.closing(Runner(settings, weights, cache_experts=False)) as runner:
-        runner.run(bench.prompt(1), 1)
-        yield runner
+    return contextlib.closing(Runner(settings, weights, cache_experts=False))
 
 
 def measure(bench: Workbench) -> Findings:
@@ -40,9 +36,9 @@ def measure(bench: Workbench) -> Findings:
         with streaming(bench, modeling=modeling) as runner:
             ceiling = ceiling or _ceiling(runner, bench)
             rounds, runs = [], []
-            for _ in bench.sizes.rounds(f"Streamed decode, {modeling}", 22):
+            for _ in bench.sizes.rounds(f"Streamed decode, {modeling}", 20):
                 rounds.append(ceiling.measure(needed // 2))
-                runs.append(runner.decode(bench.prompt(1), bench.sizes.streamed_tokens))
+                runs.append(runner.decode_uncached(bench.prompt(1), bench.sizes.streamed_tokens))
         way, rates = ceiling.best(rounds)
         ratios.append(by_round([needed / min(rate, link or rate) for rate in rates], [run.token_s for run in runs]))
         limits = {"disk_gb_s": [rate / 1e9 for rate in rates], "disk_reads": str(way)}
@@ -60,7 +56,7 @@ def measure_prefetch(bench: Workbench) -> Findings:
     pinned = functools.partial(streaming, bench, pin_layers=None, state_gb=0)  # or they would share replies
     with pinned(prefetch=True) as on, pinned(prefetch=False) as off:
         engines, timed = {"on": on, "off": off}, bench.sizes.streamed_tokens
-        sides = {name: functools.partial(runner.decode, timed_tokens=timed) for name, runner in engines.items()}
+        sides = {name: functools.partial(each.decode_uncached, timed_tokens=timed) for name, each in engines.items()}
         runs = bench.race("Prefetch", 20, sides, 1)
     gain = speedup(runs["on"], runs["off"])
     note = "The slice's experts are few and random, so its guesses are right at another rate than K3's."
