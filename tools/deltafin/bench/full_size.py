@@ -10,6 +10,7 @@ one process. Prompts are scored one by one, and then together in a fresh process
 import shutil
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 from deltafin.bench import disk, mapped
 from deltafin.bench.findings import Findings
@@ -48,15 +49,22 @@ def mapping_note(sizes: Sizes, spine: SpineKind) -> str:
     )
 
 
-def measure(bench: Workbench) -> Findings:
+def generate(bench: Workbench, folder: Path) -> tuple[mapped.MappedWeights, str]:
+    """The model, in place of the slice, and the note on its mapping."""
     bench.remove_slice()
-    sizes, spine, config, folder = bench.sizes, bench.spine, config_of(bench.sizes), bench.folder / "full-size"
+    sizes, spine, config = bench.sizes, bench.spine, config_of(bench.sizes)
     say(note := mapping_note(sizes, spine))
     library = native.load(bench.settings)
     experts = mapped.generate_experts(config, sizes.distinct_experts, folder / "experts", library)
     disk.require_direct_reads(experts[0].path)
     weights = mapped.generate(config, spine, sizes.distinct_layers, experts, folder / spine, library)
     disk.evict(folder)
+    return weights, note
+
+
+def measure(bench: Workbench) -> Findings:
+    sizes, spine, config, folder = bench.sizes, bench.spine, config_of(bench.sizes), bench.folder / "full-size"
+    weights, note = generate(bench, folder)
     figures: dict[str, object] = {"weights_gb_per_token": token_bytes(config, spine) / 1e9}
     small = replace(bench.settings, root=folder / "small", ram_gb=sizes.small_budget_gb)
     figures["scoring"], scoring_ratio = _scoring(bench, small, weights)

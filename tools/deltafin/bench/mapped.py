@@ -21,6 +21,7 @@ from deltafin.checkpoint.layout import Format, TensorSpec
 from deltafin.checkpoint.synthetic import RandomValues
 from deltafin.checkpoint.weights import Span, StoredTensor, Weights, planned_tensors
 from deltafin.console import progress
+from deltafin.install.shares import WHOLE, Share
 from deltafin.install.spine import SpineWriter, file_bytes
 from deltafin.kernels.native import Library
 from deltafin.spines import SpineKind
@@ -30,6 +31,7 @@ from deltafin.storage.blocks import encode_block
 # touch about 190 in a layer. A router bias of this spread gives about that number.
 ROUTER_BIAS_DEVIATION = 0.11
 POOL_WEIGHTS = 8 << 20  # of each width and lossy format
+REPAIR = "check the drive, and run the benchmark again"
 
 
 class MappedWeights(Weights):
@@ -40,11 +42,12 @@ class MappedWeights(Weights):
         folder: Path,
         units: dict[int, list[StoredTensor]],
         experts: list[Span],
+        share: Share = WHOLE,
     ) -> None:
-        self.config, self.spine, self.folder = config, spine, folder
+        self.config, self.spine, self.folder, self.share = config, spine, folder, share
         self.identity = str(folder)
         self.label = "random weights, mapped onto fewer files"
-        self.repair = "check the drive, and run the benchmark again"
+        self.repair = REPAIR
         self._units = units
         self._experts = experts
 
@@ -54,7 +57,13 @@ class MappedWeights(Weights):
         stored = self._units[alike[turn % len(alike)]]
         return [replace(t, spec=spec) for t, spec in zip(stored, layout.unit_specs(self.config, unit), strict=True)]
 
-    def locate_expert(self, layer: int, expert: int) -> Span:
+    def holding(self, share: Share) -> "MappedWeights":
+        """The same model on a machine that has only that share of the experts."""
+        return MappedWeights(self.config, self.spine, self.folder, self._units, self._experts, share)
+
+    def locate_expert(self, layer: int, expert: int) -> Span | None:
+        if expert not in self.share.experts(self.config, layer):
+            return None
         # An odd step, so that layers with one router do not favour the same files.
         return self._experts[(layer * (self.config.experts + 1) + expert) % len(self._experts)]
 
@@ -82,12 +91,19 @@ def generate_experts(config: ModelConfig, count: int, folder: Path, library: Lib
 
 
 def generate(
-    config: ModelConfig, spine: SpineKind, layers: int, experts: list[Span], folder: Path, library: Library
+    config: ModelConfig,
+    spine: SpineKind,
+    layers: int,
+    experts: list[Span],
+    folder: Path,
+    library: Library,
+    skewed: bool = True,
 ) -> MappedWeights:
-    """Write the first `layers` layers, the head and the embedding, several at once."""
+    """Write the first `layers` layers, the head and the embedding, several at once. Skewed routers have favourites."""
 
     def write(unit: int) -> list[StoredTensor]:
-        return write_tensors(planned_tensors(config, unit, spine), folder / f"unit-{unit}", library, seed=unit)
+        blocks = RandomBlocks(library, unit, skewed)
+        return write_tensors(planned_tensors(config, unit, spine), folder / f"unit-{unit}", blocks)
 
     folder.mkdir(parents=True)
     distinct, units = _distinct_units(config, layers), {}
@@ -101,11 +117,10 @@ def generate(
     return MappedWeights(config, spine, folder, units, experts)
 
 
-def write_tensors(planned: Iterable[StoredTensor], path: Path, library: Library, seed: int) -> list[StoredTensor]:
+def write_tensors(planned: Iterable[StoredTensor], path: Path, blocks: "RandomBlocks") -> list[StoredTensor]:
     """One file of random tensors. It leaves the page cache at once, so that the next file can have its memory."""
-    blocks = RandomBlocks(library, seed)
     with open(path, "wb") as file:
-        add = SpineWriter(file, library.crc32c).add
+        add = SpineWriter(file, blocks.library.crc32c).add
         stored = [add(replace(tensor, path=path), blocks.of(tensor)) for tensor in planned]
     disk.evict_file(path)
     return stored
@@ -118,8 +133,8 @@ class RandomBlocks:
     choice among them: unlike one block that is repeated, that leaves no two matrices alike.
     """
 
-    def __init__(self, library: Library, seed: int = 0) -> None:
-        self._library = library
+    def __init__(self, library: Library, seed: int = 0, skewed: bool = True) -> None:
+        self.library, self._skewed = library, skewed
         self._values, self._random = RandomValues(seed), np.random.default_rng(seed)
         self._pools: dict[tuple[Format, int], np.ndarray] = {}
 
@@ -137,9 +152,9 @@ class RandomBlocks:
     def _encoded(self, spec: TensorSpec, stored_as: Format, rows: int) -> np.ndarray:
         entry = writer.Entry(spec.name, spec.format.value, (rows, *spec.shape[1:]))
         block = np.concatenate(list(self._values(entry))).astype(writer.numpy_dtype(entry.dtype), copy=False)
-        if spec.key.endswith("e_score_correction_bias"):
+        if self._skewed and spec.key.endswith("e_score_correction_bias"):
             block *= ROUTER_BIAS_DEVIATION / block.std()
-        return encode_block(self._library, stored_as, block, rows)
+        return encode_block(self.library, stored_as, block, rows)
 
 
 def _kind(config: ModelConfig, unit: int) -> object:

@@ -13,6 +13,7 @@ import torch
 
 from deltafin import host
 from deltafin.bench.findings import Findings, by_round, worst
+from deltafin.bench.mapped import REPAIR
 from deltafin.bench.runner import Run, Runner, decode_figures
 from deltafin.bench.workbench import Workbench, model_bytes, require_memory, token_bytes
 from deltafin.checkpoint import layout
@@ -106,7 +107,7 @@ class _Loader:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._reader = Reader(lambda data: 0, "check the drive, and run the benchmark again")
+        self._reader = Reader(lambda data: 0, REPAIR)
         self._buffer = host.aligned_buffer(window_bytes(PIECE_BYTES))
 
     def __call__(self, span: Span) -> torch.Tensor:

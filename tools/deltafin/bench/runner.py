@@ -14,7 +14,7 @@ import numpy as np
 
 from deltafin import host
 from deltafin.bench.findings import by_round
-from deltafin.checkpoint.weights import Weights
+from deltafin.checkpoint.weights import DrafterWeights, Weights
 from deltafin.console import progress
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Progress, Request, Sampling, Setup, Stats
@@ -61,8 +61,14 @@ class SharedRun:
 class Runner:
     """Runs `weights`, or else the install. Arguments and results can be pickled, so it may live in a Worker."""
 
-    def __init__(self, settings: Settings, weights: Weights | None = None, cache_experts: bool = True) -> None:
-        self.engine = Engine(weights or open_weights(settings), settings, cache_experts=cache_experts)
+    def __init__(
+        self,
+        settings: Settings,
+        weights: Weights | None = None,
+        cache_experts: bool = True,
+        drafter: DrafterWeights | None = None,
+    ) -> None:
+        self.engine = Engine(weights or open_weights(settings), settings, cache_experts=cache_experts, drafter=drafter)
 
     def decode(self, prompt: Sequence[int], timed_tokens: int) -> Run:
         return self.run(prompt, UNTIMED_TOKENS + timed_tokens)
@@ -90,7 +96,7 @@ class Runner:
             for token in generation:
                 readings.append(reading())
                 ids.append(token.id)
-        self._settle()
+        self.settle()
         seconds, bytes_read, expert_reads = (np.diff(column).tolist() for column in zip(*readings, strict=True))
         return Run(ids, seconds, bytes_read, expert_reads, generation.stats, dict(self.engine.profile))
 
@@ -111,7 +117,7 @@ class Runner:
             for generation in generations:
                 list(generation)
             seconds, made, bytes_read, passes = (reading() - before).tolist()
-        self._settle()
+        self.settle()
         return SharedRun(made / seconds, bytes_read / max(1, passes), int(passes), host.peak_resident_bytes())
 
     def scoring_bytes(self, prompts: Sequence[Sequence[int]]) -> tuple[int, int]:
@@ -119,7 +125,7 @@ class Runner:
         before = self.engine.bytes_read
         for generation in [self.engine.generate(Request(ids, 0, score_prompt=True)) for ids in prompts]:
             list(generation)
-        self._settle()
+        self.settle()
         return self.engine.bytes_read - before, host.peak_resident_bytes()
 
     def logits(self, prompt: Sequence[int]) -> np.ndarray:
@@ -143,7 +149,7 @@ class Runner:
     def close(self) -> None:
         self.engine.close()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Wait until the engine has stopped reading ahead, so that it slows nothing that is timed next."""
         reader, seen = self.engine.drive.reader, -1
         streamed_bytes = self.engine.plan.streamed_bytes

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deltafin.checkpoint.synthetic import TINY_SIZES
+from deltafin.checkpoint.synthetic_drafter import TINY_DRAFTER
 from deltafin.console import progress
 
 # An eighth of the slice's attention, of its experts' bytes and of its spine's, so that they keep their proportions. The
@@ -30,6 +31,9 @@ class Sizes:
     )
     narrowing: Mapping[str, Any] = field(default_factory=_NARROWING.copy)  # from the slice to the narrow slice
     full: Mapping[str, Any] = field(default_factory=dict)
+    drafter: Mapping[str, Any] = field(default_factory=dict)  # from the published one
+    pooled_experts: int = 896  # in each layer of the slice that several machines share
+    slow_drive_bytes_per_s: float = 200e6  # of each of those machines
     distinct_layers: int = 8  # of the full model's spine; the rest reuse these
     distinct_experts: int = 512
     small_budget_gb: float = 8.0
@@ -50,6 +54,10 @@ class Sizes:
     drafted_tokens: int = 16
     full_tokens: int = 2
     full_spine_tokens: int = 8
+    wrong_passes: int = 16  # at full size
+    plain_turns: tuple[int, int] = (2, 3)  # beside the replayed guesses there, and beside the wrong ones
+    pooled_tokens: int = 5
+    unpooled_tokens: int = 2
     contexts: tuple[int, int, int] = (400, 2000, 4000)  # short, the system prompt, long
     message_tokens: int = 24
     sparse_contexts: tuple[int, ...] = (4096, 16384, 65536)  # the first is twice what K3.1's indexer keeps
@@ -70,6 +78,8 @@ TINY = Sizes(
     slice=TINY_SIZES,
     narrowing={},
     full=TINY_SIZES | {"num_hidden_layers": 9, "num_experts": 32},
+    drafter=TINY_DRAFTER,
+    pooled_experts=12,
     distinct_layers=4,
     distinct_experts=5,
     streaming_gb=0.5,
@@ -84,6 +94,7 @@ TINY = Sizes(
     resident_tokens=3,
     streamed_tokens=3,
     drafted_tokens=8,
+    wrong_passes=6,
     contexts=(40, 80, 160),
     message_tokens=6,
     sparse_contexts=(16, 64),

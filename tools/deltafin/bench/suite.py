@@ -17,8 +17,10 @@ from deltafin.bench import (
     approx,
     context,
     download,
+    full_drafts,
     full_size,
     kernels,
+    machines,
     resident,
     sparse,
     speculation,
@@ -38,7 +40,7 @@ from deltafin.spines import SpineKind
 
 REPORT_VERSION = 1
 _TUNING = {"modeling", "spine", "device", "approx", "kernel", "threads", "ram_gb", "pin_layers", "pass_tokens"}
-_TUNING |= {"preload", "templates", "prefetch", "spec", "state_gb", "trace", "profile"}
+_TUNING |= {"preload", "templates", "prefetch", "spec", "draft_tokens", "state_gb", "trace", "profile"}
 
 
 def _kernels(bench: Workbench) -> Findings:
@@ -89,8 +91,10 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "sparse": sparse.measure,
     "peer": _peer,
     "spines": spines.measure,  # from here on, the slice has made room for other files
+    "machines": machines.measure,
     "full-size": full_size.measure,
     "full-spines": spines.measure_full,
+    "full-drafts": full_drafts.measure,
 }
 
 
@@ -133,6 +137,8 @@ def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
         "download": 2 * sizes.download_experts * layout.expert_bytes(slice_config(Sizes())),
         "peer": slice_bytes + model_bytes(slice_config(sizes), SpineKind.INT8),
         "spines": spines.slice_disk_bytes(sizes),
+        "machines": machines.disk_bytes(sizes, spine_of(settings)),
+        "full-drafts": full_drafts.disk_bytes(sizes, spine_of(settings)),
         "full-size": full_size.disk_bytes(sizes, spine_of(settings)),
         "full-spines": max(full_size.disk_bytes(sizes, kind) for kind in spines_of(settings)),
     }

@@ -51,6 +51,8 @@ class Workbench:
             experts=None,  # the ceilings and llama.cpp do all of a token's experts
             expert_dirs=(),
             spine_dir=None,
+            drafter="off",
+            workers=(),
         )
         self._random = np.random.default_rng(0)
 

@@ -16,8 +16,10 @@ sections:
   sparse       K3.1's attention and its indexer, up to 65,536 tokens of context
   peer         against llama.cpp; only when asked for
   spines       packed against bf16, and int6 and int4 against int8, streamed
+  machines     a pool of two and of four, as processes with slow drives, against one
   full-size    all of K3's layers and experts, alone and in batches; only when asked for
   full-spines  eight tokens at that size with each spine, or with K3_SPINE; only when asked for
+  full-drafts  the model drafter at that size, at the published acceptance and always wrong; only when asked for
 """
 
 import argparse
@@ -29,7 +31,7 @@ from typing import Any
 from deltafin.settings import Settings, parse_path
 
 SECTIONS = tuple(re.findall(r"^  (\S+)  ", __doc__ or "", re.MULTILINE))  # the help above is the one list of them
-DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name not in ("peer", "full-size", "full-spines"))
+DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name != "peer" and not name.startswith("full-"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
