@@ -134,7 +134,7 @@ def test_the_table_gives_medians_and_says_what_is_missed():
     ratios = {"mxfp4_t1_of_read": 0.5, "int8_t1_of_read": 0.5, "prefetch_of_plain": 1.04}
     report = {"machine": {}, "sections": {"resident": {"token_ms": [120.0, 100.0, 400.0]}}, "ratios": ratios}
     report["rounds"] = {name: [ratio] for name, ratio in ratios.items()} | {"int8_t1_of_read": [0.4, 0.5, 0.9]}
-    lines = table.lines(report | {"targets": targets.least_values("avx2", on_gpu=False), "notes": ["A note."]})
+    lines = table.lines(report | {"targets": targets.values("avx2", on_gpu=False), "notes": ["A note."]})
     rows = {words[0]: words[1:] for words in map(str.split, lines) if words}
     assert rows["token_ms"] == ["120", "(100", "to", "400)"]
     assert rows["mxfp4_t1_of_read"][:3] == ["0.500", "0.50", "met"]

@@ -14,9 +14,10 @@ from typing import Any
 
 from deltafin.checkpoint import synthetic
 from deltafin.errors import DeltafinError
+from deltafin.install.choice import SetupOptions
 from deltafin.install.manifest import FULL
 from deltafin.install.pipeline import CONNECTIONS
-from deltafin.install.setup import SetupOptions, set_up
+from deltafin.install.setup import set_up
 from deltafin.install.status import install_status
 from deltafin.settings import PACKAGE_DIR, Settings
 

@@ -36,7 +36,7 @@ from deltafin.checkpoint.weights import DrafterWeights, StoredTensor, Weights
 from deltafin.console import duration, say
 from deltafin.drafter.session import Ask, Proposal, Session
 from deltafin.engine.draft import ModelDrafter
-from deltafin.engine.pacer import PUBLISHED_CHANCES
+from deltafin.engine.acceptance import PUBLISHED_CHANCES
 from deltafin.engine.request import Request
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, Settings

@@ -11,6 +11,7 @@ varies from layer to layer, and so it needs more tokens.
 
 import contextlib
 import functools
+import importlib.util
 import secrets
 import shutil
 import statistics
@@ -28,6 +29,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import memory_size, size
 from deltafin.install.shares import Share
 from deltafin.kernels import native
+from deltafin.packages import EXTRAS, pip_command
 from deltafin.settings import Address, Settings
 from deltafin.spines import SpineKind
 from deltafin.storage.plan import USUAL_PROCESS_BYTES
@@ -47,6 +49,8 @@ def disk_bytes(sizes: Sizes, spine: SpineKind) -> int:
 
 def measure(bench: Workbench) -> Findings:
     sizes, config, folder = bench.sizes, config_of(bench.sizes), bench.folder / "machines"
+    if importlib.util.find_spec("cryptography") is None:
+        raise Unmeasurable(f"a pool needs another package; run `{pip_command(EXTRAS['pool'].requirements)}`")
     require_memory(model_bytes(config, bench.spine, experts_per_layer=0) + max(POOLS.values()) * USUAL_PROCESS_BYTES)
     bench.remove_slice()
     library = native.load(bench.settings)

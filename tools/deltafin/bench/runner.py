@@ -68,7 +68,9 @@ class Runner:
         cache_experts: bool = True,
         drafter: DrafterWeights | None = None,
     ) -> None:
-        self.engine = Engine(weights or open_weights(settings), settings, cache_experts=cache_experts, drafter=drafter)
+        self.engine = Engine(
+            weights or open_weights(settings), settings, cache_experts=cache_experts, drafter_weights=drafter
+        )
 
     def decode(self, prompt: Sequence[int], timed_tokens: int) -> Run:
         return self.run(prompt, UNTIMED_TOKENS + timed_tokens)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from deltafin.checkpoint.synthetic import TINY_SIZES
+from deltafin.checkpoint.synthetic import TINY_SIZES, TINY_TOWER
 from deltafin.checkpoint.synthetic_drafter import TINY_DRAFTER
 from deltafin.console import progress
 
@@ -32,6 +32,7 @@ class Sizes:
     narrowing: Mapping[str, Any] = field(default_factory=_NARROWING.copy)  # from the slice to the narrow slice
     full: Mapping[str, Any] = field(default_factory=dict)
     drafter: Mapping[str, Any] = field(default_factory=dict)  # from the published one
+    tower: Mapping[str, Any] = field(default_factory=dict)  # from K3's
     pooled_experts: int = 896  # in each layer of the slice that several machines share
     slow_drive_bytes_per_s: float = 200e6  # of each of those machines
     distinct_layers: int = 8  # of the full model's spine; the rest reuse these
@@ -48,6 +49,7 @@ class Sizes:
     loading_tokens: int = 24  # enough to pin the slice's spine and to cache its experts
     prefill_tokens: int = 64
     approx_tokens: int = 256
+    picture_tokens: int = 1024
     resident_tokens: int = 8  # timed in each round
     streamed_tokens: int = 4
     slow_tokens: int = 3  # where a round has five engines, or one that pages
@@ -79,6 +81,7 @@ TINY = Sizes(
     narrowing={},
     full=TINY_SIZES | {"num_hidden_layers": 9, "num_experts": 32},
     drafter=TINY_DRAFTER,
+    tower=TINY_TOWER,
     pooled_experts=12,
     distinct_layers=4,
     distinct_experts=5,
@@ -91,6 +94,7 @@ TINY = Sizes(
     peer_rounds=2,
     prefill_tokens=32,
     approx_tokens=32,
+    picture_tokens=4,
     resident_tokens=3,
     streamed_tokens=3,
     drafted_tokens=8,

@@ -27,6 +27,7 @@ from deltafin.bench import (
     spines,
     streamed,
     targets,
+    vision,
 )
 from deltafin.bench.findings import Findings, Unmeasurable
 from deltafin.bench.scratch import scratch_folder
@@ -84,6 +85,7 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "convert": _convert,
     "resident": resident.measure,
     "approx": approx.measure,
+    "vision": vision.measure,
     "streamed": streamed.measure,
     "prefetch": streamed.measure_prefetch,
     "speculation": speculation.measure,
@@ -111,14 +113,14 @@ def run(settings: Settings, names: Collection[str], sizes: Sizes, parent: Path, 
         warn("K3_EXPERTS is ignored here, because both sides of a ratio must do the same work.")
     with host.keep_awake(), scratch_folder(parent, disk_bytes(names, sizes, settings)) as folder:
         bench = Workbench(settings, sizes, folder)
-        least = targets.least_values(kernel, on_gpu=bool(bench.gpu_figures))
+        wanted = targets.values(kernel, on_gpu=bool(bench.gpu_figures))
         for number, name in enumerate([name for name in SECTIONS if name in names], start=1):
             say(f"== {name} ({number} of {len(names)})")
             findings = _measure(name, bench)
             report["sections"][name] = findings.figures
             report["ratios"] |= {ratio: statistics.median(rounds) for ratio, rounds in findings.ratios.items()}
             report["rounds"] |= findings.ratios
-            report["targets"] |= {ratio: least[ratio] for ratio in findings.ratios if ratio in least}
+            report["targets"] |= {ratio: wanted[ratio] for ratio in findings.ratios if ratio in wanted}
             report["notes"] += findings.notes
 
 

@@ -18,8 +18,10 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
     if report["ratios"]:
         yield f"{'ratio':<{NAME_WIDTH}}{'value':>6}{'  range over rounds':<{RANGE_WIDTH}}{'target':>8}"
     for name, value in report["ratios"].items():
-        least = report["targets"].get(name)
-        verdict = "" if least is None else f"{least:>8.2f}  {'met' if value >= least else 'MISSED'}"
+        verdict = ""
+        if (target := report["targets"].get(name)) is not None:
+            is_met = value <= target if TARGETS[name].is_most else value >= target
+            verdict = f"{target:>8.2f}  {'met' if is_met else 'MISSED'}"
         spread = _spread(report["rounds"][name])
         yield f"{name:<{NAME_WIDTH}}{value:>6.3f}{spread:<{RANGE_WIDTH}}{verdict:<18}{TARGETS[name].meaning}"
     yield from report["notes"]

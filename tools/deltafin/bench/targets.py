@@ -1,11 +1,12 @@
-"""What each ratio divides, and the least that it should be. For all of them, more is better."""
+"""What each ratio divides, and the least that it should be. More is better, except where a target is the most."""
 
 from typing import NamedTuple
 
 
 class Target(NamedTuple):
     meaning: str
-    least: float | None = None
+    value: float | None = None
+    is_most: bool = False
 
 
 _ROUNDED = ("mxfp4", "int8", "int6", "int4")
@@ -38,6 +39,7 @@ TARGETS = {
     "resident_decode_of_floor": Target("matmuls alone / whole token, in RAM", 0.90),
     "approx_prefill_of_exact": Target("speed of a 256-token prompt, K3_APPROX on / off", 2.0),
     "approx_decode_of_exact": Target("decode speed in RAM, K3_APPROX on / off"),
+    "tower_of_prefill": Target("the tower's time / its picture's prefill; less is better", 0.1, is_most=True),
     "streamed_decode_of_disk": Target("bare reads / whole token, streamed", 0.90),
     "packed_decode_of_bf16": Target("speed / that spine's, streamed", 1.18),
     "int6_decode_of_int8": Target("speed / that spine's, streamed", 1.15),
@@ -66,6 +68,6 @@ _ON_AVX2 = {"mxfp4_t1_of_read": 0.50, "decode_of_llama": 1.0, "approx_prefill_of
 _ON_GPU = {"streamed_decode_of_disk": 0.85}
 
 
-def least_values(kernel: str, on_gpu: bool) -> dict[str, float]:
-    general = {name: target.least for name, target in TARGETS.items() if target.least is not None}
+def values(kernel: str, on_gpu: bool) -> dict[str, float]:
+    general = {name: target.value for name, target in TARGETS.items() if target.value is not None}
     return general | (_ON_AVX2 if kernel == "avx2" else {}) | (_ON_GPU if on_gpu else {})

@@ -9,6 +9,7 @@ sections:
   convert      the rate of the int8 conversion
   resident     decode with everything in RAM, against its matmuls alone
   approx       K3_APPROX on against off, for a prompt and in decode
+  vision       the vision tower, against the prefill of its picture
   streamed     decode with nothing in RAM, against the drive
   prefetch     K3_PREFETCH on against off
   speculation  drafts that are always right, and always wrong

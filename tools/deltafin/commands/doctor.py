@@ -1,6 +1,7 @@
 """Will Kimi K3 run here, and how fast? Checks this machine and any install, and forecasts the speed.
 
-It uses no network. To measure a drive it writes up to 0.6 GB there, and removes it again.
+It uses no network, except to call on the machines in K3_WORKERS.
+To measure a drive it writes up to 0.6 GB there, and removes it again.
 The exit status is 1 if it finds a problem that would stop a model from running.
 """
 

@@ -11,9 +11,10 @@ from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.doctor.forecast import Machine
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, plan, volumes
+from deltafin.install.choice import DEFAULT_KEEP_FREE
 from deltafin.install.drives import Drives
-from deltafin.install.manifest import Manifest
-from deltafin.install.setup import DEFAULT_KEEP_FREE
+from deltafin.install.manifest import STREAM, Manifest
+from deltafin.install.shares import WHOLE
 from deltafin.install.status import Status, install_status
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, open_install
 from deltafin.kernels.native import Library
@@ -32,6 +33,21 @@ class InstallLocation:
     @property
     def has_weights(self) -> bool:
         return self.status is not None and any(share.complete for share in self.status.spines.values())
+
+    @property
+    def is_worker(self) -> bool:
+        return self.status is not None and self.status.worker
+
+    @property
+    def may_download(self) -> bool:
+        """Whether an engine would fetch the experts that no machine has."""
+        status = self.status
+        return not self.settings.hf_offline and (status is None or status.mode == STREAM or status.share == WHOLE)
+
+    @property
+    def needs_workers(self) -> bool:
+        status = self.status
+        return status is not None and status.share != WHOLE and status.mode != STREAM and not status.experts.complete
 
     @property
     def spine(self) -> SpineKind:
@@ -74,18 +90,36 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
     others = [
         f"{share.count} in {kind}, " for kind, share in status.spines.items() if share.count and share is not released
     ]
+    spine = f"{released.count} of {released.total} spine parts, {''.join(others)}"
     detail = (
-        f"{size(status.weight_bytes)} in {status.root}: {released.count} of {released.total} spine parts, "
-        f"{''.join(others)}and {status.experts.count:,} of {status.experts.total:,} experts."
+        f"{size(status.weight_bytes)} in {status.root}: {'a worker, with' if status.worker else spine + 'and'} "
+        f"{status.experts.count:,} of {status.experts.total:,} experts."
     )
+    if status.share != WHOLE:
+        detail += f" It has {status.own_experts.count:,} of the {status.own_experts.total:,} in share {status.share}."
     if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
         return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
+    if status.worker:
+        if status.complete:
+            return Check("install", OK, detail)
+        return Check("install", WARNING, f"{detail} It is unfinished; run `{command_line('setup')}`.")
     if not location.has_weights:
         return Check("install", WARNING, f"{detail} It cannot run yet; run `{command_line('setup')}`.")
     if not location.has_spine(location.spine):
         fix = command_line("setup") if status.spine_download_bytes else convert_command(location.spine)
         return Check("install", PROBLEM, f"{detail} K3_SPINE={location.spine} needs that whole spine; run `{fix}`.")
+    if location.needs_workers and not location.settings.workers:
+        return Check("install", WARNING, f"{detail} It cannot run alone; name the other machines in K3_WORKERS.")
     return Check("install", OK, detail)
+
+
+def check_vision(status: Status) -> Check:
+    if status.vision_bytes:
+        return Check("vision", OK, f"Installed, {size(status.vision_bytes)}.")
+    if status.vision_missing_bytes:
+        missing = size(status.vision_missing_bytes)
+        return Check("vision", WARNING, f"Pictures need {missing} more; run `{command_line('setup')}`.")
+    return Check("vision", OK, "This checkpoint has no vision tower, so it reads text only.")
 
 
 def check_space(location: InstallLocation) -> Check:
@@ -93,9 +127,13 @@ def check_space(location: InstallLocation) -> Check:
     if location.status and location.status.complete:
         return Check("space", OK, free)
     full, streaming = location.download_plan(full=True), location.download_plan(full=False)
+    share = location.status.share if location.status else WHOLE
+    wanted = "A full install" if share == WHOLE else f"Share {share}"
     if not full.shortfalls(with_allowance=True):
-        return Check("space", OK, f"{free} A full install fits: {size(full.download_bytes)} to download.")
-    lacks = f"A full install lacks {shortfall(full)}"
+        return Check("space", OK, f"{free} {wanted} fits: {size(full.download_bytes)} to download.")
+    lacks = f"{wanted} lacks {shortfall(full)}"
+    if share != WHOLE or location.is_worker:
+        return Check("space", WARNING, f"{free} {lacks}.")
     if streaming.shortfalls(with_allowance=False):
         return Check("space", WARNING, f"{free} {lacks}, and even a streaming one {shortfall(streaming)}.")
     return Check("space", WARNING, f"{free} {lacks}; a streaming one fits.")

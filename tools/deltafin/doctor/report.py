@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import deltafin
 from deltafin import host, packages
@@ -12,7 +12,10 @@ from deltafin.console import duration, size
 from deltafin.doctor.examination import Findings
 from deltafin.doctor.forecast import TASKS, Forecast
 from deltafin.install.plan import LINK_BYTES_PER_S
-from deltafin.settings import Settings
+from deltafin.settings import Address, Settings
+
+if TYPE_CHECKING:
+    from deltafin.pool.survey import Survey
 
 _PRIVATE = ("K3_HF_PATH",)  # hidden like the settings that are marked secret, because a mirror's path can be its key
 _TASK_NAMES = {
@@ -29,15 +32,20 @@ def as_text(findings: Findings) -> str:
         lines += ["", *_forecast_lines(findings)]
     if findings.spine_advice:
         lines += ["", f"The spine to use: {findings.spine_advice}"]
+    if findings.drafter_advice:
+        lines += ["", f"The drafter: {findings.drafter_advice}"]
+    if findings.pool:
+        lines += ["", "The pool: " + "\n".join(findings.pool.sentences())]
     if findings.advice:
         lines += ["", f"What would help most: {findings.advice}"]
     return "\n".join(lines)
 
 
 def _forecast_lines(findings: Findings) -> list[str]:
-    """Streaming gets one column, since it waits for the network with every spine."""
+    """One mode gets a column for each spine. Streaming is never it, since it waits for the network with any."""
+    main = "pool" if findings.pool else "full"
     spine = findings.current_mode and findings.current_mode[1]
-    shown = {key: expected for key, expected in findings.modes.items() if key[0] == "full" or key[1] == spine}
+    shown = {key: expected for key, expected in findings.modes.items() if key[0] == main or key[1] == spine}
     forecasts = shown.values()
     rows: dict[str, list[str]] = {
         "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in shown],
@@ -67,6 +75,8 @@ def _assumptions(findings: Findings) -> list[str]:
     if any(mode == "streaming" for mode, _ in findings.modes):
         rate = size(LINK_BYTES_PER_S)
         lines.append(f"A streaming install downloads what it lacks as it answers; we assume {rate}/s, unmeasured.")
+    if findings.pool:
+        lines.append("The pool is this machine with the workers above, at the rates that they report.")
     if any(None in expected.task_s.values() for expected in findings.modes.values()):
         lines.append('"no room" means that so long a text does not fit in the memory, or in this model.')
     if findings.machine and findings.machine.compute is None:
@@ -100,9 +110,19 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
         "tasks": {name: asdict(task) for name, task in TASKS.items()},
         "bench_full_size": {budget: _figures(expected) for budget, expected in findings.bench.items()},
         "recommended_spine": findings.recommended_spine,
+        "drafter": findings.drafter
+        and asdict(findings.drafter)
+        | {"recommended": findings.drafter.is_recommended, "advice": findings.drafter_advice},
+        "workers": [_worker(survey) for survey in (findings.visit.surveys if findings.visit else ())],
+        "pool": findings.pool and asdict(findings.pool) | {"advice": " ".join(findings.pool.sentences())},
         "advice": findings.advice,
     }
     return _without_home(document)
+
+
+def _worker(survey: "Survey") -> dict[str, Any]:
+    about = {"address": str(survey.address), "device": survey.device, "experts": int(survey.held.sum())}
+    return about | {"cache_experts": survey.cache_experts, **survey.rates._asdict(), "link": survey.link._asdict()}
 
 
 def _figures(expected: Forecast) -> dict[str, Any]:
@@ -123,6 +143,8 @@ def _without_home(value: Any) -> Any:
     """Writes the home folder as ~, because its name is usually the user's own."""
     if isinstance(value, dict):
         return {key: _without_home(item) for key, item in value.items()}
+    if isinstance(value, Address):
+        return str(value)
     if isinstance(value, list | tuple):
         return [_without_home(item) for item in value]
     if isinstance(value, str | Path):
