@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import select
 import signal
+import socket
 import statistics
 import subprocess
 import time
@@ -31,20 +33,24 @@ def measured(report, section):
     return report["sections"][section]
 
 
-def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, root):
+def test_the_sections_that_start_no_process_run_and_touch_nothing_of_the_users(tmp_path, root):
+    sections = [name for name in bench.DEFAULT_SECTIONS if name not in ("download", "context", "machines")]
     elsewhere = {"K3_SPINE_DIR": tmp_path / "spine", "K3_EXPERT_DIRS": tmp_path / "experts", "K3_THREADS": 1}
-    report = json.loads(run_tiny("--json", "--dir", tmp_path / "my scratch", env=elsewhere).stdout)
+    elsewhere["K3_DRAFTER"] = tmp_path / "drafter"
+    with socket.create_server(("127.0.0.1", 0)) as users_worker:
+        elsewhere["K3_WORKERS"] = f"127.0.0.1:{users_worker.getsockname()[1]}"
+        result = run_tiny("--json", "--only", ",".join(sections), "--dir", tmp_path / "my scratch", env=elsewhere)
+        assert select.select([users_worker], [], [], 0)[0] == []
+    report = json.loads(result.stdout)
     assert [path.name for path in tmp_path.rglob("*")] == ["my scratch"]
-    assert list(report["sections"]) == list(bench.DEFAULT_SECTIONS)
+    assert list(report["sections"]) == sections
     assert report["machine"]["settings"] == {"K3_DEV": "cpu", "K3_THREADS": 1} and report["machine"]["cpu"]
 
     classes = ["builtin", "moonshot"] if os.environ.get("K3_CODE_DIR") else ["builtin"]
-    resident, streamed, context = (measured(report, name) for name in ("resident", "streamed", "context"))
+    resident, streamed = (measured(report, name) for name in ("resident", "streamed"))
     assert report["ratios"]["resident_decode_of_floor"] == min(resident[name]["of_floor"] for name in classes)
     assert report["ratios"]["streamed_decode_of_disk"] == min(streamed[name]["of_disk"] for name in classes)
     assert min(streamed["builtin"]["read_gb_per_token"]) > streamed["weights_gb_per_token"] / 2
-    assert context["second_turn_reused_tokens"] == 80 + 6
-    assert report["ratios"]["second_turn_reused_of_prompt"] == (80 + 6) / (80 + 3 * 6 + 4)
     assert "K3_APPROX" in measured(report, "approx")["device"]
     kernels = report["sections"]["kernels"]
     assert min(kernels[f"{name}_gb_s"] for name in ("read", "crc32c", "quantize_int8", "quantize_int4", "pack")) > 0
@@ -59,9 +65,20 @@ def test_every_default_section_runs_and_touches_nothing_of_the_users(tmp_path, r
     assert plain["drafted"] == wrong["accepted"] == [0, 0] and min(wrong["drafted"]) > 0
     assert replayed["accepted"] == replayed["drafted"] and min(replayed["accepted"]) > 0
     assert any("upper bound" in note for note in report["notes"])
-
-    assert set(report["ratios"]) == {name for name in TARGETS if not re.search("gpu|llama|batch", name)}
     assert all(0 < ratio < math.inf for ratio in report["ratios"].values())
+
+
+@pytest.mark.slow
+def test_the_default_run_and_full_drafts_give_every_ratio_of_theirs(root):
+    report = json.loads(run_tiny("--json").stdout)
+    assert list(report["sections"]) == list(bench.DEFAULT_SECTIONS)
+    one, two, four = (measured(report, "machines")[name] for name in ("one", "two", "four"))
+    assert one["heads_expert_reads_per_layer"] == [2, 2]
+    assert 0 < sum(four["heads_expert_reads_per_layer"]) < sum(two["heads_expert_reads_per_layer"]) < 4
+    ratios = report["ratios"] | json.loads(run_tiny("--json", "--only", "full-drafts").stdout)["ratios"]
+    assert set(ratios) == {name for name in TARGETS if not re.search("gpu|llama|batch", name)}
+    assert all(0 < ratio < math.inf for ratio in ratios.values())
+    assert list(root.iterdir()) == []
 
 
 @pytest.mark.slow

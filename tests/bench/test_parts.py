@@ -11,16 +11,31 @@ import pytest
 
 import formats
 from checkpoints import tiny_config
-from deltafin.bench import cgroup, disk, full_size, mapped, scratch, spines, suite, table, targets
+from deltafin.bench import (
+    acceptance,
+    cgroup,
+    context,
+    disk,
+    full_drafts,
+    full_size,
+    mapped,
+    scratch,
+    spines,
+    suite,
+    table,
+    targets,
+)
 from deltafin.bench.runner import Runner
 from deltafin.bench.sizes import TINY, Sizes
 from deltafin.bench.workbench import Workbench, model_bytes, narrowed, slice_config, token_bytes
 from deltafin.bench.worker import Worker
 from deltafin.checkpoint import layout, synthetic
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.drafter import PUBLISHED_TOKENS
 from deltafin.checkpoint.layout import Format
 from deltafin.commands import bench
 from deltafin.errors import DeltafinError
+from deltafin.install.shares import Share
 from deltafin.kernels import native
 from deltafin.settings import Settings
 from deltafin.spines import SpineKind
@@ -77,6 +92,54 @@ def test_eight_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypat
     assert "under a virtual disk" in report["notes"][-1]
 
 
+def test_a_second_turn_reuses_the_system_prompt_and_the_first_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(context, "Worker", InThisProcess)
+    figures, report = run_section("context", tmp_path / "scratch")
+    assert figures["second_turn_reused_tokens"] == 80 + 6
+    assert report["ratios"]["second_turn_reused_of_prompt"] == (80 + 6) / (80 + 3 * 6 + 4)
+
+
+@pytest.mark.parametrize("width", range(1, 8))
+def test_the_replayed_guesses_give_the_published_tokens_a_pass_and_are_never_lucky(width):
+    tokens = 1 + np.mean(np.minimum(acceptance.right_guesses(), width))
+    assert 0.97 < tokens / PUBLISHED_TOKENS[width - 1] < 1.01
+
+
+def test_the_real_drafter_works_while_its_guesses_are_replayed_or_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr(full_drafts, "Worker", InThisProcess)
+    figures, report = run_section("full-drafts", tmp_path / "scratch", K3_DRAFT_TOKENS="3")
+    replayed, wrong = figures["model"]["passes"], figures["wrong_model"]["passes"]
+    assert replayed["tokens"] == [1 + min(3, right) for right in acceptance.right_guesses()]
+    assert wrong["tokens"] == [1] * TINY.wrong_passes and set(wrong["guesses_checked"]) == {3}
+    assert min(replayed["proposing_s"] + wrong["proposing_s"]) > 0
+    assert min(wrong["expert_reads_per_layer"]) >= TINY.full["num_experts_per_token"]  # no cache, though a text repeats
+    assert [len(figures[name]["plain_token_s"]) for name in ("model", "wrong_model")] == list(TINY.plain_turns)
+    assert figures["positions_compared"] == 1 + TINY.wrong_passes
+    assert report["ratios"]["model_drafts_of_plain"] == pytest.approx(
+        np.mean(figures["model"]["plain_token_s"]) * sum(replayed["tokens"]) / sum(replayed["seconds"])
+    )
+
+
+def test_drafts_that_changed_a_logit_give_no_figure(tmp_path, monkeypatch):
+    class Shifted(full_drafts.Replier):
+        def __init__(self, settings, weights, drafter, text):
+            super().__init__(settings, weights, drafter, text if drafter is None else [*text[:3], 0, *text[4:]])
+
+    monkeypatch.setattr(full_drafts, "Worker", InThisProcess)
+    monkeypatch.setattr(full_drafts, "Replier", Shifted)
+    with pytest.raises(AssertionError, match="changed the logits"):
+        run_section("full-drafts", tmp_path / "scratch")
+
+
+def test_a_machine_of_the_pool_can_read_its_own_share_only(tmp_path):
+    config, library = ModelConfig.parse(tiny_config()), native.load(Settings.from_env())
+    experts = mapped.generate_experts(config, 1, tmp_path / "experts", library)
+    weights = mapped.generate(config, SpineKind.INT8, 4, experts, tmp_path / "spine", library)
+    held = [weights.holding(Share.parse(f"{n}/4")).held_experts(1) for n in range(1, 5)]
+    assert sorted(expert for share in held for expert in share) == list(range(config.experts))
+    assert {len(share) for share in held} == {config.experts // 4}
+
+
 def test_the_narrow_slice_has_an_eighth_of_each_kind_of_work():
     def work(config):
         spine = model_bytes(config, SpineKind.INT8, experts_per_layer=0)
@@ -131,7 +194,7 @@ def test_no_cache_profits_from_the_mapping(tmp_path):
 
 
 def test_the_table_gives_medians_and_says_what_is_missed():
-    ratios = {"mxfp4_t1_of_read": 0.5, "int8_t1_of_read": 0.5, "prefetch_of_plain": 1.04}
+    ratios = {"mxfp4_t1_of_read": 0.5, "int8_t1_of_read": 0.5, "prefetch_of_plain": 1.04, "tower_of_prefill": 0.2}
     report = {"machine": {}, "sections": {"resident": {"token_ms": [120.0, 100.0, 400.0]}}, "ratios": ratios}
     report["rounds"] = {name: [ratio] for name, ratio in ratios.items()} | {"int8_t1_of_read": [0.4, 0.5, 0.9]}
     lines = table.lines(report | {"targets": targets.values("avx2", on_gpu=False), "notes": ["A note."]})
@@ -139,6 +202,7 @@ def test_the_table_gives_medians_and_says_what_is_missed():
     assert rows["token_ms"] == ["120", "(100", "to", "400)"]
     assert rows["mxfp4_t1_of_read"][:3] == ["0.500", "0.50", "met"]
     assert rows["int8_t1_of_read"][:6] == ["0.500", "(0.4", "to", "0.9)", "0.85", "MISSED"]
+    assert rows["tower_of_prefill"][:3] == ["0.200", "0.10", "MISSED"]
     assert rows["prefetch_of_plain"][:2] == ["1.040", "speed,"] and rows["A"] == ["note."]
 
 

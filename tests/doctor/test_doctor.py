@@ -14,14 +14,14 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.synthetic import k3_config
 from deltafin.commands import doctor
-from deltafin.doctor import checks, known_answer, rates, report
-from deltafin.doctor.examination import examine
+from deltafin.doctor import checks, known_answer, rates
 from deltafin.doctor.known_answer import K3_ANSWER, KnownAnswer
 from deltafin.errors import DeltafinError
 from deltafin.install.adopt import adopt
 from deltafin.kernels import native
 from deltafin.settings import Settings
 from deltafin.spines import SpineKind
+from doctoring import by_name
 from interpreters import other_release, run_without
 from support import MINI, REAL, assert_refused, golden_prompts, golden_tensors, needs_real, run_script
 
@@ -34,24 +34,11 @@ ANSWER = {
 }
 
 
-def by_name(document):
-    return {check["name"]: check for check in document["checks"]}
-
-
 @pytest.fixture
-def examined(monkeypatch):
-    """The doctor in this process, with short measurements, no second process, and no way to reach a network."""
-    for name, value in {"MOST_SPANS": 1, "READING_S": 0.01, "ROWS": 64, "WEIGHT_BYTES": 4 << 20, "TIMING_S": 0}.items():
-        monkeypatch.setattr(rates, name, value)
-    monkeypatch.setattr(checks, "device", lambda: checks.Check("gpu", checks.OK, ""))
+def examined(examine_quickly, monkeypatch):
+    """With no way to reach a network."""
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("the doctor made a connection"))
-    native.load(Settings.from_env())  # before a test moves the home folder, and the kernel's cache with it
-
-    def run(answer=None, **variables):
-        settings = Settings.from_env(os.environ | {name: str(value) for name, value in variables.items()})
-        return report.as_json(examine(settings, answer), settings)
-
-    return run
+    return examine_quickly
 
 
 def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp_path):
@@ -70,6 +57,8 @@ def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp
     }
     for row in document["forecasts"]:
         assert set(row["first_token_s"]) == {"64", "2000"} and set(row["task_s"]) == set(document["tasks"])
+    assert document["drafter"]["recommended"] == ("--drafter" in document["drafter"]["advice"])
+    assert document["workers"] == [] and document["pool"] is None
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,46 +1,26 @@
 """The forecast and the advice, on machines whose rates are given."""
 
-import functools
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin import host
-from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
-from deltafin.checkpoint.layout import Format
-from deltafin.checkpoint.synthetic import k3_config
 from deltafin.doctor import report
 from deltafin.doctor.advice import best_change, best_spine, spine_advice
 from deltafin.doctor.examination import Findings
-from deltafin.doctor.forecast import Case, Machine, forecast, token_seconds
+from deltafin.doctor.forecast import Case, forecast, token_seconds
 from deltafin.doctor.location import find_location
-from deltafin.doctor.rates import ComputeRate, DriveRate
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
 from deltafin.spines import SpineKind
+from doctoring import TOKEN_EXPERT_BYTES, case, machine
 from support import MINI
-
-K3 = ModelConfig.parse(k3_config())
-TOKEN_EXPERT_BYTES = 92 * 16 * 17_547_264
-
-
-def machine(drive_gb_s=5.0, compute_gb_s=None):
-    drive = DriveRate(Path("/drive"), drive_gb_s * 1e9, 0.0)
-    one = dict.fromkeys((each.value for each in Format), 1e-9 / (compute_gb_s or 1))
-    compute = ComputeRate(2, one, {name: 16 * seconds for name, seconds in one.items()}) if compute_gb_s else None
-    return Machine(dict.fromkeys(SpineKind, drive), (drive,), compute)
-
-
-@functools.cache
-def case(ram_gb=8, spine=SpineKind.INT8, local_share=1.0):
-    return Case(K3, Settings.from_env({"K3_RAM_GB": str(ram_gb)}), spine, local_share)
 
 
 def test_a_token_reads_the_bytes_that_the_engine_reads():

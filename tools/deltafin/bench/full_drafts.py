@@ -35,8 +35,8 @@ from deltafin.checkpoint.synthetic_drafter import dspark_config
 from deltafin.checkpoint.weights import DrafterWeights, StoredTensor, Weights
 from deltafin.console import duration, say
 from deltafin.drafter.session import Ask, Proposal, Session
-from deltafin.engine.draft import ModelDrafter
 from deltafin.engine.acceptance import PUBLISHED_CHANCES
+from deltafin.engine.draft import ModelDrafter
 from deltafin.engine.request import Request
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, Settings

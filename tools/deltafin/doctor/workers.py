@@ -140,7 +140,7 @@ class PoolForecast:
             if self.prompt_s >= LIMITING * self.ten_gigabit_prompt_s:
                 return (
                     f"A link of {size(self.slowest_link_bytes_per_s)}/s, like gigabit Ethernet or slower, limits that "
-                    f"prompt: over 10-gigabit Ethernet or Thunderbolt it would take {duration(self.ten_gigabit_prompt_s)}."
+                    f"prompt: over 10-gigabit Ethernet it would take {duration(self.ten_gigabit_prompt_s)}."
                 )
             return "The links do not limit that prompt."
         if self.gigabit_prompt_s >= LIMITING * self.ten_gigabit_prompt_s:
