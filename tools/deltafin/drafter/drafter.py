@@ -38,6 +38,7 @@ class DSpark:
     """Use it on the model's thread, between passes."""
 
     def __init__(self, weights: DrafterWeights, model: Model, drive: Drive) -> None:
+        self.weights = weights
         self.config = config = weights.config
         self.taps, self.identity, self.description = config.taps, weights.identity, weights.label
         self.sizes = DrafterSizes(config)
@@ -53,13 +54,13 @@ class DSpark:
         self._confidence = vectors.pop("confidence_head.proj.weight")[0], vectors.pop("confidence_head.proj.bias")
         norms = model.confirmed(lambda: {name: self._to_device(values) for name, values in vectors.items()})
         readers = dict.fromkeys([*self._own, self._markov_matrix], reader) | {self._head: drive.reader}
-        self._matrices = Matrices(readers, model.backend)
-        self.network = Network(config, tensors, norms, self._matrices, model.backend)
+        self.matrices = Matrices(readers, model.backend)
+        self.network = Network(config, tensors, norms, self.matrices, model.backend)
         self.pin(False)
 
     def pin(self, pinned: bool) -> None:
         """Keep its matrices in memory from the next draft on, or free them now and stream them."""
-        self._matrices.pin([*self._own, self._markov_matrix] if pinned else [self._markov_matrix])
+        self.matrices.pin([*self._own, self._markov_matrix] if pinned else [self._markov_matrix])
 
     def settle(self, sessions: Sequence[Session]) -> list[Session]:
         """After a pass. A few taps wait for the next draft, which projects them on its way; many are projected now."""
@@ -76,12 +77,12 @@ class DSpark:
         return self._model.confirmed(functools.partial(self._forward, asks))
 
     def close(self) -> None:
-        self._matrices.close()
+        self.matrices.close()
 
     @torch.inference_mode()
     def _project(self, sessions: Sequence[Session]) -> list[Session]:
         latent_matrices = (t for t in self._own if t.spec.key.startswith(LATENT_MATRIX))
-        with self._matrices.reading([self._context_matrix, *latent_matrices]):
+        with self.matrices.reading([self._context_matrix, *latent_matrices]):
             return self.network.project(sessions)
 
     @torch.inference_mode()
@@ -90,10 +91,10 @@ class DSpark:
         sessions = [ask.session.prefix(start) for ask, start in zip(asks, starts, strict=True)]
         has_taps, head_is_held = any(session.waiting for session in sessions), model.spine.holds(self._head)
         used = [tensor for tensor in self._own if has_taps or tensor is not self._context_matrix]
-        with self._matrices.reading([*used, *([] if head_is_held else [self._head]), self._markov_matrix]):
+        with self.matrices.reading([*used, *([] if head_is_held else [self._head]), self._markov_matrix]):
             blocks, _ = model.embed([n for anchor in anchors for n in (anchor, *[self.config.mask_id] * (BLOCK - 1))])
             hidden, sessions = self.network.run(sessions, starts, blocks)
-            logits = (model.spine if head_is_held else self._matrices).matmul(hidden, self._head)
+            logits = (model.spine if head_is_held else self.matrices).matmul(hidden, self._head)
             outputs = [model.backend.to_host(x).numpy().reshape(len(asks), BLOCK, -1) for x in (hidden, logits)]
             return Forward(outputs[0], outputs[1], *self._choose(anchors, *outputs), sessions)
 
@@ -103,7 +104,7 @@ class DSpark:
         weight, bias = self._confidence
         for row in range(BLOCK):
             before = self._markov_rows.rows(tokens[:, row - 1].tolist() if row else anchors)
-            bigrams = self._matrices.matmul(self._to_device(before), self._markov_matrix)
+            bigrams = self.matrices.matmul(self._to_device(before), self._markov_matrix)
             logits[:, row] += self._model.backend.to_host(bigrams).numpy()
             tokens[:, row] = logits[:, row].argmax(axis=1)
             scores[:, row] = (np.concatenate([hidden[:, row], before], axis=1) * weight).sum(axis=1) + bias
