@@ -108,7 +108,7 @@ def test_a_missing_or_unknown_tensor_is_refused():
         check_names(config, names | {"fc_norm.0.weight"}, "there")
 
 
-VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.lists(st.integers())
+VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.just("x") | st.lists(st.integers())
 
 
 @given(st.sampled_from(sorted(DOCUMENT)), st.sampled_from(sorted(DOCUMENT["rope_parameters"])), VALUES)

@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from deltafin.install.drafter import find_drafter, open_drafter_folder
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.drafter import BLOCK, DrafterConfig, Yarn
@@ -17,6 +16,7 @@ from deltafin.drafter.drafter import DSpark
 from deltafin.drafter.network import Network
 from deltafin.drafter.session import Ask, Session
 from deltafin.errors import DeltafinError
+from deltafin.install.drafter import find_drafter, open_drafter_folder
 from deltafin.kernels.backend import Situ
 from deltafin.storage.drafter import MARKOV_MATRIX, MOST_WAITING_ROWS
 from drafterkit import CASES, MINI_DRAFTER, assert_meets_goldens, drafter_goldens, errors, golden_ask, golden_taps

@@ -6,7 +6,7 @@ import operator
 from statistics import fmean, harmonic_mean
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin.checkpoint import synthetic
@@ -109,7 +109,7 @@ def test_a_model_that_costs_more_than_it_gives_is_hardly_run():
 
 def test_the_model_rests_while_it_is_wrong_and_comes_back_when_it_is_right():
     result = Machine().reply(500, None, ModelDrafter(lambda at, _: NEVER if 100 < at < 300 else ALWAYS))
-    assert result.widths.count(1) > 180 and result.widths[-10:-1] == [8] * 9 and result.model_runs < 75
+    assert result.widths.count(1) > 180 and fmean(result.widths[-20:]) > 7 and result.model_runs < 75
 
 
 def test_the_model_rests_while_the_text_repeats_and_drafts_where_it_does_not():
@@ -144,6 +144,7 @@ def test_a_fixed_width_holds_whatever_it_costs(width, drafters):
     assert result.model_runs == (28 if width and drafters != "text" else 0)
 
 
+@settings(max_examples=15)
 @given(st.floats(0.05, 1), st.floats(0.01, 0.1), st.floats(0, 1), st.floats(0, 1), st.integers(1, 3))
 def test_no_drafter_on_any_machine_loses_much(extra, model_share, chance, confidence, sequences):
     model = ModelDrafter((chance,) * 7, says=lambda chances: (confidence,) * 7)

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 
 import pytest
-from deltafin.install.drafter import open_drafter_folder
 
 import gpus
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.drafter.drafter import DSpark
 from deltafin.engine.engine import Engine
+from deltafin.install.drafter import open_drafter_folder
 from deltafin.settings import Settings
 from drafterkit import MINI_DRAFTER, assert_meets_goldens, golden_ask
 from metal_emulation import EmulatedMps

@@ -71,7 +71,7 @@ class TextGuesses:
 class ModelRecord:
     """The model drafter's record in all the replies of an engine."""
 
-    DOUBT = 4.0
+    DOUBT = 8.0
 
     def __init__(self) -> None:
         self.recent: deque[Sequence[float]] = deque([PUBLISHED_CHANCES], maxlen=4)  # the confidences of its drafts
@@ -105,7 +105,7 @@ def _uncalibrated(confidence: float) -> float:
 class ModelGuesses:
     """The model drafter's record in one reply, which corrects the engine's: it is far better on some kinds of text."""
 
-    DOUBT = 2.0
+    DOUBT = 4.0
 
     def __init__(self, record: ModelRecord) -> None:
         self.record = record

@@ -12,7 +12,7 @@ from deltafin.storage.plan import MemoryPlan
 EXTRA_SHARES = np.geomspace(0.05, 1, 48)  # a position has experts of its own, so less than these is noise
 LEAST_ASSUMED = 0.2
 NOISE = 0.05  # of one pass's time
-STALL = 3  # times the noise: a pass that is further off says nothing about its width
+STALL = 3  # times the noise: a pass that is slower still says nothing about its width
 DOUBT = 0.3  # of the logarithm of the assumed share
 MEMORY_SPEED = 8  # times the drive's
 UNSHARED_EXPERTS = 0.8  # of a position's experts: those that the position before does not use too
@@ -40,6 +40,11 @@ class DraftCosts:
     @property
     def has_seen_two_widths(self) -> bool:
         return len({rows for rows, _ in self._passes}) > 1
+
+    def knows_only(self, rows: int) -> bool:
+        """Whether so many of the recent passes had this width that they say nothing about any other."""
+        alike = sum(width == rows for width, _ in self._passes)
+        return alike >= 12 and len(self._passes) - alike < 2
 
     def record(self, rows: int, seconds: float) -> None:
         """A pass in which every sequence was decoding."""
@@ -71,7 +76,7 @@ class DraftCosts:
             shares = np.append(self._assumed_share, EXTRA_SHARES)
             of_one_row = np.log(seconds / (1 + np.outer(shares, rows - 1)))  # [shares, passes]
             typical = np.sort(of_one_row)[:, (len(rows) - 1) // 2]
-            errors = np.minimum(np.abs(of_one_row - typical[:, None]) / NOISE, STALL).sum(axis=1)
+            errors = np.abs(np.minimum((of_one_row - typical[:, None]) / NOISE, STALL)).sum(axis=1)
             best = np.argmin(errors + np.abs(np.log(shares / self._assumed_share)) / DOUBT)
             self._fit = float(np.exp(typical[best])), float(shares[best])
         return self._fit

@@ -137,7 +137,7 @@ class Pacer:
             most = turn.limit
         else:
             at_stake = rows * self.costs.extra_position(rows) + 2 * self.costs.model_run(rows, rows)
-            most = int(not model.tries and at_stake <= STAKE)
+            most = int(not model.tries and not model.record.is_bad and at_stake <= STAKE)
         return model.chances(confidences[:most])
 
     # What the pass checks
@@ -148,7 +148,10 @@ class Pacer:
         if not any(map(any, offers)):
             return [Pick()] * len(offers)
         cost = self.costs.model_run(proposals, rows) if proposals else 0.0
-        return best_picks(offers, rows, self.costs.extra_position(rows), cost)[0]
+        picks, _ = best_picks(offers, rows, self.costs.extra_position(rows), cost)
+        if self.costs.knows_only(rows + sum(pick.length for pick in picks)):  # a narrower pass, to time it
+            return [pick._replace(length=pick.length // 2) for pick in picks]
+        return picks
 
     def _with_first_try(self, pick: Pick, offer: Sequence[Chances], turn: Turn, has_model: bool) -> Pick:
         """Only a wider pass shows what one costs, so one guess is sometimes checked though it may not pay."""
