@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,12 @@ import numpy as np
 import pytest
 
 import support
+import warm
 from deltafin.bench.stand_in import Handler, StandIn
 from deltafin.checkpoint import layout
+from deltafin.checkpoint.drafter import DRAFTER_RELEASE, WEIGHTS_NAME
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.install import records
 from deltafin.install.choice import SetupOptions
 from deltafin.install.setup import set_up
 from deltafin.install.shares import Share
@@ -29,6 +33,15 @@ from deltafin.settings import Settings
 
 Seen = collections.namedtuple("Seen", "server method name range headers path")
 NO_FLOOR = ("--min-free-gb", "0")
+
+# Runs a script, and kills it as it is about to make its nth rename: every lasting step of an install is one.
+KILLER = """
+import itertools, os, runpy, sys
+fatal, renames = int(sys.argv.pop(1)), itertools.count(1)
+sys.addaudithook(lambda event, _: event == "os.rename" and next(renames) == fatal and os.kill(os.getpid(), 9))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 class FaultyHandler(Handler):
@@ -69,9 +82,19 @@ class Hub(StandIn):
     """`style` is "hub" (redirects), "mirror" (answers directly, with hashes) or "plain" (a bare web server)."""
 
     def __init__(self, folder=support.MINI, style="hub"):
-        self.style, self.fault = style, None
+        self.style, self.fault, self.drafter = style, None, None
         self.forget()
         super().__init__(folder, FaultyHandler)
+
+    def serve_drafter(self, folder):
+        """At the pinned drafter's address, beside the model."""
+        self.drafter = folder
+        self.sha256[WEIGHTS_NAME] = records.file_digest(folder / WEIGHTS_NAME)
+
+    def locate(self, url_path):
+        if url_path.startswith(DRAFTER_RELEASE.path) or url_path == f"/{WEIGHTS_NAME}":
+            return (self.drafter or self.folder / "no drafter") / url_path.rpartition("/")[2]
+        return super().locate(url_path)
 
     def forget(self):
         self.seen, self.sent, self.connections = [], [], set()
@@ -178,6 +201,17 @@ def weights(**variables):
 
 def setup_script(*arguments, **variables):
     return support.run_script("setup_k3.py", *arguments, env=variables)
+
+
+def killed_runs(points, script, *arguments):
+    """Yield after each killed run, until one reaches its end."""
+    for point in points:
+        command = [sys.executable, "-c", KILLER, str(point), script, *arguments]
+        result = warm.run(command, cwd=support.TOOLS)
+        if result.returncode == 0:
+            return
+        assert result.returncode == -signal.SIGKILL, result.stderr
+        yield point
 
 
 def model_bytes(folder=support.MINI):

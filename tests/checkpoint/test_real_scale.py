@@ -6,9 +6,11 @@ import shutil
 import pytest
 
 import support
-from deltafin.checkpoint import folder, header, layout, synthetic, writer
+from deltafin.checkpoint import folder, header, layout, synthetic, vision_files, writer
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.vision import tower_specs
+from deltafin.install.vision import tower_bytes
 from realkit import real_header, real_shard_sizes, unpack_index, write_sparse_k3
 
 pytestmark = support.needs_real
@@ -43,6 +45,15 @@ def test_the_generators_default_config_is_k3s(config):
 
 def test_text_needs_94_of_the_real_shards(tmp_path, shard_sizes):
     assert header.text_shards(unpack_index(tmp_path)) == list(shard_sizes)[:94]
+
+
+def test_pictures_need_the_other_two(tmp_path, shard_sizes):
+    shutil.copy(support.REAL / "config.json", unpack_index(tmp_path).parent)
+    tower, names = vision_files.find_tower(tmp_path)
+    specs, found = tower_specs(tower), {}
+    for number, name in enumerate(names, 95):
+        found |= header.Header(name, real_header(number), shard_sizes[name]).offsets(specs)
+    assert (names, len(found), tower_bytes(tower)) == (list(shard_sizes)[94:], 168, 92_289_024 + 802_428_928)
 
 
 @pytest.mark.parametrize(("number", "units"), [(1, [0]), (2, [1]), (4, [3]), (94, [93, 94]), (95, []), (96, [])])

@@ -4,7 +4,6 @@ import itertools
 import resource
 import signal
 import subprocess
-import sys
 import threading
 
 import pytest
@@ -17,27 +16,7 @@ from deltafin.install.convert import convert
 from deltafin.install.remove import remove_spine
 from deltafin.install.verify import verify
 from deltafin.spines import SpineKind
-from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
-
-# Runs a script, and kills it as it is about to make its nth rename: every lasting step of an install is one.
-KILLER = """
-import itertools, os, runpy, sys
-fatal, renames = int(sys.argv.pop(1)), itertools.count(1)
-sys.addaudithook(lambda event, _: event == "os.rename" and next(renames) == fatal and os.kill(os.getpid(), 9))
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
-
-def killed_runs(points, script, *arguments):
-    """Yield after each killed run, until one reaches its end."""
-    for point in points:
-        command = [sys.executable, "-c", KILLER, str(point), script, *arguments]
-        result = warm.run(command, cwd=support.TOOLS)
-        if result.returncode == 0:
-            return
-        assert result.returncode == -signal.SIGKILL, result.stderr
-        yield point
+from installing import NO_FLOOR, expert_files, given_install, install, killed_runs, settings, setup_script
 
 
 def stored_ranges(root):

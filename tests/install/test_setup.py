@@ -56,7 +56,7 @@ def test_an_expert_is_stored_as_its_raw_span_and_spine_tensors_are_aligned(root)
 def test_dry_run_writes_nothing_and_meta_only_fetches_no_weights(hub, root):
     result = setup_script("--dry-run", "--full", *NO_FLOOR)
     assert all(word in result.stdout for word in ("Mode: full", "Download: 3.5 MB", "Time:", "Disk at"))
-    assert not root.exists() and {seen.name for seen in hub.seen} == {"config.json"}
+    assert not root.exists() and {seen.name for seen in hub.seen} == {"config.json", "preprocessor_config.json"}
     assert setup_script("--meta-only").returncode == 0
     assert [path.name for path in root.iterdir() if not path.name.startswith(".")] == ["k3-meta"]
     assert sum(hub.sent) < 0.15 * installing.model_bytes()
@@ -142,10 +142,16 @@ def test_fetch_keeps_what_is_cached_and_takes_layers(hub, root):
         ("fetch_experts_all.py", "No model is installed"),
         ("convert_spine_int8.py", "No model is installed"),
         ("setup_k3.py --verify", "No model is installed"),
-        ("setup_k3.py --remove everything", "int4 or state"),
+        ("setup_k3.py --remove everything", "spine or state"),
         ("setup_k3.py --remove int8 --dry-run", "--dry-run"),
         ("setup_k3.py --min-free-gb lots", "gigabytes"),
         ("setup_k3.py --full --stream", "not allowed"),
+        ("setup_k3.py --share 0/3", "from 1 to 3"),
+        ("setup_k3.py --share half", "1,2/4"),
+        ("setup_k3.py --worker --stream", "--stream"),
+        ("setup_k3.py --worker --drafter", "on the head"),
+        ("setup_k3.py --share 1/2 --from somewhere", "--share"),
+        ("setup_k3.py --drafter --status", "installing only"),
         ("setup_k3.py --from no-such-folder", "not a folder"),
     ],
 )
@@ -239,7 +245,7 @@ def test_a_newer_format_is_refused_and_a_newer_pin_downloads_nothing(hub, root, 
     install(None)
     assert hub.seen == []
     path = root / "k3-meta" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
     support.assert_refused(setup_script(), "newer Deltafin")
 
 

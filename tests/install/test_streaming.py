@@ -120,7 +120,7 @@ def test_generation_works_on_a_full_disk(small_drive, capsys):
 
 def test_an_outage_stops_a_generation_in_bounded_time(hub, monkeypatch):
     given_install("stream")
-    monkeypatch.setattr("deltafin.install.weights.OUTAGE_S", 0.3)
+    monkeypatch.setattr("deltafin.install.expert_weights.OUTAGE_S", 0.3)
     hub.fault = installing.hang_up
     with pytest.raises(DeltafinError, match="is not on disk and cannot be fetched"):
         installing.forced_logits()

@@ -34,6 +34,9 @@ class StandIn:
                 self.sha256[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
         self.commit = hashlib.sha1(repr(self.sha256).encode()).hexdigest()
 
+    def locate(self, url_path: str) -> Path:
+        return self.folder / url_path.rpartition("/")[2]
+
     def close(self) -> None:
         for server in (self.hub, self.cdn):
             server.shutdown()
@@ -70,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         stand_in, url = self.server.stand_in, urlsplit(self.path)
-        path = stand_in.folder / unquote(url.path).rpartition("/")[2]
+        path = stand_in.locate(unquote(url.path))
         if not path.is_file():
             self.reply(404, {"X-Error-Code": "EntryNotFound"})
         elif self.server is stand_in.hub:

@@ -60,7 +60,8 @@ def add_download_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.adopt import adopt
     from deltafin.install.choice import SetupOptions
-    from deltafin.install.setup import add_drafter, set_up
+    from deltafin.install.drafter_setup import add_drafter
+    from deltafin.install.setup import set_up
     from deltafin.install.shares import Share
 
     _refuse_contradictions(arguments)
@@ -109,8 +110,9 @@ def _refuse_contradictions(arguments: argparse.Namespace) -> None:
 def show_plan(settings: Settings, options: "SetupOptions", folder: Path | None = None) -> int:
     from deltafin.checkpoint.config import ModelConfig
     from deltafin.install.adopt import open_folder
+    from deltafin.install.drafter_setup import preview_drafter, wants_only_drafter
     from deltafin.install.manifest import Manifest
-    from deltafin.install.setup import preview, preview_drafter, wants_only_drafter
+    from deltafin.install.setup import preview
 
     manifest = Manifest.load(settings)
     if folder is None and wants_only_drafter(settings, options):

@@ -4,11 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.releases import require_release
 from deltafin.errors import DeltafinError
 from deltafin.install.drives import Drives
 from deltafin.install.layers import choose_layers
 from deltafin.install.manifest import FULL, STREAM, Manifest
 from deltafin.install.plan import Extra, Plan, make_plan
+from deltafin.install.remote import source_address
 from deltafin.install.shares import WHOLE, Share
 from deltafin.install.store import Install
 from deltafin.settings import GB, Settings
@@ -73,6 +75,15 @@ class Choice:
             self.plan.require_fit("a full install", "spread it with K3_EXPERT_DIRS, stream the experts, ")
         else:
             self.plan.require_fit("those layers" if self.layers else "a streaming install", "choose another drive, ")
+
+
+def require_wanted_release(settings: Settings, options: SetupOptions, manifest: Manifest, config: ModelConfig) -> None:
+    if manifest.checkpoint:
+        fix = "set DELTAFIN_ROOT to another folder to have both, or leave --release out to go on with this one"
+        require_release(options.release, config.release, settings.root, fix)
+    else:
+        fix = "leave --release out, or unset K3_HF_PATH"
+        require_release(options.release, config.release, source_address(settings, manifest, options.release), fix)
 
 
 def choose(

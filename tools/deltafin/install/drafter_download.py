@@ -3,6 +3,7 @@
 The source has a sha256 only for the whole file. The install's own embedding takes the copy's place in that hash.
 """
 
+import contextlib
 import hashlib
 import threading
 from collections.abc import Callable
@@ -19,11 +20,11 @@ from deltafin.checkpoint.weights import Span, StoredTensor
 from deltafin.console import progress, say, size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import parse_json_object
-from deltafin.hub.client import Unavailable
+from deltafin.hub.client import RangesIgnored, Unavailable
 from deltafin.install import drafter_file, filesystem, locks, pieces
 from deltafin.install.drafter import released_tensors
 from deltafin.install.drives import PIECES
-from deltafin.install.manifest import Manifest
+from deltafin.install.manifest import Manifest, ShardRecord
 from deltafin.install.metadata import describe_shard, fetch_header, fetch_small
 from deltafin.install.pieces import Run
 from deltafin.install.pipeline import CONNECTIONS, DISK_READERS, Slot, in_order
@@ -38,7 +39,7 @@ _Read = Callable[[Slot], memoryview]
 
 
 class DrafterDownload:
-    """Making one fetches the config alone, and refuses a drafter that the model cannot use."""
+    """Making one fetches only the config and the header, and refuses a drafter that the model cannot use."""
 
     def __init__(self, settings: Settings, manifest: Manifest, model: ModelConfig) -> None:
         if model.release != "k3":
@@ -51,6 +52,8 @@ class DrafterDownload:
             self._document = parse_json_object(self._config_text, origin, "use another source")
             self._config = DrafterConfig.parse(self._document, origin)
             self._config.check_fits(model, address)
+            with contextlib.suppress(RangesIgnored):  # then the header comes only with the whole file
+                self._fetch_header(self._describe().size)
         except BaseException:
             self.close()
             raise
@@ -64,20 +67,13 @@ class DrafterDownload:
     def run(self, install: Install, keep_free: int) -> None:
         remote, store = self._remote, install.drafter
         remote.whole_keep_free = keep_free
-        source = describe_shard(remote, WEIGHTS_NAME, _NEVER)
-        if hashlib.sha256(self._config_text).hexdigest() == SHA256[CONFIG_NAME]:
-            if source.sha256 not in (None, SHA256[WEIGHTS_NAME]):
-                raise DeltafinError(
-                    f"{remote.address} has other weights than the pinned drafter's; use another source."
-                )
-            source.sha256 = SHA256[WEIGHTS_NAME]
+        source = self._describe()
         if source.sha256 is None:
             warn(f"{remote.address.host} gives no sha256, so the drafter cannot be checked against it.")
         parts = pieces.Pieces(install, remote, WEIGHTS_NAME, source, store.path(PIECES))
         for _ in range(pieces.ROUNDS):
-            parse = partial(Header, remote.address.url(WEIGHTS_NAME), file_size=source.size)
-            start, found = fetch_header(remote, WEIGHTS_NAME, source.size, parse, Slot(_NEVER))
-            runs = {tensor: _runs(tensor) for tensor in released_tensors(self._config, found, Path())}
+            start, tensors = self._fetch_header(source.size)
+            runs = {tensor: _runs(tensor) for tensor in tensors}
             spans = parts.fetch(sorted(run for each in runs.values() for run in each), "Drafter", keep_free)
             if source.sha256 is None or self._matches(install, start, spans, source.size, source.sha256):
                 break
@@ -105,6 +101,25 @@ class DrafterDownload:
                 f"{self._remote.address} does not serve the drafter ({refusal.status}); point K3_HF_HOST at a host "
                 f"that has {DRAFTER_RELEASE.repository}, or download it yourself and name its folder in K3_DRAFTER."
             ) from None
+
+    def _describe(self) -> ShardRecord:
+        """The pinned config goes with the pinned weights, whose hash is known even if the source gives none."""
+        source, pinned = describe_shard(self._remote, WEIGHTS_NAME, _NEVER), SHA256[WEIGHTS_NAME]
+        if hashlib.sha256(self._config_text).hexdigest() != SHA256[CONFIG_NAME]:
+            return source
+        if source.sha256 not in (None, pinned):
+            raise DeltafinError(
+                f"{self._remote.address} has other weights than the pinned drafter; use another source."
+            )
+        return replace(source, sha256=pinned)
+
+    def _fetch_header(self, file_size: int) -> tuple[bytes, list[StoredTensor]]:
+        def parse(text: bytes) -> list[StoredTensor]:
+            return released_tensors(
+                self._config, Header(self._remote.address.url(WEIGHTS_NAME), text, file_size), Path()
+            )
+
+        return fetch_header(self._remote, WEIGHTS_NAME, file_size, parse, Slot(_NEVER))
 
     def _matches(self, install: Install, start: bytes, spans: dict[Run, Span], file_size: int, sha256: str) -> bool:
         """An edited model may have another embedding, so the copy is fetched after all before the rest is blamed."""

@@ -1,34 +1,31 @@
 """The steps of a download, in order: metadata, plan, spine, experts, vision, drafter. Each skips what is done."""
 
 import contextlib
-from collections.abc import Iterator
 
-from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.releases import require_release
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.install import backups, filesystem, locks, volumes
 from deltafin.install.adopt import adopt
 from deltafin.install.choice import DEFAULT_KEEP_FREE as DEFAULT_KEEP_FREE
-from deltafin.install.choice import Choice, SetupOptions, choose
-from deltafin.install.convert import convert_units
+from deltafin.install.choice import Choice, SetupOptions, choose, require_wanted_release
 from deltafin.install.download import Download
 from deltafin.install.drafter_download import DrafterDownload
+from deltafin.install.drafter_setup import add_drafter, drafter_to_fetch, wants_only_drafter
 from deltafin.install.drives import Drives
 from deltafin.install.manifest import FOLDER, STREAM, Manifest
+from deltafin.install.mend import mend_spines
 from deltafin.install.metadata import Metadata, peek_config
 from deltafin.install.move import misplaced, move_into_place
-from deltafin.install.plan import Extra, Plan, make_plan, plan_extra
-from deltafin.install.remote import Remote, source_address
-from deltafin.install.remove import replace_bf16_by_packed
-from deltafin.install.store import Install, locked_install, open_install
+from deltafin.install.plan import Extra, make_plan
+from deltafin.install.remote import Remote
+from deltafin.install.store import Install
 from deltafin.install.vision_download import download_vision, peek_vision_bytes
 from deltafin.settings import Settings, command_line
 from deltafin.spines import SpineKind
 
 
 def preview(settings: Settings, options: SetupOptions) -> Choice:
-    """The plan, with nothing written and no more than the configs downloaded."""
+    """The plan, with nothing written and no weights downloaded."""
     manifest = Manifest.load(settings) or Manifest()
     _refuse_adopted(manifest)
     wish, drives, install = options.applied_to(manifest), Drives.wanted(settings, manifest), None
@@ -43,8 +40,8 @@ def preview(settings: Settings, options: SetupOptions) -> Choice:
         with contextlib.closing(Remote(settings, manifest, release=options.release)) as remote:
             config, config_json = peek_config(remote)
             vision_bytes = peek_vision_bytes(remote, config_json)
-    _require_release(settings, options, manifest, config)
-    with _drafter_to_fetch(settings, options, wish, config, install) as drafter:
+    require_wanted_release(settings, options, manifest, config)
+    with drafter_to_fetch(settings, options, wish, config, install) as drafter:
         extras = _extras(options, wish, vision_bytes, drafter, install)
     return choose(settings, options, wish, config, drives, install, extras)
 
@@ -70,55 +67,10 @@ def set_up(settings: Settings, options: SetupOptions) -> Install:
             if not options.meta_only:
                 with (
                     install.drives.watching(),
-                    _drafter_to_fetch(settings, options, wish, install.config, install) as drafter,
+                    drafter_to_fetch(settings, options, wish, install.config, install) as drafter,
                 ):
                     _install_weights(install, options, wish, remote, drafter)
             return install
-
-
-def wants_only_drafter(settings: Settings, options: SetupOptions) -> bool:
-    """`--drafter` by itself does not wait for the experts of an install that can run."""
-    if not options.drafter or options.names_weights:
-        return False
-    manifest = Manifest.load(settings)
-    install = open_install(settings) if manifest and manifest.mode else None
-    return install is not None and all(map(install.exact_tensors, install.units))
-
-
-def preview_drafter(settings: Settings, options: SetupOptions, config: ModelConfig) -> Plan:
-    """The plan for the drafter alone. `config` is the model's."""
-    manifest, install = Manifest.load(settings) or Manifest(), open_install(settings)
-    with _drafter_to_fetch(settings, options, options.applied_to(manifest), config, install) as drafter:
-        if drafter is None:
-            return Plan(0, [], options.keep_free)
-        return plan_extra(Drives.wanted(settings, manifest), drafter.extra(install), options.keep_free)
-
-
-def add_drafter(settings: Settings, options: SetupOptions) -> Install:
-    with locked_install(settings, locks.DOWNLOAD) as install:
-        _require_release(settings, options, install.manifest, install.config)
-        install.drafter.tidy()
-        wish = options.applied_to(install.manifest)
-        with _drafter_to_fetch(settings, options, wish, install.config, install) as drafter:
-            if drafter:
-                plan = plan_extra(install.drives, drafter.extra(install), options.keep_free)
-                say("\n".join(plan.lines()))
-                plan.require_fit("the drafter")
-                drafter.run(install, options.keep_free)
-        return install
-
-
-@contextlib.contextmanager
-def _drafter_to_fetch(
-    settings: Settings, options: SetupOptions, wish: Manifest, config: ModelConfig, install: Install | None
-) -> Iterator[DrafterDownload | None]:
-    """One that was begun, or found damaged, is finished without being asked for again."""
-    is_begun = install is not None and install.drafter.is_unfinished and options.layers is None
-    if is_begun or (options.drafter and not (install and install.drafter.open())):
-        with contextlib.closing(DrafterDownload(settings, wish, config)) as drafter:
-            yield drafter
-    else:
-        yield None
 
 
 def _extras(
@@ -145,7 +97,7 @@ def _install_metadata(
             warn(f"this install keeps the revision it began with, from {manifest.path}; another needs its own root.")
     metadata = Metadata(settings, manifest, remote)
     config = metadata.fetch_config()
-    _require_release(settings, options, manifest, config)
+    require_wanted_release(settings, options, manifest, config)
     if not options.meta_only and options.layers is None and wish.mode != STREAM and not wish.is_partial:
         plan = make_plan(settings, config, drives, None, config.moe_layers, options.keep_free)
         remote.whole_keep_free = options.keep_free if not plan.shortfalls(True) or manifest.checkpoint else None
@@ -176,7 +128,7 @@ def _install_weights(
     model_bytes = choice.plan.download_bytes - sum(extra.download for extra in extras)
     Download(install, remote, options.keep_free).run(choice.layers, model_bytes)
     _record_source(install, remote)
-    _mend_spines(install)
+    mend_spines(install)
     if _wants_vision(options, wish, install):
         download_vision(install, remote, options.keep_free)
     if drafter:
@@ -190,29 +142,6 @@ def _record_source(install: Install, remote: Remote) -> None:
         manifest.save(install.settings)
 
 
-def _mend_spines(install: Install) -> None:
-    """Convert again what was found damaged, or was made from bytes that have been repaired since.
-
-    A bf16 unit comes back from its packed one. A packed unit that stands alone is mended by way of a bf16 one.
-    """
-
-    def spoiled(kind: SpineKind) -> list[int]:
-        if kind is SpineKind.BF16:
-            return [] if install.manifest.bf16_removed else install.missing_units(kind)
-        if kind is SpineKind.PACKED and install.manifest.bf16_removed:
-            return install.missing_units(kind)
-        begun = filter(install.spines[kind].has_file, install.units)
-        return [unit for unit in begun if install.tensors(kind, unit) is None]
-
-    for kind in SpineKind:
-        if units := [unit for unit in spoiled(kind) if not install.manifest.worker or install.exact_tensors(unit)]:
-            with locks.working_on(install.settings, locks.CONVERT):
-                convert_units(install, kind, units)
-    if install.manifest.bf16_removed and install.has_files(SpineKind.BF16):
-        with locks.working_on(install.settings, locks.CONVERT):
-            replace_bf16_by_packed(install)
-
-
 def _refresh_adopted(settings: Settings, manifest: Manifest, release: str | None) -> Install:
     assert manifest.folder is not None
     if not (manifest.folder / "config.json").exists():
@@ -221,17 +150,8 @@ def _refresh_adopted(settings: Settings, manifest: Manifest, release: str | None
             f"or give its new place to `{command_line('setup')} --from`."
         )
     install = adopt(settings, manifest.folder, release, same_weights=True)
-    _mend_spines(install)
+    mend_spines(install)
     return install
-
-
-def _require_release(settings: Settings, options: SetupOptions, manifest: Manifest, config: ModelConfig) -> None:
-    if manifest.checkpoint:
-        fix = "set DELTAFIN_ROOT to another folder to have both, or leave --release out to go on with this one"
-        require_release(options.release, config.release, settings.root, fix)
-    else:
-        fix = "leave --release out, or unset K3_HF_PATH"
-        require_release(options.release, config.release, source_address(settings, manifest, options.release), fix)
 
 
 def _refuse_adopted(manifest: Manifest) -> None:

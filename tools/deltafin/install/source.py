@@ -43,7 +43,7 @@ def open_experts(settings: Settings, model_dir: Path | None = None, demo: bool =
     """For a worker, which needs no spine and so ignores K3_SPINE."""
     if demo or model_dir is not None:
         return open_weights(replace(settings, spine="auto"), model_dir, demo)
-    from deltafin.install.weights import InstalledExperts
+    from deltafin.install.expert_weights import InstalledExperts
 
     return InstalledExperts(_require_install(settings))
 

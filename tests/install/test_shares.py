@@ -1,0 +1,189 @@
+"""Shares of the experts and installs for workers: what is dealt to whom, and that each is an install like any other."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import checkpoints
+import installing
+import support
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.synthetic import k3_config
+from deltafin.errors import DeltafinError
+from deltafin.install import remove
+from deltafin.install.adopt import adopt
+from deltafin.install.choice import SetupOptions
+from deltafin.install.convert import convert
+from deltafin.install.setup import preview
+from deltafin.install.shares import WHOLE, Share
+from deltafin.install.source import open_experts, open_weights
+from deltafin.install.status import read_status
+from deltafin.install.verify import verify
+from installing import NO_FLOOR, expert_files, given_install, install, settings, setup_script
+
+K3 = ModelConfig.parse(k3_config())
+MINI = ModelConfig.load(support.MINI)
+WORKERS = {"K3_WORKERS": "127.0.0.1:1"}  # only opening the weights is tested here, so nothing connects to it
+
+
+def dealt(text, config=MINI):
+    return {(layer, expert) for layer in config.moe_layers for expert in Share.parse(text).experts(config, layer)}
+
+
+def held(**variables):
+    with contextlib.closing(open_experts(settings(**variables))) as opened:
+        return {(layer, expert) for layer in opened.config.moe_layers for expert in opened.held_experts(layer)}
+
+
+def expert_ranges(experts):
+    source = FolderWeights(support.MINI)
+    spans = [source.locate_expert(*each) for each in experts]
+    return sorted((span.path.name, f"bytes={span.offset}-{span.offset + span.length - 1}") for span in spans)
+
+
+def test_experts_are_dealt_by_the_documented_rule():
+    row = sorted(range(896), key=lambda expert: hashlib.sha256(f"17:{expert}".encode()).hexdigest())
+    assert Share.parse("2/3").experts(K3, 17) == set(row[299:598])
+
+
+@given(st.integers(1, 40), st.integers(1, 92))
+def test_shares_are_even_cover_a_layer_once_and_can_be_halved(count, layer):
+    shares = [Share.parse(f"{number}/{count}").experts(K3, layer) for number in range(1, count + 1)]
+    assert sorted(expert for share in shares for expert in share) == list(range(896))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    assert Share.parse(f"1,2/{2 * count}").experts(K3, layer) == shares[0]
+
+
+def test_a_share_is_spread_over_its_machines_drives():
+    on_first_drive = [expert % 2 for _, expert in dealt("1/2", K3)]
+    assert 0.48 < sum(on_first_drive) / len(on_first_drive) < 0.52
+
+
+@given(st.text("0123456789,/ -", max_size=9))
+def test_any_text_is_a_share_that_reads_back_or_a_refusal(text):
+    with contextlib.suppress(DeltafinError):
+        share = Share.parse(text)
+        assert Share.parse(str(share)) == share and 1 <= min(share.numbers) <= max(share.numbers) <= share.of
+
+
+def test_a_worker_gets_its_share_and_no_spine_and_later_commands_remember_that(hub, root):
+    arguments = "--share", "2/3", "--worker", *NO_FLOOR
+    planned = len(dealt("2/3")) * FolderWeights(support.MINI).locate_expert(1, 0).length
+    assert f"({planned:,} bytes)" in setup_script("--dry-run", *arguments).stdout and not root.exists()
+    result = setup_script(*arguments)
+    assert all(words in result.stdout for words in ("full worker, complete", "2/3, 64 of its 64", "--listen"))
+    assert held() == dealt("2/3") and not (root / "k3-resident").exists()
+    assert json.loads((root / "k3-meta" / "manifest.json").read_text())["version"] == 2
+    hub.forget()
+    assert "complete" in support.run_script("fetch_experts_all.py").stdout and install(None).manifest.worker
+    assert hub.seen == []
+    findings = verify(settings())
+    assert findings.problems == [] and "could not be checked against the source" in findings.summary()
+    with pytest.raises(DeltafinError, match="a worker's, and has no spine.*--no-worker"):
+        installing.weights()
+
+
+def test_a_share_is_repaired_like_any_install(hub, root):
+    install(share="1/4", worker=True)
+    damaged, deleted = expert_files(root)[:2]
+    installing.flip_bit(damaged)
+    deleted.unlink()
+    assert len(verify(settings()).problems) == 2
+    hub.forget()
+    install(None)
+    assert len(hub.ranges()) == 2 and verify(settings()).problems == [] and held() == dealt("1/4")
+
+
+def test_a_killed_share_goes_on_as_that_share_with_no_flags(root):
+    assert list(installing.killed_runs([8], "setup_k3.py", "--share", "1/2", "--worker", *NO_FLOOR)) == [8]
+    install(None)
+    assert held() == dealt("1/2") and not (root / "k3-resident").exists()
+
+
+def test_changing_the_share_fetches_only_what_is_missing_and_deletes_only_when_asked(hub):
+    install(share="1/2", worker=True)
+    hub.forget()
+    install(None, share="2/3")
+    assert sorted(hub.ranges()) == expert_ranges(dealt("2/3") - dealt("1/2"))
+    assert held() == dealt("1/2") | dealt("2/3") and "--remove other-experts" in setup_script("--status").stdout
+    assert "Freed" in setup_script("--remove", "other-experts").stdout and held() == dealt("2/3")
+    assert install(None, share="1/1", worker=False).manifest.share == WHOLE
+    assert verify(settings()).summary().startswith("All is well")
+    installing.assert_holds_checkpoint()
+
+
+def test_a_share_that_does_not_fit_is_refused_and_not_recorded():
+    install(share="1/4", worker=True)
+    support.assert_refused(setup_script("--share", "1/2", "--min-free-gb", "1e9"), "share 1/2", "smaller share")
+    assert str(read_status(settings()).share) == "1/4" and preview(settings(), SetupOptions()).plan.download_bytes == 0
+
+
+def test_a_whole_install_becomes_a_worker_and_loses_its_spine_only_when_asked(hub, root):
+    given_install()
+    convert(settings())
+    for removal in (remove.remove_every_spine, remove.remove_other_experts):
+        with pytest.raises(DeltafinError, match="first"):
+            removal(settings())
+    install(None, share="1/2", worker=True)
+    installing.assert_holds_checkpoint()
+    assert remove.remove_every_spine(settings()) > 0 and not list(root.glob("k3-resident*/*"))
+    install(None)
+    assert hub.seen == [] and verify(settings()).problems == []
+
+
+def test_a_head_with_a_share_needs_workers_or_leave_to_download(hub):
+    install(share="1/2")
+    layer, other = min(dealt("2/2"))
+    with pytest.raises(DeltafinError, match="only share 1/2.*K3_WORKERS.*--stream"):
+        installing.weights()
+    hub.forget()
+    with installing.weights(**WORKERS) as opened:
+        assert not opened.may_download and opened.locate_expert(layer, other) is None and opened.notices() == []
+        with pytest.raises(DeltafinError, match="not in share 1/2"):
+            installing.fetch_expert(opened, layer, other)
+    assert hub.seen == []
+    install("stream")
+    with installing.weights() as opened:
+        assert opened.may_download and "--share 1/1" in opened.notices()[-1]
+        assert installing.fetch_expert(opened, layer, other)
+    with installing.weights(HF_HUB_OFFLINE=1) as opened:
+        assert not opened.may_download
+
+
+def test_a_streaming_share_keeps_its_own_experts_and_only_caches_the_others(root):
+    given_install("stream")
+    with installing.weights() as opened:
+        installing.fetch_expert(opened, *min(dealt("1/2")))
+        installing.fetch_expert(opened, *min(dealt("2/2")))
+    install("stream", share="1/2")
+    expert_files(root)[-1].unlink()
+    assert "streaming, complete" in support.run_script("fetch_experts_all.py", *NO_FLOOR).stdout
+    assert sorted(path.suffix for path in expert_files(root)) == [".bin"] * len(dealt("1/2")) + [".cached"]
+
+
+def test_the_fingerprint_is_the_same_however_the_weights_are_held(hub, tmp_path):
+    def of(opened):
+        with contextlib.closing(opened):
+            return opened.fingerprint
+
+    given_install("stream")
+    convert(settings())
+    install(share="3/8", worker=True, DELTAFIN_ROOT=tmp_path / "worker")
+    adopt(settings(DELTAFIN_ROOT=tmp_path / "adopted"), shutil.copytree(support.MINI, tmp_path / "copy"))
+    prints = [of(open_experts(settings(DELTAFIN_ROOT=tmp_path / name))) for name in ("worker", "adopted")]
+    prints += [of(open_weights(settings())), of(FolderWeights(support.MINI))]
+    assert all(one.matches(other) for one in prints for other in prints)
+
+    shard = checkpoints.shard(tmp_path / "copy", 5)
+    installing.flip_bit(shard, offset=shard.stat().st_size - 9)  # far from the sample
+    hub.serve(tmp_path / "copy")
+    install(share="1/24", worker=True, DELTAFIN_ROOT=tmp_path / "edited")
+    assert not of(open_experts(settings(DELTAFIN_ROOT=tmp_path / "edited"))).matches(prints[0])
+    one, other = (FolderWeights(checkpoints.write_tiny(tmp_path / str(seed), seed)) for seed in (1, 2))
+    assert not one.fingerprint.matches(other.fingerprint)
