@@ -26,31 +26,32 @@ from dialectkit import ODD_VALUES, places, replaced
 from picture_requests import CASES, as_chat, as_messages, as_responses, image_part
 from serving import user
 from textkit import mini_tokenizer
-from visionkit import copy_mini_vision, data_url, encoded, noise, picture_bytes
+from visionkit import MOONSHOT, copy_mini_vision, data_url, encoded, noise, picture_bytes
 
 READERS = [
     (as_chat, read_chat),
     (as_responses, lambda body: responses.read_conversation(Fields(body))),
     (as_messages, lambda body: messages_request.read_conversation(Fields(body))),
 ]
-MOONSHOT = Settings(image_tokens=0, image_upright=False)
 
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    with contextlib.closing(open_weights(Settings(), copy_mini_vision(tmp_path_factory.mktemp("seeing")))) as weights:
+    folder = tmp_path_factory.mktemp("seeing")
+    settings = Settings.from_env({"DELTAFIN_ROOT": str(folder / "root")})
+    with contextlib.closing(open_weights(settings, copy_mini_vision(folder / "model"))) as weights:
         yield weights
 
 
 @pytest.fixture(scope="module")
 def sight(weights):
-    return Sight(weights, MOONSHOT)
+    return Sight(weights, Settings.from_env(MOONSHOT))
 
 
 @pytest.fixture
 def blind():
-    with contextlib.closing(open_weights(Settings(), support.MINI)) as weights:
-        yield Sight(weights, MOONSHOT)
+    with contextlib.closing(open_weights(Settings.from_env(), support.MINI)) as weights:
+        yield Sight(weights, Settings.from_env(MOONSHOT))
 
 
 def render(sight, request):
@@ -86,7 +87,7 @@ def test_no_text_becomes_a_placeholder(sight):
 
 def test_a_picture_is_shrunk_further_for_low_detail_and_each_shrinking_is_told_once(weights):
     said = []
-    sight, url = Sight(weights, Settings(image_tokens=8), said.append), data_url("exact.png")
+    sight, url = Sight(weights, Settings.from_env({"K3_IMAGE_TOKENS": "8"}), said.append), data_url("exact.png")
     low = {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "low"}]}]}
     for _ in range(2):
         plain, small = render(sight, {"messages": user([image_part(url), image_part(url, detail="low")])}).pictures
