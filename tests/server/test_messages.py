@@ -167,7 +167,7 @@ def test_an_error_has_anthropics_shape(demo, path, body, headers, status, kind, 
 
 
 def test_a_prompt_beyond_the_context_gets_the_words_that_clients_look_for():
-    parser = RequestParser(mini_parser().config, mini_parser().tokenizer, max_context=10)
+    parser = RequestParser(config := mini_parser().config, mini_parser().tokenizer, lambda r: r.check(config, 10))
     with pytest.raises(InputError) as refusal:
         DIALECT.read(parser, Fields({"messages": user("Hi")}))
     assert DIALECT.error(ApiError.of_input(refusal.value))["error"]["message"].startswith("prompt is too long")

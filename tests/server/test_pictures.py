@@ -123,7 +123,8 @@ def test_no_path_is_opened_and_no_url_is_fetched(server):
     ids=["cut", "pdf", "not base64", "not encoded"],
 )
 def test_a_bad_picture_is_refused_by_its_field_in_each_apis_shape(server, url, words):
-    assert_error(server.post(CHAT, as_chat("tool", lambda _: url)), 400, words, param="messages[3].content[1]")
+    in_a_result = as_chat("tool", lambda name: url if name.endswith("dot.png") else data_url(name))
+    assert_error(server.post(CHAT, in_a_result), 400, words, param="messages[2].content[0]")
     background = as_responses("one", lambda _: url) | {"background": True}
     assert_error(server.post(RESPONSES, background), 400, words, param="input[0].content[1]")
     refusal = server.post(MESSAGES, {"messages": user([{"type": "image", "source": {"type": "url", "url": url}}])})

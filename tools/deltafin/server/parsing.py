@@ -63,15 +63,16 @@ class RequestParser:
         self,
         config: ModelConfig,
         tokenizer: Tokenizer,
-        max_context: int | None = None,
+        check: Callable[[Request], None] | None = None,
         greedy: bool = False,
         token_ceiling: int = 0,
         think_ceiling: int | None = None,
         sight: Sight | None = None,
     ) -> None:
+        """`check` is an engine's, once there is one: only that knows what fits in memory."""
         self.model = model_id(config.release)
         self.config, self.tokenizer, self.sight = config, tokenizer, sight
-        self._max_context = max_context
+        self._check = check or (lambda request: request.check(config))
         self._constraints = Constraints(tokenizer, config.vocab_size)
         self._greedy = greedy
         self._token_ceiling, self._think_ceiling = token_ceiling, think_ceiling
@@ -111,7 +112,7 @@ class RequestParser:
     def with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
         request = replace(request, prompt_ids=tuple(ids))
         try:
-            request.check(self.config, self._max_context)
+            self._check(request)
         except InputError as error:
             raise InputError(str(error), field if error.field == "prompt" else error.field, error.code) from None
         return request

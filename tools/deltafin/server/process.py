@@ -83,7 +83,7 @@ def serve(options: Options, settings: Settings, open_weights: Callable[[], Weigh
             worker = Worker(engine, options.queue_length, service.stopping)
             ceilings = (settings.server_max_tokens, options.think_tokens)
             sight = Sight(weights, settings)
-            parser = RequestParser(engine.config, tokenizer, engine.max_context, options.greedy, *ceilings, sight)
+            parser = RequestParser(engine.config, tokenizer, engine.check, options.greedy, *ceilings, sight)
             with service.kept.working(worker, parser):
                 service.loaded = Loaded(worker, parser, tokenizer, engine.setup, engine.max_context)
                 console.say(f"Ready: {service.model} at {url}")
