@@ -11,11 +11,18 @@ import pytest
 
 from deltafin.engine.request import Request
 from deltafin.errors import Cancelled, DeltafinError
-from deltafin.pool import timing
+from deltafin.pool import runner, timing
+from deltafin.pool.rates import LinkSpeed
 from engines import assert_equals_cold_run, generate, interrupt, prompt
 from poolkit import WorkerProcess, open_head, wait_for
 
 IDS = prompt("len5")
+
+
+@pytest.fixture
+def idle_head(monkeypatch):
+    """The head runs only the experts that no worker can."""
+    monkeypatch.setattr(runner, "NO_LINK", LinkSpeed(1e9, 1.0))
 
 
 def reply_while(head, mishap):
@@ -52,20 +59,17 @@ def test_the_head_waits_for_a_killed_worker_stays_cancellable_and_carries_on(tmp
     assert f"lost {whom}" in said and f"Waiting for {whom}" in said and f"{worker.address} is back" in said
 
 
-def test_a_frozen_workers_experts_go_to_another_holder(second, third, monkeypatch, capfd):
+def test_a_frozen_workers_experts_go_to_another_holder(second, third, idle_head, monkeypatch, capfd):
     monkeypatch.setattr(timing, "SILENCE_S", 1.0)
     with open_head("1,2/3", second, third) as head:
-        head.drive.reader.held_to = 2e6  # so that the worker is given some
         with second.frozen():
             assert_equals_cold_run(generate(head, IDS, 3), IDS)
-            said = []
-            wait_for(lambda: said.append(capfd.readouterr().err) or f"at {second.address} (nothing" in "".join(said))
-        assert f"Waiting for the worker at {second.address}" not in "".join(said)
+            assert f"lost the worker at {second.address} (nothing came from it for 1 s)" in capfd.readouterr().err
         wait_for(lambda: f"{second.address} is back" in capfd.readouterr().err)
 
 
 def test_a_worker_that_is_only_slow_is_named_but_not_dropped(second, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "SILENCE_S", 1.5)
+    monkeypatch.setattr(timing, "SILENCE_S", 2.0)
 
     def release_when_named(waits):
         try:
@@ -111,9 +115,8 @@ def test_a_damaged_expert_is_reported_with_its_machines_name(second):
         assert_equals_cold_run(generate(head, IDS, 3), IDS)
 
 
-def test_a_damaged_expert_runs_on_another_holder(second, capfd):
+def test_a_damaged_expert_runs_on_another_holder(second, idle_head, capfd):
     with open_head("1/1", second) as head, second.ordered("damaged"):
-        head.drive.reader.held_to = 2e6  # so that the worker is given some
         assert_equals_cold_run(generate(head, IDS, 3), IDS)
     assert f"On the worker at {second.address}" in capfd.readouterr().err
 

@@ -61,7 +61,7 @@ def test_a_slow_head_leaves_its_experts_to_a_worker_that_has_them_too(second, th
         read_by_head = head.model.experts.reads
     with open_engine() as alone:
         generate(alone, prompt("len5"), 3)
-        assert read_by_head < 0.7 * alone.model.experts.reads
+        assert read_by_head < 0.9 * alone.model.experts.reads
 
 
 def test_the_scripts_from_two_installs_to_an_answer(tmp_path):

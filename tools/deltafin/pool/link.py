@@ -5,9 +5,11 @@ holds its length and its start, and then whatever is left: gloo must be told a s
 """
 
 import contextlib
+import os
 import queue
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -176,12 +178,28 @@ def _form_group(store: dist.Store, rank: int, host: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     try:
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
+        with _threads_that_wait_their_turn():
+            options._devices = [gloo.create_device(hostname=host)]
         options._timeout = timedelta(seconds=timing.GREETING_S)
         options._threads = 1
         return gloo(store, rank, 2, options)
     except RuntimeError:
         raise LinkLost("gloo could not connect, perhaps because of a firewall on either machine") from None
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """A thread that is started meanwhile never takes a core from a running one when it wakes.
+
+    On Linux, gloo's thread spins until it gets the lock that a sender holds. If it took that sender's core, it would
+    spin for a whole time slice, several times in each layer.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _tensor(data: bytearray) -> torch.Tensor:
