@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 
 import pytest
 
@@ -75,3 +76,5 @@ def test_the_scripts_from_two_installs_to_an_answer(tmp_path):
         assert "Paris" in json.loads(result.stdout)["text"]
         assert f"Worker:  {worker.address} holds" in result.stderr and "warning" not in result.stderr
         assert worker.process.poll() is None
+        worker.process.send_signal(signal.SIGINT)
+        assert worker.process.wait(60) == 130 and "Traceback" not in worker.log

@@ -132,7 +132,7 @@ def piece_rows(latent: int) -> int:
 def encode(message: Message) -> bytes:
     fields: list[object] = [type(message).__name__]
     arrays = []
-    for kind, value in zip(_field_kinds(type(message)), tuple(message), strict=True):
+    for kind, value in zip(_field_kinds(type(message).__name__), tuple(message), strict=True):
         if isinstance(kind, np.dtype):
             arrays.append(np.ascontiguousarray(value, kind).ravel())
             fields.append(arrays[-1].size)
@@ -149,8 +149,8 @@ def decode(data: bytes) -> Message:
         offset = 4 + int.from_bytes(data[:4], "little")
         require(offset <= min(len(data), _MOST_HEADER_BYTES))
         name, *fields = json.loads(data[4:offset])
-        values = []
-        for kind, value in zip(_field_kinds(_KINDS[name]), fields, strict=True):
+        values: list[Any] = []
+        for kind, value in zip(_field_kinds(name), fields, strict=True):
             if isinstance(kind, np.dtype):
                 require(type(value) is int and 0 <= value <= len(data))
                 values.append(np.frombuffer(data, kind, value, offset))
@@ -185,7 +185,7 @@ def _printable(text: str) -> str:
 
 
 @functools.cache
-def _field_kinds(kind: type) -> list[Any]:
+def _field_kinds(name: str) -> list[Any]:
     """For each field, its type or an array's dtype."""
-    hints = typing.get_type_hints(kind, include_extras=True).values()
+    hints = typing.get_type_hints(_KINDS[name], include_extras=True).values()
     return [np.dtype(hint.__metadata__[0]) if hasattr(hint, "__metadata__") else hint for hint in hints]
