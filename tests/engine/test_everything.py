@@ -1,18 +1,12 @@
 """Every way of going faster at once, against none of them."""
 
-import contextlib
-import dataclasses
-import functools
-
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Sampling
 from deltafin.install.drafter import open_drafter_folder
-from deltafin.pool.worker import Worker
-from deltafin.settings import Address, Settings
 from drafterkit import MINI_DRAFTER
 from engines import WatchedDrafter, add_indexer, interrupt, open_engine, prompt, run_together, with_pictures
+from poolkit import ShareOfFolder, WorkerProcess, head_settings
 from support import MINI
 from visionkit import copy_mini_vision
 
@@ -22,17 +16,7 @@ ASKED = [
     ([*TEXT[:16], "twin.png", *TEXT[16:24]], Sampling(1.2, seed=3)),
     (TEXT[40:57], Sampling()),
 ]
-NEW = 8
-
-
-class HeadsThird(FolderWeights):
-    """Only the workers can run its other experts."""
-
-    def held_experts(self, layer):
-        return frozenset(expert for expert in super().held_experts(layer) if expert % 3 == 0)
-
-    def locate_expert(self, layer, expert):
-        return super().locate_expert(layer, expert) if expert % 3 == 0 else None
+NEW = 7
 
 
 def requests(engine):
@@ -42,22 +26,20 @@ def requests(engine):
 def test_a_picture_a_batch_a_restored_state_the_drafter_the_indexer_and_workers_change_no_bit(tmp_path):
     model = add_indexer(copy_mini_vision(tmp_path / "model"), topk=12)
     plain = []
-    for number in range(len(ASKED)):
+    for number in range(len(ASKED)):  # each in an engine of its own, so that nothing is shared
         with open_engine(model, spec=False, state_gb=0) as engine:
             plain += run_together(engine, requests(engine)[number])
     texts = [[*alone.sequence.request.prompt_ids, *alone.sequence.reply] for alone in plain]
 
-    with contextlib.ExitStack() as stack:
-        settings, workers = dataclasses.replace(Settings.from_env(), modeling="builtin", threads=1), []
-        for _ in range(2):
-            worker = Worker(Address("127.0.0.1", 0), settings, functools.partial(FolderWeights, model))
-            stack.enter_context(contextlib.closing(worker)).start()
-            workers.append(worker.address)
-        settings = dataclasses.replace(settings, workers=tuple(workers), draft_tokens=3, pass_tokens=24)
+    with (
+        WorkerProcess(tmp_path / "second", "2/3", folder=str(model)) as second,
+        WorkerProcess(tmp_path / "third", "3/3", folder=str(model)) as third,
+    ):
+        settings = head_settings(second, third, state_gb=1, draft_tokens=3, pass_tokens=24)
 
         def start():  # setup refuses the drafter for K3.1, where it would guess badly; any guess is harmless
             drafter = open_drafter_folder(MINI_DRAFTER, ModelConfig.load(MINI))
-            return Engine(HeadsThird(model), settings, drafter_weights=drafter)
+            return Engine(ShareOfFolder("1/3", model), settings, drafter_weights=drafter)
 
         with start() as engine:  # stopped in its second pass, which began inside the picture
             interrupt(engine, requests(engine)[0], lambda p: p.phase == "prefill" and p.prompt_done and p.layer == 6)

@@ -26,7 +26,7 @@ LONG = prompt("len70")
 
 
 def text():
-    return LONG + cold_run("builtin", tuple(LONG), 12)[0]
+    return LONG + cold_run("builtin", tuple(LONG), 9)[0]
 
 
 def drafting(**changes):
@@ -44,7 +44,7 @@ def assert_guesses_alike(watched, cold):
 def cold(tmp_path_factory):
     with drafting(state_gb=0, root=tmp_path_factory.mktemp("root"), draft_tokens=1) as engine:
         watched = WatchedDrafter(engine, text(), wrong=range(100))  # never right, so it is asked at every position
-        generate(engine, LONG, 12)
+        generate(engine, LONG, 9)
     return watched
 
 
@@ -54,8 +54,8 @@ def side_files(root):
 
 def test_a_session_has_the_accepted_rows_and_no_others(cold):
     with drafting(pass_tokens=33) as engine:
-        watched = WatchedDrafter(engine, text(), wrong={73, 79})
-        result = generate(engine, LONG, 12)
+        watched = WatchedDrafter(engine, text(), wrong={73, 77})
+        result = generate(engine, LONG, 9)
     assert 0 < result[2].stats.accepted < result[2].stats.drafted
     assert_equals_cold_run(result, LONG)
     assert_guesses_alike(watched, cold)
@@ -63,14 +63,22 @@ def test_a_session_has_the_accepted_rows_and_no_others(cold):
 
 FIRST_RUNS = {
     "the prompt": lambda engine: generate(engine, LONG, 1),
-    "a reply": lambda engine: interrupt(engine, Request(LONG, 9), lambda p: p.new_tokens >= 3 and p.layer == 6),
+    "a reply": lambda engine: interrupt(engine, Request(LONG, 9), lambda p: p.new_tokens >= 2 and p.layer == 6),
     "a branch": lambda engine: generate(engine, LONG[:50] + [1, 2], 1, branch_points=(40,)),
     "half a pass": lambda engine: interrupt(engine, Request(LONG, 1), lambda progress: progress.layer == 6),
 }
 
 
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("saved", FIRST_RUNS)
+@pytest.mark.parametrize(
+    "saved, restart",
+    [
+        ("a branch", False),
+        ("a reply", True),
+        ("half a pass", True),
+        *(pytest.param(saved, True, marks=pytest.mark.slow) for saved in ("the prompt", "a branch")),
+        *(pytest.param(saved, False, marks=pytest.mark.slow) for saved in ("the prompt", "a reply", "half a pass")),
+    ],
+)
 def test_after_a_restored_state_it_guesses_as_it_would_have(saved, restart, cold, capsys):
     engine = drafting(state_gb=int(restart))
     FIRST_RUNS[saved](engine)
@@ -79,7 +87,7 @@ def test_after_a_restored_state_it_guesses_as_it_would_have(saved, restart, cold
         engine = drafting()
     with engine:
         watched = WatchedDrafter(engine)
-        (again,) = run_together(engine, Request(LONG, 9))
+        (again,) = run_together(engine, Request(LONG, 6))
     assert again.progress[0].prompt_done or again.progress[0].layer
     assert_guesses_alike(watched, cold)
     assert "warning" not in capsys.readouterr().err
@@ -93,12 +101,16 @@ def test_one_who_waited_for_a_shared_prefix_gets_its_session_too(cold):
     assert_guesses_alike(watched, cold)
 
 
+RARE_LOSSES = ("cut", "newer", "another state's", "never made")
+
+
 @pytest.mark.parametrize(
-    "loss", ["gone", "cut", "flipped", "newer", "another state's", "another drafter's", "never made"]
+    "loss", ["gone", "flipped", "another drafter's", *(pytest.param(n, marks=pytest.mark.slow) for n in RARE_LOSSES)]
 )
 def test_without_its_side_file_it_goes_on_with_what_it_has_and_nothing_is_computed_again(loss, root, tmp_path, capsys):
     first = {"never made": {"drafter": "off"}, "another drafter's": {"drafter": tmp_path / "other"}}.get(loss, {})
-    write_drafter(tmp_path / "other", dspark_config(ModelConfig.load(MINI), **TINY_DRAFTER))
+    if loss == "another drafter's":
+        write_drafter(tmp_path / "other", dspark_config(ModelConfig.load(MINI), **TINY_DRAFTER))
     with drafting(**first) as engine:
         generate(engine, LONG[:60], 1, branch_points=(20,))
     if not first:

@@ -176,3 +176,7 @@ class Setup:
     modeling: str  # "moonshot" or "builtin"
     spine: str
     kernel: str
+
+    def summary(self) -> dict[str, object]:
+        """For JSON."""
+        return {name: value for name, value in vars(self).items() if value}
