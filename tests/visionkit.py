@@ -5,10 +5,14 @@ import functools
 import io
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
+from deltafin import host
 from support import MINI, REPO
 
 MINI_VISION = REPO / "tests" / "data" / "mini-vision"
@@ -52,6 +56,17 @@ def encoded(image, format_name="PNG", **options):
     else:
         image.save(file, format_name, **options)
     return file.getvalue()
+
+
+def peak_growth(work):
+    """By how many bytes `work()` raises this process's resident memory, at its highest."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux, which can reset a process's peak")
+    host.release_free_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = host.resident_bytes()
+    work()
+    return host.peak_resident_bytes() - before
 
 
 @functools.cache

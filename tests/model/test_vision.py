@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import plain_tower
 from checkpoints import tiny_config
+from deltafin import host
 from deltafin.checkpoint import synthetic
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import Cancelled, DeltafinError
@@ -23,8 +24,9 @@ from deltafin.pictures.reader import PictureReader
 from deltafin.pictures.sizes import Size
 from deltafin.settings import Settings
 from deltafin.storage.reader import Reader
+from gpus import opened
 from kernel_cases import agreed, backend, library, same_bits
-from visionkit import GOLDEN, MOONSHOT, copy_mini_vision, golden_tensor, noise, picture_bytes
+from visionkit import GOLDEN, MOONSHOT, copy_mini_vision, golden_tensor, noise, peak_growth, picture_bytes
 
 # Of alpha.png's features. Saved states rely on these bits, so if one changes, so must TOWER_ARITHMETIC.
 DIGESTS = {"tower-1, cpu-1": "088c5352401fdb86"}
@@ -120,6 +122,27 @@ def test_the_bits_depend_on_neither_steps_blocks_nor_earlier_pictures(mini, monk
     monkeypatch.setattr(vision, "STEP_QUERIES", 11)
     in_blocks = [replace(tensor, block_rows=min(tensor.block_rows, 19)) for tensor in mini.tensors]
     assert same_bits(tower(mini, tensors=in_blocks).features(picture), expected)
+
+
+def test_under_a_gpu_the_tower_gives_the_cpus_bits(mini):
+    picture = golden_picture(mini, "odd.png")
+    with opened("foreign-metal") as gpu:
+        features = tower(mini, gpu).features(picture)
+    assert features.is_cpu and same_bits(features, tower(mini).features(picture))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [28, 896, 1400])
+def test_at_k3s_width_the_tower_stays_within_its_plan_and_gives_it_back(tmp_path, side):
+    sizes = synthetic.with_tower(tiny_config(), vt_num_hidden_layers=1)["vision_config"]
+    weights = random_tower(tmp_path, **sizes)
+    picture = random_picture(weights, side, side)
+    tower(weights).features(random_picture(weights, 1, 1))  # loads the code
+    host.release_free_memory()
+    before, planned = host.resident_bytes(), vision.tower_bytes(weights.tower, picture)
+    assert planned / 3 < peak_growth(lambda: tower(weights).features(picture)) < planned
+    host.release_free_memory()
+    assert host.resident_bytes() - before < 8 << 20
 
 
 def test_progress_rises_in_small_steps_to_one_and_can_stop_the_tower(mini):

@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -16,10 +17,10 @@ import deltafin.pictures
 from deltafin import host
 from deltafin.checkpoint.vision import Preprocessor
 from deltafin.errors import InputError
-from deltafin.pictures import sources
+from deltafin.pictures import decoding, sources
 from deltafin.pictures.reader import PictureReader
 from deltafin.settings import Settings
-from visionkit import GOLDEN, encoded, noise
+from visionkit import GOLDEN, encoded, noise, peak_growth
 
 K3 = Preprocessor.parse(GOLDEN["real_preprocessor_config"])
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "HEIF"]
@@ -135,6 +136,30 @@ def test_a_picture_whose_decoding_does_not_fit_is_refused(never_decoded, monkeyp
     assert "only 500.0 MiB is free" in refusal(png_claiming(16_320, 12_240))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "format_name", "options", "most_tokens"),
+    [
+        ("RGB", "PNG", {}, "1024"),
+        ("RGBA", "PNG", {}, "1024"),
+        ("RGBA", "PNG", {}, "0"),
+        ("RGB", "JPEG", {}, "256"),
+        ("RGB", "JPEG", {}, "0"),
+        ("RGB", "JPEG", {"progressive": True, "subsampling": 0}, "256"),
+        ("P", "GIF", {}, "1024"),
+        ("RGBA", "WEBP", {"lossless": True, "method": 0}, "1024"),
+        ("RGB", "HEIF", {"enc_params": {"preset": "ultrafast"}}, "1024"),
+    ],
+)
+def test_decoding_takes_no_more_memory_than_was_checked(mode, format_name, options, most_tokens, monkeypatch):
+    data = encoded(Image.fromarray(noise(40, 30, 4)).convert(mode).resize((4032, 3024)), format_name, **options)
+    read(sample(format_name))  # loads the decoder
+    checked, estimate = [], decoding.Opened.peak_bytes
+    monkeypatch.setattr(decoding.Opened, "peak_bytes", lambda *given: checked.append(estimate(*given)) or checked[0])
+    growth = peak_growth(lambda: read(data, K3_IMAGE_TOKENS=most_tokens))
+    assert checked[0] / 4 < growth < checked[0]
+
+
 def test_reading_changes_nothing_for_a_program_that_uses_pillow():
     Image.init()
     before = Image.MAX_IMAGE_PIXELS, dict(Image.OPEN)
@@ -181,7 +206,7 @@ def test_a_pipe_is_read():
     os.write(sink, b"picture")
     os.close(sink)
     with open(source, "rb"):
-        assert sources.file_bytes(sources.Path(f"/dev/fd/{source}")) == b"picture"
+        assert sources.file_bytes(Path(f"/dev/fd/{source}")) == b"picture"
 
 
 @given(st.binary(max_size=200), st.sampled_from([base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]))

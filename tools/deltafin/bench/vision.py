@@ -45,8 +45,8 @@ def measure(bench: Workbench) -> Findings:
     picture, part = _picture(sizes.picture_tokens), replace(config, layers=TIMED_BLOCKS)
     require_memory(model_bytes(bench.config, bench.spine) + tower_bytes(config, picture))
     tensors, reader = _generate(part, folder, library), Reader(library.crc32c, "run the benchmark again")
-    scale = picture.tokens * _token_weights(full_size.config_of(sizes))
-    scale /= sizes.prefill_tokens * _token_weights(bench.config)
+    whole_work = picture.tokens * _token_weights(full_size.config_of(sizes))
+    scale = whole_work / (sizes.prefill_tokens * _token_weights(bench.config))
     tower_s, prefill_s = [], []
     with contextlib.closing(Runner(bench.installed())) as runner:
         bench.require_whole(runner.engine.plan)

@@ -58,13 +58,13 @@ def tower_bytes(config: TowerConfig, picture: Picture) -> int:
     c, patches = config, picture.rows * picture.columns
     wide, table = max(3 * c.attention_width, c.mlp_width), c.table_rows * c.table_columns * c.width
     floats_in_each_phase = (
-        patches * (2 * c.patch_values + c.width) + 2 * table,
+        patches * (2 * c.patch_values + c.width) + table,
         patches * (c.width + wide + 8 * (c.head_dim + _PADDING)),
         patches * 3 * c.width + picture.tokens * c.out_width,
     )
-    step = 2 * min(patches, STEP_ROWS) * max(wide, c.merged_width, c.out_width)
+    steps = 3 * STEP_ROWS * max(wide, c.merged_width, c.out_width)  # two copies, and the kernel's scratch
     longest = max(Format.BF16.row_bytes(math.prod(spec.shape)) for spec in tower_specs(c))
-    return 4 * (max(floats_in_each_phase) + step) + window_bytes(min(longest, BLOCK_BYTES))
+    return 4 * (max(floats_in_each_phase) + steps) + window_bytes(min(longest, BLOCK_BYTES))
 
 
 class _Run:
@@ -143,8 +143,11 @@ class _Run:
 
     def _values(self, name: str) -> Tensor:
         """A whole tensor, in fp32."""
-        parts = [weights.data.clone().view(torch.bfloat16) for _, weights in self._blocks(name)]
-        return torch.cat(parts).float().view(self._tensors[name].spec.shape)
+        tensor = self._tensors[name]
+        values = _floats(tensor.spec.shape[0], tensor.columns)
+        for first, weights in self._blocks(name):
+            values[first : first + weights.rows] = weights.data.view(torch.bfloat16).view(weights.rows, -1)
+        return values.view(tensor.spec.shape)
 
     def _blocks(self, name: str) -> Iterator[tuple[int, Matrix]]:
         """Each block's first row and its weights, which last until the next block of any tensor is read."""

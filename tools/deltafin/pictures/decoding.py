@@ -17,6 +17,7 @@ TooLarge = Image.DecompressionBombError  # the decoders of GIF and WebP apply Pi
 
 _PIXEL_BYTES = 4  # at most, in an image of Pillow's
 _DECODER_BYTES = {"PNG": 0, "JPEG": 0, "GIF": 1, "WEBP": 13, "HEIF": 10}  # for each pixel, beside that image
+_FIXED_BYTES = 4 << 20  # tables, and buffers of a few rows
 _BAND_ROWS = 64
 _PREMULTIPLIED = {"RGBA": "RGBa", "LA": "La"}
 _UPRIGHT = {
@@ -45,7 +46,7 @@ class Opened:
     def allow_shortcuts(self, size: Size) -> None:
         """For a size that Moonshot's code would not choose, and whose bytes therefore need not be the same as its.
 
-        A JPEG is then decoded at a fraction of its size, which keeps a 200-megapixel photo within 20 MB. A picture with
+        A JPEG is then decoded at a fraction of its size, which keeps a 200-megapixel photo within 40 MB. A picture with
         a palette is resized in full colour, since taking the nearest pixel, as Pillow does, breaks up its text.
         """
         self._smooth = self._image.mode in ("P", "1")
@@ -61,7 +62,7 @@ class Opened:
             decoder += 2 * len(image.getbands()) * self._stored.pixels
         converted = decoded.pixels if self._smooth or image.mode in _PREMULTIPLIED else 0
         narrowed = self._turned(size).width * decoded.height
-        return decoder + _PIXEL_BYTES * (decoded.pixels + converted + narrowed + 3 * size.pixels)
+        return _FIXED_BYTES + decoder + _PIXEL_BYTES * (decoded.pixels + converted + narrowed + 3 * size.pixels)
 
     def rgb(self, size: Size, board: Chessboard) -> np.ndarray:
         """uint8 [height, width, 3]. Call it once: each step drops the image before it."""
