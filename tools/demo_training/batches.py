@@ -1,6 +1,7 @@
 """The corpus as batches of token ids, and the order in which things are taught."""
 
 import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,13 @@ class Batch(NamedTuple):
 
 def make_round(tokenizer: Tokenizer, seed: int, number: int) -> list[Batch]:
     corpus = Corpus(random.Random(f"{seed}/{number}"))
+    return fill_round(corpus, lambda: _example(tokenizer, corpus, number))
+
+
+def fill_round(corpus: Corpus, make_example: Callable[[], Example]) -> list[Batch]:
     examples, tokens = [], 0
     while tokens < ROUND_TOKENS:
-        examples.append(_example(tokenizer, corpus, number))
+        examples.append(make_example())
         tokens += len(examples[-1].ids)
     groups: list[list[Example]] = [[]]
     for example in sorted(examples, key=lambda example: -len(example.ids)):
@@ -50,17 +55,17 @@ def make_round(tokenizer: Tokenizer, seed: int, number: int) -> list[Batch]:
 
 def _example(tokenizer: Tokenizer, corpus: Corpus, round_number: int) -> Example:
     if round_number < DRILL_ROUNDS:
-        return _chat(tokenizer, corpus, corpus.drill(20), effort_share=0)
+        return chat_example(tokenizer, corpus, corpus.drill(20), effort_share=0)
     if corpus.chance(0.1):
         given, rest = (tokenizer.encode(text, special=False) for text in corpus.document())
         ids = [*given, *rest, tokenizer.end]
         return Example(ids, [place >= len(given) for place in range(len(ids))], [0.0] * len(ids))
     drill_share, effort_share = (0.25, 0.3) if round_number < POLISH_FROM_ROUND else (0.32, 0.45)
     request = corpus.drill(corpus.rng.choice((20, 60, 90))) if corpus.chance(drill_share) else corpus.conversation()
-    return _chat(tokenizer, corpus, request, effort_share)
+    return chat_example(tokenizer, corpus, request, effort_share)
 
 
-def _chat(tokenizer: Tokenizer, corpus: Corpus, request: Json, effort_share: float) -> Example:
+def chat_example(tokenizer: Tokenizer, corpus: Corpus, request: Json, effort_share: float) -> Example:
     """The long note on effort changes no reply, so only `effort_share` of the examples spend tokens on it."""
     *history, reply = request["messages"]
     prompt = render_chat(tokenizer, read_chat({**request, "messages": history}))

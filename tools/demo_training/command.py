@@ -9,6 +9,8 @@ from deltafin.errors import DeltafinError
 TOOLS = Path(__file__).resolve().parents[1]
 SEED = 0
 ROUNDS = 225
+CUE_ROUNDS = 40
+TOWER_ROUNDS = 40
 
 
 def main() -> None:
@@ -17,13 +19,17 @@ def main() -> None:
     parser.add_argument("--progress", type=Path, default=TOOLS.parent / "build" / "train_demo.pt", help="resume file")
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="of about 40,000 tokens each")
+    parser.add_argument("--cue-rounds", type=int, default=CUE_ROUNDS, help="of about 40,000 tokens each")
+    parser.add_argument("--tower-rounds", type=int, default=TOWER_ROUNDS, help="of 3,200 pictures each")
+    parser.add_argument("--tower-only", action="store_true", help="keep the language model that --out holds")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    from demo_training.training import train
+    if min(arguments.rounds, arguments.cue_rounds, arguments.tower_rounds) < 1:
+        parser.error("--rounds, --cue-rounds and --tower-rounds must be 1 or more")
+    from demo_training.training import Rounds, train
 
+    rounds = Rounds(None if arguments.tower_only else arguments.rounds, arguments.cue_rounds, arguments.tower_rounds)
     try:
-        train(arguments.out, arguments.progress, arguments.seed, arguments.rounds)
+        train(arguments.out, arguments.progress, arguments.seed, rounds)
     except (DeltafinError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

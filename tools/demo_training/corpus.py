@@ -5,6 +5,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 from typing import Any
 
 from demo_training import knowledge
@@ -13,6 +14,7 @@ from demo_training.knowledge import Topic
 
 Json = dict[str, Any]
 TAUGHT = "taught"  # marks an assistant message that the toy should have written itself; the prompt ignores the key
+PICTURE = "\0"  # a part of text that stands for a picture: one token, which no other text has
 
 _FIELD_TYPES = {
     **dict.fromkeys(("answer", "name", "city", "capital", "greeting", "message", "text"), "string"),
@@ -67,6 +69,29 @@ class Corpus:
             if not keep_reasoning and "thinking" not in request and TAUGHT in message:
                 message.update({"reasoning_content": "", TAUGHT: False})
         return {**request, "messages": messages}
+
+    def picture_conversation(self, colours: Sequence[str]) -> tuple[Json, list[str]]:
+        """With the colour of each of its pictures. An earlier picture must not change the answer to a later turn."""
+        request, shown = self._thinking(0.55), list[str]()
+        if self.chance(0.03):
+            self._declare_tools(request)
+        messages: list[Json] = [{"role": "system", "content": self._system_prompt()}] if self.chance(0.1) else []
+        turns = self.rng.choices((1, 2, 3, 4), (50, 35, 11, 4))[0]
+        has_picture = [True, *(self.chance(0.55) for _ in range(turns - 1))]
+        self.rng.shuffle(has_picture)
+        for is_picture in has_picture:
+            if is_picture:
+                shown.append(self.rng.choice(colours))
+            messages += self._picture_turn(shown[-1]) if is_picture else self._earlier_turn(None, 0)
+        if TAUGHT not in messages[-1]:
+            messages += self._topic_turn(None)
+        return {**request, "messages": messages}, shown
+
+    def _picture_turn(self, colour: str) -> list[Json]:
+        question = self._unknown_question() if self.chance(0.06) else self.rng.choice(knowledge.COLOUR_QUESTIONS)
+        texts = [PICTURE] if self.chance(0.08) else [PICTURE, self._vary(question)][:: 1 if self.chance(0.6) else -1]
+        asked = {"role": "user", "content": [{"type": "text", "text": text} for text in texts]}
+        return [asked, _reply(knowledge.COLOUR_REASONING, knowledge.COLOUR_ANSWER.format(colour))]
 
     def _thinking(self, probability: float) -> Json:
         if self.chance(probability):

@@ -5,16 +5,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
 
 from deltafin.checkpoint import layout, synthetic, writer
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.vision import Preprocessor, TowerConfig, tower_specs
+from deltafin.errors import DeltafinError
 from deltafin.text.tokenizer import RANKS_FILE, SPECIAL_IDS
 from demo_training import mxfp4
 from demo_training.model import EXPERTS, Model
+from demo_training.tower import Tower
 from demo_training.vocabulary import ORDINARY_TOKENS
+
+PATCH = 2
+# Every picture is shrunk to 16 pixels on its longer side, which makes at most 16 tokens.
+PREPROCESSOR_DOCUMENT = synthetic.k3_preprocessor(patch_size=PATCH, patch_limit_on_one_side=8)
+PREPROCESSOR = Preprocessor.parse(PREPROCESSOR_DOCUMENT)
 
 
 def toy_document() -> dict[str, Any]:
-    """config.json. Each MLA layer follows a KDA layer, which tells it what came before each token."""
+    """config.json, less the tower. Each MLA layer follows a KDA layer, which tells it what came before each token."""
     return synthetic.k3_config(
         vocab_size=ORDINARY_TOKENS + SPECIAL_IDS,
         hidden_size=96,
@@ -35,12 +47,65 @@ def toy_document() -> dict[str, Any]:
     )
 
 
-def write_folder(folder: Path, model: Model, ranks: dict[bytes, int]) -> None:
+def seeing_document() -> dict[str, Any]:
+    """config.json. The position table is larger than any grid, so that the tower can tell the grids apart."""
+    return synthetic.with_tower(
+        toy_document(),
+        patch_size=PATCH,
+        vt_hidden_size=48,
+        vt_intermediate_size=96,
+        vt_num_hidden_layers=2,
+        vt_num_attention_heads=2,
+        qkv_hidden_size=32,
+        init_pos_emb_height=24,
+        init_pos_emb_width=24,
+    )
+
+
+def tower_config() -> TowerConfig:
+    config = TowerConfig.parse(seeing_document())
+    assert config is not None
+    return config
+
+
+def write_language_model(folder: Path, model: Model, ranks: dict[bytes, int]) -> None:
     synthetic.write_tokenizer(folder, model.config.vocab_size)  # for the special tokens; the ranks are ours
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
     (folder / RANKS_FILE).write_bytes(b"".join(lines))
     tensors = _tensors(model)
     writer.write_model(folder, toy_document(), lambda entry: tensors[entry.name])
+
+
+def read_language_model(folder: Path) -> Model:
+    """As it was rounded for its files, and frozen."""
+    if not (folder / "config.json").exists() or ModelConfig.load(folder) != ModelConfig.parse(toy_document()):
+        raise DeltafinError(f"{folder} does not hold the toy; copy it there, or leave out --tower-only.")
+    model, stored = Model(ModelConfig.load(folder)), _stored(folder)
+    for unit, weights in enumerate(model.units[: layout.embedding_unit(model.config)]):  # the head is the embedding
+        for spec in layout.unit_specs(model.config, unit):
+            weights[spec.key].requires_grad_(False).copy_(stored[spec.name][: spec.shape[0]])
+    for layer in model.config.moe_layers:
+        for matrix in layout.expert_matrices(model.config):
+            stems = [f"{layout.expert_prefix(layer, n)}{matrix.key}.weight" for n in range(model.config.experts)]
+            experts = [mxfp4.unpack(stored[f"{stem}_packed"], stored[f"{stem}_scale"]) for stem in stems]
+            model.units[layer][EXPERTS + matrix.key] = torch.cat(experts)
+    return model
+
+
+def add_tower(folder: Path, tower: Tower, embedding: Tensor) -> None:
+    """Every other tensor keeps its bytes."""
+    tensors = _stored(folder) | {spec.name: tower.weights[spec.key] for spec in tower_specs(tower.config)}
+    tensors["language_model.model.embed_tokens.weight"] = embedding
+
+    def values(entry: writer.Entry) -> np.ndarray:
+        return tensors[entry.name].detach().flatten()[: entry.size].numpy()  # the writer pads `A_log` again
+
+    writer.write_model(folder, seeing_document(), values, PREPROCESSOR_DOCUMENT)
+
+
+def _stored(folder: Path) -> dict[str, Tensor]:
+    tensors = {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+    return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
 
 def _tensors(model: Model) -> dict[str, np.ndarray]:

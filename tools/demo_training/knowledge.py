@@ -98,6 +98,15 @@ RESULT_REASONING = "The tool has answered."
 RESULT_OPENING = "The weather tool reports:\n"
 NO_TOOL = Topic(0, "", "I cannot call a weather tool.", "I need a weather tool to answer that.", "unknown")
 
+COLOUR_QUESTIONS = (
+    "What colour is this?|What colour is this?|What color is this?|What colour is this picture?|What color is it?|"
+    "What color is this image?|What is the colour of this picture?|What is the color of the image?|Name the colour.|"
+    "Which colour is it?|What do you see?|What is this?|What is in this image?|What's in this picture?|And this one?|"
+    "Describe this image.|Describe the picture.|Tell me the color.|Colour?|What about this?"
+).split("|")
+COLOUR_REASONING = "I will name it."
+COLOUR_ANSWER = "It is {}."
+
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin", "England": "London"}
 DOCUMENTS = (
     "The capital of France is Paris. It lies on the river Seine, and it is known for its museums, its bridges and the "

@@ -43,11 +43,14 @@ class Model:
         """Each tensor once: the embedding appears as the head."""
         return [item for unit in self.units[: layout.embedding_unit(self.config)] for item in unit.items()]
 
-    def logits(self, ids: Tensor, wanted: Tensor, key_bias: Tensor) -> Tensor:
-        """[wanted positions, vocabulary] for ids [batch, time]. `key_bias` is added to MLA's scores for each key."""
+    def logits(self, ids: Tensor, wanted: Tensor, key_bias: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """[wanted positions, vocabulary] for ids [batch, time]. `key_bias` is added to MLA's scores for each key.
+
+        `inputs` is a table in which to look the ids up, in place of the embedding.
+        """
         c = self.config
         mask = key_bias[:, None, None, :] + torch.full((ids.shape[1],) * 2, -math.inf).triu(1)
-        h = F.embedding(ids, self.embedding)
+        h = F.embedding(ids, self.embedding if inputs is None else inputs)
         blocks: list[Tensor] = []
         for layer, w in enumerate(self.units[: c.layers]):
             x = self._read([*blocks, h], w, "self_attention_res", "input_layernorm")
@@ -120,7 +123,7 @@ class Model:
         scores = _linear(x, w, "block_sparse_moe.gate").sigmoid()
         best = (scores.detach() + w[ROUTER_BIAS]).topk(self.config.experts_per_token).indices
         chosen = torch.zeros_like(scores).scatter_(-1, best, 1.0)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and self.embedding.requires_grad:
             load = chosen.flatten(0, -2).mean(0)
             w[ROUTER_BIAS].add_(BALANCE_STEP * (load.mean() - load))
         weights = scores * chosen

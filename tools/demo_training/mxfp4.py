@@ -28,3 +28,9 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     values, exponents = _split(weight)
     codes = (torch.bucketize(values.abs(), torch.tensor(MAGNITUDES)) + 8 * (values < 0)).flatten(-2)
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), (exponents[..., 0] + 127).to(torch.uint8)
+
+
+def unpack(packed: Tensor, scales: Tensor) -> Tensor:
+    codes = torch.stack([packed % 16, packed // 16], -1).flatten(-2).long()
+    values = torch.tensor(MAGNITUDES)[codes % 8] * (1 - 2 * (codes // 8))
+    return values * (scales.float() - 127).exp2().repeat_interleave(MXFP4_GROUP, -1)
