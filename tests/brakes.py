@@ -1,7 +1,7 @@
 """The real server, with an engine that obeys files in the folder of its first argument: the toy is too quick to watch.
 
 While `loading` exists the model does not load. `layers` holds how many more layers may run, and a word that tells one
-such order from the next. `fail` makes the next layer fail, once.
+such order from the next. `fail` makes the next layer fail, once. While `looking` exists the tower stands still.
 """
 
 import sys
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from deltafin.commands import main
 from deltafin.engine.pace import Pace
+from deltafin.server.answers import _Choice
 from deltafin.text.tokenizer import Tokenizer
 
 READ_FAILURE = "The drive was unplugged"
@@ -17,6 +18,7 @@ READ_FAILURE = "The drive was unplugged"
 
 def serve(folder):
     after_layer, load, layers_left = Pace.after_layer, Tokenizer.load, {}
+    on_progress = _Choice.on_progress
 
     def may_go_on():
         try:
@@ -39,7 +41,12 @@ def serve(folder):
             time.sleep(0.01)
         return load(model_folder)
 
-    Pace.after_layer, Tokenizer.load = held_after_layer, held_load
+    def held_on_progress(choice, progress):
+        on_progress(choice, progress)
+        while progress.phase == "picture" and (folder / "looking").exists():
+            time.sleep(0.01)
+
+    Pace.after_layer, Tokenizer.load, _Choice.on_progress = held_after_layer, held_load, held_on_progress
     main("serve")
 
 

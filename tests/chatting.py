@@ -1,10 +1,12 @@
 """A real server for the chat page, whose engine a test can hold still, and conversations that were there before it."""
 
+import base64
 import secrets
 import sys
 import time
 
 import requests
+from PIL import Image
 
 import brakes
 import support
@@ -12,16 +14,24 @@ from deltafin.server.kept.answer import KeptAnswer, Piece
 from deltafin.server.kept.database import Database
 from deltafin.server.kept.schema import MIGRATIONS
 from deltafin.server.kept.store import Store
-from deltafin.server.page.conversations import Conversations, Question, TurnSettings
+from deltafin.server.page.album import Album
+from deltafin.server.page.conversations import Attachment, Conversations, Question, TurnSettings
+from deltafin.settings import Settings
 from serving import Server, wait_for
+from visionkit import encoded
 
 SATURN = "What are the three largest moons of Saturn?"
 MOONS = "The three largest moons of Saturn are Titan, Rhea and Iapetus."
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
+COLOUR = "What colour is this?"
 
 
 def new_id():
     return secrets.token_hex(8)
+
+
+def plain(colour, format_name="PNG", size=(640, 480)):
+    return encoded(Image.new("RGB", size, colour), format_name)
 
 
 class PageServer(Server):
@@ -39,8 +49,11 @@ class PageServer(Server):
         (self._brakes / "next").write_text(f"{layers} {new_id()}")
         (self._brakes / "next").replace(self._brakes / "layers")
 
+    def hold_the_tower(self):
+        (self._brakes / "looking").touch()
+
     def release(self):
-        for name in ("layers", "loading"):
+        for name in ("layers", "loading", "looking"):
             (self._brakes / name).unlink(missing_ok=True)
 
     def fail_next_layer(self):
@@ -56,10 +69,14 @@ class PageServer(Server):
         assert response.status_code == 200, response.text
         return response.json()
 
-    def send(self, text, conversation=None, parent=None, **settings):
+    def upload(self, data, name="a.png"):
+        self.do("pictures", id=(picture := new_id()), name=name, data=base64.b64encode(data).decode())
+        return picture
+
+    def send(self, text, conversation=None, parent=None, pictures=(), **settings):
         """Returns the turn's id, which is also that of a new conversation."""
         turn = new_id()
-        self.do("turns", id=turn, conversation=conversation, parent=parent, text=text, settings=settings)
+        self.do("turns", id=turn, conversation=conversation, parent=parent, text=text, pictures=pictures, settings=settings)
         return turn
 
     def thread(self, conversation, **body):
@@ -68,11 +85,14 @@ class PageServer(Server):
     def last_turn(self, conversation, condition=lambda turn: turn["status"] not in ("waiting", "working")):
         return wait_for(lambda: condition(turn := self.thread(conversation)["turns"][-1]) and turn)
 
-    def plant(self, exchanges):
-        """Store a conversation of (message, reasoning, answer), which the toy could never have. Returns its id."""
+    def plant(self, exchanges, picture=None):
+        """Store a conversation of (message, reasoning, answer), which the toy could never have. Returns its id.
+
+        Each message gets a copy of `picture`, if that file is given.
+        """
         folder = self.folder / "root" / "k3-answers"
         store, conversations = Store(Database(folder / "answers.sqlite", MIGRATIONS), 10**9), Conversations.at(folder)
-        first = parent = None
+        album, first, parent = Album(conversations.database, Settings.from_env()), None, None
         with conversations.database.write(), store.database.write():
             for text, reasoning, content in exchanges:
                 answer = KeptAnswer(f"resp_{new_id()}", "planted", "planted", 0, int(time.time()), 1)
@@ -80,7 +100,10 @@ class PageServer(Server):
                 store.append(answer.id, 0, [Piece(1, reasoning, content)])
                 store.end(answer.id, "completed")
                 question = Question(first, parent, text, TurnSettings("", "low", None))
-                parent = conversations.add(new_id(), question, answer.id).id
+                attachments = [Attachment(new_id(), "planted.png", 640, 480, 20, None)] if picture else []
+                for attachment in attachments:
+                    album.add(attachment.id, attachment.name, picture)
+                parent = conversations.add(new_id(), question, answer.id, attachments).id
                 first = first or parent
         store.database.close()
         conversations.database.close()

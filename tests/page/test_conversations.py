@@ -2,21 +2,26 @@
 
 import contextlib
 import sqlite3
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import support
+from chatting import plain
 from deltafin.engine.pace import Speeds
+from deltafin.server.errors import ApiError
 from deltafin.server.kept.database import Database
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.schema import MIGRATIONS
 from deltafin.server.kept.store import Store
 from deltafin.server.page.about import About
+from deltafin.server.page.album import UNSENT_DAYS, Album
 from deltafin.server.page.chat import Chat
-from deltafin.server.page.conversations import TITLE_CHARACTERS, Conversations, Question, TurnSettings
+from deltafin.server.page.conversations import TITLE_CHARACTERS, Attachment, Conversations, Question, TurnSettings
 from deltafin.server.page.waits import speeds
+from deltafin.settings import Settings
 
 USUAL = TurnSettings("", "low", None)
 
@@ -34,6 +39,31 @@ def test_version_1_opens_whole(tmp_path):
     conversations.database.close()
 
 
+def test_version_2_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as db:
+        db.executescript((support.REPO / "tests" / "data" / "conversations-v2.sql").read_text())
+    conversations = Conversations.at(tmp_path)
+    album, (summary,) = Album(conversations.database, Settings.from_env()), conversations.listing()
+    (attachment,) = conversations.attachments(conversations.find_turn(summary.last))
+    assert attachment[1:] == ("赤.png", 32, 24, 24, {"width": 16, "height": 12, "limit": "the model's limits"})
+    assert album.file(attachment.id) == ("赤.png", b"file") and album.preview(attachment.id) == b"preview"
+    conversations.database.close()
+
+
+def test_a_picture_that_was_never_sent_is_deleted_in_time_and_one_that_was_sent_is_not(monkeypatch):
+    conversations, now = Conversations.at(None), time.time()
+    album = Album(conversations.database, Settings.from_env())
+    for picture, days in (("sent", 0), ("old", 0), ("recent", 2), ("new", UNSENT_DAYS + 1)):
+        monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
+        album.add(picture, "a.png", plain("red", size=(4, 4)))
+        if picture == "sent":
+            conversations.add("a", Question(None, None, "", USUAL), "resp_1", [Attachment(picture, "a", 4, 4, 9, None)])
+    assert all(map(album.preview, ("sent", "recent", "new")))
+    with pytest.raises(ApiError, match="add it again"):
+        album.file("old")
+    conversations.database.close()
+
+
 @given(st.text(st.characters(exclude_categories=())).filter(str.strip), st.integers(1, 30))
 def test_any_text_is_stored_exactly_and_gives_a_short_title(piece, times):
     conversations, text = Conversations.at(None), "|".join([piece] * times)
@@ -46,14 +76,14 @@ def test_any_text_is_stored_exactly_and_gives_a_short_title(piece, times):
 
 @pytest.mark.parametrize(("toy", "chosen", "temperature"), [(False, None, 1), (True, None, 0), (False, 0.0, 0)])
 def test_the_page_samples_as_moonshot_recommends_except_on_the_toy(toy, chosen, temperature):
-    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(toy))
+    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(toy), Settings.from_env())
     request = chat.request(Question(None, None, "Hi", TurnSettings("", "low", chosen)))
     assert (request["temperature"], request["top_p"]) == (temperature, 0.95)
     chat.conversations.database.close()
 
 
 def test_a_speed_that_is_not_measured_yet_is_the_one_that_this_set_up_had_before():
-    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(key="int8"))
+    chat = Chat(Keeper(Store(Database(None, MIGRATIONS), 1)), About(key="int8"), Settings.from_env())
     assert speeds(chat, Speeds(2, None)) == (2, None)
     assert speeds(chat, Speeds(2, 15)) == speeds(chat, Speeds(None, None)) == (2, 15)
     assert speeds(chat, Speeds(1, None)) == speeds(chat, Speeds(None, None)) == (1, 15)

@@ -10,7 +10,7 @@ import requests
 
 import support
 from brakes import READ_FAILURE
-from chatting import FRANCE, MOONS, PARIS, SATURN, PageServer, new_id
+from chatting import FRANCE, MOONS, PARIS, SATURN, PageServer, new_id, plain
 from deltafin.server.page.about import TOY_QUESTIONS
 from deltafin.server.page.conversations import Conversations
 from deltafin.text.message_files import read_messages
@@ -40,8 +40,9 @@ def test_the_page_and_all_that_it_names_are_served_without_a_key_under_a_strict_
 
 def test_without_the_key_no_conversation_can_be_read_or_changed(toy):
     first = toy.send(SATURN)
-    posts = ["sync", "estimate", "turns", f"turns/{first}/stop", f"conversations/{first}/title"]
+    posts = ["sync", "estimate", "turns", "pictures", f"turns/{first}/stop", f"conversations/{first}/title"]
     asks = [("POST", path) for path in posts] + [("DELETE", f"conversations/{first}")]
+    asks += [(method, f"pictures/{toy.upload(plain('red'))}") for method in ("GET", "DELETE")]
     for method, path in [*asks, ("GET", f"conversations/{first}/export.md")]:
         assert_error(toy.call(method, path, {"open": first}, authorization="Bearer other"), 401, "--api-key")
     assert requests.get(f"{toy.url}/page/static/%2e%2e%2fconversations/{first}/export.md").status_code == 404
@@ -207,6 +208,9 @@ def test_a_conversation_outlives_an_answer_that_was_deleted_through_the_api(toy)
     [
         ({"text": " \n"}, "text"),
         ({"id": "../x"}, "id"),
+        ({"pictures": "0" * 16}, "pictures"),
+        ({"pictures": [{"id": 1}]}, "pictures"),
+        ({"pictures": ["0" * 16] * 501}, "pictures"),
         ({"parent": "0" * 16}, "parent"),
         ({"settings": {"effort": "huge"}}, "settings.effort"),
         ({"settings": {"temperature": 3}}, "settings.temperature"),

@@ -14,6 +14,7 @@ TOY_QUESTIONS = (
     "Say hello in Japanese.",
     "Repeat this passage: The fishing boats turned for home, and the harbour slowly grew quiet.",
 )
+TOY_PICTURE_QUESTION = "What colour is this?"
 
 
 @dataclass

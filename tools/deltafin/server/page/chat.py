@@ -5,6 +5,7 @@ Only the last turn of the shown branch is ever being answered: until that ends o
 
 import contextlib
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 from deltafin.errors import InputError
@@ -12,18 +13,33 @@ from deltafin.server.errors import ApiError
 from deltafin.server.kept.answer import OPEN, KeptAnswer
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.page.about import TOP_P, About
-from deltafin.server.page.conversations import Conversations, Question, Turn
+from deltafin.server.page.album import Album
+from deltafin.server.page.conversations import Attachment, Conversations, Question, Turn
+from deltafin.server.parsing import RequestParser
+from deltafin.settings import Settings
+from deltafin.text.conversation import Conversation, Image, Message
+from deltafin.text.picture_parts import to_data_url
 
 
 class Chat:
     """For any thread. Each change is one transaction of the conversations, so two tabs cannot interleave theirs."""
 
-    def __init__(self, keeper: Keeper, about: About) -> None:
+    def __init__(self, keeper: Keeper, about: About, settings: Settings) -> None:
         self.keeper, self.about = keeper, about
         answers = keeper.store.database.path
         self.conversations = Conversations.at(answers and answers.parent)
+        self.album = Album(self.conversations.database, settings)
 
-    def ask(self, turn_id: str, question: Question) -> Turn:
+    def attach(self, picture_id: str, parser: RequestParser) -> Attachment:
+        """How the model takes a picture of the album. Raises InputError if it cannot."""
+        name, data = self.album.file(picture_id)
+        assert parser.sight is not None
+        picture = parser.sight.picture(image := Image(data, "pictures"), name)
+        holding, empty = (parser.tokens(Conversation([Message("user", "", parts)])) for parts in ([image], []))
+        shrunk = picture.resized._asdict() | {"limit": picture.limit} if picture.shrunk else None
+        return Attachment(picture_id, name, picture.width, picture.height, len(holding) - len(empty), shrunk)
+
+    def ask(self, turn_id: str, question: Question, attachments: Sequence[Attachment] = ()) -> Turn:
         """A turn that exists is not asked again: the browser repeats a request whose reply was lost."""
         with contextlib.ExitStack() as on_failure:
             with self.conversations.database.write():
@@ -35,7 +51,7 @@ class Chat:
                 if not self.keeper.store.statuses([answer_id]):  # a kill may have come between the two commits
                     self.keeper.start(self.request(question), answer_id)
                 on_failure.callback(self._delete_answer, answer_id)
-                turn = self.conversations.add(turn_id, question, answer_id)
+                turn = self.conversations.add(turn_id, question, answer_id, attachments)
             on_failure.pop_all()
         return turn
 
@@ -61,39 +77,50 @@ class Chat:
     def delete(self, conversation: str) -> None:
         """The answers go first, so that a kill in between leaves none that the page does not list."""
         with self.conversations.database.write():
+            turns = self.conversations.tree(conversation).turns.values()
+            pictures = {each.id for turn in turns for each in self.conversations.attachments(turn)}
             with self.keeper.store.database.write():
-                for turn in self.conversations.tree(conversation).turns.values():
+                for turn in turns:
                     self._delete_answer(turn.answer)
             self.conversations.delete(conversation)
+            self.album.discard(pictures)
 
     def answer(self, turn: Turn) -> KeptAnswer | None:
         """None if it was deleted through the API."""
         with self.keeper.store.database.read():
             return self.keeper.store.get(turn.answer) if self.keeper.store.statuses([turn.answer]) else None
 
-    def request(self, question: Question) -> dict[str, Any]:
+    def request(self, question: Question, earlier_pictures: bool = True) -> dict[str, Any]:
         """The body for the Responses API. The store keeps the history that it shares with earlier ones only once."""
         items: list[dict[str, Any]] = []
         for message in self._history(question.conversation, question.parent):
             if reasoning := message.get("reasoning_content"):
                 items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
-            items.append({"role": message["role"], "content": message["content"]})
+            pictures = message.get("pictures", ()) if earlier_pictures else ()
+            items.append(self._item(message["role"], message["content"], pictures))
         settings = question.settings
         return {
             "background": True,
             "instructions": settings.system or None,
-            "input": [*items, {"role": "user", "content": question.text}],
+            "input": [*items, self._item("user", question.text, question.pictures)],
             "reasoning": {"effort": settings.effort},
             "temperature": self.about.temperature if settings.temperature is None else settings.temperature,
             "top_p": TOP_P,
         }
 
     def messages(self, conversation: str) -> list[dict[str, Any]]:
-        """The shown branch as OpenAI's messages, with the system prompt of its last turn."""
+        """The shown branch as OpenAI's messages, with the system prompt of its last turn.
+
+        A user's message also has `pictures`, which are ids in the album.
+        """
         with self.conversations.database.read():
             last = self._turn(self.conversations.get(conversation).last)
             system = self.conversations.question(last).settings.system
             return [*([{"role": "system", "content": system}] if system else []), *self._history(conversation, last.id)]
+
+    def _item(self, role: str, text: str, pictures: Sequence[str]) -> dict[str, Any]:
+        parts = [{"type": "input_image", "image_url": to_data_url(self.album.file(each).data)} for each in pictures]
+        return {"role": role, "content": [*parts, {"type": "input_text", "text": text}] if parts else text}
 
     def _history(self, conversation: str | None, last: str | None) -> list[dict[str, Any]]:
         """An answer that was stopped counts as far as it got, and one with no text not at all."""
@@ -103,7 +130,8 @@ class Chat:
             if last is not None and last not in tree.turns:
                 raise InputError("`parent` is not a turn of this conversation; reload the page.", "parent")
             for turn in tree.branch(last):
-                messages.append({"role": "user", "content": self.conversations.question(turn).text})
+                question = self.conversations.question(turn)
+                messages.append({"role": "user", "content": question.text, "pictures": question.pictures})
                 if (kept := self.answer(turn)) and (kept.reasoning or kept.content):
                     messages.append({"role": "assistant", "content": kept.content, "reasoning_content": kept.reasoning})
         return messages

@@ -8,9 +8,10 @@ import json
 import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deltafin.server.errors import ApiError
 from deltafin.server.kept.database import Database
@@ -37,9 +38,33 @@ MIGRATIONS = [
         "CREATE INDEX turns_by_conversation ON turns (conversation, number, id, parent, answer)",
         "CREATE TABLE speeds (model TEXT PRIMARY KEY, prompt_token_s REAL, token_s REAL)",
     ],
+    [
+        """CREATE TABLE pictures (
+            id TEXT PRIMARY KEY,
+            name TEXT NOT NULL,
+            width INTEGER NOT NULL,
+            height INTEGER NOT NULL,
+            added_at REAL NOT NULL,
+            preview BLOB NOT NULL,
+            file BLOB NOT NULL
+        )""",
+        """CREATE TABLE attachments (
+            turn TEXT NOT NULL REFERENCES turns (id) ON DELETE CASCADE,
+            place INTEGER NOT NULL,
+            picture TEXT NOT NULL REFERENCES pictures,
+            tokens INTEGER NOT NULL,
+            shrunk TEXT,
+            PRIMARY KEY (turn, place)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX attachments_by_picture ON attachments (picture)",
+    ],
 ]
 TITLE_CHARACTERS = 60
 _LISTING = "SELECT conversations.*, answer FROM conversations JOIN turns ON turns.id = last"
+_ATTACHMENTS = """
+    SELECT id, name, width, height, tokens, shrunk FROM attachments JOIN pictures ON id = picture
+    WHERE turn = ? ORDER BY place
+"""
 
 
 @dataclass(frozen=True)
@@ -55,6 +80,18 @@ class Question:
     parent: str | None
     text: str
     settings: TurnSettings
+    pictures: tuple[str, ...] = ()  # their ids in the album; they stand before the text
+
+
+class Attachment(NamedTuple):
+    """A picture of a turn, as the model took it."""
+
+    id: str
+    name: str
+    width: int
+    height: int
+    tokens: int  # with the markup around it
+    shrunk: dict[str, Any] | None  # the `width` and `height` that it was given, and the `limit` that asked for it
 
 
 class Turn(NamedTuple):
@@ -129,17 +166,29 @@ class Conversations:
     def question(self, turn: Turn) -> Question:
         with self.database.read() as db:
             text, settings = db.execute("SELECT text, settings FROM turns WHERE id = ?", (turn.id,)).fetchone()
-        return Question(turn.conversation, turn.parent, json.loads(text), TurnSettings(**json.loads(settings)))
+            pictures = tuple(attachment.id for attachment in self.attachments(turn))
+        chosen = TurnSettings(**json.loads(settings))
+        return Question(turn.conversation, turn.parent, json.loads(text), chosen, pictures)
 
-    def add(self, turn_id: str, question: Question, answer: str) -> Turn:
+    def attachments(self, turn: Turn) -> list[Attachment]:
+        with self.database.read() as db:
+            return [
+                Attachment(picture, json.loads(name), width, height, tokens, shrunk and json.loads(shrunk))
+                for picture, name, width, height, tokens, shrunk in db.execute(_ATTACHMENTS, (turn.id,))
+            ]
+
+    def add(self, turn_id: str, question: Question, answer: str, attachments: Sequence[Attachment] = ()) -> Turn:
         """A new conversation takes the id of its first turn."""
         turn = Turn(turn_id, question.conversation or turn_id, question.parent, answer)
         with self.database.write() as db:
             if question.conversation is None:
-                title = json.dumps(_first_words(question.text))
+                title = json.dumps(_first_words(question.text) or _first_words(attachments[0].name))
                 db.execute("INSERT INTO conversations VALUES (?, ?, ?, 0, 0)", (turn_id, title, turn_id))
             row = (*turn, json.dumps(asdict(question.settings)), json.dumps(question.text))
             db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+            for place, each in enumerate(attachments):
+                attached = turn_id, place, each.id, each.tokens, each.shrunk and json.dumps(each.shrunk)
+                db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?, ?)", attached)
             self.mark_asked(turn)
         return turn
 

@@ -1,7 +1,6 @@
 """The routes that the page's scripts call. They are the page's own, and no API: they change whenever it does."""
 
 import contextlib
-import json
 import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -9,18 +8,23 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from deltafin.errors import InputError
+from deltafin.pictures import sources
 from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.errors import ApiError
-from deltafin.server.page import PREFIX, views, waits
-from deltafin.server.page.about import TOY_QUESTIONS
-from deltafin.server.page.conversations import Question, TurnSettings
+from deltafin.server.guards import read_body
+from deltafin.server.page import PREFIX, exports, views, waits
+from deltafin.server.page.about import TOY_PICTURE_QUESTION, TOY_QUESTIONS
+from deltafin.server.page.album import PREVIEW_TYPE
+from deltafin.server.page.conversations import Attachment, Question, TurnSettings
 from deltafin.server.page.files import HEADERS, static_files
-from deltafin.text.markdown import as_markdown
 
 if TYPE_CHECKING:
     from deltafin.server.app import Service
 
 MAX_TITLE_CHARACTERS = 200
+MAX_NAME_CHARACTERS = 100  # of a picture; the rest is dropped
+_ID = re.compile(r"[0-9a-f]{16}")
 _EFFORTS = ("none", "low", "high", "max")
 _PRIVATE = HEADERS | {"cache-control": "no-store"}
 
@@ -36,6 +40,9 @@ def add_page_routes(app: FastAPI, service: "Service") -> None:
         ("POST", "turns/{turn}/stop", lambda body, turn: chat.stop(turn)),
         ("POST", "turns/{turn}/continue", lambda body, turn: chat.resume(turn)),
         ("POST", "turns/{turn}/show", lambda body, turn: chat.show(turn)),
+        ("POST", "pictures", page.add_picture),
+        ("GET", "pictures/{picture}", page.preview),
+        ("DELETE", "pictures/{picture}", lambda body, picture: chat.album.discard([picture])),
         ("POST", "conversations/{conversation}/title", page.rename),
         ("GET", "conversations/{conversation}/export.md", page.export_markdown),
         ("GET", "conversations/{conversation}/export.json", page.export_json),
@@ -55,7 +62,7 @@ def _in_the_pool(handle: Callable[..., Any]) -> Callable[[Request], Awaitable[Re
         return Response(to_json(result or {}), 200, _PRIVATE, "application/json")
 
     async def route(request: Request) -> Response:
-        return await run_in_threadpool(respond, await request.body(), request.path_params)
+        return await run_in_threadpool(respond, await read_body(request), request.path_params)
 
     return route
 
@@ -80,11 +87,25 @@ class _Page:
         return {"model": self._model(), "list_tag": tag, "conversations": changed, "thread": thread}
 
     def estimate(self, body: Fields) -> dict[str, Any]:
-        return waits.estimate(self._chat, self._service.require_loaded().worker, _question(body))
+        worker, question = self._service.require_loaded().worker, _question(body)
+        return waits.estimate(self._chat, worker, question, self._attachments(question))
 
     def ask(self, body: Fields) -> dict[str, Any]:
         turn_id = _id(body, "id") or body.refuse("id", "the new turn's id")
-        return {"conversation": self._chat.ask(turn_id, _question(body)).conversation}
+        question = _question(body)
+        return {"conversation": self._chat.ask(turn_id, question, self._attachments(question)).conversation}
+
+    def add_picture(self, body: Fields) -> None:
+        """It needs no model, so a picture is safe while that loads."""
+        picture_id = _id(body, "id") or body.refuse("id", "the new picture's id")
+        words = "".join(char if char.isprintable() else " " for char in (body.text("name") or "")[:MAX_NAME_CHARACTERS])
+        name, loaded = " ".join(words.split()) or "The picture", self._service.loaded
+        if loaded and loaded.parser.sight and (problem := loaded.parser.sight.problem):
+            raise InputError(problem, "data")
+        self._chat.album.add(picture_id, name, sources.base64_bytes(body.text("data") or "", name, "data"))
+
+    def preview(self, body: Fields, picture: str) -> Response:
+        return Response(self._chat.album.preview(picture), 200, _PRIVATE, PREVIEW_TYPE)
 
     def rename(self, body: Fields, conversation: str) -> None:
         title = body.text("title") or ""
@@ -93,13 +114,13 @@ class _Page:
         self._chat.conversations.rename(conversation, title)
 
     def export_markdown(self, body: Fields, conversation: str) -> Response:
-        text = as_markdown(self._chat.messages(conversation), self._chat.conversations.get(conversation).title)
-        return Response(text.encode(errors="replace"), 200, _PRIVATE, "text/markdown")
+        return Response(exports.markdown_export(self._chat, conversation), 200, _PRIVATE, "text/markdown")
 
     def export_json(self, body: Fields, conversation: str) -> Response:
-        text = json.dumps(self._chat.messages(conversation), ensure_ascii=False, indent=2) + "\n"
-        data = text.encode(errors="backslashreplace")  # a lone surrogate becomes JSON's own escape
-        return Response(data, 200, _PRIVATE, "application/json")
+        return Response(exports.json_export(self._chat, conversation), 200, _PRIVATE, "application/json")
+
+    def _attachments(self, question: Question) -> list[Attachment]:
+        return [self._chat.attach(picture, self._service.require_loaded().parser) for picture in question.pictures]
 
     def _model(self) -> dict[str, Any]:
         about, loaded = self._chat.about, self._service.loaded
@@ -111,6 +132,8 @@ class _Page:
             "setup": about.setup,
             "toy": about.toy,
             "questions": TOY_QUESTIONS if about.toy else (),
+            "picture_question": TOY_PICTURE_QUESTION if about.toy else None,
+            "most_picture_bytes": sources.MOST_BYTES,
             "greedy": about.greedy,
             "temperature": about.temperature,
             "token_s": speeds and speeds.token_s,
@@ -120,15 +143,19 @@ class _Page:
 
 def _question(body: Fields) -> Question:
     text, chosen = body.text("text") or "", body.child("settings")
-    if not text.strip():
+    pictures = body.get("pictures") or []
+    if not isinstance(pictures, list) or not all(isinstance(each, str) and _ID.fullmatch(each) for each in pictures):
+        body.refuse("pictures", "a list of pictures' ids")
+    sources.check_count(len(pictures), "pictures")
+    if not text.strip() and not pictures:
         body.refuse("text", "a message that is not blank")
     temperature = None if chosen.get("temperature") is None else chosen.number("temperature", 0, 2, default=0)
     settings = TurnSettings(chosen.text("system") or "", chosen.choice("effort", _EFFORTS) or "low", temperature)
-    return Question(_id(body, "conversation"), _id(body, "parent"), text, settings)
+    return Question(_id(body, "conversation"), _id(body, "parent"), text, settings, tuple(pictures))
 
 
 def _id(body: Fields, name: str) -> str | None:
     value = body.text(name)
-    if value is not None and not re.fullmatch(r"[0-9a-f]{16}", value):
+    if value is not None and not _ID.fullmatch(value):
         body.refuse(name, "16 hexadecimal digits")
     return value

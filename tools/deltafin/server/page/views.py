@@ -68,6 +68,7 @@ def _turn(chat: Chat, tree: Tree, turn: Turn) -> dict[str, Any]:
         "id": turn.id,
         "parent": turn.parent,
         "text": chat.conversations.question(turn).text,
+        "pictures": [attachment._asdict() for attachment in chat.conversations.attachments(turn)],
         "versions": _versions(tree.children[turn.parent], turn.id),
         "status": _STATUSES.get(answer.status, answer.status),
         "can_continue": answer.status in ("cancelled", "failed") and not tree.children[turn.id],

@@ -7,12 +7,13 @@ last speeds that were measured with each set-up are stored.
 import contextlib
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from deltafin.engine.pace import Speeds
 from deltafin.server.errors import ApiError
 from deltafin.server.page.chat import Chat
-from deltafin.server.page.conversations import Question
+from deltafin.server.page.conversations import Attachment, Question
 from deltafin.server.worker import Worker
 
 LONG_TOKENS = 500  # from here on the wait is shown even if it is short or unknown
@@ -32,15 +33,28 @@ def speeds(chat: Chat, measured: Speeds) -> Speeds:
     return known
 
 
-def estimate(chat: Chat, worker: Worker, question: Question) -> dict[str, Any]:
+def estimate(chat: Chat, worker: Worker, question: Question, attachments: Sequence[Attachment]) -> dict[str, Any]:
     """Raises InputError, as sending would, for a prompt that the context cannot hold."""
-    tokens = chat.keeper.prepare(chat.request(question)).prompt_tokens
+    request = chat.request(question, earlier_pictures=False)  # this runs at each pause in typing, and they are large
+    tokens = chat.keeper.prepare(request).prompt_tokens + _earlier_picture_tokens(chat, question)
     saved, rereads = _saved_tokens(chat, question)
     new_tokens = max(1, tokens - saved)
     seconds = worker.expected_wait_s(new_tokens)
     if seconds is None and (token_s := speeds(chat, worker.speeds()).prompt_token_s):
         seconds = new_tokens * token_s
-    return {"new_tokens": new_tokens, "seconds": seconds, "rereads": rereads, "is_long": new_tokens >= LONG_TOKENS}
+    return {
+        "new_tokens": new_tokens,
+        "seconds": seconds,
+        "rereads": rereads,
+        "is_long": new_tokens >= LONG_TOKENS,
+        "pictures": [attachment._asdict() for attachment in attachments],
+    }
+
+
+def _earlier_picture_tokens(chat: Chat, question: Question) -> int:
+    with chat.conversations.database.read():
+        branch = chat.conversations.tree(question.conversation).branch(question.parent)
+        return sum(attachment.tokens for turn in branch for attachment in chat.conversations.attachments(turn))
 
 
 def _saved_tokens(chat: Chat, question: Question) -> tuple[int, bool]:

@@ -17,23 +17,28 @@ export class RequestFailed extends Error {
   }
 }
 
-export async function call(method, path, body) {
-  return JSON.parse(await request(method, path, body));
+// `extraMs` is the time that a large body may take.
+export async function call(method, path, body, extraMs = 0) {
+  return JSON.parse(await request(method, path, body, extraMs, (response) => response.text()));
 }
 
-export async function request(method, path, body) {
+export function fetchFile(path, extraMs = 0) {
+  return request("GET", path, undefined, extraMs, (response) => response.blob());
+}
+
+async function request(method, path, body, extraMs, read) {
   const key = recall("key");
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-  let response, text;
+  let response, content;
   try {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
+    const signal = AbortSignal.timeout(TIMEOUT_MS + Math.ceil(extraMs));
     response = await fetch(`page/${path}`, { method, headers, signal, body: body && JSON.stringify(body) });
-    text = await response.text();
+    content = await (response.ok ? read(response) : response.text());
   } catch {
     throw new RequestFailed(0, "The server cannot be reached; try again when it is back.");
   }
-  if (!response.ok) throw new RequestFailed(response.status, reason(response, text));
-  return text;
+  if (!response.ok) throw new RequestFailed(response.status, reason(response, content));
+  return content;
 }
 
 function reason(response, text) {
@@ -44,7 +49,7 @@ function reason(response, text) {
   }
 }
 
-// A turn's id is made here, so that sending it again after a lost reply cannot ask twice.
+// A turn's or a picture's id is made here, so that sending it again after a lost reply cannot add it twice.
 export function newId() {
   return Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -1,6 +1,7 @@
-// The message box. Its text stays there until the server has it.
+// The message box. Its text and its pictures stay there until the server has the message.
 
 import { call } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { byId, hasTouchKeyboard, setUsable, show } from "./dom.js";
 import { Draft } from "./draft.js";
 import { Estimate } from "./estimate.js";
@@ -12,6 +13,7 @@ const CONVERTING = 229; // Safari ends the composition before the Enter that con
 
 export class Composer {
   draft = new Draft(null);
+  attachments;
   #box = byId("message");
   #estimate = new Estimate();
   #sync;
@@ -22,7 +24,8 @@ export class Composer {
   // The hooks are onChange(), onSent(conversation's id, the draft's), onStop() and onProblem(sentence or null).
   constructor(sync, hooks) {
     [this.#sync, this.#hooks] = [sync, hooks];
-    this.#box.addEventListener("input", () => this.#change({ text: this.#box.value }));
+    this.attachments = new Attachments(this, hooks);
+    this.#box.addEventListener("input", () => this.change({ text: this.#box.value }));
     this.#box.addEventListener("keydown", (event) => this.#onKey(event));
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -31,11 +34,11 @@ export class Composer {
     byId("stop").addEventListener("click", hooks.onStop);
     byId("cancel-edit").addEventListener("click", () => this.#cancelEdit());
     byId("cancel-send").addEventListener("click", () => {
-      this.#change({});
+      this.change({});
       this.focus();
     });
     byId("skip").addEventListener("click", () => this.#box.focus());
-    setUpSettings((choice) => this.#change({ choices: { ...this.draft.choices, ...choice } }));
+    setUpSettings((choice) => this.change({ choices: { ...this.draft.choices, ...choice } }));
     onChangeElsewhere((name) => name === this.draft.name && this.open(this.draft.conversationId));
     addEventListener("resize", () => this.#fit());
   }
@@ -54,33 +57,46 @@ export class Composer {
     if (!hasTouchKeyboard()) this.#box.focus();
   }
 
-  write(text) {
-    this.#change({ text });
+  // Any change calls off a send that was waiting for the server.
+  change(fields) {
+    const before = this.draft.allPictures;
+    this.#stopRetrying(this.draft.name);
+    if (!this.draft.change(fields))
+      this.#hooks.onProblem("This browser will not store the draft, so a reload would lose it.");
+    const kept = this.draft.allPictures.map(({ id }) => id);
+    this.attachments.discard(before.filter(({ id }) => !kept.includes(id)));
+    this.#hooks.onChange();
+    this.#fit();
   }
 
-  edit({ id, parent, text }) {
-    this.#change({ text, editing: { id, parent, before: this.draft.editing?.before ?? this.draft.text } });
+  edit({ id, parent, text, pictures }) {
+    const aside = this.draft.editing ?? { before: this.draft.text, picturesBefore: this.draft.pictures };
+    this.change({ text, pictures: pictures.map(({ id, name }) => ({ id, name })), editing: { ...aside, id, parent } });
     this.#box.focus();
   }
 
   update() {
     const { isBusy, model, failure } = this.#sync;
-    if (this.#hasArrivedUnnoticed()) this.draft.sent(this.draft.text);
+    if (this.#hasArrivedUnnoticed()) this.draft.sent(this.#message());
     if (this.#box.value !== this.draft.text) {
       this.#box.value = this.draft.text;
       this.#fit();
     }
+    this.attachments.update(model);
+    const message = this.#message();
+    const isUploading = this.attachments.areOnTheirWay(message.pictures);
+    const hasContent = message.text !== "" || message.pictures.length > 0;
     const hadFocus = [byId("stop"), byId("send")].includes(document.activeElement);
     show(byId("stop"), isBusy);
     show(byId("send"), !isBusy);
     if (hadFocus && byId(isBusy ? "stop" : "send") !== document.activeElement) this.focus();
     setUsable(byId("send"), this.#canSend());
     show(byId("editing"), this.draft.editing);
-    show(byId("outbox"), this.#retries.has(this.draft.name));
-    show(byId("not-yet"), isBusy && !this.#isSending && this.draft.text);
-    byId("questions").inert = this.draft.text !== ""; // one of them would replace it
+    show(byId("outbox"), this.#retries.has(this.draft.name) || (isUploading && this.draft.turnId));
+    show(byId("not-yet"), isBusy && !this.#isSending && hasContent);
+    byId("questions").inert = hasContent; // one of them would replace it
     showSettings(this.settings, model);
-    this.#estimate.update(this.#canSend() && model?.ready && !failure ? this.#message() : null);
+    this.#estimate.update(this.#canSend() && model?.ready && !failure && !isUploading ? message : null);
   }
 
   async send() {
@@ -95,12 +111,13 @@ export class Composer {
   // Tries again for as long as the draft is unchanged, also after the user has opened another conversation.
   async #deliver(message) {
     const storedDraft = () => new Draft(message.conversation);
-    const { name, turnId } = storedDraft();
+    const { name } = storedDraft();
     let retry = false;
     try {
-      if (turnId === message.id) {
+      await this.attachments.arrival(message.pictures);
+      if (storedDraft().turnId === message.id) {
         const { conversation } = await call("POST", "turns", message);
-        storedDraft().sent(message.text);
+        storedDraft().sent(message);
         this.open(this.draft.conversationId);
         await this.#hooks.onSent(conversation, message.conversation);
       }
@@ -131,26 +148,20 @@ export class Composer {
 
   #canSend() {
     const { isBusy, openId, thread } = this.#sync;
-    return !isBusy && !this.#isSending && (openId === null || thread !== null) && this.draft.text.trim() !== "";
+    const hasContent = this.draft.text.trim() !== "" || this.draft.pictures.length > 0;
+    return !isBusy && !this.#isSending && (openId === null || thread !== null) && hasContent;
   }
 
   #message() {
-    const { conversationId, editing, text } = this.draft;
+    const { conversationId, editing, text, pictures } = this.draft;
     const parent = editing ? editing.parent : (this.#sync.lastTurn?.id ?? null);
-    return { conversation: conversationId, parent, text, settings: this.settings };
-  }
-
-  // Any change calls off a send that was waiting for the server.
-  #change(fields) {
-    this.#stopRetrying(this.draft.name);
-    if (!this.draft.change(fields))
-      this.#hooks.onProblem("This browser will not store the draft, so a reload would lose it.");
-    this.#hooks.onChange();
-    this.#fit();
+    const ids = pictures.map(({ id }) => id);
+    return { conversation: conversationId, parent, text, pictures: ids, settings: this.settings };
   }
 
   #cancelEdit() {
-    this.#change({ text: this.draft.editing.before, editing: null });
+    const { before, picturesBefore = [] } = this.draft.editing;
+    this.change({ text: before, pictures: picturesBefore, editing: null });
     this.focus();
   }
 

@@ -5,22 +5,28 @@ import { recall, remember } from "./storage.js";
 
 export class Draft {
   text = "";
+  pictures = []; // {id, name} of each; the server has the files
   choices = {}; // those of `system`, `effort` and `temperature` that were changed since the last turn
-  editing = null; // {id, parent} of the turn that this would be a version of, and the text `before` in the box
+  editing = null; // {id, parent} of the turn that this would be a version of; `before` and `picturesBefore` wait
   turnId = null; // once Send was pressed. It stays while the text does, so that a second try asks nothing twice
 
   constructor(conversationId) {
     this.conversationId = conversationId;
     this.name = `draft.${conversationId ?? "new"}`;
-    const { text = "", choices = {}, editing = null, turnId = null } = recall(this.name) ?? {};
-    Object.assign(this, { text, choices, editing, turnId });
+    const { text = "", pictures = [], choices = {}, editing = null, turnId = null } = recall(this.name) ?? {};
+    Object.assign(this, { text, pictures, choices, editing, turnId });
+  }
+
+  // With those that an edit has put aside.
+  get allPictures() {
+    return [...(this.editing?.picturesBefore ?? []), ...this.pictures];
   }
 
   // Returns whether the browser stored it.
   change(fields) {
-    const { text, choices, editing, turnId } = Object.assign(this, { turnId: null }, fields);
-    const isEmpty = !text && !editing && Object.keys(choices).length === 0;
-    return remember(this.name, isEmpty ? null : { text, choices, editing, turnId });
+    const { text, pictures, choices, editing, turnId } = Object.assign(this, { turnId: null }, fields);
+    const isEmpty = !text && !pictures.length && !editing && Object.keys(choices).length === 0;
+    return remember(this.name, isEmpty ? null : { text, pictures, choices, editing, turnId });
   }
 
   seal() {
@@ -28,19 +34,28 @@ export class Draft {
     return this.turnId;
   }
 
-  // The server has this text. Whatever was typed while it was on its way stays.
-  sent(text) {
+  drop(pictureId) {
+    if (!this.allPictures.some(({ id }) => id === pictureId)) return;
+    const without = (pictures) => pictures?.filter(({ id }) => id !== pictureId);
+    const editing = this.editing && { ...this.editing, picturesBefore: without(this.editing.picturesBefore) };
+    this.change({ pictures: without(this.pictures), editing });
+  }
+
+  // The server has this text, and the pictures with these ids. Whatever was added while they were on their way stays.
+  sent({ text, pictures: ids }) {
+    const pictures = this.allPictures.filter(({ id }) => !ids.includes(id));
     const typedSince = this.text.startsWith(text) ? this.text.slice(text.length) : this.text;
-    this.change({ text: (this.editing?.before ?? "") + typedSince, choices: {}, editing: null });
+    this.change({ text: (this.editing?.before ?? "") + typedSince, pictures, choices: {}, editing: null });
   }
 
   moveTo(conversationId) {
     const other = new Draft(conversationId);
     if (this.text) other.change({ text: [other.text, this.text].filter(Boolean).join("\n\n") });
+    if (this.allPictures.length) other.change({ pictures: [...other.pictures, ...this.allPictures] });
     this.discard();
   }
 
   discard() {
-    this.change({ text: "", choices: {}, editing: null });
+    this.change({ text: "", pictures: [], choices: {}, editing: null });
   }
 }

@@ -24,7 +24,7 @@ export class Estimate {
 
   // A message that would be refused, as too long say, is told so before it is sent. Other failures have the banner.
   async #ask(message, asked) {
-    const refusal = (error) => ([400, 413].includes(error.status) ? error.message : "");
+    const refusal = (error) => ([400, 404, 413].includes(error.status) ? error.message : "");
     const sentence = await call("POST", "estimate", message).then(expectedWait, refusal);
     if (asked === this.#asked) setText(byId("estimate"), sentence);
   }

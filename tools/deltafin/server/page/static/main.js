@@ -17,7 +17,9 @@ const sync = new Sync(draw);
 const sidebar = new Sidebar();
 const attention = new Attention();
 const menu = new Menu(attempt, (id) => {
-  new Draft(id).discard();
+  const draft = new Draft(id);
+  composer.attachments.discard(draft.allPictures);
+  draft.discard();
   go(null);
 });
 const composer = new Composer(sync, {
@@ -38,8 +40,10 @@ const thread = new Thread({
   "copy-answer": (turn, button) => copy(turn.content, button),
   "copy-code": (turn, button) => copy(button.closest(".code").querySelector("pre").textContent, button),
   edit: (turn) => composer.edit(turn),
-  regenerate: ({ parent, text }, button) =>
-    askAgain("turns", { id: newId(), conversation: sync.openId, parent, text, settings: composer.settings }, button),
+  regenerate({ parent, text, pictures }, button) {
+    const message = { parent, text, pictures: pictures.map(({ id }) => id), settings: composer.settings };
+    askAgain("turns", { id: newId(), conversation: sync.openId, ...message }, button);
+  },
   resume: (turn, button) => askAgain(`turns/${turn.id}/continue`, {}, button),
   earlier: (turn) => showVersion(turn.versions.earlier, "earlier"),
   later: (turn) => showVersion(turn.versions.later, "later"),
@@ -49,8 +53,9 @@ const thread = new Thread({
 function draw() {
   if (sync.isGone) return leaveDeleted();
   showLock(sync.failure?.status === 401);
-  showModel(sync, (question) => {
-    composer.write(question);
+  showModel(sync, (question, files) => {
+    composer.attachments.add(files);
+    composer.change({ text: question });
     composer.send();
     composer.focus();
   });

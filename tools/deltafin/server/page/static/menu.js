@@ -1,8 +1,10 @@
 // The open conversation's title, and its menu: rename, export and delete.
 
-import { call, request } from "./api.js";
+import { call, fetchFile } from "./api.js";
 import { ask } from "./dialogs.js";
 import { byId, setText, show } from "./dom.js";
+
+const EXPORT_MS = 600_000; // it may hold many photos
 
 export class Menu {
   #thread = null;
@@ -64,13 +66,13 @@ async function remove({ id, title }, onDeleted) {
 
 // A plain link could not carry the key.
 async function download({ id, title }, suffix) {
-  const text = await request("GET", `conversations/${id}/export.${suffix}`);
+  const file = await fetchFile(`conversations/${id}/export.${suffix}`, EXPORT_MS);
   const name =
     title
       .replace(/[^\p{L}\p{N}]+/gu, " ")
       .trim()
       .slice(0, 60) || "conversation";
-  const href = URL.createObjectURL(new Blob([text], { type: suffix === "md" ? "text/markdown" : "application/json" }));
+  const href = URL.createObjectURL(file);
   Object.assign(document.createElement("a"), { href, download: `${name}.${suffix}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -1,6 +1,8 @@
 // What the page says about the server: what is loaded, why it cannot answer yet, and the welcome.
 
-import { byId, setText, show } from "./dom.js";
+import { byId, fromTemplate, setText, show } from "./dom.js";
+
+const SAMPLE_COLOURS = ["#f08a1c", "#2f9e44", "#8a3ec2", "#2563d9", "#e02b2b", "#f5dc2a"];
 
 export function showModel({ model, failure, openId }, onQuestion) {
   const trouble = describeTrouble(model, failure);
@@ -17,8 +19,9 @@ export function showModel({ model, failure, openId }, onQuestion) {
   show(byId("badge"), model.toy || model.ready);
   setText(byId("welcome-title"), model.toy ? "This is a toy, not Kimi K3" : "Ask, and come back later");
   setText(byId("welcome-text"), welcome(model));
-  if (byId("questions").childElementCount !== model.questions.length) {
-    byId("questions").replaceChildren(...model.questions.map((question) => questionButton(question, onQuestion)));
+  if (model.toy && !byId("questions").childElementCount) {
+    const buttons = model.questions.map((question) => questionButton(question, onQuestion));
+    byId("questions").append(...buttons, pictureButton(model.picture_question, onQuestion));
   }
   show(byId("questions"), model.questions.length);
 }
@@ -39,6 +42,25 @@ function welcome({ toy }) {
 
 function questionButton(question, onQuestion) {
   const button = Object.assign(document.createElement("button"), { type: "button", textContent: question });
-  button.addEventListener("click", () => onQuestion(question));
+  button.addEventListener("click", () => onQuestion(question, []));
+  return button;
+}
+
+// It sends the plain picture that it shows, and then takes the next colour.
+function pictureButton(question, onQuestion) {
+  const button = fromTemplate("try-picture-template");
+  const canvas = button.querySelector("canvas");
+  let turn = 0;
+  const repaint = () => {
+    const fillStyle = SAMPLE_COLOURS[turn++ % SAMPLE_COLOURS.length];
+    Object.assign(canvas.getContext("2d"), { fillStyle }).fillRect(0, 0, canvas.width, canvas.height);
+  };
+  repaint();
+  button.append(question);
+  button.addEventListener("click", () => {
+    const bytes = Uint8Array.from(atob(canvas.toDataURL().split(",")[1]), (char) => char.charCodeAt(0));
+    onQuestion(question, [new File([bytes], "sample.png")]);
+    repaint();
+  });
   return button;
 }

@@ -1,6 +1,7 @@
 // The open conversation's turns, and where they are scrolled to.
 
 import { arrange, byId, distanceToEnd, isUsable, show } from "./dom.js";
+import { forgetPreviews } from "./preview.js";
 import { TurnView } from "./turn.js";
 
 const NEAR_END_PX = 60;
@@ -32,6 +33,7 @@ export class Thread {
     const lengthBefore = this.#scroller.scrollHeight;
     const anchor = this.#list.firstElementChild;
     const anchorTop = anchor?.getBoundingClientRect().top;
+    for (const [id, view] of this.#views) if (!sync.turns.has(id)) forgetPreviews(view.element);
     this.#views = new Map(Array.from(sync.turns.keys(), (id) => [id, this.#views.get(id) ?? new TurnView(id)]));
     for (const [id, view] of this.#views) {
       view.update(sync.turns.get(id));

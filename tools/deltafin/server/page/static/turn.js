@@ -2,8 +2,9 @@
 
 import { canAskToNotify } from "./attention.js";
 import { distanceToEnd, fromTemplate, setText, setUsable, show } from "./dom.js";
+import { showPreview } from "./preview.js";
 import { showProse } from "./prose.js";
-import { describeProgress, ending, figures, isWorking } from "./words.js";
+import { describeProgress, ending, figures, isWorking, shrinking } from "./words.js";
 
 export class TurnView {
   element = fromTemplate("turn-template");
@@ -19,6 +20,9 @@ export class TurnView {
     if (turn === this.turn) return;
     const working = isWorking(turn.status);
     setText(this.#part(".question"), turn.text);
+    show(this.#part(".question"), turn.text.trim());
+    show(this.#action("copy-question"), turn.text.trim());
+    if (!this.turn) this.#showPictures(turn.pictures);
     this.#showReasoning(turn, working && !turn.content);
     if (turn.html !== this.turn?.html) showProse(this.#part(".prose"), turn.html);
     this.#showEnding(turn);
@@ -31,12 +35,28 @@ export class TurnView {
   }
 
   showProgress(progress, model) {
-    const { headline, detail, share } = describeProgress(this.turn, progress, model);
+    const { headline, detail, share, task } = describeProgress(this.turn, progress, model);
     setText(this.#part(".headline"), headline);
     setText(this.#part(".detail"), detail);
     show(this.#part("progress"), share !== undefined);
     this.#part("progress").value = share ?? 0;
+    if (task) this.#part("progress").setAttribute("aria-label", task);
     show(this.#action("notify"), canAskToNotify());
+  }
+
+  // Each has its shape before it is fetched, so that nothing moves when it comes.
+  #showPictures(pictures) {
+    show(this.#part(".pictures"), pictures.length);
+    for (const picture of pictures) {
+      const figure = fromTemplate("picture-template");
+      const canvas = figure.querySelector("canvas");
+      canvas.setAttribute("aria-label", picture.name);
+      canvas.style.setProperty("--ratio", picture.width / picture.height);
+      figure.title = picture.name;
+      setText(figure.querySelector("figcaption"), shrinking(picture));
+      this.#part(".pictures").append(figure);
+      showPreview(canvas, picture.id);
+    }
   }
 
   // It opens when thinking starts and folds when the answer does. In between, it is as the reader left it.

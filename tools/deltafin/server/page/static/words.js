@@ -29,6 +29,7 @@ export const ending = (turn) => (turn.status === "failed" ? `The answer failed. 
 
 const number = (amount) => Math.round(amount).toLocaleString("en");
 const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+const size = ({ width, height }) => `${width}×${height}`;
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
 export function duration(seconds) {
@@ -58,22 +59,46 @@ export function effortCost(effort, model) {
   return seconds < WORTH_SAYING_S ? words : `${words} ${count(tokens, "token")} take about ${duration(seconds)} here.`;
 }
 
-// Empty for a short message that will hardly wait.
-export function expectedWait({ new_tokens, rereads, seconds, is_long }) {
-  if (!is_long && !rereads && (seconds ?? 0) < WORTH_SAYING_S) return "";
-  const reading = `${count(new_tokens, "token")} to read${rereads ? ", since the effort or system prompt changed" : ""}`;
-  if (seconds === null) return `${reading}. The wait is unknown until this model has been timed.`;
-  return `${reading}: about ${duration(seconds)} until the answer starts.`;
+export const tooLarge = (name, mostBytes) =>
+  `${name} is over the limit of ${number(mostBytes / 1e6)} MB for a picture; save a smaller copy of it.`;
+
+export const shrinking = (picture) => (picture.shrunk ? `Shrunk from ${size(picture)} to ${size(picture.shrunk)}` : "");
+
+// Empty for a short text that will hardly wait.
+export function expectedWait({ new_tokens, rereads, seconds, is_long, pictures }) {
+  if (!is_long && !rereads && !pictures.length && (seconds ?? 0) < WORTH_SAYING_S) return "";
+  const pictureTokens = pictures.reduce((sum, { tokens }) => sum + tokens, 0);
+  const share = pictures.length ? ` (${number(pictureTokens)} for the picture${pictures.length > 1 ? "s" : ""})` : "";
+  const reason = rereads ? ", since the effort or system prompt changed" : "";
+  const wait =
+    seconds === null
+      ? ". The wait is unknown until this model has been timed."
+      : `: about ${duration(seconds)} until the answer starts.`;
+  return `${count(new_tokens, "token")} to read${share}${reason}${wait}${willShrink(pictures)}`;
 }
 
-// For an answer that is being written: {headline, detail, share}, where `share` is that of the prompt which is read.
+function willShrink(pictures) {
+  const shrunk = pictures.filter((picture) => picture.shrunk);
+  if (!shrunk.length) return "";
+  const limits = [...new Set(shrunk.map((picture) => picture.shrunk.limit))].join(" and ");
+  if (shrunk.length > 1) return ` ${shrunk.length} pictures will be shrunk to fit ${limits}.`;
+  return ` ${shrunk[0].name} will be shrunk to ${size(shrunk[0].shrunk)} to fit ${limits}.`;
+}
+
+// For an answer that is being written: {headline, detail}, and while there is a bar, its `task` and the `share` done.
 export function describeProgress(turn, progress, model) {
   const left = progress.wait_seconds ? `about ${duration(progress.wait_seconds)} until the answer starts` : "";
   const soFar = `asked ${duration(progress.seconds)} ago`;
-  if (!model.ready) return { headline: "Waiting for the model to load", detail: joined("It goes on by itself", soFar) };
+  const unattended = joined("It goes on by itself", soFar);
+  if (!model.ready) return { headline: "Waiting for the model to load", detail: unattended };
   if (progress.problem) return { headline: "Held up", detail: progress.problem };
   if (progress.place) return { headline: `Number ${progress.place} in the queue`, detail: joined(left, soFar) };
+  if (progress.waiting_for) return { headline: `Waiting for ${progress.waiting_for}`, detail: unattended };
   if (!progress.layers) return { headline: "Starting", detail: joined(left, soFar) };
+  if (progress.phase === "picture") {
+    const which = progress.pictures > 1 ? `picture ${progress.picture} of ${progress.pictures}` : "the picture";
+    return underWay(`Looking at ${which}`, progress.layer / progress.layers, joined(left, soFar));
+  }
   const layer = `layer ${progress.layer} of ${progress.layers}`;
   if (progress.phase === "decode") {
     const rate = progress.seconds_per_token && speed(progress.seconds_per_token);
@@ -90,7 +115,11 @@ export function describeProgress(turn, progress, model) {
   const fresh = progress.prompt_tokens - reused;
   const share = (progress.prompt_done - reused + (inPass * progress.layer) / progress.layers) / fresh;
   const detail = joined(count(fresh, reused ? "new token" : "token"), layer, left);
-  return { headline: `Reading the prompt, ${Math.floor(share * 100)}%`, detail, share };
+  return underWay("Reading the prompt", share, detail);
+}
+
+function underWay(task, share, detail) {
+  return { headline: `${task}, ${Math.floor(share * 100)}%`, detail, task, share };
 }
 
 export function figures(turn) {
