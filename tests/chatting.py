@@ -76,7 +76,9 @@ class PageServer(Server):
     def send(self, text, conversation=None, parent=None, pictures=(), **settings):
         """Returns the turn's id, which is also that of a new conversation."""
         turn = new_id()
-        self.do("turns", id=turn, conversation=conversation, parent=parent, text=text, pictures=pictures, settings=settings)
+        self.do(
+            "turns", id=turn, conversation=conversation, parent=parent, text=text, pictures=pictures, settings=settings
+        )
         return turn
 
     def thread(self, conversation, **body):

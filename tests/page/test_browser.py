@@ -388,7 +388,9 @@ def test_a_chosen_picture_survives_a_reload_and_shows_with_its_progress_on_every
 
 def test_a_pasted_or_dropped_picture_stays_through_editing_and_regenerating(toy, visit, tmp_path):
     page = visit(toy, permissions=["clipboard-read", "clipboard-write"])
-    copy = "(data) => navigator.clipboard.write([new ClipboardItem({'image/png': new Blob([new Uint8Array(data)], %s)})])"
+    copy = (
+        "(data) => navigator.clipboard.write([new ClipboardItem({'image/png': new Blob([new Uint8Array(data)], %s)})])"
+    )
     page.evaluate(copy % "{type: 'image/png'}", list(plain("green")))
     box(page).press("ControlOrMeta+V")
     box(page).press("Enter")  # at once, and with no text
@@ -416,7 +418,9 @@ def test_a_pasted_or_dropped_picture_stays_through_editing_and_regenerating(toy,
 def test_a_refused_picture_loses_neither_the_text_nor_the_other_pictures(toy, visit):
     page = visit(toy)
     box(page).fill(COLOUR)
-    choose(page, drawing=b"<svg xmlns='http://www.w3.org/2000/svg'/>", good=plain("red"), cut=plain("red")[:90], none=b"")
+    choose(
+        page, drawing=b"<svg xmlns='http://www.w3.org/2000/svg'/>", good=plain("red"), cut=plain("red")[:90], none=b""
+    )
     expect(page.get_by_role("alert")).to_have_text(re.compile("drawing is not a PNG.* cut is damaged.* none is empty"))
     expect_pictures(page.locator("#tray"), good="red")
     expect(box(page)).to_have_value(COLOUR)

@@ -42,8 +42,6 @@ MIGRATIONS = [
         """CREATE TABLE pictures (
             id TEXT PRIMARY KEY,
             name TEXT NOT NULL,
-            width INTEGER NOT NULL,
-            height INTEGER NOT NULL,
             added_at REAL NOT NULL,
             preview BLOB NOT NULL,
             file BLOB NOT NULL
@@ -52,6 +50,8 @@ MIGRATIONS = [
             turn TEXT NOT NULL REFERENCES turns (id) ON DELETE CASCADE,
             place INTEGER NOT NULL,
             picture TEXT NOT NULL REFERENCES pictures,
+            width INTEGER NOT NULL,
+            height INTEGER NOT NULL,
             tokens INTEGER NOT NULL,
             shrunk TEXT,
             PRIMARY KEY (turn, place)
@@ -187,8 +187,8 @@ class Conversations:
             row = (*turn, json.dumps(asdict(question.settings)), json.dumps(question.text))
             db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
             for place, each in enumerate(attachments):
-                attached = turn_id, place, each.id, each.tokens, each.shrunk and json.dumps(each.shrunk)
-                db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?, ?)", attached)
+                taken = each.width, each.height, each.tokens, each.shrunk and json.dumps(each.shrunk)
+                db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?, ?, ?, ?)", (turn_id, place, each.id, *taken))
             self.mark_asked(turn)
         return turn
 

@@ -15,7 +15,6 @@ from deltafin.server.errors import ApiError
 from deltafin.server.guards import read_body
 from deltafin.server.page import PREFIX, exports, views, waits
 from deltafin.server.page.about import TOY_PICTURE_QUESTION, TOY_QUESTIONS
-from deltafin.server.page.album import PREVIEW_TYPE
 from deltafin.server.page.conversations import Attachment, Question, TurnSettings
 from deltafin.server.page.files import HEADERS, static_files
 
@@ -105,7 +104,7 @@ class _Page:
         self._chat.album.add(picture_id, name, sources.base64_bytes(body.text("data") or "", name, "data"))
 
     def preview(self, body: Fields, picture: str) -> Response:
-        return Response(self._chat.album.preview(picture), 200, _PRIVATE, PREVIEW_TYPE)
+        return Response(self._chat.album.preview(picture), 200, _PRIVATE, "image/jpeg")
 
     def rename(self, body: Fields, conversation: str) -> None:
         title = body.text("title") or ""
