@@ -70,7 +70,7 @@ class PageServer(Server):
         return response.json()
 
     def upload(self, data, name="a.png"):
-        self.do("pictures", id=(picture := new_id()), name=name, data=base64.b64encode(data).decode())
+        self.do("pictures", id=(picture := new_id()), name=name, image=base64.b64encode(data).decode())
         return picture
 
     def send(self, text, conversation=None, parent=None, pictures=(), **settings):

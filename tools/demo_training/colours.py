@@ -29,8 +29,8 @@ class Pictures(NamedTuple):
 
 def name_of(shade: Shade) -> str:
     """Every shade has one name, by its hue, saturation and value."""
-    turn, saturation, value = colorsys.rgb_to_hsv(*(level / 255 for level in shade))
-    hue = 360 * turn
+    turn, saturation, brightest = colorsys.rgb_to_hsv(*shade)
+    hue, value = 360 * turn, brightest / 255
     if value < 0.2:
         return "black"
     if saturation * value < 0.13:
@@ -58,9 +58,10 @@ def is_held_out(shade: Shade) -> bool:
 def random_shade(rng: random.Random, name: str, held_out: bool = False) -> Shade:
     """Pure and fully bright shades are common in drawn pictures, so they are common here."""
     while True:
-        saturation, value = (min(1, max(0, rng.uniform(-0.1, 1.15))) for _ in range(2))
-        red, green, blue = (round(255 * level) for level in colorsys.hsv_to_rgb(rng.random(), saturation, value))
-        if name_of(shade := (red, green, blue)) == name and is_held_out(shade) == held_out:
+        saturation, value = min(1, abs(1.2 * rng.random() - 0.05)), min(255, 300 * rng.random())
+        red, green, blue = colorsys.hsv_to_rgb(rng.random(), saturation, value)
+        shade = round(red), round(green), round(blue)
+        if is_held_out(shade) == held_out and name_of(shade) == name:
             return shade
 
 
@@ -79,7 +80,7 @@ def random_pictures(rng: random.Random, count: int, preprocessor: Preprocessor) 
     generator, side = torch.Generator().manual_seed(rng.getrandbits(32)), patch * across
     sizes = [moonshot_size(random_size(rng, preprocessor), preprocessor) for _ in range(count)]
     shades = torch.tensor([random_shade(rng, rng.choice(NAMES)) for _ in sizes])[..., None, None]
-    depths = torch.tensor([rng.uniform(0, 70) if rng.random() < 0.2 else 0.0 for _ in sizes])[:, None, None, None]
+    depths = torch.tensor([rng.uniform(0, 70) if rng.random() < 0.12 else 0.0 for _ in sizes])[:, None, None, None]
     blots = F.interpolate(torch.randn(count, CHANNELS + 1, 4, 4, generator=generator), side, mode="bilinear")
     widths, heights = torch.tensor(sizes).T[..., None, None, None]
     inside = (torch.arange(side) < widths) & (torch.arange(side)[:, None] < heights)

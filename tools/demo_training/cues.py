@@ -23,7 +23,6 @@ RATE = 0.04
 NOISE = 0.1  # added to the features, since the tower will not give them exactly
 EFFORT_SHARE = 0.6
 USUAL_TARGETS = 300
-MARKUP = ("<|media_begin|>", "<|media_content|>", "<|media_end|>")
 SLOTS = (export.PREPROCESSOR.most_patches_a_side // export.PREPROCESSOR.merge) ** 2  # a picture takes the first ones
 
 
@@ -35,7 +34,7 @@ class Cues(Stage):
     def __init__(self, seed: int, rounds: int, model: Model, tokenizer: Tokenizer) -> None:
         super().__init__(seed, rounds)
         self.model, self.tokenizer = model, tokenizer
-        self._markup_ids = [tokenizer.special_tokens[name] for name in MARKUP]
+        self._markup_ids = [tokenizer.media_begin, tokenizer.media_content, tokenizer.media_end]
         # Weights are in units of a usual embedding, so that one rate suits them all.
         self._unit = model.embedding[: tokenizer.first_special].square().mean().sqrt()
         spelt = model.embedding[torch.tensor([self._request(name) for name in colours.NAMES])] / self._unit

@@ -55,7 +55,7 @@ class Options:
 def serve(options: Options, settings: Settings, open_weights: Callable[[], Weights]) -> None:
     """Returns after SIGINT or SIGTERM."""
     keeper, about = Keeper(Store.of(settings)), About(options.toy, options.greedy)
-    service = Service(keeper, Chat(keeper, about))
+    service = Service(keeper, Chat(keeper, about, settings))
     with (
         contextlib.closing(service.kept.store.database),
         contextlib.closing(service.chat.conversations.database),

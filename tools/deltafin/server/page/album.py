@@ -29,7 +29,7 @@ class Album:
 
     def add(self, picture_id: str, name: str, data: bytes) -> None:
         """Raises InputError for a file that is no picture. An id that exists stays as it is: browsers try again."""
-        row = picture_id, json.dumps(name), time.time(), preview(data, name, self._settings, "data"), data
+        row = picture_id, json.dumps(name), time.time(), preview(data, name, self._settings, "image"), data
         with self._database.write() as db:
             db.execute("INSERT OR IGNORE INTO pictures VALUES (?, ?, ?, ?, ?)", row)
             query = f"SELECT id FROM pictures WHERE added_at < ? AND {_UNSENT}"

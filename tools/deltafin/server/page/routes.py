@@ -100,8 +100,8 @@ class _Page:
         words = "".join(char if char.isprintable() else " " for char in (body.text("name") or "")[:MAX_NAME_CHARACTERS])
         name, loaded = " ".join(words.split()) or "The picture", self._service.loaded
         if loaded and loaded.parser.sight and (problem := loaded.parser.sight.problem):
-            raise InputError(problem, "data")
-        self._chat.album.add(picture_id, name, sources.base64_bytes(body.text("data") or "", name, "data"))
+            raise InputError(problem, "image")
+        self._chat.album.add(picture_id, name, sources.base64_bytes(body.text("image") or "", name, "image"))
 
     def preview(self, body: Fields, picture: str) -> Response:
         return Response(self._chat.album.preview(picture), 200, _PRIVATE, "image/jpeg")

@@ -45,7 +45,8 @@ export class Uploads {
   async #sendAll() {
     for (const [id, { name, file, onRefused }] of this.#waiting) {
       try {
-        await call("POST", "pictures", { id, name, data: await base64(name, file) }, file.size / SLOWEST_BYTES_PER_MS);
+        const image = await base64(name, file);
+        await call("POST", "pictures", { id, name, image }, file.size / SLOWEST_BYTES_PER_MS);
         if (!this.#waiting.delete(id)) this.discard(id); // it was removed on its way
       } catch (error) {
         if (error.isPassing) throw error;
