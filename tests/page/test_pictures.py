@@ -49,7 +49,8 @@ def test_a_photo_is_previewed_small_and_upright_without_its_tags(toy):
 )
 def test_a_bad_file_is_refused_by_its_name_and_is_not_stored(toy, data, cause):
     picture = new_id()
-    assert_error(toy.call("POST", "pictures", {"id": picture, "name": "my\ncat", "image": data}), 400, f"my cat {cause}")
+    refusal = toy.call("POST", "pictures", {"id": picture, "name": "my\ncat", "image": data})
+    assert_error(refusal, 400, f"my cat {cause}", param="image")
     assert_error(toy.call("POST", "turns", {"id": new_id(), "pictures": [picture]}), 404, "add it again")
     assert toy.do("sync")["conversations"] == []
 
@@ -122,4 +123,4 @@ def test_a_picture_and_its_answer_outlive_a_killed_server(tmp_path):
 def test_a_model_with_no_tower_refuses_a_picture_when_it_is_added(tmp_path):
     with PageServer(tmp_path, "--model", support.MINI) as server:
         body = {"id": new_id(), "image": base64.b64encode(plain("red")).decode()}
-        assert_error(server.ready().call("POST", "pictures", body), 400, "picture")
+        assert_error(server.ready().call("POST", "pictures", body), 400, "no vision tower", param="image")

@@ -9,8 +9,8 @@ from deltafin.errors import DeltafinError
 TOOLS = Path(__file__).resolve().parents[1]
 SEED = 0
 ROUNDS = 225
-CUE_ROUNDS = 18
-TOWER_ROUNDS = 40
+CUE_ROUNDS = 12
+TOWER_ROUNDS = 20
 
 
 def main() -> None:

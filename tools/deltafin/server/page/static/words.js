@@ -89,11 +89,9 @@ function willShrink(pictures) {
 export function describeProgress(turn, progress, model) {
   const left = progress.wait_seconds ? `about ${duration(progress.wait_seconds)} until the answer starts` : "";
   const soFar = `asked ${duration(progress.seconds)} ago`;
-  const unattended = joined("It goes on by itself", soFar);
-  if (!model.ready) return { headline: "Waiting for the model to load", detail: unattended };
+  if (!model.ready) return { headline: "Waiting for the model to load", detail: joined("It goes on by itself", soFar) };
   if (progress.problem) return { headline: "Held up", detail: progress.problem };
   if (progress.place) return { headline: `Number ${progress.place} in the queue`, detail: joined(left, soFar) };
-  if (progress.waiting_for) return { headline: `Waiting for ${progress.waiting_for}`, detail: unattended };
   if (!progress.layers) return { headline: "Starting", detail: joined(left, soFar) };
   if (progress.phase === "picture") {
     const which = progress.pictures > 1 ? `picture ${progress.picture} of ${progress.pictures}` : "the picture";
