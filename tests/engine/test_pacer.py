@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from deltafin.checkpoint import synthetic
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.drafter import PUBLISHED_TOKENS
-from deltafin.engine.acceptance import PUBLISHED_CHANCES, ModelRecord
+from deltafin.engine.acceptance import PUBLISHED_CHANCES, ModelGuesses, ModelRecord
 from deltafin.engine.draft_costs import DraftCosts, assumed_extra_share
 from deltafin.engine.pacer import LEAST_GAIN, best_picks
 from deltafin.settings import GIB, Settings
@@ -148,7 +148,8 @@ def test_a_fixed_width_holds_whatever_it_costs(width, drafters):
 @given(st.floats(0.05, 1), st.floats(0.01, 0.1), st.floats(0, 1), st.floats(0, 1), st.integers(1, 3))
 def test_no_drafter_on_any_machine_loses_much(extra, model_share, chance, confidence, sequences):
     model = ModelDrafter((chance,) * 7, says=lambda chances: (confidence,) * 7)
-    assert Machine(extra, model_share, noise=0.03).reply(150, None, model, sequences).speed > 0.9
+    machine = Machine(extra, model_share, assumed=max(0.2, 0.6 * extra), noise=0.03)
+    assert machine.reply(150, None, model, sequences).speed > 0.9
 
 
 # Its parts
@@ -173,10 +174,11 @@ def test_the_published_chances_give_the_published_tokens():
 
 @given(st.floats(0, 1), st.integers(1, 9))
 def test_a_calibrated_confidence_comes_close_to_the_measured_rate(confidence, tenths):
-    record = ModelRecord()
+    reply = ModelGuesses(ModelRecord())
     for trial in range(300):
-        record.add(0, confidence, trial % 10 < tenths)
-    assert abs(record.chance(0, confidence) - tenths / 10) < 0.1
+        reply.offer([1], [confidence])
+        reply.observe([int(trial * tenths % 10 < tenths)])
+    assert abs(reply.chances([confidence])[0] - tenths / 10) < 0.1
 
 
 @given(st.floats(0.05, 1), st.floats(1e-3, 1e3), st.integers(0, 11))

@@ -71,7 +71,7 @@ class TextGuesses:
 class ModelRecord:
     """The model drafter's record in all the replies of an engine."""
 
-    DOUBT = 8.0
+    DOUBT = 5.0
 
     def __init__(self) -> None:
         self.recent: deque[Sequence[float]] = deque([PUBLISHED_CHANCES], maxlen=4)  # the confidences of its drafts

@@ -33,13 +33,18 @@ class DraftCosts:
 
     def __init__(self, assumed_share: float = LEAST_ASSUMED) -> None:
         self._assumed_share = assumed_share
-        self._passes: deque[tuple[int, float]] = deque(maxlen=48)
+        self._passes: deque[tuple[int, float]] = deque(maxlen=128)
         self._model_runs: deque[float] = deque(maxlen=5)  # seconds, as if for one sequence
         self._fit: tuple[float, float] | None = None
 
     @property
     def has_seen_two_widths(self) -> bool:
         return len({rows for rows, _ in self._passes}) > 1
+
+    def longest_draft(self, sequences: int) -> int:
+        """For each of them, in a pass at most twice as wide as any that was timed. A wider one may cost far more."""
+        widest = max((rows for rows, _ in self._passes), default=0)
+        return max(1, 2 * widest // sequences - 1)
 
     def knows_only(self, rows: int) -> bool:
         """Whether so many of the recent passes had this width that they say nothing about any other."""

@@ -133,8 +133,10 @@ class Pacer:
     def _model_chances(self, turn: Turn, confidences: Chances, rows: int) -> Chances:
         """Until it has been right in this reply, only its first draft is checked, and as far as its record allows."""
         model = turn.guesses.model
-        if self.fixed_width or model.has_been_right or (not model.tries and model.record.is_good):
+        if self.fixed_width:
             most = turn.limit
+        elif model.has_been_right or (not model.tries and model.record.is_good):
+            most = min(turn.limit, self.costs.longest_draft(rows))
         else:
             at_stake = rows * self.costs.extra_position(rows) + 2 * self.costs.model_run(rows, rows)
             most = int(not model.tries and not model.record.is_bad and at_stake <= STAKE)
