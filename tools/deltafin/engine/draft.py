@@ -25,7 +25,8 @@ class Drafter(Protocol):
 class ModelDrafter(Protocol):
     """It reads the outputs of K3's layers `taps`, of which it keeps a session for each sequence."""
 
-    taps: tuple[int, ...]
+    @property
+    def taps(self) -> tuple[int, ...]: ...
 
     def settle(self, sessions: Sequence[Session]) -> list[Session]:
         """After a pass has extended them: the same sessions, perhaps in less memory."""
