@@ -113,7 +113,7 @@ class Engine:
 
     @model_drafter.setter
     def model_drafter(self, drafter: ModelDrafter | None) -> None:
-        self._sessions.drafter = drafter
+        self._sessions.use(drafter)
 
     def check(self, request: Request) -> None:
         request.check(self.config, self.max_context)

@@ -45,8 +45,10 @@ class Reports:
     def tell_picture(self, wanting: Iterable[tuple[Segment, int]], percent: int) -> None:
         """Each segment comes with the index of the picture among those of its prompt."""
         for segment, index in wanting:
-            fields = {"picture": index + 1, "pictures": len(segment.sequence.request.pictures)}
-            _tell(segment.sequence, replace(_progress(segment, percent, 100), phase="picture", pass_tokens=0, **fields))
+            progress = replace(_progress(segment, percent, 100), phase="picture", pass_tokens=0)
+            _tell(
+                segment.sequence, replace(progress, picture=index + 1, pictures=len(segment.sequence.request.pictures))
+            )
 
     def after_pass(self, segments: list[Segment], meter: Meter, bytes_read: int, expert_reads: int) -> float | None:
         """Every sequence counts the whole of a pass that it shared. Returns its seconds, if they are all its own."""

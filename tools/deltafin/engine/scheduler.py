@@ -182,7 +182,7 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
 
     With `growth`, each context counts as the sequence's whole length and so much more, however far the pass goes.
     """
-    contexts, stateless, features, tower_bytes = [], 0, {}, 0
+    contexts, stateless, features, tower_bytes = [], 0, dict[bytes, int](), 0
     for sequence in sequences:
         segment = segments.get(sequence)
         if sequence.request.pictures:

@@ -17,12 +17,11 @@ class Sessions:
     """
 
     def __init__(self, drafter: ModelDrafter | None, on_failure: Callable[[], None]) -> None:
-        self.drafter = drafter
         self._on_failure = on_failure
+        self.use(drafter)
 
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.drafter.taps if self.drafter else ()
+    def use(self, drafter: ModelDrafter | None) -> None:
+        self.drafter, self.taps = drafter, drafter.taps if drafter else ()
 
     def begin(self, sequence: Sequence) -> None:
         only_scored = sequence.request.scores and sequence.most_new <= 1
@@ -62,7 +61,7 @@ class Sessions:
         return [Proposal((), (), ask.session) for ask in asks]
 
     def _give_up(self, error: Exception) -> None:
-        self.drafter = None
+        self.use(None)
         warn_of_drafter(error)
         self._on_failure()
 
