@@ -131,12 +131,34 @@ def open_head(share, *workers, folder=support.MINI, **changes):
     return Engine(ShareOfFolder(share, folder), head_settings(*workers, **changes))
 
 
-def _serve(orders, share, address, folder=support.MINI, piece_bytes=None, **options):
+_UNTIL_EXIT = contextlib.ExitStack()
+
+
+def _open_on_metal(share, folder, orders):
+    """Also gives the worker an emulated GPU, which macOS aborts once for each order `abort`."""
+    import gpus
+    from deltafin.pool import service
+    from metal_emulation import EmulatedMps
+
+    mps = EmulatedMps()
+    metal = _UNTIL_EXIT.enter_context(gpus.opened("foreign-metal", mps))
+
+    def expert(*arguments, run=metal.expert):
+        with contextlib.suppress(FileNotFoundError):
+            (orders / "abort").unlink()
+            mps.abort()
+        run(*arguments)
+
+    metal.expert, service.open_backend = expert, lambda *_: metal
+    return ShareOfFolder(share, folder, orders)
+
+
+def _serve(orders, share, address, folder=support.MINI, piece_bytes=None, metal=False, **options):
     from deltafin.pool import messages
     from deltafin.pool.worker import Worker
 
     messages.PIECE_BYTES = piece_bytes or messages.PIECE_BYTES
-    open_weights = functools.partial(ShareOfFolder, share, folder, Path(orders))
+    open_weights = functools.partial(_open_on_metal if metal else ShareOfFolder, share, folder, Path(orders))
     worker = Worker(address, Settings.from_env(), open_weights, **options)
     print(f"Listening at {worker.address}, until it is killed.", flush=True)
     worker.serve_forever()

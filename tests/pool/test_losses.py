@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.pool import runner, timing
 from deltafin.pool.rates import LinkSpeed
 from engines import assert_equals_cold_run, generate, interrupt, prompt
-from poolkit import WorkerProcess, open_head, wait_for
+from installing import read_span
+from poolkit import ShareOfFolder, WorkerProcess, head_settings, open_head, wait_for
 
 IDS = prompt("len5")
 
@@ -97,6 +99,23 @@ def test_a_worker_goes_on_serving_when_its_gloo_crashes_in_a_job(second):
         (second.orders / "hold").touch()
         assert_equals_cold_run(reply_while(head, crash), IDS)
     assert f"ended by signal {signal.SIGSEGV.value}" in second.log
+
+
+def test_a_streaming_head_downloads_only_what_no_present_worker_holds(second, monkeypatch, capfd):
+    monkeypatch.setattr(timing, "SILENCE_S", 1.0)
+    weights, source, fetched = ShareOfFolder("1,3/3"), ShareOfFolder("1/1"), []
+
+    def fetch(layer, expert, into, cancel):
+        fetched.append(expert)
+        into[:] = read_span(source.locate_expert(layer, expert))
+
+    weights.may_download, weights.fetch_expert = True, fetch
+    with Engine(weights, head_settings(second)) as head:
+        generate(head, [7], 1)
+        assert not fetched or "lost" in capfd.readouterr().err
+        with second.frozen():
+            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+    assert fetched and "downloaded until it is back" in capfd.readouterr().err
 
 
 def test_a_cancelled_job_leaves_nothing_behind(second):

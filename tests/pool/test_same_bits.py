@@ -6,9 +6,14 @@ import signal
 
 import pytest
 
+import gpus
 import installing
 import support
+from checkpoints import write_tiny
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
+from deltafin.errors import DeltafinError
 from deltafin.pool import messages
 from engines import (
     ScriptedDrafter,
@@ -20,10 +25,12 @@ from engines import (
     prompt,
     run_together,
 )
-from poolkit import KEY, WorkerProcess, open_head
+from poolkit import KEY, ShareOfFolder, WorkerProcess, head_settings, open_head
 
 
-@pytest.mark.parametrize("modeling", support.LAYER_CLASSES)
+@pytest.mark.parametrize(
+    "modeling", ["builtin", pytest.param("moonshot", marks=[support.needs_moonshot, pytest.mark.slow])]
+)
 def test_three_machines_with_a_batch_and_drafts(second, third, modeling):
     names = "len17", "len5", "len1"
     with open_head("1/3", second, third, modeling=modeling, prefetch=True) as head:
@@ -42,6 +49,18 @@ def test_a_long_prefill_travels_in_pieces_and_in_several_jobs(second, third, mon
         monkeypatch.setattr(messages, "encode", lambda message: sizes.append(len(data := encode(message))) or data)
         assert all_logits(head, prompt("len70")).tobytes() == all_logits(alone, prompt("len70")).tobytes()
     assert 2000 < max(sizes) < 3100
+
+
+@pytest.mark.slow
+def test_a_prefill_of_k3s_width_in_pieces_of_the_real_size(tmp_path):
+    folder = write_tiny(tmp_path / "model", num_hidden_layers=2, num_experts=8, routed_expert_hidden_size=3584)
+    ids = [token % 500 for token in range(0, 7000, 7)]
+    with (
+        WorkerProcess(tmp_path / "w", "2/2", folder=str(folder)) as worker,
+        open_head("1/2", worker, folder=folder) as head,
+        open_engine(folder) as alone,
+    ):
+        assert all_logits(head, ids).tobytes() == all_logits(alone, ids).tobytes()
 
 
 def test_a_head_without_experts_and_fewer_experts_in_approximate_arithmetic(tmp_path):
@@ -63,6 +82,23 @@ def test_a_slow_head_leaves_its_experts_to_a_worker_that_has_them_too(second, th
     with open_engine() as alone:
         generate(alone, prompt("len5"), 3)
         assert read_by_head < 0.9 * alone.model.experts.reads
+
+
+@pytest.mark.slow
+def test_two_equal_gpus_even_when_macos_aborts_the_workers_and_no_cpu_beside_one(tmp_path):
+    folder = write_tiny(tmp_path / "model", num_hidden_layers=2, num_experts=8)
+    with (
+        WorkerProcess(tmp_path / "w", "2/2", folder=str(folder), metal=True) as worker,
+        gpus.opened("foreign-metal") as metal,
+    ):
+        with Engine(FolderWeights(folder), head_settings(), backend=metal) as alone:
+            expected = generate(alone, [1, 2, 3], 2)[1]
+        (worker.orders / "abort").touch()
+        with Engine(ShareOfFolder("1/2", folder), head_settings(worker), backend=metal) as head:
+            assert generate(head, [1, 2, 3], 2)[1].tobytes() == expected.tobytes()
+        assert "macOS aborted" in worker.log
+        with pytest.raises(DeltafinError, match="another arithmetic .*K3_DEV=cpu"):
+            open_head("1/2", worker, folder=folder)
 
 
 def test_the_scripts_from_two_installs_to_an_answer(tmp_path):

@@ -3,6 +3,8 @@
 import errno
 import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,3 +93,12 @@ def test_experts_go_before_the_spine_and_prefetches_last_unless_promoted_or_rele
     very_last.future.result()
     queue.close(wait=True)
     assert order == ["first", "expert", "promoted", "spine", "last", "very last"] and last.future.done()
+
+
+def test_a_reader_that_stands_for_a_slow_drive_serves_its_threads_one_after_another(path, crc32c):
+    slow, span = Reader(crc32c, "mend it"), Span(path, 0, 10_000)
+    slow.held_to = 1e6
+    began = time.perf_counter()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: slow.read(span, host.aligned_buffer(window_bytes(span.length))), range(4)))
+    assert slow.bytes_read == 40_000 and 0.04 <= slow.busy_s <= time.perf_counter() - began
