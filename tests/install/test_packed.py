@@ -20,8 +20,11 @@ from deltafin.engine.engine import Engine
 from deltafin.errors import DeltafinError
 from deltafin.install import plan
 from deltafin.install.adopt import adopt
-from deltafin.install.convert import convert
+from deltafin.install.choice import SetupOptions
+from deltafin.install.convert import convert, convert_units
 from deltafin.install.remove import remove_spine
+from deltafin.install.setup import preview
+from deltafin.install.spine import SpineStore
 from deltafin.install.status import read_status
 from deltafin.install.verify import verify
 from deltafin.kernels import native
@@ -159,6 +162,51 @@ def test_bf16_stays_unless_the_packed_spine_reads_back(root):
     assert files(root, "k3-resident") == released
 
 
+def test_packed_stays_unless_the_bf16_spine_reads_back(root):
+    stored = given_install("stream")
+    convert(settings(), PACKED)
+    packed, tensor = files(root, "k3-resident-packed"), stored.tensors(BF16, 5)[3]
+    flip_bit(tensor.path, tensor.offset)
+    with pytest.raises(DeltafinError, match="is damaged"):
+        remove_spine(settings(), PACKED)
+    assert files(root, "k3-resident-packed") == packed
+
+
+def test_a_removal_of_bf16_that_was_stopped_is_finished_and_not_undone(root, monkeypatch):
+    def stop_halfway(store):
+        store.paths(0)[0].unlink()
+        raise KeyboardInterrupt
+
+    given_install("stream")
+    convert(settings(), PACKED)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SpineStore, "remove", stop_halfway)
+        remove_spine(settings(), BF16)
+    assert verify(settings()).problems == []
+    install(None)
+    assert files(root, "k3-resident") == {}
+
+
+def test_the_plan_has_room_for_bf16_files_that_are_made_again():
+    stored = given_install()
+    convert(settings(), PACKED)
+    path = stored.spines[BF16].paths(2)[0]
+    nbytes = path.stat().st_size
+    path.unlink()
+    choice = preview(settings(), SetupOptions(keep_free=0))
+    assert choice.plan.download_bytes == 0 and choice.plan.needs[0].download >= nbytes
+    assert "--remove bf16" in choice.notes[-1]
+
+
+def test_a_packed_spine_that_is_only_begun_replaces_nothing(root):
+    stored = given_install("stream")
+    released = files(root, "k3-resident")
+    convert_units(stored, PACKED, [0])
+    shutil.rmtree(root / "k3-resident")
+    install(None)
+    assert files(root, "k3-resident") == released and len(files(root, "k3-resident-packed")) == 1
+
+
 def test_a_block_that_does_not_unpack_to_its_source_is_never_written(root, monkeypatch):
     given_install("stream")
     encode = native.Library.encode
@@ -253,6 +301,18 @@ def test_a_block_that_arrived_wrong_is_repaired_after_it_was_packed(hub, root):
     assert [name[:8] for name, data in files(root, "k3-resident-int4").items() if data != wrong[name]] == ["layer-02"]
     convert(settings(), BF16)
     installing.assert_holds_checkpoint()
+
+
+def test_two_wrong_blocks_in_one_packed_unit_are_repaired_in_one_round(hub, monkeypatch):
+    wrong = installing.FolderWeights(support.MINI).tensors(2)[3:5]
+    faults = [installing.flip_in_transit(tensor.path.name, tensor.offset + 8) for tensor in wrong]
+    hub.fault = lambda request: any(fault(request) for fault in faults)
+    install("stream")
+    convert(settings(), PACKED)
+    remove_spine(settings(), BF16)
+    monkeypatch.setattr("deltafin.install.download._REPAIR_ROUNDS", 1)
+    install(None, layers=[2])
+    assert verify(settings()).problems == []
 
 
 def test_every_spine_moves_with_k3_spine_dir(root, tmp_path):

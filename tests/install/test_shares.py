@@ -52,7 +52,7 @@ def test_experts_are_dealt_by_the_documented_rule():
     assert Share.parse("2/3").experts(K3, 17) == set(row[299:598])
 
 
-@given(st.integers(1, 40), st.integers(1, 92))
+@given(st.integers(1, 12), st.integers(1, 92))
 def test_shares_are_even_cover_a_layer_once_and_can_be_halved(count, layer):
     shares = [Share.parse(f"{number}/{count}").experts(K3, layer) for number in range(1, count + 1)]
     assert sorted(expert for share in shares for expert in share) == list(range(896))

@@ -17,8 +17,9 @@ from deltafin.install import pieces
 from deltafin.install.adopt import adopt
 from deltafin.install.status import read_status
 from deltafin.install.verify import verify
+from drafterkit import MINI_DRAFTER
 from installing import NO_FLOOR, install, read_span, settings, setup_script
-from visionkit import copy_mini_vision
+from visionkit import MINI_VISION, copy_mini_vision
 
 ARCHIVE = support.REPO / "tests" / "data" / "install-v1-tower.tar.xz"
 
@@ -63,6 +64,19 @@ def test_a_folder_gives_every_tensor_of_its_tower(tmp_path):
     for header, data in map(checkpoints.split_shard, tower_shards(folder)):
         expected |= {name: data[slice(*entry["data_offsets"])] for name, entry in header.items() if "." in name}
     assert {t.spec.name: b"".join(read_span(block.span) for block in t.blocks) for t in vision.tensors} == expected
+
+
+def test_an_install_with_a_drafter_answers_about_a_picture_as_its_folder_does(hub, tmp_path):
+    hub.serve(folder := copy_mini_vision(tmp_path / "mini"))
+    hub.serve_drafter(MINI_DRAFTER)
+    install(drafter=True)
+    arguments = "--image", MINI_VISION / "pictures" / "odd.png", "--prompt", "What?", "--max-new", 4, "--json"
+    common = {"K3_MODELING": "builtin", "K3_STATE_GB": 0, "K3_THREADS": 1}
+    installed = support.run_script("kimi_run.py", *arguments, env=common | {"K3_DRAFT_TOKENS": 2})
+    in_place = support.run_script("kimi_run.py", "--model", folder, *arguments, env=common | {"K3_DRAFTER": "off"})
+    assert installed.returncode == in_place.returncode == 0, installed.stderr + in_place.stderr
+    assert json.loads(installed.stdout)["ids"] == json.loads(in_place.stdout)["ids"] != []
+    assert "Drafter: the installed drafter" in installed.stderr and "Drafter:" not in in_place.stderr
 
 
 def test_a_checkpoint_with_no_tower_says_so_and_setup_asks_for_none(hub):

@@ -13,7 +13,7 @@ from deltafin.install.plan import Extra, Plan, make_plan
 from deltafin.install.remote import source_address
 from deltafin.install.shares import WHOLE, Share
 from deltafin.install.store import Install
-from deltafin.settings import GB, Settings
+from deltafin.settings import GB, Settings, command_line
 
 DEFAULT_KEEP_FREE = 100 * GB
 
@@ -101,6 +101,8 @@ def choose(
         plan = make_plan(settings, config, drives, install, layers, options.keep_free, wish, extras)
         if plan.shortfalls(True) and not plan.shortfalls(False):
             notes += (f"To have room for the int8 spine and a working cache as well, free {plan.to_free(True)}.",)
+        if install and install.units_to_unpack():
+            notes += (f"The bf16 spine is made again, unless you run `{command_line('setup')} --remove bf16`.",)
         return Choice(mode, layers, plan, wish.share, wish.worker, list(notes))
 
     if options.layers is not None:

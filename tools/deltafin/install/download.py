@@ -89,8 +89,11 @@ class Download:
     def _fetch_missing_units(self) -> None:
         self._fetch_units(self._install.units_to_fetch(self._install.manifest.worker))
 
-    def _fetch_units(self, units: list[int], distrusted: Span | None = None) -> None:
-        """Write the units' files, taking from an older copy every block that is still good."""
+    def _fetch_units(self, units: list[int], distrusted: tuple[str, int] | None = None) -> None:
+        """Write the units' files, taking from an older copy every block that is still good.
+
+        `distrusted` gives the shard and the offset of a block that is to be fetched even so.
+        """
         install = self._install
         plans = {unit: self._plan_unit(unit) for unit in units}
         jobs = [
@@ -102,7 +105,7 @@ class Download:
 
         def get(job: tuple[Span, Block | None], slot: Slot) -> memoryview:
             source, old = job
-            if old is not None and old.span != distrusted:
+            if old is not None and (source.path.name, source.offset) != distrusted:
                 with contextlib.suppress(DeltafinError):
                     return install.read_released(old, slot)
             return self._fetch(source.path.name, source.offset, source.length, slot)
@@ -298,7 +301,7 @@ class Download:
                     self._store_expert(*part.expert, data, crc)
                     self._batch.commit()
                 elif part.unit is not None:
-                    self._fetch_units([part.unit], distrusted=part.span)
+                    self._fetch_units([part.unit], distrusted=(shard.name, part.offset))
                 yield
 
 

@@ -72,7 +72,7 @@ class Drives:
 
     def weight_folders(self) -> list[Path]:
         """Every folder that setup may write weights to. A conversion makes its own."""
-        released, *others = *SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER
+        released, *others = [*SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER]
         names = [released, *(name for name in others if any(map(Path.exists, self.beside_spine(name))))]
         return [self.spine_dir / name for name in names] + [each / EXPERTS_FOLDER for each in self.expert_dirs]
 

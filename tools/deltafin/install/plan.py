@@ -123,6 +123,8 @@ def make_plan(
     for unit in install.units_to_fetch(wish.worker) if install else every_unit:
         download += sum(tensor.nbytes for tensor in planned_tensors(config, unit, SpineKind.BF16))
         written[drives.spine_dir] += _on_disk(spine.file_bytes(config, unit, SpineKind.BF16), drives.spine_dir)
+    for unit in install.units_to_unpack() if install else ():
+        written[drives.spine_dir] += spine.file_bytes(config, unit, SpineKind.BF16)
     for unit in every_unit:
         if not (install and install.spines[SpineKind.INT8].paths(unit)):
             later[drives.spine_dir] += spine.file_bytes(config, unit, SpineKind.INT8)

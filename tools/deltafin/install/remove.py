@@ -105,17 +105,11 @@ def replace_bf16_by_packed(install: Install) -> int:
         raise DeltafinError(
             f"Only a complete packed spine can replace the bf16 one; run `{convert_command(SpineKind.PACKED)}` first."
         )
-    store = install.spines[SpineKind.BF16]
-    units = [install.tensors(SpineKind.PACKED, unit) or [] for unit in install.units if store.has_file(unit)]
-    blocks = [block for tensors in units for tensor in tensors for block in tensor.blocks]
-    with (
-        progress("Checking the packed spine", sum(block.released_bytes for block in blocks), disable=not blocks) as bar,
-        in_order(install.read_released, blocks, DISK_READERS) as results,
-    ):
-        for data in results:
-            bar.update(len(data))
-    freed = store.remove()  # before the manifest is written, since the drive may be full
-    install.manifest.bf16_removed = True
+    _read_what_stays(install, SpineKind.PACKED, going=SpineKind.BF16)
+    install.manifest.bf16_removed = True  # first, or a removal that is stopped would look like lost files
+    with contextlib.suppress(OSError):  # if the drive is too full for this, it is saved again below
+        install.manifest.save(install.settings)
+    freed = install.spines[SpineKind.BF16].remove()
     install.manifest.save(install.settings)
     return freed
 
@@ -127,7 +121,20 @@ def _remove_packed(install: Install) -> int:
         raise DeltafinError(
             f"The packed spine is the only copy of the released weights; run `{convert_command(SpineKind.BF16)}` first."
         )
+    _read_what_stays(install, SpineKind.BF16, going=SpineKind.PACKED)
     return install.spines[SpineKind.PACKED].remove()
+
+
+def _read_what_stays(install: Install, staying: SpineKind, going: SpineKind) -> None:
+    """Raise if a unit is damaged in the spine that is about to be its only exact copy."""
+    units = [install.tensors(staying, unit) or [] for unit in install.units if install.spines[going].has_file(unit)]
+    blocks = [block for tensors in units for tensor in tensors for block in tensor.blocks]
+    with (
+        progress(f"Checking the {staying} spine", sum(b.released_bytes for b in blocks), disable=not blocks) as bar,
+        in_order(install.read_released, blocks, DISK_READERS) as results,
+    ):
+        for data in results:
+            bar.update(len(data))
 
 
 def _refuse_adopted(install: Install, what: str) -> None:

@@ -6,7 +6,6 @@ from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.install import backups, filesystem, locks, volumes
 from deltafin.install.adopt import adopt
-from deltafin.install.choice import DEFAULT_KEEP_FREE as DEFAULT_KEEP_FREE
 from deltafin.install.choice import Choice, SetupOptions, choose, require_wanted_release
 from deltafin.install.download import Download
 from deltafin.install.drafter_download import DrafterDownload
@@ -118,7 +117,7 @@ def _install_weights(
             move_into_place(install)
     extras = _extras(options, wish, install.vision.missing_bytes(), drafter, install)
     choice = choose(settings, options, wish, install.config, install.drives, install, extras)
-    if choice.plan.download_bytes:
+    if choice.plan.download_bytes or install.units_to_unpack():
         say("\n".join(choice.lines()))
     choice.require_fit()
     backups.exclude(install.drives.weight_folders())

@@ -153,6 +153,10 @@ class Install:
         in_repair = {unit for shard in failed for unit, _ in shards.spine_tensors(self.config, shard, Path())}
         return [unit for unit in missing if unit in in_repair or any(s.has_file(unit) for s in self.spines.values())]
 
+    def units_to_unpack(self) -> list[int]:
+        """Those whose bf16 file setup makes again from the packed one."""
+        return [] if self.does_without_bf16 else list(filter(self.exact_tensors, self.missing_units(SpineKind.BF16)))
+
     def missing_units(self, kind: SpineKind) -> list[int]:
         return [unit for unit in self.units if self.tensors(kind, unit) is None]
 
@@ -162,8 +166,9 @@ class Install:
     @property
     def does_without_bf16(self) -> bool:
         """Whether the packed spine has replaced the bf16 one, which may also have been deleted by hand."""
-        is_gone = self.manifest.bf16_removed or not self.has_files(SpineKind.BF16)
-        return is_gone and self.has_files(SpineKind.PACKED) and bool(self.missing_units(SpineKind.BF16))
+        if self.manifest.bf16_removed:
+            return self.has_files(SpineKind.PACKED) and bool(self.missing_units(SpineKind.BF16))
+        return not self.has_files(SpineKind.BF16) and all(map(self.spines[SpineKind.PACKED].has_file, self.units))
 
     def read_released(self, block: Block, slot: Slot) -> memoryview:
         """A block of `exact_tensors` as the source has it, checked."""

@@ -58,8 +58,8 @@ def set_aside(install: Install, path: Path) -> None:
     Other files are left as they are: setup always hashes the metadata, and an adopted folder is never written to.
     """
     with contextlib.suppress(FileNotFoundError):
-        stores = [*install.spines.values(), install.vision, install.drafter]
-        if any(path.parent in store.folders for store in stores):
+        spines = [folder for store in install.spines.values() for folder in store.folders]
+        if path.parent in (*spines, *install.vision.folders, *install.drafter.folders):
             path.replace(path.with_name(path.name + spine.DAMAGED))
         elif path.parent.parent in install.drives.expert_folders():
             path.replace(path.with_suffix(f".{experts.DAMAGED}"))

@@ -47,7 +47,7 @@ def download_vision(install: Install, remote: Remote, keep_free: int) -> None:
     remote.whole_keep_free = keep_free
     remote.confirm(min(install.manifest.shards), _NEVER)  # a server that names no commit may hold other weights by now
     try:
-        preprocessor = fetch_small(remote, PREPROCESSOR_NAME, old and old.preprocessor)
+        preprocessor = fetch_small(remote, PREPROCESSOR_NAME, old.preprocessor if old else None)
         sources = {name: describe_shard(remote, name, _NEVER) for name in names}
     except Unavailable as refusal:
         if old or (refusal.status != 404 and install.manifest.revision):  # some plain servers say 403 for 404
