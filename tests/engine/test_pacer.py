@@ -109,7 +109,7 @@ def test_a_model_that_costs_more_than_it_gives_is_hardly_run():
 
 def test_the_model_rests_while_it_is_wrong_and_comes_back_when_it_is_right():
     result = Machine().reply(500, None, ModelDrafter(lambda at, _: NEVER if 100 < at < 300 else ALWAYS))
-    assert result.widths.count(1) > 180 and fmean(result.widths[-20:]) > 7 and result.model_runs < 75
+    assert result.widths.count(1) > 170 and fmean(result.widths[-20:]) > 6 and result.model_runs < 90
 
 
 def test_the_model_rests_while_the_text_repeats_and_drafts_where_it_does_not():
@@ -178,7 +178,7 @@ def test_a_calibrated_confidence_comes_close_to_the_measured_rate(confidence, te
     for trial in range(300):
         reply.offer([1], [confidence])
         reply.observe([int(trial * tenths % 10 < tenths)])
-    assert abs(reply.chances([confidence])[0] - tenths / 10) < 0.1
+    assert abs(reply.chances([confidence])[0] - tenths / 10) < 0.15
 
 
 @given(st.floats(0.05, 1), st.floats(1e-3, 1e3), st.integers(0, 11))

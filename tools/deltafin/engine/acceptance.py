@@ -6,6 +6,7 @@ in the same draft are right.
 """
 
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,9 +37,15 @@ class Tally:
         self.expected = self.expected * self.memory + chance
 
     def corrected(self, chance: float, doubt: float) -> float:
-        """With its odds moved as far as those given so far were off. `doubt` outcomes of each kind count as exact."""
-        right = chance * (self.hits + doubt) / (self.expected + doubt)
-        wrong = (1 - chance) * (self.trials - self.hits + doubt) / (self.trials - self.expected + doubt)
+        """With its odds moved as far as those given so far were off by more than luck, which is a standard deviation.
+
+        `doubt` further outcomes of each kind count as foreseen.
+        """
+        expected_misses, surprise = self.trials - self.expected, self.hits - self.expected
+        luck = math.sqrt(self.expected * expected_misses / max(self.trials, 1))
+        surprise = math.copysign(max(0, abs(surprise) - luck), surprise)
+        right = chance * (1 + surprise / (self.expected + doubt))
+        wrong = (1 - chance) * (1 - surprise / (expected_misses + doubt))
         return right / (right + wrong)
 
 
@@ -71,7 +78,7 @@ class TextGuesses:
 class ModelRecord:
     """The model drafter's record in all the replies of an engine."""
 
-    DOUBT = 5.0
+    DOUBT = 2.0
 
     def __init__(self) -> None:
         self.recent: deque[Sequence[float]] = deque([PUBLISHED_CHANCES], maxlen=4)  # the confidences of its drafts
@@ -105,7 +112,7 @@ def _uncalibrated(confidence: float) -> float:
 class ModelGuesses:
     """The model drafter's record in one reply, which corrects the engine's: it is far better on some kinds of text."""
 
-    DOUBT = 4.0
+    DOUBT = 1.5
 
     def __init__(self, record: ModelRecord) -> None:
         self.record = record
