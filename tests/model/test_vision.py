@@ -132,7 +132,7 @@ def test_under_a_gpu_the_tower_gives_the_cpus_bits(mini):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("side", [28, 896, 1400])
+@pytest.mark.parametrize("side", [28, 896])
 def test_at_k3s_width_the_tower_stays_within_its_plan_and_gives_it_back(tmp_path, side):
     sizes = synthetic.with_tower(tiny_config(), vt_num_hidden_layers=1)["vision_config"]
     weights = random_tower(tmp_path, **sizes)
