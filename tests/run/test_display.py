@@ -58,11 +58,11 @@ def test_replayed_tokens_do_not_flatter_the_speed():
     assert "103 new tokens at 30.00 s/token" in display.closing_line(deltas)
 
 
-def test_a_wait_for_a_worker_is_told_once_and_leaves_the_answer_exact(capsys):
+def test_a_wait_for_a_worker_gets_a_clock_and_leaves_the_answer_exact(capsys):
     display, decoding = Display(), Progress("decode", 1, 9, 1, 5, 5, 1, None)
     display.show(Delta(None, "", "Par", []))
     for waiting_for in ("the worker at a:1", "the worker at a:1", None, "the worker at a:1"):
         display.progress(replace(decoding, waiting_for=waiting_for))
     display.show(Delta(None, "", "is", []))
     out, err = capsys.readouterr()
-    assert (out, err.count("Waiting for the worker at a:1")) == ("Paris", 2)
+    assert out == "Paris" and "Waiting for the worker at a:1 (00:00)" in err

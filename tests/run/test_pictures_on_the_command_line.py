@@ -7,6 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ from picture_requests import CASES, as_chat, as_responses, image_part
 from runkit import Terminal, json_here, run_here
 from serving import user
 from textkit import mini_tokenizer, parse
-from visionkit import MINI_VISION, MOONSHOT, copy_mini_vision, data_url, picture_bytes
+from visionkit import MINI_VISION, MOONSHOT, copy_mini_vision, data_url, encoded, picture_bytes
 
 PLAIN = ("--reasoning-effort", "none", "--max-new", 12)
 PICTURES = MINI_VISION / "pictures"
@@ -55,6 +56,11 @@ def test_images_keep_their_order_and_need_no_prompt(model):
     images = ("--image", PICTURES / "odd.png", "--image", (PICTURES / "dot.png").as_uri())
     text = mini_tokenizer().decode(json_here("--model", model, *images, "--max-new", 0)["prompt_ids"])
     assert re.search(r"image 49x23.*image 1x1.*<\|media_end\|>What", text)
+
+
+def test_the_toy_names_a_colour_with_no_prompt(tmp_path):
+    (tmp_path / "plain").write_bytes(encoded(np.full((30, 40, 3), (0, 0, 255), np.uint8)))
+    assert "blue" in json_here("--demo", "--image", tmp_path / "plain")["text"]
 
 
 def test_a_messages_file_names_pictures_from_its_own_folder(model, tmp_path):

@@ -25,7 +25,7 @@ class Display:
         self._bar: Any = None
         self._picture_bar: Any = None
         self._picture = 0  # the one that its bar is for
-        self._waiting_for: str | None = None
+        self._clock: Any = None  # of a wait for a worker
         self._untimed = 0  # new tokens that decoding did not produce: replayed ones, and the prefill's own
         self._reused = 0
         self._in_reasoning = False
@@ -88,10 +88,20 @@ class Display:
         return f"[{'; '.join(parts)}]"
 
     def _show_waiting(self, waiting_for: str | None) -> None:
-        if waiting_for and waiting_for != self._waiting_for:
+        """The pool has said why. This is a clock, so that a long wait does not look like a hang."""
+        if waiting_for is None:
+            return self._end_waiting()
+        if self._clock is None:
             self._break_line()
-            console.say(f"Waiting for {harmless(waiting_for)}; Ctrl-C stops, and keeps the work so far.")
-        self._waiting_for = waiting_for
+            layout = "Waiting for {desc} ({elapsed}); Ctrl-C stops, and keeps the work so far"
+            self._clock = console.progress(harmless(waiting_for), None, "", bar_format=layout, leave=False, miniters=0)
+        self._clock.set_description_str(harmless(waiting_for), refresh=False)
+        self._clock.update(0)
+
+    def _end_waiting(self) -> None:
+        if self._clock is not None:
+            self._clock.close()
+            self._clock = None
 
     def _show_picture(self, progress: Progress) -> None:
         if progress.picture != self._picture:
@@ -140,6 +150,7 @@ class Display:
             self._write(self._open_line, "\n")
 
     def _end_prefill(self) -> None:
+        self._end_waiting()
         self._end_picture()
         if self._bar is not None:
             self._bar.close()

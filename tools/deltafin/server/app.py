@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -23,7 +22,7 @@ from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects import DIALECTS, messages, responses
 from deltafin.server.dialects.dialect import Dialect
 from deltafin.server.errors import NO_RETRY, ApiError
-from deltafin.server.guards import Access, RequestGuard, SiteGuard, read_body
+from deltafin.server.guards import Access, RequestGuard, SiteGuard, with_body
 from deltafin.server.keep_alive import KeepAliveResponse
 from deltafin.server.kept.keeper import Keeper
 from deltafin.server.kept.routes import ResponseRoutes
@@ -147,8 +146,7 @@ def build_app(service: Service, access: Access) -> FastAPI:
 
 
 async def _read(request: Request, read: Callable[[Fields], T]) -> T:
-    raw = await read_body(request)
-    return await run_in_threadpool(lambda: read(parse_body(raw)))
+    return await with_body(request, lambda raw: read(parse_body(raw)))
 
 
 def _json(document: dict[str, Any], status: int = 200) -> Response:

@@ -3,11 +3,16 @@
 Loopback is not private: a web page can reach it through a rebound DNS name, or with a form's `text/plain` POST.
 """
 
+import asyncio
+import contextlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.routing import Match
@@ -17,11 +22,15 @@ from deltafin.server import page
 from deltafin.server.errors import TOO_LARGE, ApiError
 from deltafin.server.refusals import refuse
 
+T = TypeVar("T")
+
 MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
 MAX_HELD_BYTES = 512 * 2**20  # the bodies of all unfinished requests
 _ALWAYS_ADMITTED_BYTES = 2**20  # so that a full server can still be told to stop something
+_LARGE_BYTES = 4 * 2**20
 _DOCKER_HOST = "host.docker.internal"
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
+_large_turn = asyncio.Lock()
 
 
 def host_name(authority: str) -> str | None:
@@ -135,9 +144,11 @@ class RequestGuard:
             raise ApiError(429, message, "model_busy", headers={"retry-after": "30"})
 
 
-async def read_body(request: Request) -> bytes:
-    """`request.body()` would keep a copy for as long as the answer takes."""
-    return b"".join([chunk async for chunk in request.stream()])
+async def with_body(request: Request, handle: Callable[[bytes], T]) -> T:
+    """Call `handle` in the thread pool. A body takes four times its size while it is read, so large ones take turns."""
+    raw = b"".join([chunk async for chunk in request.stream()])  # `request.body()` would keep it until the answer ends
+    async with _large_turn if len(raw) > _LARGE_BYTES else contextlib.nullcontext():
+        return await run_in_threadpool(handle, raw)
 
 
 def _is_public(path: str) -> bool:

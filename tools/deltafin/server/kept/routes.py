@@ -15,7 +15,7 @@ from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects.responses_output import ResponseWriter, listed_input
 from deltafin.server.errors import ApiError
 from deltafin.server.events import Document, server_sent
-from deltafin.server.guards import read_body
+from deltafin.server.guards import with_body
 from deltafin.server.keep_alive import EVENT_EVERY_S, KEEP_ALIVE_S, KeepAliveResponse, slow_headers
 from deltafin.server.kept.answer import OPEN
 from deltafin.server.kept.keeper import Keeper
@@ -44,11 +44,10 @@ class ResponseRoutes:
 
     async def create(self, request: Request) -> Response:
         worker = self._worker()
-        return await run_in_threadpool(self._create, await read_body(request), worker)
+        return await with_body(request, lambda raw: self._create(raw, worker))
 
     async def input_tokens(self, request: Request) -> Response:
-        raw = await read_body(request)
-        count = await run_in_threadpool(lambda: self._keeper.count_tokens(parse_body(raw).values))
+        count = await with_body(request, lambda raw: self._keeper.count_tokens(parse_body(raw).values))
         return _json({"object": "response.input_tokens", "input_tokens": count})
 
     def newest(self, request: Request) -> Response:

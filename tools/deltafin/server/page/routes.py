@@ -6,13 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from deltafin.errors import InputError
 from deltafin.pictures import sources
 from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.errors import ApiError
-from deltafin.server.guards import read_body
+from deltafin.server.guards import with_body
 from deltafin.server.page import PREFIX, exports, views, waits
 from deltafin.server.page.about import TOY_PICTURE_QUESTION, TOY_QUESTIONS
 from deltafin.server.page.conversations import Attachment, Question, TurnSettings
@@ -61,7 +60,7 @@ def _in_the_pool(handle: Callable[..., Any]) -> Callable[[Request], Awaitable[Re
         return Response(to_json(result or {}), 200, _PRIVATE, "application/json")
 
     async def route(request: Request) -> Response:
-        return await run_in_threadpool(respond, await read_body(request), request.path_params)
+        return await with_body(request, lambda raw: respond(raw, request.path_params))
 
     return route
 
