@@ -1,4 +1,4 @@
-"""The drafter's session is saved beside a state, and losing it costs nothing but guesses."""
+"""The model drafter in the engine: its sessions and their side files, its memory, and its failure."""
 
 import os
 
@@ -9,6 +9,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.synthetic_drafter import TINY_DRAFTER, dspark_config, write_drafter
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
+from deltafin.storage.drafter import DrafterSizes
 from drafterkit import MINI_DRAFTER
 from engines import (
     WatchedDrafter,
@@ -171,3 +172,21 @@ def test_a_drafter_that_fails_costs_only_its_drafts_and_says_so_once(step, capsy
             assert_equals_cold_run(generate(engine, LONG, 5), LONG)
         assert engine.model_drafter is None and engine.plan.drafter_bytes == 0
     assert capsys.readouterr().err.count("going on without the drafter") == 1
+
+
+@pytest.mark.parametrize(
+    "too_large, said", [("pinned_bytes", ", streamed\n"), ("fixed_bytes", "no room for the drafter")]
+)
+def test_a_drafter_that_does_not_fit_is_streamed_or_left_out(too_large, said, monkeypatch, capsys):
+    def sizes(config):
+        real = DrafterSizes(config)
+        setattr(real, too_large, 1 << 50)
+        return real
+
+    monkeypatch.setattr("deltafin.engine.startup.DrafterSizes", sizes)
+    with drafting() as engine:
+        engine.drafter = None
+        result = generate(engine, prompt(), 3)
+        assert engine.plan.drafter_bytes == 0 and bool(result[2].stats.drafted) == (too_large == "pinned_bytes")
+    assert_equals_cold_run(result, prompt())
+    assert said in capsys.readouterr().err
