@@ -29,7 +29,7 @@ def test_with_a_streamed_spine_it_gains_what_the_bytes_say_and_is_recommended():
     assert expected.gain == pytest.approx(by_bytes, rel=0.03) and not expected.is_pinned
     assert expected.guesses in (3, 4)
     said = advice(case(ram_gb=8), machine(5))
-    assert said.startswith("recommended") and "others measured" in said and "--drafter` (2.4 GB" in said
+    assert said.startswith("recommended") and "others measured" in said and "--drafter` (2.5 GB" in said
 
 
 @pytest.mark.parametrize(
