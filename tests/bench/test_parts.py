@@ -120,6 +120,7 @@ def test_the_real_drafter_works_while_its_guesses_are_replayed_or_wrong(tmp_path
     )
 
 
+@pytest.mark.slow
 def test_drafts_that_changed_a_logit_give_no_figure(tmp_path, monkeypatch):
     class Shifted(full_drafts.Replier):
         def __init__(self, settings, weights, drafter, text):

@@ -93,7 +93,8 @@ def measure(bench: Workbench) -> Findings:
 
 def _take_turns(engine: Worker, right: Sequence[int], plain: Worker, turns: int) -> tuple[list[Step], list[Step]]:
     """The plain engine's turns lie in the middles of equal stretches of the other's passes."""
-    steps, plain_steps = [], []
+    steps: list[Step] = []
+    plain_steps: list[Step] = []
     for done, count in enumerate(right, start=1):
         steps.append(step := engine.call("step", count))
         say(f"Pass {done} of {len(right)}: {step.checked} checked, {len(step.logits)} new, {duration(step.seconds)}.")
