@@ -103,7 +103,7 @@ def _result(deltas: Deltas, setup: Setup, failure: DeltafinError | None) -> dict
         "text": reply.content,
         "reasoning": reply.reasoning,
         "finish_reason": reply.finish_reason or ("error" if failure else "interrupted"),
-        "setup": dataclasses.asdict(setup),
+        "setup": setup.summary(),
         "stats": dataclasses.asdict(deltas.stats),
     }
     return result | {"tool_calls": reply.message()["tool_calls"]} if reply.tool_calls else result

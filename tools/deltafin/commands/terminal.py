@@ -90,6 +90,8 @@ class Conversation:
         self.kept = False
         self._engine, self._tokenizer, self._sight, self._options = engine, tokenizer, sight, options
         self._exported: dict[Path, bytes] = {}  # the Markdown files that this session wrote
+        self._waiting: list[Attachment] = []  # for the next message
+        self.asked: Messages | None = None  # what /retry sends
         self._start(options.messages or [])
 
     def obey(self, line: str) -> None:
@@ -170,8 +172,8 @@ class Conversation:
         console.say(f"The effort is now {effort}.{cost if self.messages and not same_prompt else ''}")
 
     def _start(self, messages: Messages) -> None:
-        self.messages, self._waiting = messages, list[Attachment]()
-        self.asked = messages if messages and messages[-1]["role"] in ("user", "tool") else None  # what /retry sends
+        self.messages, self._waiting = messages, []
+        self.asked = messages if messages and messages[-1]["role"] in ("user", "tool") else None
 
     def _ask(self, messages: Messages) -> None:
         prompt = self._options.render(self._tokenizer, self._sight, messages)

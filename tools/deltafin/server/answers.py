@@ -45,7 +45,7 @@ class Answer:
     def progress(self) -> dict[str, Any] | None:
         """Of its first unfinished choice, once that has begun. For any thread."""
         progress = next((sequence.progress for sequence in self.sequences if not sequence.ended), None)
-        return progress and asdict(progress)
+        return asdict(progress) if progress else None
 
     def finished(self) -> Finished:
         """The last event of an answer that has ended with no `error`."""

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -108,7 +108,7 @@ class _Routes:
         vitals = {"seconds": round(time.time() - service.started_at, 1), "resident_bytes": host.resident_bytes()}
         if service.loaded is None:
             return _json({"status": "loading", "progress": service.stage, **vitals}, 503)
-        model = {"model": service.model, "max_context": service.loaded.max_context, **asdict(service.loaded.setup)}
+        model = {"model": service.model, "max_context": service.loaded.max_context, **service.loaded.setup.summary()}
         status = service.loaded.worker.status()
         for entry in status["requests"]:
             if entry["id"].startswith("resp_"):  # anyone may ask for this, and a whole id opens a kept answer

@@ -120,7 +120,7 @@ class Keeper:
 
     def pass_progress(self, answer_id: str) -> dict[str, Any] | None:
         """Where this server's engine is with it, if that is writing it. This does not wait for the disk."""
-        return self._background and self._background.pass_progress(answer_id)
+        return self._background.pass_progress(answer_id) if self._background else None
 
     def stop(self, answer_id: str) -> None:
         """Its text stays. One that has ended is left as it is."""
