@@ -21,6 +21,7 @@ EXPERTS_FOLDER = "k3-experts"
 SPINE_FOLDERS = {kind: "k3-resident" if kind is SpineKind.BF16 else f"k3-resident-{kind}" for kind in SpineKind}
 VISION_FOLDER, DRAFTER_FOLDER = "k3-vision", "k3-drafter"
 PIECES = ".pieces"  # ends the name of a folder in those two that holds an unfinished download
+_BESIDE_SPINE = (*SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER)
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class Drives:
 
     def weight_folders(self) -> list[Path]:
         """Every folder that setup may write weights to. A conversion makes its own."""
-        released, *others = [*SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER]
-        names = [released, *(name for name in others if any(map(Path.exists, self.beside_spine(name))))]
+        begun = [name for name in _BESIDE_SPINE if any(map(Path.exists, self.beside_spine(name)))]
+        names = dict.fromkeys([SPINE_FOLDERS[SpineKind.BF16], *begun])
         return [self.spine_dir / name for name in names] + [each / EXPERTS_FOLDER for each in self.expert_dirs]
 
     def expert_home(self, expert: int) -> Path:
@@ -91,7 +92,7 @@ class Drives:
                     f"The volume with {folder} is not there, and nothing is downloaded in its place; "
                     f"reconnect it, or say where it is now in {variable}."
                 )
-            for name in (EXPERTS_FOLDER, VISION_FOLDER, DRAFTER_FOLDER, *SPINE_FOLDERS.values()):
+            for name in (EXPERTS_FOLDER, *_BESIDE_SPINE):
                 if (folder / name).is_symlink():
                     volumes.refuse_unmounted(folder / name)
 
