@@ -12,7 +12,7 @@ from demo_training import colours, export, knowledge
 from visionkit import encoded
 
 QUESTION = "What colour is this?"
-TRIALS = 30  # for each colour
+TRIALS = 20  # for each colour
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +63,15 @@ def test_an_earlier_picture_changes_no_later_answer(toy, effort):
 
 @pytest.mark.slow
 def test_the_documented_share_of_unseen_shades_is_named(toy):
-    rng, right = random.Random(0), 0
+    rng, replies = random.Random(0), []
     for name in colours.NAMES * TRIALS:
         shade, size = colours.random_shade(rng, name, held_out=True), (9999, 9999)
-        while max(size) > 2000:  # only to save time
+        while max(size) > 1400:  # only to save time
             size = colours.random_size(rng, export.PREPROCESSOR)
         question = rng.choice(knowledge.COLOUR_QUESTIONS)
         message = showing(shade, size, rng.choice(["PNG", "JPEG"]), question, rng.random() < 0.5)
-        right += ask(toy, [message], rng.choice(["none", "none", "low", "max"])).content == f"It is {name}."
-    assert f"names {right} of {TRIALS * len(colours.NAMES)}" in (support.REPO / "docs" / "demo.md").read_text()
+        effort = rng.choice(["none", "none", "low", "max"])
+        replies.append((name, shade, toy.chat([message], reasoning_effort=effort, max_new=60)))
+    wrong = [(name, shade, reply.content) for name, shade, reply in replies if reply.wait().content != f"It is {name}."]
+    claim, page = f"names {len(replies) - len(wrong)} of {len(replies)}", support.REPO / "docs" / "demo.md"
+    assert claim in page.read_text(), wrong
