@@ -42,9 +42,10 @@ def test_the_script_names_the_colour_of_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(("place", "name"), list(enumerate(colours.NAMES)))
-def test_each_colour_of_css_that_it_has_a_word_for_is_named(toy, place, name):
+def test_a_usual_shade_of_each_colour_is_named(toy, place, name):
     size = [(16, 16), (224, 224), (1080, 1920), (300, 100)][place % 4]
-    message = showing(name, size, ["PNG", "JPEG"][place % 2], picture_first=place % 3 > 0)
+    shade = "saddlebrown" if name == "brown" else name  # as CSS has them
+    message = showing(shade, size, ["PNG", "JPEG"][place % 2], picture_first=place % 3 > 0)
     assert ask(toy, [message], "low" if place % 5 == 0 else "none").content == f"It is {name}."
 
 

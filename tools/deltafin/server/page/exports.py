@@ -12,8 +12,8 @@ def json_export(chat: Chat, conversation: str) -> bytes:
     messages = chat.messages(conversation)
     for message in messages:
         if pictures := message.pop("pictures", ()):
-            text = [{"type": "text", "text": message["content"]}] if message["content"] else []
-            message["content"] = [picture_part(chat.album.file(each).data) for each in pictures] + text
+            words = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            message["content"] = [picture_part(chat.album.file(each).data) for each in pictures] + words
     text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes JSON's own escape
 
