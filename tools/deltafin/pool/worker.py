@@ -18,6 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tqdm import tqdm
+
 from deltafin.console import warn, warn_once
 from deltafin.errors import DeltafinError
 from deltafin.pool import timing
@@ -223,6 +225,7 @@ class _Service:
 
 def _run_service(brief: Brief, control: socket.socket, inherited: list[socket.socket]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first process ends this one
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which a killed process would leave behind
     for connection in inherited:
         connection.close()
     try:
