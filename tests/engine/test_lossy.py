@@ -32,6 +32,7 @@ def test_each_lossy_choice_is_named_and_uses_no_state_of_another(capsys):
     def reused_and_named(**choices):
         with open_engine(**choices) as engine:
             reused = generate(engine, prompt("len70"), 1)[2].stats.reused_tokens
+        assert ("lossy" in engine.setup.summary()) == (choices not in ({}, {"experts": RELEASED}))
         return reused, [line for line in capsys.readouterr().err.splitlines() if line.startswith("Lossy:")]
 
     assert reused_and_named() == (0, [])

@@ -176,7 +176,8 @@ class Setup:
     modeling: str  # "moonshot" or "builtin"
     spine: str
     kernel: str
+    lossy: tuple[str, ...] = ()  # the choices that give up accuracy, in words
 
     def summary(self) -> dict[str, object]:
-        """For JSON."""
+        """For JSON. It has `lossy` only if something is."""
         return {name: value for name, value in vars(self).items() if value}

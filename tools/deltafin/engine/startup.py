@@ -61,7 +61,9 @@ def open_parts(
     library = native.load(settings)
     if backend is None:
         backend = resources.enter_context(contextlib.closing(open_backend(settings, Trial())))
-    setup = Setup(backend.name, layer_class.name, weights.spine.value, backend.kernel)
+    setup = Setup(
+        backend.name, layer_class.name, weights.spine.value, backend.kernel, tuple(lossy_choices(weights, settings))
+    )
     pool = None
     if settings.workers:
         from deltafin.pool.head import Pool  # it needs an extra
@@ -91,8 +93,8 @@ def announce(parts: Parts, weights: Weights, settings: Settings) -> None:
     layers, plan = weights.config.layers, parts.budget.plan
     pinned = sum(unit < layers for unit in plan.pinned_units + plan.host_units)
     say(f"Model:   {weights.label} ({layers} layers, {weights.spine} spine)")
-    if lossy := lossy_choices(weights, settings):
-        say(f"Lossy:   {', '.join(lossy)}")
+    if parts.setup.lossy:
+        say(f"Lossy:   {', '.join(parts.setup.lossy)}")
     say(f"Layers:  {parts.layer_class.description}")
     say(f"Device:  {parts.model.backend.description}")
     if parts.drafter is not None:
