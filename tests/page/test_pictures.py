@@ -120,7 +120,8 @@ def test_a_picture_and_its_answer_outlive_a_killed_server(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_with_no_tower_refuses_a_picture_when_it_is_added(tmp_path):
-    with PageServer(tmp_path, "--model", support.MINI) as server:
+def test_a_model_with_no_tower_refuses_a_picture_and_says_what_is_lossy(tmp_path):
+    with PageServer(tmp_path, "--model", support.MINI, env={"K3_EXPERTS": "2"}) as server:
         body = {"id": new_id(), "image": base64.b64encode(plain("red")).decode()}
         assert_error(server.ready().call("POST", "pictures", body), 400, "no vision tower", param="image")
+        assert server.do("sync")["model"]["setup"].endswith("lossy: 2 of 4 experts a token (K3_EXPERTS)")

@@ -31,6 +31,8 @@ class About:
         source = "" if self.toy else f"{weights.label} · "
         self.release, self.key = weights.config.release, f"{weights.label} {setup}"
         self.setup = f"{source}{setup.device} · {setup.spine} spine · context of {max_context:,} tokens"
+        if setup.lossy:
+            self.setup += f" · lossy: {', '.join(setup.lossy)}"
 
     @property
     def name(self) -> str:
