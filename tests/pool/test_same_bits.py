@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import deltafin
 import gpus
 import installing
 import support
@@ -27,6 +28,7 @@ from engines import (
     run_together,
 )
 from poolkit import KEY, ShareOfFolder, WorkerProcess, head_settings, open_head
+from serving import Server
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,7 @@ def test_a_worker_that_starts_its_second_process_afresh_as_on_a_mac(tmp_path):
         assert worker.process.wait(60) == 130
 
 
-def test_the_scripts_from_two_installs_to_an_answer(tmp_path):
+def test_from_two_installs_to_an_answer_by_script_server_and_python(tmp_path, root, monkeypatch):
     with contextlib.closing(installing.Hub(support.DEMO)) as hub:
         installing.install(share="1/2", K3_HF_HOST=hub.url)
         installing.install(share="2/2", worker=True, K3_HF_HOST=hub.url, DELTAFIN_ROOT=tmp_path / "worker" / "root")
@@ -126,6 +128,15 @@ def test_the_scripts_from_two_installs_to_an_answer(tmp_path):
         assert result.returncode == 0, result.stderr
         assert "Paris" in json.loads(result.stdout)["text"]
         assert f"Worker:  {worker.address} holds" in result.stderr and "warning" not in result.stderr
+        text = json.loads(result.stdout)["text"]
+
+        for name, value in (variables | {"K3_STATE_GB": 0}).items():
+            monkeypatch.setenv(name, str(value))
+        with deltafin.load() as model:
+            assert model.complete("The capital of France is", max_new=4).wait().content == text
+        with Server(tmp_path, env={"DELTAFIN_ROOT": str(root)}) as server:
+            body = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
+            assert server.ready().ask("/v1/completions", **body)["choices"][0]["text"] == text
         assert worker.process.poll() is None
         worker.process.send_signal(signal.SIGINT)
         assert worker.process.wait(60) == 130 and "Traceback" not in worker.log

@@ -16,6 +16,7 @@ import deltafin
 import support
 from deltafin.commands.attachments import leading_path, with_dragged_pictures
 from deltafin.errors import DeltafinError
+from deltafin.settings import Settings
 from picture_requests import CASES, as_chat, as_responses, image_part
 from runkit import Terminal, json_here, run_here
 from serving import user
@@ -155,7 +156,9 @@ def test_a_batch_reads_pictures_from_paths_and_knows_a_result_by_their_content(m
     assert results[2]["prompt"] == "water world light" and ";base64,..." in results[3]["prompt"]
 
     assert "4 of 4 rows are finished already" in support.run_script(*words).stderr
-    support.assert_refused(support.run_script(*words, env={"K3_IMAGE_TOKENS": 4}), "other options")
+    turned = {"K3_IMAGE_UPRIGHT": int(not Settings.from_env().image_upright)}
+    for other in ({"K3_IMAGE_TOKENS": 4}, turned):
+        support.assert_refused(support.run_script(*words, env=other), "other options")
     shutil.copy(PICTURES / "twin.png", tmp_path / "pictures" / "odd.png")
     support.assert_refused(support.run_script(*words), "line 1", "another prompt")
 
@@ -164,6 +167,15 @@ def test_a_tables_image_column_is_a_path_and_a_bad_one_names_its_line(model, tmp
     (tmp_path / "in.csv").write_text(f"prompt,image\nHi,{PICTURES}/dot.png\nHi,\nHi,gone.png\n")
     run = support.run_script("batch.py", tmp_path / "in.csv", "--model", model, "--output", tmp_path / "out.csv")
     support.assert_refused(run, "line 4", tmp_path / "gone.png")
+
+
+def test_a_row_whose_picture_cannot_be_used_is_named(model, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "Hi"}], "image": "a.png"}]
+    rows += [{"prompt": "Hi", "image": path} for path in ("~a\0", "file:///\ud800")]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run = support.run_script("batch.py", tmp_path / "in.jsonl", "--model", model, "--output", tmp_path / "out.csv")
+    support.assert_refused(run, "3 bad rows")
+    assert "line 1: `image` goes only with" in run.stderr
 
 
 def test_the_python_api_takes_files_and_bytes_and_never_opens_a_string_in_a_message(model):

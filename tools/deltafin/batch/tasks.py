@@ -93,11 +93,11 @@ def _with_progress(rows: list[Row]) -> Iterator[Row]:
 
 
 def _task_id(request: list[Any], parser: RequestParser, parsed: ParsedRequest) -> str:
-    """The request holds the bytes of its pictures, and their sizes stand for the settings that they were read with."""
+    """The request holds the bytes of its pictures, which become other pixels with another size or K3_IMAGE_UPRIGHT."""
     config = parser.config
     model = [config.release, config.layers, config.hidden_size, config.vocab_size]
-    sizes = [picture.resized for _, picture in parsed.requests[0].pictures]
-    digest = hashlib.sha256(json.dumps([*request, model, *sizes], sort_keys=True).encode()).hexdigest()
+    views = [(picture.resized, parser.sight.viewing.upright) for _, picture in parsed.requests[0].pictures]
+    digest = hashlib.sha256(json.dumps([*request, model, *views], sort_keys=True).encode()).hexdigest()
     return f"batch_req_{digest[:24]}"
 
 
@@ -130,6 +130,8 @@ def _request(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
             *turns,
             {"role": "user", "content": _content(own.pop("prompt"), own.pop("image", []))},
         ]
+    if "image" in own:
+        raise InputError("`image` goes only with a plain `prompt`; put the picture among a message's parts instead.")
     return row.url or (CHAT if "messages" in own else COMPLETIONS), defaults.fields | own
 
 

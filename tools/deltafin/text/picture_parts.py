@@ -69,14 +69,16 @@ def with_files_read(value: Any, folder: Path | None, field: str = "") -> Any:
 
 def _with_file_read(part: dict[str, Any], folder: Path | None, field: str) -> dict[str, Any]:
     given = url_of(part)
-    if isinstance(given, str) and folder is not None:
-        given = local_path(given, folder)
-    if not isinstance(given, os.PathLike | bytes):
-        return part
     try:
+        if isinstance(given, str) and folder is not None:
+            given = local_path(given, folder)
+        if not isinstance(given, os.PathLike | bytes):
+            return part
         read = picture_part(given if isinstance(given, bytes) else file_bytes(Path(os.path.expanduser(given))))
     except InputError as error:
         raise InputError(f"`{field}`: {error}", field) from None
+    except ValueError:  # a NUL, or half of a surrogate pair
+        raise InputError(f"`{field}` has a character that no path can; correct the path.", field) from None
     if is_low_detail(part):
         read["image_url"]["detail"] = "low"
     return read
