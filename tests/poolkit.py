@@ -1,7 +1,8 @@
 """Workers in processes of their own on loopback, and heads in the test's.
 
 Run as a program, this is a worker on a share of a checkpoint's folder that obeys files in a folder of orders. While
-`hold` exists it starts no read, and says so with `holding`. While `damaged` exists every checksum is wrong.
+`hold` exists it starts no read, and says so with `holding`. While `damaged` exists every checksum is wrong. While
+`fails` exists each job raises a RuntimeError with that file's text.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -38,16 +40,20 @@ class ShareOfFolder(FolderWeights):
     def __init__(self, share, folder=support.MINI, orders=None):
         super().__init__(Path(folder))
         self._share, self._orders = share and Share.parse(share), orders
+        self._has_met_a_head = False
         if orders:
             (orders / "pid").write_text(str(os.getpid()))
 
     def held_experts(self, layer):
+        self._has_met_a_head |= threading.current_thread().name == "deltafin-session"
         return self._share.experts(self.config, layer) if self._share else frozenset()
 
     def locate_expert(self, layer, expert):
         while self._orders and (self._orders / "hold").exists():
             (self._orders / "holding").touch()
             time.sleep(0.01)
+        if self._orders and (self._orders / "fails").exists() and self._has_met_a_head:
+            raise RuntimeError((self._orders / "fails").read_text())
         if expert not in self.held_experts(layer):
             return None
         span = super().locate_expert(layer, expert)
@@ -86,9 +92,9 @@ class WorkerProcess:
         return int(wait_for((self.orders / "pid").read_text))
 
     @contextlib.contextmanager
-    def ordered(self, order):
+    def ordered(self, order, text=""):
         (self.orders / "holding").unlink(missing_ok=True)
-        (self.orders / order).touch()
+        (self.orders / order).write_text(text)
         try:
             yield
         finally:

@@ -1,6 +1,7 @@
 import pytest
 
 from deltafin.pool import timing
+from installing import hub  # noqa: F401
 from poolkit import WorkerProcess
 
 

@@ -1,5 +1,6 @@
 """Workers that are killed, frozen, slow or damaged. No token is lost or changed."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import installing
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import Cancelled, DeltafinError
+from deltafin.install.source import open_experts
 from deltafin.pool import runner, timing
 from deltafin.pool.rates import LinkSpeed
 from engines import assert_equals_cold_run, generate, interrupt, prompt
@@ -138,6 +141,73 @@ def test_a_damaged_expert_runs_on_another_holder(second, idle_head, capfd):
     with open_head("1/1", second) as head, second.ordered("damaged"):
         assert_equals_cold_run(generate(head, IDS, 3), IDS)
     assert f"On the worker at {second.address}" in capfd.readouterr().err
+
+
+def test_the_heads_own_damaged_expert_runs_on_a_worker_that_has_it(second, third, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(runner, "NO_LINK", LinkSpeed(-1e9, 1.0))  # the head takes all that it holds
+    (tmp_path / "damaged").touch()
+    weights = ShareOfFolder("1,2/3")
+    damaged = ShareOfFolder("2/3", orders=tmp_path)
+    weights.locate_expert = lambda *at, sound=weights.locate_expert: damaged.locate_expert(*at) or sound(*at)
+    with Engine(weights, head_settings(second, third)) as head:
+        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+    assert "a worker runs expert" in capfd.readouterr().err
+    with Engine(weights, head_settings(third)) as head, pytest.raises(DeltafinError, match="is damaged"):
+        generate(head, IDS, 3)
+
+
+def test_a_running_worker_or_head_does_not_download_an_expert_that_was_removed(hub):
+    installing.install(share="1/2")
+    with (
+        contextlib.closing(open_experts(installing.settings())) as worker,
+        installing.weights(K3_WORKERS="127.0.0.1:1") as head,
+    ):
+        expert = min(worker.held_experts(1))
+        worker.locate_expert(1, expert).path.unlink()
+        hub.forget()
+        for weights in (worker, head):
+            with pytest.raises(DeltafinError, match="has gone .* restart"):
+                installing.fetch_expert(weights, 1, expert)
+    assert hub.seen == []
+
+
+def test_a_worker_out_of_memory_lives_on_and_its_experts_run_elsewhere_if_they_can(second, idle_head, capfd):
+    pid = second.service_pid
+    with second.ordered("fails", "CUDA out of memory"):
+        with open_head("1/1", second) as head:
+            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert f"{second.address}: Out of memory" in capfd.readouterr().err
+        with open_head("1,3/3", second) as head, pytest.raises(DeltafinError, match=f"{second.address}: Out of memory"):
+            generate(head, IDS, 3)
+    assert second.service_pid == pid
+
+
+def test_a_stalled_workers_experts_go_to_another_holder(second, monkeypatch, capfd):
+    monkeypatch.setattr(timing, "SILENCE_S", 1.0)
+    monkeypatch.setattr(runner, "NO_LINK", LinkSpeed(0.5, 1e9))  # slower than a worker, unless that has stalled
+    with open_head("1/1", second) as head, second.ordered("hold"):
+        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+    assert f"{second.address} answers, but its work has stalled" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_job_that_crashes_its_only_holder_every_time_ends_the_request(tmp_path):
+    with WorkerProcess(tmp_path / "w", "2/2", cache_experts=False) as worker, open_head("1/2", worker) as head:
+        with worker.ordered("fails", "a bug"), pytest.raises(DeltafinError, match=f"{worker.address}: .* lost 3 times"):
+            generate(head, IDS, 3)
+        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+
+
+@pytest.mark.slow
+def test_a_process_that_hangs_in_a_cancelled_job_is_replaced(tmp_path):
+    with WorkerProcess(tmp_path / "w", "2/2", cache_experts=False) as worker, open_head("1/2", worker) as head:
+        with worker.ordered("hold"), ThreadPoolExecutor(1) as threads:
+            cancel = threading.Event()
+            threads.submit(worker.wait_until_holding).add_done_callback(lambda _: cancel.set())
+            with pytest.raises(Cancelled):
+                list(head.generate(Request(prompt(), 3), cancel))
+            wait_for(lambda: "does not end" in worker.log)
+        assert_equals_cold_run(generate(head, IDS, 3), IDS)
 
 
 @pytest.mark.slow

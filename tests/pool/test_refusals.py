@@ -8,12 +8,15 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import support
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.doctor.checks import PROBLEM
+from deltafin.doctor.workers import visit
 from deltafin.errors import DeltafinError
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.pool import greeting, messages, timing
@@ -85,6 +88,12 @@ def test_another_arithmetic(second):
 def test_a_gpu_in_fp16(second):
     with pytest.raises(DeltafinError, match="K3_APPROX=1 a GPU"):
         open_pool("1/1", second, fp16_from=64)
+
+
+def test_the_doctor_refuses_a_gpu_in_fp16_too(second, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "fp16_from", 64, raising=False)
+    (check,) = visit(SimpleNamespace(has_weights=False, settings=head_settings(second), config=None)).checks
+    assert check.status == PROBLEM and "K3_APPROX=1 a GPU" in check.detail
 
 
 def test_another_version_of_the_protocol(second, monkeypatch):

@@ -24,3 +24,9 @@ class DeviceAborted(DeltafinError):
 
 class Cancelled(Exception):
     """Work stopped because its caller asked for that."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch reports a failed allocation as a RuntimeError, on the CPU and on both kinds of GPU."""
+    exhausted = isinstance(error, RuntimeError) and any(w in str(error) for w in ("can't allocate", "out of memory"))
+    return exhausted or isinstance(error, MemoryError)

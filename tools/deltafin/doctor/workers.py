@@ -91,8 +91,10 @@ def _visit(location: InstallLocation, weights: Weights | None) -> Visit:
 def _arithmetic(settings: Settings) -> str:
     from deltafin.kernels.select import open_backend
     from deltafin.model.trial import Trial
+    from deltafin.pool.head import require_poolable
 
     with contextlib.closing(open_backend(settings, Trial())) as backend:
+        require_poolable(backend)
         return backend.arithmetic
 
 

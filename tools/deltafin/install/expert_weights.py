@@ -1,4 +1,4 @@
-"""An install's experts as the loaders see them. Those that are not on disk are fetched from its source."""
+"""An install's experts as the loaders see them. If it streams, those that are not on disk are fetched."""
 
 import contextlib
 import threading
@@ -22,7 +22,9 @@ OUTAGE_S = 30.0  # how long a generation waits for the network
 
 
 class InstalledExperts(Weights):
-    """All that a worker needs. Experts outside the install's share are fetched only if it streams."""
+    """All that a worker needs. A worker fetches nothing, since another machine may hold what it lacks."""
+
+    _streams = False
 
     def __init__(self, install: Install) -> None:
         self._install = install
@@ -61,6 +63,11 @@ class InstalledExperts(Weights):
             raise DeltafinError(
                 f"Expert {expert} of layer {layer} is not in share {manifest.share}, which {self.label} holds; "
                 f"{get_other_shares()}."
+            )
+        if not self._streams:
+            raise DeltafinError(
+                f"Expert {expert} of layer {layer} has gone from {self.label}; if its share has changed, restart "
+                f"Deltafin there, and otherwise {rerun_setup()}."
             )
         with self._cache.fetching():
             self._download(layer, expert, into, cancel)

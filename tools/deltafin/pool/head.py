@@ -24,17 +24,21 @@ from deltafin.storage.experts import Experts
 POLL_S = 0.01
 
 
+def require_poolable(backend: Backend) -> None:
+    if getattr(backend, "fp16_from", None) is not None:
+        raise DeltafinError(
+            "With K3_APPROX=1 a GPU's bits depend on how its work is divided, so it cannot use K3_WORKERS; "
+            "unset K3_APPROX, or set K3_DEV=cpu on every machine."
+        )
+
+
 class Pool:
     """While a pass waits for a worker, `on_wait` hears often for whom, and then None. It may raise Cancelled."""
 
     def __init__(
         self, weights: Weights, settings: Settings, backend: Backend, on_wait: Callable[[str | None], None]
     ) -> None:
-        if getattr(backend, "fp16_from", None) is not None:
-            raise DeltafinError(
-                "With K3_APPROX=1 a GPU's bits depend on how its work is divided, so it cannot use K3_WORKERS; "
-                "unset K3_APPROX, or set K3_DEV=cpu on every machine."
-            )
+        require_poolable(backend)
         self._weights = weights
         self._on_wait = on_wait
         self._own = held_by(weights)

@@ -61,6 +61,10 @@ class Peer:
         self.holder(layer).held[expert] = False
         self.rates = self.rates._replace(read_s=min(10 * self.rates.read_s, timing.SILENCE_S))
 
+    def demote(self) -> None:
+        """Until a job succeeds, it gets hardly any expert that another machine has too."""
+        self.rates = self.rates._replace(expert_s=timing.SILENCE_S)
+
     def start(self, job: Job) -> None:
         with self._lock:
             if self._link is None:

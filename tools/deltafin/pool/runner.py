@@ -1,8 +1,9 @@
-"""A layer's experts on several machines: dealt, run side by side, and dealt again if a worker is lost."""
+"""A layer's experts on several machines: dealt, run side by side, and dealt again if a machine fails."""
 
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -22,6 +23,8 @@ from deltafin.pool.peer import Peer
 from deltafin.pool.rates import NO_LINK, USUAL_RATES, Gauge
 from deltafin.storage.drive import POLL_S, Drive
 from deltafin.storage.experts import Expert, Experts
+
+MOST_LOSSES = 3  # of one worker in one layer; by then it is the job that ends it
 
 
 class PoolRunner:
@@ -53,6 +56,8 @@ class PoolRunner:
         self._job_numbers = itertools.count()
         self._jobs: dict[Peer, Job] = {}
         self._here: list[int] = []  # the experts that the head is to run
+        self._losses: Counter[Peer] = Counter()  # in this part
+        self._passed_over: set[Peer] = set()  # for this part
 
     def request(self, layer: int, routes: Routes, certain_rows: Sequence[int]) -> None:
         self._layer, self._whole, self._certain_rows = layer, routes, certain_rows
@@ -81,6 +86,8 @@ class PoolRunner:
         recent, tentative = routes.by_recency(rows)
         self._routes, self._certain = routes, set(recent)
         self._left = {expert: routes.rows[expert].stop - routes.rows[expert].start for expert in recent + tentative}
+        self._losses.clear()
+        self._passed_over.clear()
         self._deal()
 
     def _finish_part(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
@@ -100,7 +107,7 @@ class PoolRunner:
 
     def _deal(self) -> None:
         """Start all that can be started of what is left."""
-        layer, present = self._layer, [peer for peer in self._peers if peer.is_present]
+        layer, present = self._layer, self._usable()
         head = Holder(self._own[layer], self._experts.cached(layer), self._gauge.rates, NO_LINK, self._spine_s())
         dealt = self._dealer.deal(self._left, {None: head} | {peer: peer.holder(layer) for peer in present})
         if len(dealt) < len(self._left) and self._drive.weights.may_download:
@@ -120,6 +127,9 @@ class PoolRunner:
         certain = self._count_certain(self._here)
         self._experts.request(layer, self._here[:certain], self._here[certain:])
 
+    def _usable(self) -> list[Peer]:
+        return [peer for peer in self._peers if peer.is_present and peer not in self._passed_over]
+
     def _count_certain(self, hand: list[int]) -> int:
         return len(self._certain.intersection(hand))
 
@@ -136,24 +146,39 @@ class PoolRunner:
                 peer.feed(job, inputs)
 
     def _run_here(self, mixture: Mixture) -> None:
-        running_s = 0.0
+        running_s, rows = 0.0, 0
 
         def run(number: int, expert: Expert) -> None:
-            nonlocal running_s
+            nonlocal running_s, rows
             began = time.perf_counter()
             mixture.run(number, expert)
             running_s += time.perf_counter() - began
+            rows += self._left.pop(number)
 
-        with self._drive.meter("expert matmuls"):
-            self._experts.for_each(run)
-        self._gauge.observe(len(self._here), sum(map(self._left.pop, self._here)), running_s)
+        try:
+            with self._drive.meter("expert matmuls"):
+                self._experts.for_each(run)
+        except (DeltafinError, OSError) as error:
+            expert = self._experts.unreadable
+            if expert is None or not self._is_on_a_worker(expert):
+                raise
+            warn(f"a worker runs expert {expert} of layer {self._layer}. On this machine: {error}")
+            self._own[self._layer, expert] = False
+            self._experts.reset()
+        else:
+            self._gauge.observe(len(self._here), rows, running_s)
 
     def _collect(self, peer: Peer, mixture: Mixture) -> None:
-        """Wait for a job. If its worker is lost, its experts stay among those that are left."""
+        """Wait for a job. Unless it is done, its experts stay among those that are left."""
         job = self._jobs[peer]
         with self._waiting() as wait_for:
             while not job.ended.wait(POLL_S):
                 is_slow = time.monotonic() - job.heard_at > 1.5 * timing.SILENCE_S
+                if is_slow and self._can_spare(peer, job):
+                    peer.cancel()
+                    del self._jobs[peer]
+                    self._pass_over(peer, f"The worker at {peer.address} answers, but its work has stalled.")
+                    return
                 wait_for(f"the worker at {peer.address}" if is_slow else None, "it answers, but its work is slow")
         del self._jobs[peer]
         if isinstance(job.outcome, Done):
@@ -161,20 +186,41 @@ class PoolRunner:
                 mixture.put(expert, results)
                 del self._left[expert]
         elif isinstance(job.outcome, Failed):
-            self._do_without(peer, job.outcome)
+            self._do_without(peer, job, job.outcome)
+        else:
+            self._losses[peer] += 1
+            if self._losses[peer] >= MOST_LOSSES:
+                sentence = (
+                    f"It was lost {MOST_LOSSES} times in layer {self._layer}; see its messages and its link, and if "
+                    "its memory ran out, lower K3_RAM_GB there."
+                )
+                self._do_without(peer, job, Failed(job.task.job, -1, sentence))
 
-    def _do_without(self, peer: Peer, failure: Failed) -> None:
-        """Stop asking this worker for an expert that it cannot read, or raise if no other machine has it."""
+    def _do_without(self, peer: Peer, job: Job, failure: Failed) -> None:
+        """Stop asking this worker for the expert, or the job, that it failed on. Raise if no other can take that."""
         sentence, expert = f"On the worker at {peer.address}: {failure.sentence}", failure.expert
-        if expert not in self._left or not self._can_run(expert, [p for p in self._peers if p is not peer]):
+        if expert in job.results and self._can_run(expert, without=peer):
+            warn(f"another machine runs expert {expert} of layer {self._layer}. {sentence}")
+            peer.avoid(self._layer, expert)
+        elif self._can_spare(peer, job):
+            self._pass_over(peer, sentence)
+        else:
             raise DeltafinError(sentence)
-        warn(f"another machine runs expert {expert} of layer {self._layer}. {sentence}")
-        peer.avoid(self._layer, expert)
 
-    def _can_run(self, expert: int, peers: Sequence[Peer]) -> bool:
-        if self._own[self._layer, expert] or self._drive.weights.may_download:
-            return True
-        return any(peer.is_present and peer.holder(self._layer).held[expert] for peer in peers)
+    def _pass_over(self, peer: Peer, why: str) -> None:
+        warn(f"other machines take over a worker's experts of layer {self._layer}. {why}")
+        self._passed_over.add(peer)
+        peer.demote()
+
+    def _can_spare(self, peer: Peer, job: Job) -> bool:
+        return all(self._can_run(expert, without=peer) for expert in job.results)
+
+    def _can_run(self, expert: int, without: Peer | None = None) -> bool:
+        is_here = self._own[self._layer, expert] or self._drive.weights.may_download
+        return is_here or self._is_on_a_worker(expert, without)
+
+    def _is_on_a_worker(self, expert: int, without: Peer | None = None) -> bool:
+        return any(peer is not without and peer.holder(self._layer).held[expert] for peer in self._usable())
 
     def _wait_for_a_holder(self) -> None:
         """Return once some expert that is left can be run."""
@@ -182,8 +228,11 @@ class PoolRunner:
             wait_for(None, "")
             while True:
                 absent = [peer for peer in self._peers if not peer.is_present]
-                if any(self._can_run(expert, self._peers) for expert in self._left):
+                if any(map(self._can_run, self._left)):
                     return
+                if self._passed_over:  # whoever was to take over cannot after all
+                    self._passed_over.clear()
+                    continue
                 if not absent:
                     raise DeltafinError(
                         f"No machine holds expert {next(iter(self._left))} of layer {self._layer} any more; "

@@ -1,6 +1,8 @@
 """A worker's second process. It keeps no state but its expert cache, and turns each job into rows."""
 
+import os
 import socket
+import threading
 import time
 from itertools import accumulate
 from typing import NoReturn
@@ -11,12 +13,12 @@ import torch
 from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.console import memory_size, say, warn
-from deltafin.errors import Cancelled, DeltafinError, DeviceAborted
+from deltafin.errors import Cancelled, DeltafinError, DeviceAborted, is_out_of_memory
 from deltafin.kernels import native
 from deltafin.kernels.backend import Situ
 from deltafin.kernels.select import open_backend
 from deltafin.model.trial import Trial
-from deltafin.pool import messages
+from deltafin.pool import messages, timing
 from deltafin.pool.holdings import held_by
 from deltafin.pool.memory import WorkerMemory
 from deltafin.pool.messages import Done, Failed, Rows, Welcome
@@ -63,12 +65,25 @@ class Service:
         self._sessions = Sessions(control, config, self._welcome)
 
     def run(self) -> NoReturn:
+        threading.Thread(target=self._end_if_hung, name="deltafin-watch", daemon=True).start()
         with host.keep_awake():  # a Mac that sleeps cannot be called
             while True:
                 self._work = self._sessions.next_work(IDLE_S)
                 if self._work is not None:
                     self._attempt(self._work)
+                    self._work = None
                 self._memory.check()
+
+    def _end_if_hung(self) -> NoReturn:
+        """A job that is given up returns within one expert, unless a call hangs. The first process then starts anew."""
+        before = None
+        while True:
+            time.sleep(timing.SILENCE_S)
+            work = self._work
+            if work is not None and work is before:
+                warn("a job that the head has given up does not end.")
+                os._exit(1)
+            before = work if work is not None and work.is_dropped else None
 
     def _is_abandoned(self) -> bool:
         return self._work is not None and self._work.is_dropped
@@ -99,7 +114,9 @@ class Service:
             warn(str(error))
             unreadable = self._experts.unreadable
             work.link.post(Failed(work.task.job, -1 if unreadable is None else unreadable, str(error)))
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise  # the device may be unusable, which only a new process puts right
             work.link.post(Failed(work.task.job, -1, "Out of memory; close other programs, or lower K3_RAM_GB."))
         finally:
             self._experts.reset()
