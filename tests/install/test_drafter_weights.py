@@ -87,6 +87,26 @@ def test_it_comes_with_a_new_install_or_an_adopted_one(tmp_path):
     assert result.returncode == 0 and found(DELTAFIN_ROOT=tmp_path / "adopted").identity == found().identity
 
 
+@pytest.mark.parametrize("share", [None, "1/2"])
+def test_the_same_command_finishes_a_new_install_that_was_stopped_among_its_experts(hub, share):
+    model = FolderWeights(support.MINI)
+    spans = [model.locate_expert(1, expert) for expert in range(model.config.experts_in(1))]
+
+    def refuse_experts(request):
+        if any(request.name == span.path.name and request.covers(span.offset) for span in spans):
+            return installing.answer(404)(request)
+
+    hub.style, hub.fault = "mirror", refuse_experts
+    with pytest.raises(DeltafinError, match="404"):
+        install(None, share=share, drafter=True)
+    hub.fault = None
+    status = read_status(settings())
+    assert status.default_spine and not status.complete
+    install(None, drafter=True)
+    status = read_status(settings())
+    assert status.complete and status.drafter_bytes
+
+
 def test_a_packed_embedding_stands_in_for_the_copy_too(hub):
     given_install("stream")
     convert(settings(), SpineKind.PACKED)

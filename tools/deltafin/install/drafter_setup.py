@@ -1,4 +1,4 @@
-"""When setup fetches the drafter: by itself for an install that can run, or else after the model."""
+"""When setup fetches the drafter: by itself for an adopted folder, or else after the model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from deltafin.settings import Settings
 
 
 def wants_only_drafter(settings: Settings, options: SetupOptions) -> bool:
-    """`--drafter` by itself does not wait for the experts of an install that can run."""
+    """An adopted folder has nothing else to fetch. Any other install first gets whatever it still lacks."""
     if not options.drafter or options.names_weights:
         return False
     manifest = Manifest.load(settings)
-    install = open_install(settings) if manifest and manifest.mode else None
+    install = open_install(settings) if manifest and manifest.folder else None
     return install is not None and all(map(install.exact_tensors, install.units))
 
 

@@ -51,7 +51,7 @@ def set_up(settings: Settings, options: SetupOptions) -> Install:
         return add_drafter(settings, options)
     if manifest and manifest.folder and not options.names_weights:
         install = _refresh_adopted(settings, manifest, options.release)
-        return add_drafter(settings, options) if install.drafter.is_unfinished else install
+        return add_drafter(settings, options) if options.drafter or install.drafter.is_unfinished else install
     _refuse_adopted(manifest or Manifest())
     options.applied_to(manifest or Manifest())  # refuses wishes that contradict each other, before anything is made
     filesystem.prepare_root(settings)
