@@ -167,6 +167,22 @@ def test_a_streaming_share_keeps_its_own_experts_and_only_caches_the_others(root
     assert sorted(path.suffix for path in expert_files(root)) == [".bin"] * len(dealt("1/2")) + [".cached"]
 
 
+def test_a_streaming_share_is_finished_by_plain_setup_and_streams_until_it_is_whole(root):
+    install("stream", share="1/3")
+    expert_files(root)[-1].unlink()
+    assert install(None).manifest.mode == "stream" and held() == dealt("1/3")
+    assert install(None, share="2/3").manifest.mode == "stream" and held() == dealt("1,2/3")
+    assert install(None, share="1/1").manifest.mode == "full" and held() == dealt("1/1")
+
+
+@pytest.mark.parametrize("worker", [False, True])
+def test_removing_experts_does_not_make_a_share_stream(worker):
+    install(share="1/4", worker=worker)
+    said = setup_script("--remove", "experts:1-2").stderr
+    assert "downloaded again by" in said and held() < dealt("1/4") and read_status(settings()).mode == "full"
+    assert install(None).manifest.mode == "full" and held() == dealt("1/4")
+
+
 def test_the_fingerprint_is_the_same_however_the_weights_are_held(hub, tmp_path):
     def of(opened):
         with contextlib.closing(opened):

@@ -1,7 +1,6 @@
 """Finish a streaming install or a share, keeping what is cached. It resumes, and may run beside a generation."""
 
 import argparse
-from dataclasses import replace
 
 from deltafin.commands.setup import add_download_arguments, show_plan
 from deltafin.settings import Settings
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.choice import SetupOptions
     from deltafin.install.layers import parse_layers
-    from deltafin.install.manifest import FULL, STREAM
+    from deltafin.install.manifest import FULL
     from deltafin.install.setup import set_up
     from deltafin.install.shares import WHOLE
     from deltafin.install.status import install_status
@@ -26,9 +25,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if manifest.folder:
         print(f"Nothing to fetch: every expert is read from {manifest.folder}.")
         return 0
-    options = SetupOptions(FULL if layers is None else None, layers, arguments.min_free_gb)
-    if layers is None and manifest.mode == STREAM and manifest.share != WHOLE and not manifest.worker:
-        options = replace(options, mode=STREAM, share=manifest.share)  # it goes on streaming the other shares
+    keeps_mode = layers is not None or manifest.share != WHOLE  # a share that streams the others goes on doing so
+    options = SetupOptions(None if keeps_mode else FULL, layers, arguments.min_free_gb)
     if arguments.dry_run:
         return show_plan(settings, options)
     print("\n".join(install_status(set_up(settings, options)).lines()))

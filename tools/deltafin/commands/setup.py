@@ -195,11 +195,14 @@ def _verify(settings: Settings) -> int:
 def _remove(settings: Settings, what: str) -> int:
     from deltafin.install import remove
     from deltafin.install.layers import parse_layers
+    from deltafin.install.manifest import STREAM
+    from deltafin.install.store import require_manifest
 
     match what.strip().lower().partition(":"):
         case ("experts", colon, layers):
             freed = remove.remove_experts(settings, parse_layers(layers) if colon else None)
-            say(f"They are downloaded again when a token needs them, or by `{command_line('fetch')}`.")
+            when = "when a token needs them, or " * (require_manifest(settings).mode == STREAM)
+            say(f"They are downloaded again {when}by `{command_line('fetch')}`.")
         case (spine, "", "") if spine in list(SpineKind):
             freed = remove.remove_spine(settings, SpineKind(spine))
         case ("other-experts", "", ""):

@@ -45,7 +45,9 @@ class SetupOptions:
             )
         if worker and self.drafter:
             raise DeltafinError("A worker has no use for the drafter; install it on the head, or add --no-worker.")
-        is_full = self.share or self.worker or (manifest.mode is None and self.layers is None and manifest.is_partial)
+        # A share streams only if --stream was given for it, or for the share that it replaces.
+        keeps_mode = self.share is None or WHOLE not in (share, manifest.share)
+        is_full = worker or not keeps_mode or (manifest.mode is None and share != WHOLE)
         return replace(manifest, mode=self.mode or (FULL if is_full else manifest.mode), share=share, worker=worker)
 
 
@@ -108,7 +110,7 @@ def choose(
     if options.layers is not None:
         return choice(wish.mode or STREAM, choose_layers(config, options.layers))
     if wish.mode == STREAM:
-        return choice(STREAM, [] if options.share in (None, WHOLE) else list(config.moe_layers))
+        return choice(STREAM, [] if wish.share == WHOLE else list(config.moe_layers))
     full = choice(FULL, list(config.moe_layers))
     if wish.mode == FULL or not full.plan.shortfalls(True):
         return full

@@ -23,7 +23,8 @@ def remove_experts(settings: Settings, layers: Collection[int] | None) -> int:
     with locked_install(settings, locks.DOWNLOAD) as install:
         _refuse_adopted(install, "The experts")
         chosen, freed = choose_layers(install.config, layers), 0
-        if install.manifest.mode == FULL:  # make it streaming, or the next setup would fetch them all again
+        # Make it streaming, or the next setup would fetch them all again. A share streams only when asked to.
+        if install.manifest.mode == FULL and not install.manifest.is_partial:
             install.manifest.mode = STREAM
             with contextlib.suppress(OSError):  # if the drive is too full for this, it is saved again below
                 install.manifest.save(settings)
