@@ -13,7 +13,7 @@ from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, plan, volumes
 from deltafin.install.choice import DEFAULT_KEEP_FREE
 from deltafin.install.drives import Drives
-from deltafin.install.manifest import STREAM, Manifest
+from deltafin.install.manifest import Manifest
 from deltafin.install.shares import WHOLE
 from deltafin.install.status import Status, install_status
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, open_install
@@ -40,14 +40,15 @@ class InstallLocation:
 
     @property
     def may_download(self) -> bool:
-        """Whether an engine would fetch the experts that no machine has."""
-        status = self.status
-        return not self.settings.hf_offline and (status is None or status.mode == STREAM or status.share == WHOLE)
+        return self._manifest.may_download(self.settings)
 
     @property
     def needs_workers(self) -> bool:
-        status = self.status
-        return status is not None and status.share != WHOLE and status.mode != STREAM and not status.experts.complete
+        return self.status is not None and not self._manifest.streams and not self.status.experts.complete
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self.install.manifest if self.install else Manifest()
 
     @property
     def spine(self) -> SpineKind:

@@ -68,6 +68,15 @@ class Manifest:
         """Whether it is meant to run only together with other machines."""
         return self.share != WHOLE or self.worker
 
+    @property
+    def streams(self) -> bool:
+        """Whether a token may use any expert that is not on disk, and not only those of the share."""
+        return self.mode == STREAM or self.share == WHOLE
+
+    def may_download(self, settings: Settings) -> bool:
+        """Whether an engine would fetch the experts that no machine has."""
+        return self.streams and not (settings.hf_offline or self.folder)
+
     def save(self, settings: Settings) -> None:
         record = asdict(self) | {"root": str(settings.root), "share": str(self.share)}
         record |= {key: record[key] and str(record[key]) for key in ("folder", "spine_dir")}

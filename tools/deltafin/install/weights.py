@@ -7,7 +7,6 @@ from deltafin.console import size
 from deltafin.errors import DeltafinError
 from deltafin.install import records
 from deltafin.install.expert_weights import InstalledExperts, get_other_shares
-from deltafin.install.manifest import STREAM
 from deltafin.install.plan import download_time
 from deltafin.install.shares import WHOLE
 from deltafin.install.spine import checksum_digest
@@ -20,13 +19,12 @@ class InstalledWeights(InstalledExperts):
     def __init__(self, install: Install) -> None:
         super().__init__(install)
         manifest, settings = install.manifest, install.settings
-        self._streams = manifest.mode == STREAM or manifest.share == WHOLE
-        self.may_download = self._streams and not (settings.hf_offline or manifest.folder)
+        self.may_download = manifest.may_download(settings)
         self._notices: list[str] = []
         self.spine, self._units = self._choose_spine()
         spine_digests = [checksum_digest(tensors) for tensors in self._units]
         self.identity = records.digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
-        if not self._streams and not settings.workers and self._missing_at_start:
+        if not manifest.streams and not settings.workers and self._missing_at_start:
             raise DeltafinError(
                 f"The install in {settings.root} holds only share {manifest.share} of the experts; "
                 f"{get_other_shares()}."
@@ -51,7 +49,7 @@ class InstalledWeights(InstalledExperts):
 
     def download_notice(self, tokens: int) -> str | None:
         """The estimate takes routing as uniform. Real tokens share more experts than that, so it errs high."""
-        if not self._missing_at_start or not self._streams:
+        if not self._missing_at_start or not self._install.manifest.streams:
             return None
         nbytes, per_token = 0.0, self.config.routed_to(self._install.settings.experts).experts_per_token
         for layer in self.config.moe_layers:
