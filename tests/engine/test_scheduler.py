@@ -158,3 +158,9 @@ def test_a_head_caches_no_more_experts_than_it_holds():
     alone, few, none = (Simulation(128, own_experts=count).planner.plan() for count in (None, 100, 0))
     assert (few.cache_slots, none.cache_slots) == (100, 0) and alone.cache_slots > 100
     assert none.loading_slots < alone.loading_slots
+
+
+def test_beside_a_card_the_ram_has_room_for_the_taps_of_a_pass_and_their_two_copies():
+    planner = Simulation(4, device_bytes=200 * GIB, drafter=DRAFTER).planner
+    taps_bytes = planner.pass_tokens(0) * DRAFTER.tap_bytes
+    assert GIB < 3 * taps_bytes < planner.budget_bytes - planner.least_bytes

@@ -167,10 +167,14 @@ def test_a_drafter_that_fails_costs_only_its_drafts_and_says_so_once(step, capsy
 
     with drafting() as engine:
         assert engine.plan.drafter_bytes and "Drafter: " in capsys.readouterr().err
+        generate(engine, prompt(), 3)
+        matrices = engine.model_drafter.matrices
+        assert matrices._pinned and matrices._slots._made
         setattr(WatchedDrafter(engine), step, fail)
         for _ in range(2):
             assert_equals_cold_run(generate(engine, LONG, 5), LONG)
         assert engine.model_drafter is None and engine.plan.drafter_bytes == 0
+        assert not matrices._pinned and not matrices._slots._made
     assert capsys.readouterr().err.count("going on without the drafter") == 1
 
 

@@ -80,6 +80,7 @@ class Matrices:
     def close(self) -> None:
         self._queue.close(wait=True)
         self._slots.resize(0)
+        _ = self._slots.lent  # counting them frees those of abandoned reads, which have ended by now
         self.pin(())
 
     def _wait_for(self, span: Span) -> np.ndarray:

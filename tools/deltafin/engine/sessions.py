@@ -4,6 +4,7 @@ from collections import abc
 from collections.abc import Callable
 
 from deltafin.console import warn
+from deltafin.drafter.drafter import DSpark
 from deltafin.drafter.session import Ask, Proposal, Session
 from deltafin.engine.draft import ModelDrafter
 from deltafin.engine.passes import Outcome
@@ -13,10 +14,11 @@ from deltafin.engine.sequence import Sequence
 class Sessions:
     """It stands between the engine and the drafter, whose first failure ends its use and harms nothing else.
 
-    `on_failure` is called then, to take its memory back.
+    The drafter that it began with is closed then, and `on_failure` is called to put its memory to other use.
     """
 
-    def __init__(self, drafter: ModelDrafter | None, on_failure: Callable[[], None]) -> None:
+    def __init__(self, drafter: DSpark | None, on_failure: Callable[[], None]) -> None:
+        self._loaded = drafter
         self._on_failure = on_failure
         self.use(drafter)
 
@@ -63,6 +65,8 @@ class Sessions:
     def _give_up(self, error: Exception) -> None:
         self.use(None)
         warn_of_drafter(error)
+        if self._loaded is not None:
+            self._loaded.close()
         self._on_failure()
 
 

@@ -176,6 +176,7 @@ class Budget:
         """It is not used any more, so the caches get its memory."""
         self.planner.drafter = None
         self._apply(self.planner.plan(self._demand, self.withheld_bytes))
+        release_memory(self._backend)
 
     def after_layer(self) -> None:
         """Give memory back if the machine has run short, and take it again once it has long been plentiful."""

@@ -310,7 +310,9 @@ class Planner:
         nbytes = demand.feature_tokens * self.sizes.feature_token
         if self.drafter is not None:
             nbytes += sum(map(latent_capacity, demand.contexts)) * self.drafter.token_bytes
-            nbytes += max(demand.tokens, MAX_DRAFT_PASS) * self.drafter.tap_bytes
+            # The taps are joined by layer and then by sequence. Only in RAM do freed activations make room for that.
+            copies = 3 if self._device_bytes else 1
+            nbytes += copies * max(demand.tokens, MAX_DRAFT_PASS) * self.drafter.tap_bytes
         return nbytes
 
     def _latent_bytes(self, contexts: tuple[int, ...]) -> int:
