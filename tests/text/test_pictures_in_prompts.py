@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -19,10 +20,10 @@ from deltafin.settings import Settings
 from deltafin.text.chat import render_chat
 from deltafin.text.conversation import Image
 from deltafin.text.markdown import as_markdown
-from deltafin.text.picture_parts import picture_part
+from deltafin.text.picture_parts import picture_part, to_data_url
 from deltafin.text.sight import Sight
 from deltafin.text.tokenizer import Tokenizer
-from dialectkit import ODD_VALUES, places, replaced
+from dialectkit import ODD_VALUES, mini_parser, places, replaced
 from picture_requests import CASES, as_chat, as_messages, as_responses, image_part
 from serving import user
 from textkit import mini_tokenizer
@@ -123,6 +124,20 @@ def test_any_odd_value_in_a_request_with_pictures_is_read_or_refused(sight, read
     with contextlib.suppress(InputError):
         prompt = render_chat(mini_tokenizer(), read(body), sight=sight)
         assert prompt.ids.count(sight.placeholder_id) == sum(placed.picture.tokens for placed in prompt.pictures)
+
+
+def test_a_parsed_response_request_does_not_hold_its_pictures_files(sight):
+    def parse(padding):
+        body = as_responses("one", lambda _: to_data_url(picture_bytes("photo.jpg") + bytes(padding)))
+        return responses.DIALECT.read(mini_parser().with_sight(sight), Fields(body))
+
+    parse(0)
+    tracemalloc.start()
+    try:
+        parsed, held = parse(3_000_000), tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert parsed.requests[0].pictures and held < 1_000_000
 
 
 def test_markdown_marks_the_place_of_a_picture():

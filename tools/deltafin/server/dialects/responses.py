@@ -41,7 +41,8 @@ def parse(parser: RequestParser, body: Fields, earlier: Sequence[Document] | Non
     body.switch("store")
     request = parser.request(body, body.integer("max_output_tokens", 0), _top_logprobs(body))
     turn = parser.turn(request, read_conversation(body, earlier), "input")
-    unkept = body.values | {"store": False, "background": False}
+    with_tools = [item.values for item in read_input(body) if item.get("type") == "additional_tools"]
+    unkept = body.values | {"input": with_tools, "store": False, "background": False}  # a batch holds every row's
     encoder = partial(ResponseEncoder, request=unkept, tokenizer=parser.tokenizer)
     answer_id, stream = f"resp_{uuid.uuid4().hex}", body.flag("stream")
     return ParsedRequest(answer_id, [turn.request], turn.thinking, turn.stop, stream, encoder, parser.model)
