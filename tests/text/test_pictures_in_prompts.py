@@ -13,7 +13,8 @@ import support
 from deltafin.errors import InputError
 from deltafin.install.source import open_weights
 from deltafin.pictures.sources import MOST_PICTURES
-from deltafin.server.body import Fields
+from deltafin.server import body as bodies
+from deltafin.server.body import Fields, parse_body, to_json
 from deltafin.server.dialects import messages_request, responses
 from deltafin.server.dialects.chat_request import read_chat
 from deltafin.settings import Settings
@@ -138,6 +139,21 @@ def test_a_parsed_response_request_does_not_hold_its_pictures_files(sight):
     finally:
         tracemalloc.stop()
     assert parsed.requests[0].pictures and held < 1_000_000
+
+
+def test_only_a_picture_in_a_messages_parts_is_spared_the_limit_on_text(monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_TEXT_BYTES", 2000)
+    url = to_data_url(bytes(3000))
+    block = {"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}}
+    document = {"type": "document", "source": {"type": "content", "content": [block]}}
+    result = {"messages": user([{"type": "tool_result", "content": [block, document]}]), "system": [block]}
+    for body in (as_chat("tool", lambda _: url), as_responses("tool", lambda _: url), result, {"url": url}):
+        assert parse_body(to_json(body)).values == body
+    for arguments in ({"image": url}, {"url": url}, block, {"content": [image_part(url)]}):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": arguments}]}
+        for body in ({"messages": [call]}, {"tools": [{"name": "f", "input_schema": arguments}]}):
+            with pytest.raises(InputError, match="beside its pictures"):
+                parse_body(to_json(body))
 
 
 def test_markdown_marks_the_place_of_a_picture():

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 
 from deltafin.errors import InputError
 from deltafin.server.errors import TOO_LARGE
+from deltafin.text.picture_parts import PICTURE_TYPES, is_data_url, url_of
 
 MAX_TEXT_BYTES = 16 * 2**20  # beside its pictures; K3's whole context is about 4 MB of English
 MAX_DEPTH = 100
 MAX_BRACKETS = 500_000  # parsing millions of tiny lists would hold every other thread up
-_PICTURE_KEYS = ("url", "image_url", "image")  # and `data`, in an object of the type base64
+_PART_LISTS = ("messages", "system", "input", "content", "output")  # in any API
 _TOO_LARGE = f"The body holds over {MAX_TEXT_BYTES // 2**20} MiB beside its pictures; send a smaller one."
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
 
@@ -39,8 +40,10 @@ def parse_body(raw: bytes) -> "Fields":
         raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
     for name, value in document.items():
         _check_tree(name[:80], value)
-    if len(raw) > MAX_TEXT_BYTES and _text_length(document) > MAX_TEXT_BYTES:
-        raise InputError(_TOO_LARGE, code=TOO_LARGE)
+    if len(raw) > MAX_TEXT_BYTES:
+        pictures = _pictures_length(document) + _url_length(document.get("url"))  # the second is the page's upload
+        if _text_length(document) - pictures > MAX_TEXT_BYTES:
+            raise InputError(_TOO_LARGE, code=TOO_LARGE)
     return Fields(document)
 
 
@@ -49,8 +52,22 @@ def _text_length(value: Any) -> int:
         return sum(map(_text_length, value))
     if not isinstance(value, dict):
         return len(value) if isinstance(value, str) else 1
-    skipped = ("data",) if value.get("type") == "base64" else _PICTURE_KEYS
-    return sum(len(key) + _text_length(item) for key, item in value.items() if key not in skipped)
+    return sum(len(key) + _text_length(item) for key, item in value.items())
+
+
+def _pictures_length(value: Any) -> int:
+    """Only where a message has parts. In a call's arguments or a schema, the same object becomes text."""
+    if not isinstance(value, dict):
+        return 0
+    source = value["source"] if isinstance(value.get("source"), dict) else {}
+    if value.get("type") in PICTURE_TYPES:
+        return _text_length(source.get("data")) if source.get("type") == "base64" else _url_length(url_of(value))
+    lists = [*map(value.get, _PART_LISTS), source.get("content")]
+    return sum(_pictures_length(part) for parts in lists if isinstance(parts, list) for part in parts)
+
+
+def _url_length(url: Any) -> int:
+    return len(url) if is_data_url(url) else 0
 
 
 def _check_tree(name: str, value: Any) -> None:
