@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import support
 from deltafin.errors import InputError
 from deltafin.install.source import open_weights
+from deltafin.pictures import reader as reading
 from deltafin.pictures.sources import MOST_PICTURES
 from deltafin.server import body as bodies
 from deltafin.server.body import Fields, parse_body, to_json
@@ -154,6 +155,15 @@ def test_only_a_picture_in_a_messages_parts_is_spared_the_limit_on_text(monkeypa
         for body in ({"messages": [call]}, {"tools": [{"name": "f", "input_schema": arguments}]}):
             with pytest.raises(InputError, match="beside its pictures"):
                 parse_body(to_json(body))
+
+
+def test_of_more_pictures_than_can_be_kept_the_first_are_not_decoded_again(weights, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_REMEMBERED", 3)
+    sight = Sight(weights, Settings.from_env(MOONSHOT))
+    for seeds in (range(5), range(5, 10)):  # the second conversation takes the place of the first
+        request = {"messages": user([picture_part(encoded(noise(8, 8, seed=seed))) for seed in seeds])}
+        first, second = render(sight, request).pictures, render(sight, request).pictures
+        assert [a.picture is b.picture for a, b in zip(first, second, strict=True)] == [True] * 3 + [False] * 2
 
 
 def test_markdown_marks_the_place_of_a_picture():

@@ -4,6 +4,7 @@ import hashlib
 import threading
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from deltafin import host
 from deltafin.checkpoint.vision import Preprocessor
@@ -37,8 +38,14 @@ class PictureReader:
         self._recent: OrderedDict[tuple[bytes, bool], Picture] = OrderedDict()
         self._lock = threading.Lock()
 
-    def read(self, data: bytes, name: str, low_detail: bool = False, field: str | None = None) -> Picture:
-        """The picture in a file's bytes, or an InputError for `field` that starts with `name`."""
+    def read(
+        self, data: bytes, name: str, low_detail: bool = False, field: str | None = None, after: Iterable[Picture] = ()
+    ) -> Picture:
+        """The picture in a file's bytes, or an InputError for `field` that starts with `name`.
+
+        `after` has those before it in its prompt. It evicts none of them, or in a prompt with more than can be kept
+        each would be gone just before the next turn wants it.
+        """
         sources.check_bytes(len(data), name, field)
         key = hashlib.sha256(data).digest(), low_detail
         with self._lock:
@@ -54,7 +61,7 @@ class PictureReader:
                 raise
             raise InputError(problem, field) from None
         host.release_free_memory()  # or the allocator would keep what the decoder took
-        self._remember(key, picture)
+        self._remember(key, picture, set(after))
         return picture
 
     def _decode(self, data: bytes, low_detail: bool) -> Picture:
@@ -98,12 +105,13 @@ class PictureReader:
         if needed > free:
             raise _Refused(f"{takes}, and only {memory_size(free)} is free; free some memory, or save a smaller copy.")
 
-    def _remember(self, key: tuple[bytes, bool], picture: Picture) -> None:
+    def _remember(self, key: tuple[bytes, bool], picture: Picture, spared: set[Picture]) -> None:
         with self._lock:
             self._recent[key] = picture
             nbytes = sum(len(each.deflated) for each in self._recent.values())
             while nbytes > REMEMBERED_BYTES or len(self._recent) > MOST_REMEMBERED:
-                nbytes -= len(self._recent.popitem(last=False)[1].deflated)
+                oldest = next((old for old, each in self._recent.items() if each not in spared), None)
+                nbytes -= len(self._recent.pop(oldest or next(reversed(self._recent))).deflated)
 
 
 def _check_pixels(size: Size) -> None:

@@ -107,7 +107,7 @@ class _Writer:
             return self.text(note_on_unreadable("an image", problem).text)
         if sight is None:
             raise InputError(_NO_SIGHT, image.field)
-        picture = sight.picture(image)
+        picture = sight.picture(image, after=(placed.picture for placed in self.pictures))
         self.ids.append(tokenizer.media_begin)
         self.text(f"image {picture.width}x{picture.height}")
         self.ids.append(tokenizer.media_content)

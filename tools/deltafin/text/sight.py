@@ -2,7 +2,7 @@
 
 import importlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -54,14 +54,17 @@ class Sight:
     def placeholder_id(self) -> int:
         return self._weights.vision().tower.placeholder_id
 
-    def picture(self, image: Image, name: str | None = None) -> Picture:
-        """Raises InputError for the image's field. `name` is what messages call it, if not by that field."""
+    def picture(self, image: Image, name: str | None = None, after: Iterable[Picture] = ()) -> Picture:
+        """Raises InputError for the image's field. `name` is what messages call it, if not by that field.
+
+        `after` has the pictures before it in its prompt.
+        """
         name = name or f"The image in `{image.field}`"
         if problem := self.problem:
             raise InputError(f"{name} cannot be read. {problem}", image.field)
         with self._lock:
             reader = self._reader = self._reader or PictureReader(self._weights.vision().preprocessor, self._settings)
-        picture = reader.read(image.data, name, image.low_detail, image.field)
+        picture = reader.read(image.data, name, image.low_detail, image.field, after)
         if (notice := picture.notice(name)) and self._is_new(picture):
             self._say(notice)
         return picture
