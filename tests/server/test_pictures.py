@@ -10,6 +10,7 @@ import pytest
 import requests
 
 from chatting import PageServer
+from deltafin.checkpoint.vision import PREPROCESSOR_NAME
 from deltafin.server.body import MAX_TEXT_BYTES
 from deltafin.server.guards import MAX_BODY_BYTES, MAX_HELD_BYTES
 from deltafin.server.kept.schema import MIGRATIONS
@@ -157,15 +158,24 @@ def test_the_bodies_of_unfinished_requests_are_bounded_in_sum(server):
 
 
 def test_unfinished_answers_go_on_from_their_own_prompts_after_a_kill_and_a_change_of_settings(server, model, tmp_path):
-    """One of them is in a store of version 1, from a release that showed a note for a tool's picture."""
+    """One of them is in a store of version 1, from a release that showed a note for a tool's picture.
+
+    The others wait while the second server cannot open the tower.
+    """
     options, names = {"max_output_tokens": NEW, "logit_bias": NO_STOP, "background": True}, ("one", "twin", "two")
     store_version_1(tmp_path / "root" / "k3-answers" / "answers.sqlite", as_responses("tool") | options)
     with PageServer(tmp_path, "--model", model, "--parallel", 1, loading=True, env=MOONSHOT) as first:
         first.hold_after(0)
         (tmp_path / "brakes" / "loading").unlink()
         ids = [first.ready().ask(RESPONSES, **as_responses(name), **options)["id"] for name in names]
-    with Server(tmp_path, "--model", model, env={"K3_IMAGE_TOKENS": "2"}) as second:
-        answers = [ended(second.ready(), answer_id) for answer_id in ids]
+    aside = (copy_mini_vision(tmp_path / "model") / PREPROCESSOR_NAME).rename(tmp_path / "aside")
+    with Server(tmp_path, "--model", tmp_path / "model", env={"K3_IMAGE_TOKENS": "2"}) as second:
+        retrieve = second.ready().client.responses.retrieve
+        held_up = wait_for(lambda: (r := retrieve(ids[-1])).error and r)
+        assert held_up.status == "queued" and PREPROCESSOR_NAME in held_up.error.message
+        aside.rename(tmp_path / "model" / PREPROCESSOR_NAME)
+        answers = [ended(second, answer_id) for answer_id in ids]
+        assert second.log.count("waits until its pictures can be read") == len(ids)
         assert [answer.output_text for answer in answers] == [golden_text(name) for name in names]
         noted = server.ask(RESPONSES, **as_responses("tool", lambda _: "elsewhere"), **options)
         assert ended(second, "resp_old").output_text == ended(server, noted["id"]).output_text != golden_text("tool")

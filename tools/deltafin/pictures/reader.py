@@ -21,12 +21,17 @@ MOST_SIDE = 200_000  # resizing takes memory for each pixel along a side, howeve
 LOW_DETAIL_TOKENS = 256  # at most
 REMEMBERED_BYTES = 64 << 20
 MOST_REMEMBERED = 4 * sources.MOST_PICTURES
+NOT_NOW = "picture_not_readable_now"  # the code of a refusal whose cause lies in this machine, and not in the file
 
 _decoding = threading.Lock()  # one picture at a time in a process, so that their memory does not add up
 
 
 class _Refused(Exception):
     """The rest of a sentence that starts with the picture's name."""
+
+
+class _Short(_Refused):
+    """Of memory, so the same file may be read later."""
 
 
 class PictureReader:
@@ -55,11 +60,11 @@ class PictureReader:
         try:
             picture = self._decode(data, low_detail)
         except _Refused as refusal:
-            raise InputError(f"{name} {refusal}", field) from None
+            raise InputError(f"{name} {refusal}", field, NOT_NOW if isinstance(refusal, _Short) else None) from None
         except ImportError as error:
             if (problem := import_problem(error)) is None:
                 raise
-            raise InputError(problem, field) from None
+            raise InputError(problem, field, NOT_NOW) from None
         host.release_free_memory()  # or the allocator would keep what the decoder took
         self._remember(key, picture, set(after))
         return picture
@@ -82,7 +87,9 @@ class PictureReader:
                 return Picture.of(file.rgb(size, self.preprocessor.board), file.size, limit, self.preprocessor)
             except (_Refused, ImportError):
                 raise
-            except (decoding.TooLarge, MemoryError):
+            except MemoryError:
+                raise _Short("does not fit in memory; free some, or save a smaller copy of it.") from None
+            except decoding.TooLarge:
                 raise _Refused("has too many pixels to decode; save a smaller copy of it.") from None
             except Exception as error:  # the decoders raise nearly every kind
                 raise _Refused(f"is damaged ({_cause(error)}); save or copy the picture again.") from None
@@ -101,9 +108,9 @@ class PictureReader:
         ram_gb, free = self._settings.ram_gb, host.available_memory_bytes()
         takes = f"({original.width}x{original.height}) takes {memory_size(needed)} to decode"
         if ram_gb and needed > ram_gb * GIB / 2:
-            raise _Refused(f"{takes}, which is over half of K3_RAM_GB={ram_gb:g}; raise that, or save a smaller copy.")
+            raise _Short(f"{takes}, which is over half of K3_RAM_GB={ram_gb:g}; raise that, or save a smaller copy.")
         if needed > free:
-            raise _Refused(f"{takes}, and only {memory_size(free)} is free; free some memory, or save a smaller copy.")
+            raise _Short(f"{takes}, and only {memory_size(free)} is free; free some memory, or save a smaller copy.")
 
     def _remember(self, key: tuple[bytes, bool], picture: Picture, spared: set[Picture]) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from deltafin.checkpoint.weights import Weights
 from deltafin.errors import InputError
 from deltafin.packages import import_problem
 from deltafin.pictures.picture import Picture
-from deltafin.pictures.reader import MOST_REMEMBERED, PictureReader
+from deltafin.pictures.reader import MOST_REMEMBERED, NOT_NOW, PictureReader
 from deltafin.settings import Settings
 from deltafin.text.conversation import Image
 
@@ -61,7 +61,7 @@ class Sight:
         """
         name = name or f"The image in `{image.field}`"
         if problem := self.problem:
-            raise InputError(f"{name} cannot be read. {problem}", image.field)
+            raise InputError(f"{name} cannot be read. {problem}", image.field, NOT_NOW)
         with self._lock:
             reader = self._reader = self._reader or PictureReader(self._weights.vision().preprocessor, self._settings)
         picture = reader.read(image.data, name, image.low_detail, image.field, after)

@@ -10,10 +10,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from deltafin import console
 from deltafin.errors import Cancelled, InputError
+from deltafin.pictures.reader import NOT_NOW
 from deltafin.server.answers import Answer
 from deltafin.server.body import Fields
 from deltafin.server.dialects import responses
@@ -28,8 +29,14 @@ from deltafin.server.worker import Output, Worker
 from deltafin.text.sight import Viewing
 
 LOOK_EVERY_S = 0.5  # for what other servers have changed, and for a free place
-RETRY_S = 3.0  # after the store has failed
+RETRY_S = 3.0  # after the store has failed, or a picture could not be read
+REST_PER_TRY = 20  # a try that has read many pictures before it fails is repeated this much later than it took
 WARN_EVERY_S = 600.0
+
+
+class _Postponed(NamedTuple):
+    problem: str
+    until: float
 
 
 class Background:
@@ -40,8 +47,9 @@ class Background:
         self._store, self._worker = store, worker
         path = store.database.path
         self._claims = Claims(path and path.with_name("claims.lock"))
-        self._runs: dict[OpenAnswer, _Run] = {}  # only the thread changes this and the next
+        self._runs: dict[OpenAnswer, _Run] = {}  # only the thread changes this and the next two
         self._elsewhere: set[str] = set()
+        self._postponed: dict[OpenAnswer, _Postponed] = {}
         self._problem: str | None = None  # why the store cannot be written, until it has been again
         self._retry_at = self._warn_at = 0.0
         self._changed, self._closing = threading.Event(), False
@@ -74,9 +82,12 @@ class Background:
         """`line` is every unfinished answer."""
         if answer.fingerprint != self.fingerprint:
             return {"place": None, "problem": "It was asked of another model; start the server with that one."}
+        if postponed := self._postponed.get(answer):
+            return {"place": None, "problem": postponed.problem}
         requests = self._worker.status()["requests"]
         known = {request["id"]: request for request in requests}
-        ours = [each.id for each in line if each.fingerprint == self.fingerprint and each.id not in self._elsewhere]
+        ready = (each for each in line if each not in self._postponed)
+        ours = [each.id for each in ready if each.fingerprint == self.fingerprint and each.id not in self._elsewhere]
         waiting = [request["id"] for request in requests if request["state"] == "waiting"]
         waiting += [answer_id for answer_id in ours if answer_id not in known]
         place = waiting.index(answer.id) + 1 if answer.id in waiting else 0
@@ -102,7 +113,10 @@ class Background:
         for answer in self._runs.keys() - line:
             self._runs[answer].cancel()
         self._elsewhere &= {answer.id for answer in line}
+        self._postponed = {answer: self._postponed[answer] for answer in self._postponed.keys() & line}
         for answer in line:
+            if answer in self._postponed and time.monotonic() < self._postponed[answer].until:
+                continue
             if answer not in self._runs and answer.fingerprint == self.fingerprint and self._has_room():
                 self._claim(answer)
 
@@ -114,12 +128,18 @@ class Background:
     def _claim(self, answer: OpenAnswer) -> None:
         if not self._claims.take(answer.number):
             self._elsewhere.add(answer.id)
+            self._postponed.pop(answer, None)
             return
         self._elsewhere.discard(answer.id)
+        started = time.monotonic()
         try:
             self._begin(answer)
-        except InputError as error:  # the server now has a shorter context, say
-            self._store.end(answer.id, "failed", str(error))
+            self._postponed.pop(answer, None)
+        except InputError as error:
+            if error.code == NOT_NOW:
+                self._postpone(answer, str(error), time.monotonic() - started)
+            else:  # the server now has a shorter context, say
+                self._store.end(answer.id, "failed", str(error))
         except ApiError as error:
             if error.status not in (404, 429) and not self._worker.stopping.is_set():
                 raise
@@ -129,6 +149,11 @@ class Background:
         finally:
             if answer not in self._runs:
                 self._claims.release(answer.number)
+
+    def _postpone(self, answer: OpenAnswer, problem: str, tried_s: float) -> None:
+        if answer not in self._postponed:
+            console.warn(f"{answer.id[:16]} waits until its pictures can be read. {problem}")
+        self._postponed[answer] = _Postponed(problem, time.monotonic() + max(RETRY_S, REST_PER_TRY * tried_s))
 
     def _begin(self, answer: OpenAnswer) -> None:
         (kept, _, pieces), body = self._store.whole(answer.id), self._store.request(answer.id)
@@ -150,7 +175,7 @@ class Background:
         if sight is None or kept.image_tokens is None:  # then a picture from a tool was shown as a note
             return self.parser.with_sight(None)
         if problem := sight.problem:
-            raise InputError(problem)
+            raise InputError(problem, code=NOT_NOW)
         return self.parser.with_sight(sight.with_viewing(Viewing(kept.image_tokens, bool(kept.image_upright))))
 
     def _report(self, error: Exception | None) -> None:
