@@ -133,6 +133,13 @@ def test_a_bad_picture_is_refused_by_its_field_in_each_apis_shape(server, url, w
     assert "messages[0].content[0]" in refusal.json()["error"]["message"]
 
 
+def test_a_kept_answer_whose_only_pictures_are_notes_has_the_prompt_that_it_was_asked_with(server):
+    request = as_responses("tool", lambda _: to_data_url(b"<svg/>")) | {"max_output_tokens": NEW, "logit_bias": NO_STOP}
+    request["input"] += user("Go on.")
+    whole, kept = (server.ask(RESPONSES, **request, background=background)["id"] for background in (False, True))
+    assert ended(server, kept).output_text == ended(server, whole).output_text
+
+
 def test_a_body_may_be_large_with_pictures_but_not_with_text(server):
     url = to_data_url(picture_bytes("photo.jpg") + bytes(MAX_TEXT_BYTES))
     large = server.ask("/tokenize", messages=user([image_part(url)]))

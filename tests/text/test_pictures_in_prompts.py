@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import support
+from deltafin import host
 from deltafin.errors import InputError
 from deltafin.install.source import open_weights
 from deltafin.pictures import reader as reading
@@ -111,6 +112,49 @@ def test_a_model_with_no_tower_refuses_a_users_picture_and_shows_a_note_for_a_to
     assert refusal.value.field == "messages[0].content[1]" and blind.problem in str(refusal.value)
     prompt = render(blind, as_chat("tool"))
     assert mini_tokenizer().decode(prompt.ids).count("[The tool returned an image") == 2 and not prompt.pictures
+
+
+def with_result(url, *later):
+    request = as_chat("tool", lambda name: url if name.endswith("dot.png") else data_url(name))
+    results = [place for place, message in enumerate(request["messages"]) if message["role"] == "tool"]
+    return request | {"messages": [*request["messages"][: results[-1] + 1], *later]}
+
+
+@pytest.mark.parametrize(
+    ("url", "told"),
+    [
+        (to_data_url(picture_bytes("odd.png")[:-40]), "is damaged"),
+        (to_data_url(b"<svg/>"), "is not a PNG, JPEG, WebP, GIF or HEIC picture"),
+        ("data:image/png;base64,%%%", "is not valid base64"),
+    ],
+    ids=["cut", "svg", "not base64"],
+)
+def test_a_tools_bad_picture_is_refused_while_it_is_the_newest_and_is_then_a_note(sight, blind, capsys, url, told):
+    with pytest.raises(InputError, match=rf"`messages\[2\].content\[0\]` {told}.*add a message"):
+        render(sight, with_result(url))
+    turns = [*user("Go on."), {"role": "assistant", "content": "Yes."}, *user("So?")]
+    first, second = render(sight, with_result(url, turns[0])), render(sight, with_result(url, *turns))
+    assert f"cannot read: it {told}.]" in mini_tokenizer().decode(first.ids) and len(first.pictures) == 1
+    assert second.ids[: first.branch_points[-1]] == first.ids[: first.branch_points[-1]]
+    assert f"is replaced by a note: The image in `messages[2].content[0]` {told}" in capsys.readouterr().err
+    assert render(blind, with_result(url)).ids == render(blind, with_result(data_url("dot.png"))).ids
+    with pytest.raises(InputError, match=told):
+        render(sight, {"messages": [*user([image_part(url)]), *turns[1:]]})
+
+
+def test_a_shortage_of_memory_never_becomes_a_note(weights, monkeypatch):
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 0)
+    with pytest.raises(InputError, match="is free") as refusal:
+        render(Sight(weights, Settings.from_env(MOONSHOT)), with_result(data_url("dot.png"), *user("Go on.")))
+    assert refusal.value.code == reading.NOT_NOW
+
+
+def test_a_tools_pictures_count_only_where_they_are_read(sight, blind):
+    request = with_result(data_url("dot.png"))
+    request["messages"][-1]["content"] = [image_part(data_url("dot.png"))] * (MOST_PICTURES + 1)
+    assert not render(blind, request).pictures
+    with pytest.raises(InputError, match=f"more than {MOST_PICTURES} pictures"):
+        render(sight, request)
 
 
 def test_without_pillow_a_picture_gets_the_command_that_installs_it(sight, monkeypatch):

@@ -42,6 +42,7 @@ class ParsedRequest:
     make_encoder: Callable[["ParsedRequest"], Encoder]
     model: str = model_id()
     samples: int = 1
+    looked: bool = False  # as in ChatPrompt; set only by the API whose answers are kept
 
     def encoder(self) -> Encoder:
         return self.make_encoder(self)
@@ -54,6 +55,7 @@ class Turn:
     request: Request
     thinking: bool  # whether the reply starts in its reasoning
     stop: Sequence[str]
+    looked: bool = False  # as in ChatPrompt
 
 
 class RequestParser:
@@ -102,7 +104,7 @@ class RequestParser:
         request = replace(request, branch_points=prompt.branch_points, constraint=constraint, thinking_budget=budget)
         if stop and rules.fixes_the_ending:
             warn_once("stop strings are ignored with a JSON format or a forced call, which they could break.")
-        return Turn(request, prompt.thinking, () if rules.fixes_the_ending else stop)
+        return Turn(request, prompt.thinking, () if rules.fixes_the_ending else stop, prompt.looked)
 
     def tokens(self, conversation: Conversation, add_generation_prompt: bool = True) -> list[int]:
         """What the model would be fed, even if it is beyond the context."""

@@ -6,8 +6,10 @@ A picture takes one placeholder for each of its features.
 """
 
 import contextlib
+import functools
 import itertools
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from deltafin.errors import InputError
 from deltafin.pictures.picture import Placed
+from deltafin.pictures.reader import NOT_NOW
 from deltafin.pictures.sources import check_count
 from deltafin.text import markup
 from deltafin.text.conversation import Call, Conversation, Function, Image, JsonFormat, Message, note_on_unreadable
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from deltafin.text.tokenizer import Tokenizer
 
 _NO_SIGHT = "This prompt cannot hold a picture; leave it out."
+_GO_ON = "To go on without it, add a message after this result."
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
 _MORE_TOOLS = (
     "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
@@ -52,6 +56,7 @@ class ChatPrompt:
     thinking: bool  # whether the reply starts inside `think`
     begun: tuple[int, ...] = ()  # its last ids, if they are the start of the section that the reply goes on with
     pictures: tuple[Placed, ...] = ()
+    looked: bool = False  # whether a picture's file was looked into, if only to find that it cannot be read
 
 
 def render_chat(
@@ -60,9 +65,7 @@ def render_chat(
     """Raises InputError, naming the field at fault."""
     messages, thinking = list(conversation.messages), conversation.effort is not None
     unfinished = messages.pop() if conversation.continues else None
-    for count, image in enumerate(conversation.images, 1):  # before any is decoded
-        check_count(count, image.field)
-    writer = _Writer(tokenizer, sight)
+    writer = _Writer(tokenizer, sight, conversation.messages)
     if conversation.functions:
         writer.note("tool-declare", _TOOLS.format(_declarations(conversation.functions)))
     if thinking:
@@ -79,16 +82,26 @@ def render_chat(
     if conversation.format is not None:
         writer.note("response-format", _format_note(conversation.format))
     if unfinished is None and not add_generation_prompt:
-        return ChatPrompt(writer.ids, branch_points, thinking, pictures=tuple(writer.pictures))
+        return ChatPrompt(writer.ids, branch_points, thinking, pictures=tuple(writer.pictures), looked=writer.looked)
     in_think, begun = _open_reply(writer, unfinished or Message("assistant", ""), thinking)
-    return ChatPrompt(writer.ids, branch_points, in_think, begun, tuple(writer.pictures))
+    return ChatPrompt(writer.ids, branch_points, in_think, begun, tuple(writer.pictures), writer.looked)
 
 
 class _Writer:
-    def __init__(self, tokenizer: "Tokenizer", sight: "Sight | None") -> None:
+    def __init__(self, tokenizer: "Tokenizer", sight: "Sight | None", messages: Sequence[Message]) -> None:
         self.tokenizer, self._sight = tokenizer, sight
         self.ids: list[int] = []
         self.pictures: list[Placed] = []
+        self.looked = False
+        self._newest_results = list(itertools.takewhile(lambda message: message.role == "tool", reversed(messages)))
+        images = ((message, part) for message in messages for part in message.parts if isinstance(part, Image))
+        to_read = (image for message, image in images if message.role != "tool" or not self._blindness)
+        for count, image in enumerate(to_read, 1):  # before any is decoded
+            check_count(count, image.field)
+
+    @functools.cached_property
+    def _blindness(self) -> str | None:
+        return self._sight.problem if self._sight else _NO_SIGHT
 
     def text(self, *segments: str) -> None:
         for segment in segments:
@@ -97,17 +110,30 @@ class _Writer:
     def content(self, message: Message) -> None:
         for part in message.parts:
             if isinstance(part, Image):
-                self._image(part, from_tool=message.role == "tool")
+                self._image(part, message)
             else:
                 self.text(part.text)
 
-    def _image(self, image: Image, from_tool: bool) -> None:
-        sight, tokenizer = self._sight, self.tokenizer
-        if from_tool and (problem := sight.problem if sight else _NO_SIGHT):
+    def _image(self, image: Image, message: Message) -> None:
+        """A tool's bad picture is refused while its result ends the conversation, and is a note once a message follows.
+
+        So its sender is told, an agent can go on, and every prompt that is made of it has the same note.
+        """
+        sight, tokenizer, from_tool = self._sight, self.tokenizer, message.role == "tool"
+        if from_tool and (problem := self._blindness):
             return self.text(note_on_unreadable("an image", problem).text)
         if sight is None:
             raise InputError(_NO_SIGHT, image.field)
-        picture = sight.picture(image, after=(placed.picture for placed in self.pictures))
+        self.looked = True
+        try:
+            picture = sight.picture(image, after=(placed.picture for placed in self.pictures))
+        except InputError as error:
+            if not from_tool or error.code == NOT_NOW:
+                raise
+            if any(message is newest for newest in self._newest_results):
+                raise InputError(f"{error} {_GO_ON}", error.field) from None
+            verdict = re.split(r" \(|;", str(error).removeprefix(image.name))[0]  # a decoder's own words may change
+            return self.text(note_on_unreadable("an image", str(error), f"it{verdict}").text)
         self.ids.append(tokenizer.media_begin)
         self.text(f"image {picture.width}x{picture.height}")
         self.ids.append(tokenizer.media_content)

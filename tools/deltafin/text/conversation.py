@@ -36,6 +36,11 @@ class Image:
     data: bytes  # a picture's file, which nothing has looked into yet
     field: str
     low_detail: bool = False
+    fault: str = ""  # the refusal of a tool's picture that gave no bytes, kept until its place is known
+
+    @property
+    def name(self) -> str:
+        return f"The image in `{self.field}`"
 
 
 Part = Text | Image
@@ -101,10 +106,6 @@ class Conversation:
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", _join_turns(self.messages))
 
-    @property
-    def images(self) -> list[Image]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
-
     def rules(self) -> ReplyRules:
         """Raises InputError if the choice of tools does not fit those that are declared."""
         choice, answer = self.choice, None
@@ -137,10 +138,13 @@ def k3_effort(asked: str | None, thinking: bool | None = None) -> str | None:
     return EFFORTS[asked or DEFAULT_EFFORT]
 
 
-def note_on_unreadable(what: str, reason: str) -> Text:
-    """A user can leave a part out. What a tool returned stays in an agent's history, so a refusal would never end."""
+def note_on_unreadable(what: str, reason: str, told: str = "") -> Text:
+    """A user can leave a part out. What a tool returned stays in an agent's history, so a refusal would never end.
+
+    `reason` goes to the log. `told` goes to the model, so it must be the same on every turn and every machine.
+    """
     warn_once(f"{what} in a tool's result is replaced by a note: {reason}")
-    return Text(f"[The tool returned {what}, which this model cannot read.]")
+    return Text(f"[The tool returned {what}, which this model cannot read{told and f': {told}'}.]")
 
 
 def _join_turns(messages: Iterable[Message]) -> list[Message]:

@@ -59,9 +59,11 @@ class Sight:
 
         `after` has the pictures before it in its prompt.
         """
-        name = name or f"The image in `{image.field}`"
+        name = name or image.name
         if problem := self.problem:
             raise InputError(f"{name} cannot be read. {problem}", image.field, NOT_NOW)
+        if image.fault:
+            raise InputError(image.fault, image.field)
         with self._lock:
             reader = self._reader = self._reader or PictureReader(self._weights.vision().preprocessor, self._settings)
         picture = reader.read(image.data, name, image.low_detail, image.field, after)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from deltafin.console import warn_once
@@ -77,7 +77,7 @@ def read_part(part: Fields, from_tool: bool = False) -> Part:
         return Text(part.required_text("refusal" if kind == "refusal" else "text"))
     if kind in _FILES:
         what, problem = "a file", "Deltafin reads only text and pictures; send its text, or leave it out"
-    elif image := _read_image(part):
+    elif image := _read_image(part, from_tool):
         return image
     else:
         what, problem = "an image", _NOT_FETCHED
@@ -86,14 +86,22 @@ def read_part(part: Fields, from_tool: bool = False) -> Part:
     return note_on_unreadable(what, f"{problem}.")
 
 
-def _read_image(part: Fields) -> Image | None:
+def _read_image(part: Fields, from_tool: bool) -> Image | None:
     """None if the part only says where the picture is."""
-    field, source = part.field, part.child("source")
+    image, source = Image(b"", part.field), part.child("source")
+    decode: Callable[[str, str, str], bytes]
     if source.get("type") == "base64":  # the bytes tell the format, and `media_type` is often wrong
-        return Image(base64_bytes(source.required_text("data"), f"The image in `{field}`", field), field)
-    if is_data_url(url := url_of(part.values)):
-        return Image(data_url_bytes(url, f"The image in `{field}`", field), field, is_low_detail(part.values))
-    return None
+        decode, text = base64_bytes, source.required_text("data")
+    elif is_data_url(text := url_of(part.values)):
+        decode, image = data_url_bytes, replace(image, low_detail=is_low_detail(part.values))
+    else:
+        return None
+    try:
+        return replace(image, data=decode(text, image.name, image.field))
+    except InputError as error:
+        if not from_tool:
+            raise
+        return replace(image, fault=str(error))
 
 
 def read_tool_choice(body: Fields, read_object: Callable[[Fields, bool], ToolChoice]) -> ToolChoice:

@@ -45,7 +45,9 @@ def parse(parser: RequestParser, body: Fields, earlier: Sequence[Document] | Non
     unkept = body.values | {"input": with_tools, "store": False, "background": False}  # a batch holds every row's
     encoder = partial(ResponseEncoder, request=unkept, tokenizer=parser.tokenizer)
     answer_id, stream = f"resp_{uuid.uuid4().hex}", body.flag("stream")
-    return ParsedRequest(answer_id, [turn.request], turn.thinking, turn.stop, stream, encoder, parser.model)
+    return ParsedRequest(
+        answer_id, [turn.request], turn.thinking, turn.stop, stream, encoder, parser.model, looked=turn.looked
+    )
 
 
 def read_conversation(body: Fields, earlier: Sequence[Document] | None = None) -> Conversation:

@@ -72,7 +72,7 @@ class Background:
     def stamped(self, answer: KeptAnswer, parsed: ParsedRequest) -> KeptAnswer:
         """With what a later server must know to make the same prompt of its request."""
         sight = self.parser.sight
-        tokens, upright = sight.viewing if sight and parsed.requests[0].pictures else (None, None)
+        tokens, upright = sight.viewing if sight and parsed.looked else (None, None)
         return replace(answer, fingerprint=self.fingerprint, image_tokens=tokens, image_upright=upright)
 
     def pass_progress(self, answer_id: str) -> dict[str, Any] | None:
