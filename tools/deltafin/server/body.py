@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from deltafin.errors import InputError
 from deltafin.server.errors import TOO_LARGE
-from deltafin.text.picture_parts import PICTURE_TYPES, is_data_url, url_of
+from deltafin.text.picture_parts import PICTURE_TYPES, url_of
 
 MAX_TEXT_BYTES = 16 * 2**20  # beside its pictures; K3's whole context is about 4 MB of English
 MAX_DEPTH = 100
@@ -41,7 +41,7 @@ def parse_body(raw: bytes) -> "Fields":
     for name, value in document.items():
         _check_tree(name[:80], value)
     if len(raw) > MAX_TEXT_BYTES:
-        pictures = _pictures_length(document) + _url_length(document.get("url"))  # the second is the page's upload
+        pictures = _pictures_length(document) + _string_length(document.get("image"))  # the page uploads one so
         if _text_length(document) - pictures > MAX_TEXT_BYTES:
             raise InputError(_TOO_LARGE, code=TOO_LARGE)
     return Fields(document)
@@ -61,13 +61,13 @@ def _pictures_length(value: Any) -> int:
         return 0
     source = value["source"] if isinstance(value.get("source"), dict) else {}
     if value.get("type") in PICTURE_TYPES:
-        return _text_length(source.get("data")) if source.get("type") == "base64" else _url_length(url_of(value))
+        return _string_length(source.get("data") if source.get("type") == "base64" else url_of(value))
     lists = [*map(value.get, _PART_LISTS), source.get("content")]
     return sum(_pictures_length(part) for parts in lists if isinstance(parts, list) for part in parts)
 
 
-def _url_length(url: Any) -> int:
-    return len(url) if is_data_url(url) else 0
+def _string_length(value: Any) -> int:
+    return len(value) if isinstance(value, str) else 0
 
 
 def _check_tree(name: str, value: Any) -> None:

@@ -107,8 +107,8 @@ class Keeper:
     def progress(self, answer_id: str) -> dict[str, Any] | None:
         """None unless it is unfinished.
 
-        `place` is 0 while it runs, n for the n-th that waits, and None if this model cannot write it. `problem` says
-        what holds it up, if anything does. While this server's engine has it, its entry in /health is there too.
+        `place` is 0 while it runs, n for the n-th that waits, and None if this server cannot write it now. `problem`
+        says what holds it up, if anything does. While this server's engine has it, its entry in /health is there too.
         """
         line = self.store.unfinished()
         for place, answer in enumerate(line, 1):
