@@ -143,6 +143,7 @@ def test_a_damaged_expert_runs_on_another_holder(second, idle_head, capfd):
     assert f"On the worker at {second.address}" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_heads_own_damaged_expert_runs_on_a_worker_that_has_it(second, third, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(runner, "NO_LINK", LinkSpeed(-1e9, 1.0))  # the head takes all that it holds
     (tmp_path / "damaged").touch()
@@ -156,6 +157,7 @@ def test_the_heads_own_damaged_expert_runs_on_a_worker_that_has_it(second, third
         generate(head, IDS, 3)
 
 
+@pytest.mark.slow
 def test_a_running_worker_or_head_does_not_download_an_expert_that_was_removed(hub):
     installing.install(share="1/2")
     with (
@@ -182,6 +184,7 @@ def test_a_worker_out_of_memory_lives_on_and_its_experts_run_elsewhere_if_they_c
     assert second.service_pid == pid
 
 
+@pytest.mark.slow
 def test_a_stalled_workers_experts_go_to_another_holder(second, monkeypatch, capfd):
     monkeypatch.setattr(timing, "SILENCE_S", 1.0)
     monkeypatch.setattr(runner, "NO_LINK", LinkSpeed(0.5, 1e9))  # slower than a worker, unless that has stalled
