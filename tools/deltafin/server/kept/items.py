@@ -19,6 +19,7 @@ _PATH = """
     )
 """
 _ALL = f"{_PATH} SELECT item FROM items WHERE number IN (SELECT number FROM path) ORDER BY number"
+_LENGTH = f"{_PATH} SELECT total(length(item)) FROM items WHERE number IN (SELECT number FROM path)"
 _WITH_TOOLS = f"""
     {_PATH} SELECT item FROM items INDEXED BY items_with_tools
     WHERE instr(item, '"additional_tools"') AND number IN (SELECT number FROM path) ORDER BY number
@@ -45,6 +46,11 @@ def save(db: sqlite3.Connection, values: Iterable[Any]) -> int | None:
 
 def load(db: sqlite3.Connection, number: int | None) -> list[Any]:
     return [json.loads(row["item"]) for row in db.execute(_ALL, (number,))]
+
+
+def length(db: sqlite3.Connection, number: int | None) -> int:
+    """The bytes of a list's JSON, for which only one item at a time is in memory."""
+    return int(db.execute(_LENGTH, (number,)).fetchone()[0])
 
 
 def load_with_tools(db: sqlite3.Connection, number: int | None) -> list[Any]:

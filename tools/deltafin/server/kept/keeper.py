@@ -1,7 +1,11 @@
 """What the routes and the chat page can do with kept answers. Any thread may call it; most calls wait for the disk."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,16 +13,18 @@ from typing import Any
 from deltafin import console
 from deltafin.errors import InputError
 from deltafin.server.answers import Answer
-from deltafin.server.body import Fields
+from deltafin.server.body import Fields, to_json
 from deltafin.server.dialects import responses
 from deltafin.server.dialects.responses_output import ResponseWriter, owner_of
-from deltafin.server.errors import ApiError
+from deltafin.server.errors import NO_RETRY, ApiError
 from deltafin.server.events import Document, Finished, Wrote
 from deltafin.server.kept.answer import KeptAnswer, Piece
 from deltafin.server.kept.background import Background
 from deltafin.server.kept.store import Store
 from deltafin.server.parsing import ParsedRequest, RequestParser
 from deltafin.server.worker import Worker
+
+LARGE_HISTORY_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Keeper:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._background: Background | None = None
+        self._large_turn = threading.Lock()
 
     @contextlib.contextmanager
     def working(self, worker: Worker, parser: RequestParser) -> Iterator[None]:
@@ -53,10 +60,15 @@ class Keeper:
         return Prepared(body | {"input": earlier + [item.values for item in responses.read_input(fields)]}, parsed)
 
     def count_tokens(self, body: Document) -> int:
-        return len(self._require_model().parser.tokens(responses.read_conversation(*self._resolve(body))))
+        with self._turn_for(body):
+            return len(self._require_model().parser.tokens(responses.read_conversation(*self._resolve(body))))
 
     def start(self, body: Document, answer_id: str | None = None) -> KeptAnswer:
         """An answer in the background. Once this returns, it survives a kill. An `answer_id` must be unused."""
+        with self._turn_for(body):
+            return self._start(body, answer_id)
+
+    def _start(self, body: Document, answer_id: str | None) -> KeptAnswer:
         prepared, background = self.prepare(body | {"background": True}), self._require_model()
         answer = background.stamped(responses.new_answer(prepared.parsed), prepared.parsed)
         answer = replace(answer, id=answer_id or answer.id)
@@ -68,6 +80,10 @@ class Keeper:
 
     def foreground(self, body: Document, worker: Worker) -> Answer:
         """An answer that its client waits for. Unless `store` is false, it is kept before its last bytes go."""
+        with self._turn_for(body) as is_large:
+            return self._foreground(body, worker, is_large)
+
+    def _foreground(self, body: Document, worker: Worker, is_large: bool) -> Answer:
         prepared, background = self.prepare(body), self._require_model()
         tokenizer = background.parser.tokenizer
         encoder = responses.ResponseEncoder(prepared.parsed, prepared.request, tokenizer)
@@ -80,6 +96,7 @@ class Keeper:
             message = f'{error} A request with "store": false needs none of that.'
             raise ApiError(error.status, message, error.code, "store", error.headers) from None
         answer, pieces = background.stamped(encoder.answer, prepared.parsed), list[Piece]()
+        request = self._set_aside(prepared.request, is_large)
 
         def record(event: Wrote) -> None:
             pieces.append(responses.piece_of(event, tokenizer))
@@ -87,10 +104,10 @@ class Keeper:
         def keep(finished: Finished) -> None:
             try:
                 with self.store.database.write():
-                    self.store.add(answer, prepared.request)
+                    self.store.add(answer, request())
                     self.store.append(answer.id, 0, pieces, finished.usage.cached, finished.usage.reasoning)
                     self.store.end(answer.id, responses.status_of(finished))
-            except ApiError as error:  # it may have taken hours, so its client still gets it
+            except (ApiError, OSError) as error:  # it may have taken hours, so its client still gets it
                 console.warn(f"{answer.id[:16]} is sent but not kept. {error}")
                 encoder.writer.echo["store"] = False
 
@@ -135,6 +152,38 @@ class Keeper:
     def delete(self, answer_id: str) -> None:
         self.store.delete(answer_id)
         self._wake()
+
+    @contextlib.contextmanager
+    def _turn_for(self, body: Document) -> Iterator[bool]:
+        """A tiny body may bring a history of many photos, so those take turns. Yields whether this is one."""
+        previous = Fields(body).text("previous_response_id")
+        is_large = self.store.input_bytes(previous) > LARGE_HISTORY_BYTES if previous else False
+        with self._large_turn if is_large else contextlib.nullcontext():
+            yield is_large
+
+    def _set_aside(self, request: Document, is_large: bool) -> Callable[[], Document]:
+        """Returns what brings it back. A large one spends the hours of its answer in a file that has no name."""
+        if not is_large or (path := self.store.database.path) is None:
+            return lambda: request
+        fields = {name: value for name, value in request.items() if name != "input"}
+
+        def load() -> Document:
+            with file:
+                file.seek(0)
+                return fields | {"input": [json.loads(line) for line in file]}
+
+        try:
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                file.writelines(to_json(item) + b"\n" for item in request["input"])
+                file.flush()
+                on_failure.pop_all()
+        except OSError as error:
+            fix = 'make room there, or send "store": false'
+            message = f"The history cannot be written to {path.parent} ({error.strerror}); {fix}."
+            raise ApiError(507, message, "answers_full", "store", NO_RETRY) from None
+        weakref.finalize(load, file.close)
+        return load
 
     def _wake(self) -> None:
         if self._background is not None:

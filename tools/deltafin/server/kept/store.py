@@ -71,6 +71,11 @@ class Store:
             row = _row(db, answer_id)
             return items.load(db, row["fields"])[0] | {"input": items.load(db, row["input"])}
 
+    def input_bytes(self, answer_id: str) -> int:
+        """0 if there is no such answer."""
+        with self.database.read() as db:
+            return items.length(db, _row(db, answer_id)["input"]) if self.statuses([answer_id]) else 0
+
     def outline(self, answer_id: str) -> dict[str, Any]:
         """As much of the request as it takes to show the answer."""
         with self.database.read() as db:
