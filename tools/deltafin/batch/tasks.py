@@ -96,7 +96,8 @@ def _task_id(request: list[Any], parser: RequestParser, parsed: ParsedRequest) -
     """The request holds the bytes of its pictures, which become other pixels with another size or K3_IMAGE_UPRIGHT."""
     config = parser.config
     model = [config.release, config.layers, config.hidden_size, config.vocab_size]
-    views = [(picture.resized, parser.sight.viewing.upright) for _, picture in parsed.requests[0].pictures]
+    upright = parser.sight is not None and parser.sight.viewing.upright
+    views = [(picture.resized, upright) for _, picture in parsed.requests[0].pictures]
     digest = hashlib.sha256(json.dumps([*request, model, *views], sort_keys=True).encode()).hexdigest()
     return f"batch_req_{digest[:24]}"
 
