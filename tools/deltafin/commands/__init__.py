@@ -121,16 +121,14 @@ def _run(verb: str, prog: str, words: list[str]) -> int:
 
 def _explain(error: Exception) -> str | None:
     """One sentence for a failure that the user can put right. None for a bug, which keeps its traceback."""
-    from deltafin.errors import DeltafinError
+    from deltafin.errors import DeltafinError, is_out_of_memory
     from deltafin.packages import import_problem
 
     if isinstance(error, DeltafinError):
         return str(error)
     if isinstance(error, ImportError):
         return import_problem(error)
-    # torch reports a failed allocation as a RuntimeError, on the CPU and on both kinds of GPU.
-    exhausted = isinstance(error, RuntimeError) and any(w in str(error) for w in ("can't allocate", "out of memory"))
-    if exhausted or isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return f"Out of memory; {_REMEDIES[errno.ENOMEM]}."
     if isinstance(error, OSError):
         place = f": {error.filename}" if error.filename else ""
