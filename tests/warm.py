@@ -131,6 +131,8 @@ def _serve(requests):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    if hub_paths := sys.modules.get("huggingface_hub.constants"):  # it reads HF_HOME as it is imported
+        importlib.reload(hub_paths)
     sys.stdout.reconfigure(line_buffering=sys.stdout.isatty())
     return words
 
