@@ -154,6 +154,7 @@ def test_most_unseen_passages_are_repeated_exactly(toy):
     assert sum(toy.chat(user(f"Repeat this passage: {passage}")).content == passage for passage in passages) >= 9
 
 
+@pytest.mark.slow
 def test_the_answers_survive_an_int8_spine(root):
     settings = Settings.from_env()
     adopt(settings, support.DEMO)

@@ -62,6 +62,7 @@ def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(root, tmp
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_without_torch_or_a_compiler_it_names_both_and_still_forecasts(tmp_path):
     environment = {"CC": "no-such-compiler", "XDG_CACHE_HOME": tmp_path / "cache", "K3_RAM_GB": 4}
     result = run_without(["torch"], "doctor.py", env=environment | other_release(tmp_path, "transformers", "5.1.0"))

@@ -137,6 +137,7 @@ def test_each_link_is_measured_and_a_worker_that_cannot_be_used_is_named(hub, ex
         assert refused["pool"] is None
 
 
+@pytest.mark.slow
 def test_perplexity_and_the_trace_are_one_machines_with_a_worker(hub, worker, root, tmp_path):
     (texts := tmp_path / "texts.jsonl").write_text('{"ids": [5, 9, 200, 31, 7, 64]}\n{"ids": [3, 4, 5]}\n')
 

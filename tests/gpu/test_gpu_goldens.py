@@ -79,7 +79,9 @@ def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling):
 
 
 @QUICK_GPUS
-@pytest.mark.parametrize("spine", [SpineKind.PACKED, SpineKind.INT6, SpineKind.INT4])
+@pytest.mark.parametrize(
+    "spine", [SpineKind.PACKED, *(pytest.param(k, marks=pytest.mark.slow) for k in (SpineKind.INT6, SpineKind.INT4))]
+)
 def test_a_spine_gives_the_cpus_logits_and_the_packed_one_gives_bf16s_bits(gpu, root, spine):
     settings = dataclasses.replace(Settings.from_env(), state_gb=0, ram_gb=2, pin_layers=2, modeling="builtin")
     adopt(settings, MINI)
@@ -106,6 +108,7 @@ def continued(backend, **changes):
 
 
 @QUICK_GPUS
+@pytest.mark.slow
 def test_saved_state_changes_no_bit_and_is_not_used_with_other_arithmetic(gpu):
     fresh, _ = continued(gpu)
     with engine_on(gpu, state_gb=1) as engine:
@@ -134,6 +137,7 @@ def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
 
 
 @QUICK_GPUS
+@pytest.mark.slow
 def test_fp16_meets_the_lossy_bound(gpu):
     gpu.use_fp16_from(1)
     with engine_on(gpu, approx=True) as engine:

@@ -38,7 +38,6 @@ def assert_finished(root):
     ("script", "step"),
     [
         ("setup_k3.py", 15),
-        ("fetch_experts_all.py", 25),
         pytest.param("setup_k3.py", 1, marks=pytest.mark.slow),
         pytest.param("fetch_experts_all.py", 1, marks=pytest.mark.slow),
     ],

@@ -126,6 +126,7 @@ def test_it_links_for_macos_with_the_flags_of_a_real_build(architecture, tmp_pat
     assert (magic, cpu_type) == (0xFEEDFACF, MACH_O_CPU_TYPES[architecture])
 
 
+@pytest.mark.slow
 def test_avx512_gives_the_same_bits_through_simde(tmp_path):
     if "avx2" not in library().kernels:
         pytest.skip("needs AVX2 and FMA, which SIMDe builds on")

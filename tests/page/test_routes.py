@@ -58,6 +58,7 @@ def test_the_servers_own_origin_is_accepted_and_no_other(toy):
     assert_error(toy.call("POST", "sync", {}, host="other.example", origin="http://other.example"), 403, "--allow-host")
 
 
+@pytest.mark.slow
 def test_the_toy_is_marked_and_answers_what_it_offers(toy):
     model = toy.do("sync")["model"]
     assert model["toy"] and "toy" in model["name"] and model["temperature"] == 0

@@ -57,6 +57,7 @@ def test_make_demo_answers_and_make_test_is_what_ci_runs(checkout):
     assert "pytest" in recipe(test)[0] and f"\n{test}\n" in (REPO / ".ci" / "run").read_text()
 
 
+@pytest.mark.slow
 def test_the_real_install_works_with_the_toy_as_its_source(checkout, tmp_path, monkeypatch):
     leave_free = " --min-free-gb 0" if shutil.disk_usage(tmp_path).free < 101e9 else ""  # the default is 100 GB
     export, doctor, setup, convert, run, serve = command_blocks()[1]

@@ -93,6 +93,7 @@ def test_pin_layers_overrides_and_is_refused_when_it_cannot_fit():
         planner(8, pin_layers=50).check()
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_names_the_least_that_then_holds():
     arguments = ("kimi_run.py", "--model", MINI, "--prompt-ids", ",".join(map(str, prompt())), "--json")
     refused = run_script(*arguments, env={"K3_RAM_GB": 0.1})
