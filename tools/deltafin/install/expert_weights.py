@@ -12,7 +12,6 @@ from deltafin.console import progress
 from deltafin.errors import DeltafinError
 from deltafin.install import experts, records
 from deltafin.install.cache import ExpertCache
-from deltafin.install.manifest import STREAM
 from deltafin.install.remote import Remote
 from deltafin.install.store import TEXT_FILES, AdoptedInstall, Install, rerun_setup
 from deltafin.settings import command_line
@@ -59,7 +58,7 @@ class InstalledExperts(Weights):
         if self._read_if_arrived(layer, expert, into):
             return None
         manifest = self._install.manifest
-        if manifest.mode != STREAM and expert not in manifest.share.experts(self.config, layer):
+        if not manifest.streams and expert not in manifest.share.experts(self.config, layer):
             raise DeltafinError(
                 f"Expert {expert} of layer {layer} is not in share {manifest.share}, which {self.label} holds; "
                 f"{get_other_shares()}."

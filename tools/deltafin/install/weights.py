@@ -19,7 +19,7 @@ class InstalledWeights(InstalledExperts):
     def __init__(self, install: Install) -> None:
         super().__init__(install)
         manifest, settings = install.manifest, install.settings
-        self.may_download = manifest.may_download(settings)
+        self._streams, self.may_download = manifest.streams, manifest.may_download(settings)
         self._notices: list[str] = []
         self.spine, self._units = self._choose_spine()
         spine_digests = [checksum_digest(tensors) for tensors in self._units]
