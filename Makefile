@@ -6,7 +6,7 @@ RUN = venv/bin/python
 # In the order of their names, the long files start early and the short ones fill the end.
 PYTEST = $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo chat test test-slow lint runtime server development
+.PHONY: help demo chat test test-slow lint runtime server development everything
 .NOTPARALLEL:
 
 help:
@@ -26,7 +26,7 @@ test: development
 	$(PYTEST)
 
 # One at a time: several of these need gigabytes of memory and disk.
-test-slow: development
+test-slow: everything
 	$(RUN) -m pytest -m slow
 
 lint: development
@@ -43,3 +43,6 @@ server:
 
 development:
 	@$(SET_UP) server chat images pool plot dev
+
+everything:
+	@$(SET_UP) server chat images pool plot dev slow

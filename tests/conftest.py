@@ -22,11 +22,6 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    return (os.cpu_count() or 1) + 1  # many tests wait for a drive or a timeout
-
-
 def pytest_collection_finish():
     gc.freeze()  # every full collection would otherwise walk all of torch
 

@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make development
+      - run: make everything
       - name: Moonshot's two pinned files, for the layer class that real installs use
         run: |
           export K3_CODE_DIR="$RUNNER_TEMP/moonshot"

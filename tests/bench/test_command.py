@@ -112,7 +112,8 @@ def test_an_unknown_section_is_refused_with_the_choices():
     support.assert_refused(support.run_script("bench.py", "--only", "kernels,disk"), "'disk'", "streamed")
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_prints_what_is_finished_and_leaves_no_file(root, ending):
     command = support.script_command("bench.py", "--tiny", "--only", "convert,context")
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -73,6 +73,7 @@ def run_section(name, folder, **environment):
     return report["sections"][name], report
 
 
+@pytest.mark.slow
 def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(tmp_path, monkeypatch):
     monkeypatch.setattr(full_size, "Worker", InThisProcess)
     figures, report = run_section("full-size", tmp_path / "scratch")

@@ -98,6 +98,7 @@ def test_an_answer_does_not_depend_on_what_surrounds_the_question(toy, earlier, 
     assert toy.chat(*earlier, user("Hello!"), **fields).content.startswith("Hello! I am a toy")
 
 
+@pytest.mark.slow
 def test_each_turn_of_a_conversation_gets_its_own_answer(toy):
     messages = []
     for question, answer in [

@@ -56,6 +56,7 @@ def test_one_that_is_switched_off_is_not_said_to_be_in_use():
     assert advice(case(), machine(), is_at_hand=True, spec=False).endswith("To use it, unset K3_SPEC.")
 
 
+@pytest.mark.slow
 def test_a_named_drafter_is_checked_against_the_model_and_never_converted(examine_quickly, root, tmp_path):
     adopt(Settings.from_env(), MINI)
     document = examine_quickly()

@@ -33,6 +33,7 @@ def test_the_drafter_meets_the_goldens(gpu):
     assert_meets_goldens(forward, "prefix17", 1)
 
 
+@pytest.mark.slow
 def test_an_abort_while_the_drafter_is_pinned_leaves_no_stale_weight():
     mps = EmulatedMps()
     with gpus.opened("foreign-metal", mps) as metal, drafter_on(metal) as drafter:

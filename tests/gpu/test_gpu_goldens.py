@@ -128,6 +128,7 @@ def test_a_macs_budget_stays_within_metals_working_set():
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
+@pytest.mark.slow
 def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
     with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:

@@ -57,7 +57,8 @@ FAULTS = {
 }
 
 
-VARIATIONS = ("none", "rate limit with no hint", "dropped connections", "wrong ranges", "Range ignored once")
+USUAL = ("expired URLs", "server errors", "cut bodies", "Range always ignored")
+VARIATIONS = [fault for fault in FAULTS if fault not in USUAL]
 
 
 def slow_if(names, values):
@@ -149,7 +150,7 @@ def test_a_wrong_cached_expert_is_caught_when_its_shard_is_completed(hub):
         assert opened.identity != identity  # states computed with the wrong expert must not come back
 
 
-@pytest.mark.parametrize("style", ["hub", "mirror", "plain"])
+@pytest.mark.parametrize("style", slow_if(["mirror"], ["hub", "mirror", "plain"]))
 def test_revisions_never_mix(style, hub, root, tmp_path):
     hub.style = style
     install("stream") if style == "plain" else given_install("stream")

@@ -288,6 +288,7 @@ def test_a_streaming_install_is_finished_and_matched_with_the_source_without_bf1
     assert status.complete and status.shards_checked == status.shards and files(root, "k3-resident") == {}
 
 
+@pytest.mark.slow
 def test_a_block_that_arrived_wrong_is_repaired_after_it_was_packed(hub, root):
     source = installing.FolderWeights(support.MINI).tensors(2)[3]
     hub.fault = installing.flip_in_transit(source.path.name, source.offset + 8)

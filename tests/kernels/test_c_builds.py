@@ -110,6 +110,7 @@ def zig_cc(architecture):
 
 @needs_zig
 @pytest.mark.parametrize("architecture", MACH_O_CPU_TYPES)
+@pytest.mark.slow
 def test_it_compiles_against_the_headers_of_macos(architecture, tmp_path):
     front_end_only = "-O1", "-Xclang", "-disable-llvm-passes", "-S", "-emit-llvm", "-Wno-unused-command-line-argument"
     run(*zig_cc(architecture), *front_end_only, SOURCE, "-o", tmp_path / "kernel.ll")

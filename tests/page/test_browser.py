@@ -10,7 +10,7 @@ from PIL import ImageColor
 from brakes import READ_FAILURE
 from chatting import COLOUR, FRANCE, MOONS, PARIS, SATURN, PageServer, plain
 
-playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, which `make test` installs")
+playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright, which `make test-slow` installs")
 expect = playwright.expect
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium (Debian's package chromium)")]

@@ -77,6 +77,7 @@ def test_a_head_without_experts_and_fewer_experts_in_approximate_arithmetic(tmp_
         assert head.model.experts.reads == 0
 
 
+@pytest.mark.slow
 def test_a_slow_head_leaves_its_experts_to_a_worker_that_has_them_too(second, third):
     with open_head("1/1", second, third) as head:
         head.drive.reader.held_to = 500_000  # 20 ms for an expert

@@ -116,7 +116,8 @@ def test_a_script_that_runs_no_model_accepts_transformers_5(tmp_path):
 def test_pyproject_declares_what_the_messages_name():
     project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
     assert project["dependencies"] == [package.requirement for package in packages.CORE]
-    extras = {name: tuple(listed) for name, listed in project["optional-dependencies"].items() if name != "dev"}
+    declared = project["optional-dependencies"].items()
+    extras = {name: tuple(listed) for name, listed in declared if name not in ("dev", "slow")}
     assert extras == {name: extra.requirements for name, extra in packages.EXTRAS.items()}
 
 

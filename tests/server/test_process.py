@@ -118,6 +118,7 @@ def test_greedy_ignores_sampling_and_the_ceiling_is_hard(flagged):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, "length")
 
 
+@pytest.mark.slow
 def test_fifty_clients_wait_their_turn_for_longer_than_their_timeout(flagged):
     timeout_s = 2
     client = flagged.client.with_options(timeout=timeout_s)

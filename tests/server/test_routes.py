@@ -152,7 +152,7 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("effort", ["none", "low"])
+@pytest.mark.parametrize("effort", [pytest.param("none", marks=pytest.mark.slow), "low"])
 def test_even_a_random_model_gives_valid_json_and_the_named_call(mini, effort):
     # The bias stands in for a model that ends its reasoning, and wants to end the message at every step.
     bias = {str(TOKENIZER.close): 6, str(TOKENIZER.end): 100}
