@@ -18,6 +18,7 @@ from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from deltafin.storage.drive import Drive
 from deltafin.storage.meter import PHASES
+from deltafin.storage.plan import Demand, Planner
 from deltafin.storage.reader import Reader
 from deltafin.storage.reads import Priority
 from engines import all_logits, assert_equals_cold_run, generate, open_engine, prompt
@@ -105,6 +106,21 @@ def test_pinned_layers_and_cached_experts_are_not_read_again():
         list(engine.forced_logits(prompt("len70")))
         stats = generate(engine, prompt("len70")[:20], 1)[2].stats
     assert (stats.expert_reads, stats.bytes_read) == (0, 832 * 64 * 2)
+
+
+def test_a_layer_that_fits_in_part_is_pinned_in_part_and_only_its_rest_is_read_again(monkeypatch):
+    def in_a_third_of_the_spine(self, demand=Demand(), withheld_bytes=0, plan=Planner.plan):
+        return plan(self, demand, self.room(demand) - sum(self.sizes.units) // 3)
+
+    monkeypatch.setattr(Planner, "plan", in_a_third_of_the_spine)
+    with open_engine(cache_experts=False, preload=False, state_gb=0, spec=False) as engine:
+        generate(engine, prompt("len5"), 1)
+        run = generate(engine, prompt(), 3)
+        plan, stats, expert_bytes = engine.plan, run[2].stats, layout.expert_bytes(engine.config)
+    monkeypatch.undo()
+    assert plan.pinned_units and plan.pinned_start.matrices
+    assert stats.bytes_read == 3 * plan.streamed_bytes + stats.expert_reads * expert_bytes + 3 * 832 * 64 * 2
+    assert_equals_cold_run(run, prompt())
 
 
 def test_passes_hold_at_most_the_tokens_asked_for():

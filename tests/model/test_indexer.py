@@ -17,7 +17,7 @@ from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from deltafin.model import sparse
 from deltafin.settings import Settings
-from deltafin.storage.plan import Sizes
+from deltafin.storage.sizes import Sizes
 from engines import (
     SMALL_INDEXER,
     ScriptedDrafter,

@@ -17,7 +17,8 @@ from deltafin.errors import DeltafinError, InputError
 from deltafin.settings import GIB, Settings
 from deltafin.spines import SpineKind
 from deltafin.storage import budget
-from deltafin.storage.plan import Demand, Planner, Sizes
+from deltafin.storage.plan import Demand, Planner
+from deltafin.storage.sizes import Sizes
 from engines import assert_equals_cold_run, generate, open_engine, prompt
 from support import LAYER_CLASSES, MINI, assert_refused, run_script
 
@@ -54,6 +55,15 @@ def test_a_plan_never_exceeds_its_budget(gib, spine, context_share, pass_share):
     assert plan.total_bytes <= plan.budget_bytes
 
 
+@given(st.floats(4, 100), st.sampled_from(SpineKind))
+def test_while_the_spine_streams_no_room_is_left_for_its_next_matrix(gib, spine):
+    plans = planner(gib, spine)
+    plan = plans.plan()
+    unit, matrices = plan.pinned_start
+    spare_bytes = plan.budget_bytes - plan.total_bytes + plan.cache_bytes
+    assert not plan.streamed_bytes or 0 <= spare_bytes < plans.sizes.matrices[unit][matrices]
+
+
 def test_the_least_budget_that_is_named_really_holds_a_sequence():
     config, settings = ModelConfig.parse(k3_config(num_hidden_layers=4, num_experts=64)), Settings.from_env()
     least = Planner(config, "int8", settings, 0).least_bytes
@@ -64,7 +74,6 @@ def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
     small, half, large = (planner(gib).plan() for gib in (8, 32, 128))
     assert set(small.pinned_units) < set(half.pinned_units) < set(large.pinned_units)
     assert np.diff(sorted(half.pinned_units)).max() <= 3
-    assert half.cache_bytes < max(Sizes(K3, "int8").units)
     assert large.streamed_bytes == 0 and large.cache_bytes > 55 * GIB
 
 
@@ -88,7 +97,8 @@ def test_a_gpus_memory_holds_layers_then_experts_and_ram_holds_the_other_layers(
 
 
 def test_pin_layers_overrides_and_is_refused_when_it_cannot_fit():
-    assert len(planner(64, pin_layers=5).plan().pinned_units) == 5
+    plan = planner(64, pin_layers=5).plan()
+    assert len(plan.pinned_units) == 5 and not plan.pinned_start.matrices
     with pytest.raises(DeltafinError, match=r"K3_PIN_LAYERS=50 .* set it to \d+ or less"):
         planner(8, pin_layers=50).check()
 

@@ -17,7 +17,15 @@ from deltafin.kernels.backend import Backend
 from deltafin.settings import GIB, Settings
 from deltafin.storage.drafter import DrafterSizes
 from deltafin.storage.experts import Experts
-from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, MemoryPlan, Planner, machine_budget_bytes, paging_margin_bytes
+from deltafin.storage.plan import (
+    MAX_DRAFT_PASS,
+    Demand,
+    MemoryPlan,
+    Planner,
+    UnitStart,
+    machine_budget_bytes,
+    paging_margin_bytes,
+)
 from deltafin.storage.spine import Spine
 
 PRESSURE_CHECK_S = 1.0
@@ -221,12 +229,13 @@ class Budget:
         say("To free the GPU's memory, more of the cached weights are dropped; those that fit will be read again.")
         self._experts.resize(0, 0)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
-            self._resize(replace(plan, pinned_units=(), host_units=(), drafter_bytes=0, loading_slots=0, cache_slots=0))
+            unpinned = replace(plan, pinned_units=(), host_units=(), pinned_start=UnitStart(), drafter_bytes=0)
+            self._resize(replace(unpinned, loading_slots=0, cache_slots=0))
         release_memory(self._backend)
         self._resize(plan)
 
     def _resize(self, plan: MemoryPlan) -> None:
         self._experts.resize(plan.loading_slots, plan.cache_slots)
-        self._spine.resize(plan.ring_slots, plan.pinned_units, plan.host_units)
+        self._spine.resize(plan)
         if self._pin_drafter is not None:
             self._pin_drafter(plan.drafter_bytes > 0)

@@ -7,31 +7,28 @@ takes its room from the caches.
 
 import bisect
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.layout import Role
-from deltafin.checkpoint.weights import StoredTensor, planned_tensors
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings
 from deltafin.spines import SpineKind
 from deltafin.storage.drafter import DrafterSizes
-from deltafin.storage.reader import window_bytes
+from deltafin.storage.sizes import LATENT_STEP, Sizes, UnitTensors, latent_capacity
 
 MAX_DRAFT_PASS = 8  # positions in the widest pass that checks a draft
-LATENT_STEP = 256  # latents grow by at least this many positions
 USUAL_PROCESS_BYTES = 450 << 20  # Python, torch, transformers and the tokenizer, where they cannot be measured
 SLACK_BYTES = 64 << 20  # Python objects, stacks, and code that is paged in later
 LEAST_SLOTS = 3
 LEAST_SAVED_STATES = 3  # two that a pass takes on its way, and one that is being written
 USEFUL_PASS = 256  # prompt tokens that a pass should still have room for when another sequence joins
-
-UnitTensors = Callable[[int], list[StoredTensor]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,13 @@ class Demand:
     tower_bytes: int = 0  # the vision tower's peak, if it may run just before the pass
 
 
+class UnitStart(NamedTuple):
+    """The first so many matrices of a layer, or of the head."""
+
+    unit: int = 0
+    matrices: int = 0
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     budget_bytes: int
@@ -56,7 +60,8 @@ class MemoryPlan:
     loading_slots: int  # for experts on their way
     pinned_units: tuple[int, ...]  # layers, and perhaps the head, that stay where the device computes
     host_units: tuple[int, ...]  # those that stay in RAM, when the device has memory of its own
-    pinned_bytes: int  # of both kinds
+    pinned_start: UnitStart  # what fits of the next unit, where the device computes in RAM
+    pinned_bytes: int  # of all three kinds
     streamed_bytes: int  # of the spine, in every pass
     cache_slots: int  # experts, over all layers
     cache_bytes: int
@@ -67,56 +72,6 @@ class MemoryPlan:
     @property
     def total_bytes(self) -> int:
         return self.working_bytes + self.state_bytes + self.pinned_bytes + self.drafter_bytes + self.cache_bytes
-
-
-class Sizes:
-    """The bytes that each part of a model takes in memory. Without the `stored` tensors, packed ones are estimated."""
-
-    def __init__(self, config: ModelConfig, spine: SpineKind, stored: UnitTensors | None = None) -> None:
-        c = config
-        units = [stored(u) if stored else planned_tensors(c, u, spine) for u in range(layout.head_unit(c) + 1)]
-        matrices = [[t for t in unit if t.spec.role is not Role.VECTOR] for unit in units]
-        self.units = [sum(t.nbytes for t in unit) for unit in matrices]
-        self.vectors = 4 * sum(math.prod(t.spec.shape) for unit in units for t in unit if t.spec.role is Role.VECTOR)
-        self.ring_slot = window_bytes(max(t.longest_block for unit in matrices for t in unit))
-        self.layer_blocks = max(sum(t.block_count for t in unit) for unit in matrices[:-1])
-        self.expert_slot = window_bytes(layout.expert_bytes(c))
-        self.card_units = [sum(card_bytes(t.nbytes) for t in unit) for unit in matrices]
-        self.card_expert = card_bytes(layout.expert_bytes(c))
-
-        kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
-        self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
-        self.recurrent_state = kda_layers * self.kda_layer + 4 * c.vocab_size
-        self.latent_row = 4 * c.cached_width
-        self.latent_token = len(c.mla_layers) * self.latent_row
-        self.draft_token = kda_layers * 4 * 8 * kda_width  # the KDA inputs, kept for replaying what is accepted
-        self.logit_token = 4 * c.vocab_size
-        self.feature_token = 4 * c.hidden_size
-        self.attention_scratch = 2 * c.mla_heads * self.latent_row  # for each token, up to a limit
-
-        # A token's fp32 activations at their widest, counted on Moonshot's layer, which needs more than ours.
-        residuals = c.hidden_size * (math.ceil(c.layers / c.res_block_size) + 1)
-        widest_step = max(
-            3 * residuals,
-            14 * kda_width,
-            3 * c.mla_heads * (c.nope_dim + c.rope_dim + c.value_dim)
-            + (c.indexer.heads * c.indexer.dim if c.indexer else 0),
-            5 * c.dense_width * bool(c.dense_layers),
-            2 * c.experts_per_token * c.expert_latent + 5 * c.shared_width + 6 * c.experts,
-        )
-        self.residual_token = 4 * residuals
-        self.token = 4 * (2 * residuals + 6 * c.hidden_size + widest_step)
-
-
-def card_bytes(nbytes: int) -> int:
-    """What a buffer takes on an NVIDIA card: torch rounds one of 10 MiB or more up to a multiple of 2 MiB."""
-    return nbytes if nbytes < 10 << 20 else math.ceil(nbytes / (2 << 20)) * (2 << 20)
-
-
-def latent_capacity(positions: int) -> int:
-    """Rows to allocate for a context: steps of at most a sixteenth, so that copies stay rare and waste small."""
-    step = max(LATENT_STEP, 1 << max(0, positions.bit_length() - 5))
-    return math.ceil(positions / step) * step
 
 
 _planned_sizes = functools.lru_cache(maxsize=16)(Sizes)  # the doctor makes dozens of plans for one model
@@ -217,16 +172,22 @@ class Planner:
         expert_bytes = sizes.card_expert if self._device_bytes else sizes.expert_slot
         wanted = self._units_to_pin(head_fits=unit_bytes[-1] <= room)
         pinned, room = _fill(wanted, unit_bytes, room)
+        others = wanted[len(pinned) :]
         in_host: tuple[int, ...] = ()
+        start = UnitStart()
         if self._device_bytes:
             host_room = self._host_room(demand) - withheld_bytes - self.saved_bytes
-            in_host, _ = _fill(wanted[len(pinned) :], sizes.units, host_room)
+            in_host, _ = _fill(others, sizes.units, host_room)
+        elif others:
+            start = UnitStart(others[0], bisect.bisect(list(itertools.accumulate(sizes.matrices[others[0]])), room))
+        start_bytes = sum(sizes.matrices[start.unit][: start.matrices])
+        room -= start_bytes
         # A byte of the spine saves a read in every pass, one of the drafter in every pass that it drafts for, and a
         # cached expert only now and then.
         drafter_bytes = self.drafter.pinned_bytes if self.drafter and self.drafter.pinned_bytes <= room else 0
         room -= drafter_bytes
         cache_slots = min(self._most_cached, max(0, room) // expert_bytes)
-        pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host)
+        pinned_bytes = sum(sizes.units[unit] for unit in pinned + in_host) + start_bytes
         state_bytes = self._state_bytes(demand)
         return MemoryPlan(
             budget_bytes=self.budget_bytes,
@@ -236,6 +197,7 @@ class Planner:
             loading_slots=self.loading_slots,
             pinned_units=pinned,
             host_units=in_host,
+            pinned_start=start,
             pinned_bytes=pinned_bytes,
             streamed_bytes=sum(sizes.units) - pinned_bytes,
             cache_slots=cache_slots,

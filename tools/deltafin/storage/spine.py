@@ -6,7 +6,7 @@ matrix, unless it is packed: each packed block is a matrix of its own.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,7 @@ from deltafin.checkpoint.layout import Format, Role
 from deltafin.checkpoint.weights import Block, StoredTensor
 from deltafin.kernels.backend import Backend, Matrix
 from deltafin.storage.drive import Drive
+from deltafin.storage.plan import MemoryPlan
 from deltafin.storage.reader import window_bytes
 from deltafin.storage.reads import Priority, Read
 from deltafin.storage.slots import Slots
@@ -36,20 +37,22 @@ class Spine:
         self.slots = Slots(backend, window_bytes(max(block.span.length for _, block in self._order)))
         self._ring: deque[tuple[int, Read]] = deque()  # each with its block's place in the order of use
         self._next_place = 0
-        self._pinned_units: Collection[int] = ()
-        self._host_units: Collection[int] = ()
+        self._to_pin: set[StoredTensor] = set()
+        self._to_host: set[StoredTensor] = set()
         self._pinned: dict[StoredTensor, list[tuple[int, Matrix]]] = {}  # each matrix with its first row
         self._in_host: dict[StoredTensor, np.ndarray] = {}  # for a device with memory of its own: the second tier
         self._filling: StoredTensor | None = None
         self._unconfirmed: list[StoredTensor] = []  # pinned by copies that the device may have lost
 
-    def resize(self, ring_slots: int, pinned_units: Collection[int], host_units: Collection[int]) -> None:
+    def resize(self, plan: MemoryPlan) -> None:
         """Call between layers. What is no longer pinned is freed at once."""
         self._backend.finish_reading()
-        self.slots.resize(ring_slots)
-        self._pinned_units, self._host_units = frozenset(pinned_units), frozenset(host_units)
-        self._pinned = {t: held for t, held in self._pinned.items() if self._unit[t] in self._pinned_units}
-        self._in_host = {t: held for t, held in self._in_host.items() if self._unit[t] in self._host_units}
+        self.slots.resize(plan.ring_slots)
+        start = self._tensors_of([plan.pinned_start.unit])[: plan.pinned_start.matrices]
+        self._to_pin = {*self._tensors_of(plan.pinned_units), *start}
+        self._to_host = set(self._tensors_of(plan.host_units))
+        self._pinned = {t: held for t, held in self._pinned.items() if t in self._to_pin}
+        self._in_host = {t: held for t, held in self._in_host.items() if t in self._to_host}
 
     def is_pinned(self, tensor: StoredTensor) -> bool:
         return tensor in self._pinned
@@ -92,10 +95,12 @@ class Spine:
             self._release_first()
         self._filling = None
 
+    def _tensors_of(self, units: Iterable[int]) -> list[StoredTensor]:
+        return [tensor for unit in units for tensor in self.matrices[unit].values()]
+
     def _stream(self, tensor: StoredTensor, use: Callable[[int, Matrix], object]) -> None:
-        unit = self._unit[tensor]
-        on_device = self._backend.device_buffer(tensor.nbytes) if unit in self._pinned_units else None
-        in_host = self._backend.host_buffer(tensor.nbytes) if unit in self._host_units else None
+        on_device = self._backend.device_buffer(tensor.nbytes) if tensor in self._to_pin else None
+        in_host = self._backend.host_buffer(tensor.nbytes) if tensor in self._to_host else None
         self._filling = None if on_device is None and in_host is None else tensor
         for place, block in enumerate(tensor.blocks, self._first_place[tensor]):
             data = self._wait_for(place)
