@@ -17,7 +17,8 @@ from deltafin.server.kept.store import Store
 from deltafin.server.page.album import Album
 from deltafin.server.page.conversations import Attachment, Conversations, Question, TurnSettings
 from deltafin.settings import Settings
-from serving import Server, wait_for
+from serving import Server
+from support import wait_for
 from visionkit import encoded
 
 SATURN = "What are the three largest moons of Saturn?"

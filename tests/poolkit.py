@@ -22,16 +22,9 @@ import warm
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.shares import Share
 from deltafin.settings import Address, Settings, parse_address
+from support import wait_for
 
 KEY = "a key that is long enough"
-
-
-def wait_for(condition, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-    return result
 
 
 class ShareOfFolder(FolderWeights):

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import time
 
 import openai
 import requests
@@ -14,6 +13,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import support
 import warm
+from support import wait_for
 
 MODEL = "deltafin-kimi-k3"
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
@@ -24,14 +24,6 @@ ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 10**6, "logit_bias": NO_STOP}
 
 def user(text):
     return [{"role": "user", "content": text}]
-
-
-def wait_for(condition, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-    return result
 
 
 class Server:

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,14 @@ def golden_prompts():
 @functools.cache
 def golden_tensors():
     return load_file(MINI / "golden" / "golden.safetensors")
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
 
 
 def script_command(script, *arguments):

@@ -13,8 +13,7 @@ from deltafin.engine import engine as engine_module
 from deltafin.engine import save_policy
 from deltafin.engine.request import Request, Sampling
 from engines import assert_equals_cold_run, cold_run, generate, interrupt, open_engine, prompt
-from serving import wait_for
-from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_tensors, script_command
+from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_tensors, script_command, wait_for
 
 LONG = prompt("len70")
 

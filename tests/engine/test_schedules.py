@@ -18,7 +18,7 @@ from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
 from deltafin.storage.drive import Drive
 from deltafin.storage.meter import PHASES
-from deltafin.storage.plan import Demand, Planner
+from deltafin.storage.plan import Planner
 from deltafin.storage.reader import Reader
 from deltafin.storage.reads import Priority
 from engines import all_logits, assert_equals_cold_run, generate, open_engine, prompt
@@ -109,17 +109,14 @@ def test_pinned_layers_and_cached_experts_are_not_read_again():
 
 
 def test_a_layer_that_fits_in_part_is_pinned_in_part_and_only_its_rest_is_read_again(monkeypatch):
-    def in_a_third_of_the_spine(self, demand=Demand(), withheld_bytes=0, plan=Planner.plan):
-        return plan(self, demand, self.room(demand) - sum(self.sizes.units) // 3)
-
-    monkeypatch.setattr(Planner, "plan", in_a_third_of_the_spine)
+    monkeypatch.setattr(Planner, "room", lambda planner, _: sum(planner.sizes.units) // 3)
     with open_engine(cache_experts=False, preload=False, state_gb=0, spec=False) as engine:
         generate(engine, prompt("len5"), 1)
         run = generate(engine, prompt(), 3)
         plan, stats, expert_bytes = engine.plan, run[2].stats, layout.expert_bytes(engine.config)
     monkeypatch.undo()
     assert plan.pinned_units and plan.pinned_start.matrices
-    assert stats.bytes_read == 3 * plan.streamed_bytes + stats.expert_reads * expert_bytes + 3 * 832 * 64 * 2
+    assert stats.bytes_read == stats.passes * (plan.streamed_bytes + 832 * 64 * 2) + stats.expert_reads * expert_bytes
     assert_equals_cold_run(run, prompt())
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from deltafin.server.page.address import announce_page
-from serving import wait_for
+from support import wait_for
 
 
 def bound_to(address):

@@ -14,7 +14,8 @@ from chatting import FRANCE, MOONS, PARIS, SATURN, PageServer, new_id, plain
 from deltafin.server.page.about import TOY_QUESTIONS
 from deltafin.server.page.conversations import Conversations
 from deltafin.text.message_files import read_messages
-from serving import assert_error, wait_for
+from serving import assert_error
+from support import wait_for
 
 KEY = {"authorization": "Bearer sesame"}
 

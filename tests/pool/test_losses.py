@@ -19,7 +19,8 @@ from deltafin.pool import runner, timing
 from deltafin.pool.rates import LinkSpeed
 from engines import assert_equals_cold_run, generate, interrupt, prompt
 from installing import read_span
-from poolkit import ShareOfFolder, WorkerProcess, head_settings, open_head, wait_for
+from poolkit import ShareOfFolder, WorkerProcess, head_settings, open_head
+from support import wait_for
 
 IDS = prompt("len5")
 

@@ -13,7 +13,8 @@ import pytest
 import installing
 import support
 from engines import cold_run, prompt
-from poolkit import KEY, wait_for
+from poolkit import KEY
+from support import wait_for
 
 pytestmark = pytest.mark.slow
 

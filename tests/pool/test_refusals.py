@@ -28,7 +28,8 @@ from deltafin.pool.sealing import LinkLost, stretch
 from deltafin.pool.survey import introduce, survey
 from deltafin.pool.worker import MOST_CALLERS
 from deltafin.settings import Address
-from poolkit import KEY, ShareOfFolder, head_settings, wait_for
+from poolkit import KEY, ShareOfFolder, head_settings
+from support import wait_for
 
 
 def open_pool(share, *workers, weights=None, fp16_from=None, **changes):

@@ -14,8 +14,8 @@ import openai
 import pytest
 
 from installing import Hub
-from serving import MODEL, user, wait_for
-from support import DEMO, REPO, TOOLS
+from serving import MODEL, user
+from support import DEMO, REPO, TOOLS, wait_for
 
 PAGES = [*REPO.glob("README*.md"), *REPO.glob("docs/*.md")]
 

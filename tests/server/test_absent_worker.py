@@ -10,7 +10,8 @@ from deltafin.commands import main
 from deltafin.install import source
 from poolkit import KEY, ShareOfFolder, WorkerProcess
 from responseskit import RESPONSES
-from serving import CHAT, Server, user, wait_for
+from serving import CHAT, Server, user
+from support import wait_for
 
 
 @pytest.mark.slow

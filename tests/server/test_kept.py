@@ -14,7 +14,8 @@ import requests
 
 import support
 from responseskit import RESPONSES, events_in, outline, texts, without_keep_alives
-from serving import MODEL, NO_STOP, Server, assert_error, wait_for
+from serving import MODEL, NO_STOP, Server, assert_error
+from support import wait_for
 
 SAMPLE = {"input": "Hi", "temperature": 1, "logit_bias": NO_STOP, "background": True}
 ENDLESS = SAMPLE | {"max_output_tokens": 10**6}

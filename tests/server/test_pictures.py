@@ -25,7 +25,8 @@ from deltafin.text.picture_parts import to_data_url
 from dialectkit import mini_parser
 from picture_requests import CASES, as_chat, as_messages, as_responses, image_part
 from responseskit import RESPONSES
-from serving import CHAT, COMPLETIONS, MESSAGES, MODEL, NO_STOP, NO_THINKING, Server, assert_error, user, wait_for
+from serving import CHAT, COMPLETIONS, MESSAGES, MODEL, NO_STOP, NO_THINKING, Server, assert_error, user
+from support import wait_for
 from textkit import mini_tokenizer, parse
 from visionkit import MINI_VISION, MOONSHOT, copy_mini_vision, data_url, picture_bytes
 

@@ -16,7 +16,8 @@ import requests
 import installing
 import support
 from deltafin.text.tokenizer import Tokenizer
-from serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, MODEL, NO_STOP, Server, assert_error, user, wait_for
+from serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, MODEL, NO_STOP, Server, assert_error, user
+from support import wait_for
 
 LONG = {"prompt": [[n % 500, n // 500] for n in range(2000)]}  # whatever the ceiling on each reply
 

@@ -11,7 +11,8 @@ import requests
 import support
 import warm
 from deltafin.text.tokenizer import Tokenizer
-from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, NO_THINKING, Server, user, wait_for
+from serving import CHAT, COMPLETIONS, ENDLESS, MODEL, NO_STOP, NO_THINKING, Server, user
+from support import wait_for
 
 GOLDENS = [support.golden_prompts()[name] for name in ("len5", "len17", "len70")]
 

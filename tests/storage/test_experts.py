@@ -14,8 +14,7 @@ from deltafin import host
 from deltafin.storage.reads import Priority, ReadQueue
 from deltafin.storage.slots import Slots
 from engines import assert_equals_cold_run, generate, open_engine, prompt
-from serving import wait_for
-from support import MINI
+from support import MINI, wait_for
 
 NUMBERS = st.lists(st.integers(0, 23), unique=True, max_size=12)
 

@@ -29,8 +29,7 @@ BLOCK = 7  # guesses in a draft; it was trained so, and the config does not say 
 # Tokens from a pass with 1 to 7 guesses, K3's own included, as SemiAnalysis's InferenceX measured them on code.
 PUBLISHED_TOKENS = (1.84, 2.45, 2.87, 3.22, 3.44, 3.54, 3.78)
 
-_FIX = f"use {DRAFTER_RELEASE.repository}, or set K3_DRAFTER=off"
-_STATED = {
+ARCHITECTURE = {
     "model_type": "k3_dspark",
     "architectures": ["K3DSparkModel"],
     "mla_use_nope": False,
@@ -39,6 +38,8 @@ _STATED = {
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
 }
+
+_FIX = f"use {DRAFTER_RELEASE.repository}, or set K3_DRAFTER=off"
 
 
 class _DrafterKeys(Keys):
@@ -113,7 +114,7 @@ class DrafterConfig:
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = "The drafter's config.json") -> "DrafterConfig":
         keys = _DrafterKeys(document, origin)
-        keys.require_values(_STATED)
+        keys.require_values(ARCHITECTURE)
         vocab_size, target_layers = keys.count("vocab_size", most=1 << 24), keys.count("target_num_hidden_layers")
         taps = keys.counts("target_layer_ids")
         in_order = bool(taps) and taps == sorted(set(taps)) and taps[0] >= 0 and taps[-1] < target_layers

@@ -1,11 +1,19 @@
 """Random drafters of any size, for tests and benchmarks. Their guesses are nonsense."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 from deltafin.checkpoint import writer
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.drafter import CONFIG_NAME, EMBEDDING_NAME, WEIGHTS_NAME, DrafterConfig, drafter_specs
+from deltafin.checkpoint.drafter import (
+    ARCHITECTURE,
+    CONFIG_NAME,
+    EMBEDDING_NAME,
+    WEIGHTS_NAME,
+    DrafterConfig,
+    drafter_specs,
+)
 from deltafin.checkpoint.synthetic import RandomValues
 
 _DSPARK_SIZES: dict[str, Any] = {
@@ -55,18 +63,8 @@ def dspark_config(model: ModelConfig | None = None, **overrides: Any) -> dict[st
         sizes |= {"vocab_size": model.vocab_size, "hidden_size": model.hidden_size}
         sizes |= {"target_num_hidden_layers": model.layers, "target_layer_ids": sorted(taps)}
     sizes |= overrides
-    implied = {
-        "model_type": "k3_dspark",
-        "architectures": ["K3DSparkModel"],
-        "mla_use_nope": False,
-        "mla_use_output_gate": False,
-        "markov_head_type": "vanilla",
-        "enable_confidence_head": True,
-        "confidence_head_with_markov": True,
-        "mask_token_id": sizes["vocab_size"] - 3,
-        "rope_parameters": dict(_DSPARK_ROPE),
-    }
-    return implied | sizes
+    implied = {"mask_token_id": sizes["vocab_size"] - 3, "rope_parameters": _DSPARK_ROPE}
+    return copy.deepcopy(ARCHITECTURE | implied | sizes)
 
 
 def write_drafter(folder: Path, document: dict[str, Any], seed: int = 0, embedding: bool = True) -> None:
