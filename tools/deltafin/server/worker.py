@@ -113,7 +113,7 @@ class Worker:
                 first = live[0]
                 progress = first.progress or Progress("prefill", 0, 0, 0, 0, len(first.request.prompt), 0, None)
                 entry = {"id": answer.id, "state": "running" if first in in_front else "waiting"}
-                wait_s = waits[first] and round(waits[first] or 0, 1)
+                wait_s = waits[first] and math.ceil(10 * (waits[first] or 0)) / 10  # 0 means that it has begun
                 times = {"seconds": round(now - arrived_at, 1), "wait_seconds": wait_s}
                 requests.append(entry | times | {"sequences": len(live)} | asdict(progress))
         return requests
