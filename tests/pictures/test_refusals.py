@@ -8,6 +8,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -156,6 +157,8 @@ def test_decoding_takes_no_more_memory_than_was_checked(mode, format_name, optio
     read(sample(format_name))  # loads the decoder
     checked, estimate = [], decoding.Opened.peak_bytes
     monkeypatch.setattr(decoding.Opened, "peak_bytes", lambda *given: checked.append(estimate(*given)) or checked[0])
+    np.ones(30 << 20, np.uint8)  # after freeing this, glibc takes such blocks from its heap
+    _between_holes = [np.ones((1 + n % 20) << 20, np.uint8) for n in range(60)][::2]  # as in a long-lived server
     growth = peak_growth(lambda: read(data, K3_IMAGE_TOKENS=most_tokens))
     assert checked[0] / 4 < growth < checked[0]
 

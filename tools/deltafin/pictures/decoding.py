@@ -18,6 +18,7 @@ TooLarge = Image.DecompressionBombError  # the decoders of GIF and WebP apply Pi
 _PIXEL_BYTES = 4  # at most, in an image of Pillow's
 _DECODER_BYTES = {"PNG": 0, "JPEG": 0, "GIF": 1, "WEBP": 13, "HEIF": 10}  # for each pixel, beside that image
 _FIXED_BYTES = 4 << 20  # tables, and buffers of a few rows
+_RESIZED_COPIES = 6  # all that are made on the way, since a fragmented heap may reuse the memory of none
 _BAND_ROWS = 64
 _PREMULTIPLIED = {"RGBA": "RGBa", "LA": "La"}
 _UPRIGHT = {
@@ -62,7 +63,8 @@ class Opened:
             decoder += 2 * len(image.getbands()) * self._stored.pixels
         converted = decoded.pixels if self._smooth or image.mode in _PREMULTIPLIED else 0
         narrowed = self._turned(size).width * decoded.height
-        return _FIXED_BYTES + decoder + _PIXEL_BYTES * (decoded.pixels + converted + narrowed + 3 * size.pixels)
+        pixels = decoded.pixels + converted + narrowed + _RESIZED_COPIES * size.pixels
+        return _FIXED_BYTES + decoder + _PIXEL_BYTES * pixels
 
     def rgb(self, size: Size, board: Chessboard) -> np.ndarray:
         """uint8 [height, width, 3]. Call it once: each step drops the image before it."""
