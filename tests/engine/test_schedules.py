@@ -109,12 +109,12 @@ def test_pinned_layers_and_cached_experts_are_not_read_again():
 
 
 def test_a_layer_that_fits_in_part_is_pinned_in_part_and_only_its_rest_is_read_again(monkeypatch):
-    monkeypatch.setattr(Planner, "room", lambda planner, _: sum(planner.sizes.units) // 3)
-    with open_engine(cache_experts=False, preload=False, state_gb=0, spec=False) as engine:
-        generate(engine, prompt("len5"), 1)
-        run = generate(engine, prompt(), 3)
-        plan, stats, expert_bytes = engine.plan, run[2].stats, layout.expert_bytes(engine.config)
-    monkeypatch.undo()
+    with monkeypatch.context() as patch:
+        patch.setattr(Planner, "room", lambda planner, _: sum(planner.sizes.units) // 3)
+        with open_engine(cache_experts=False, preload=False, state_gb=0, spec=False) as engine:
+            generate(engine, prompt("len5"), 1)
+            run = generate(engine, prompt(), 3)
+            plan, stats, expert_bytes = engine.plan, run[2].stats, layout.expert_bytes(engine.config)
     assert plan.pinned_units and plan.pinned_start.matrices
     assert stats.bytes_read == stats.passes * (plan.streamed_bytes + 832 * 64 * 2) + stats.expert_reads * expert_bytes
     assert_equals_cold_run(run, prompt())
