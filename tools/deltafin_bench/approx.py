@@ -19,7 +19,7 @@ def measure(bench: Workbench) -> Findings:
             settings = bench.installed(device="cpu", approx=name == "approx", state_gb=0)
             runner = engines.enter_context(contextlib.closing(Runner(settings)))
             bench.require_whole(runner.engine.plan)
-            runner.run(bench.prompt(sizes.loading_tokens), 1)
+            runner.load(bench.prompt(sizes.loading_tokens))
             sides[name] = functools.partial(runner.decode, timed_tokens=sizes.streamed_tokens)
         device = runner.engine.model.backend.description
         runs = bench.race("Exact and approximate", 70, sides, sizes.approx_tokens)

@@ -53,6 +53,7 @@ def _in_memory(bench: Workbench, settings: Settings, path: Path, findings: Findi
 
         def loaded_correlation(ours: Worker) -> float:
             bench.require_whole(ours.call("choices")[1])
+            ours.call("load", bench.prompt(1))
             pairs = zip((ours.call("logits", prompt) for prompt in prompts), their_logits, strict=True)
             return float(np.mean([np.corrcoef(pair)[0, 1] for pair in pairs]))
 

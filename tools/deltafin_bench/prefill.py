@@ -38,7 +38,7 @@ def measure(bench: Workbench) -> Findings:
 @contextlib.contextmanager
 def _loaded(bench: Workbench, **changes: Any) -> Iterator[Runner]:
     with contextlib.closing(Runner(bench.installed(device="cpu", state_gb=0, **changes))) as runner:
-        runner.run(bench.prompt(bench.sizes.prefill_tokens), 1)
+        runner.load(bench.prompt(bench.sizes.loading_tokens))
         yield runner
 
 

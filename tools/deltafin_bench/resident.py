@@ -42,7 +42,7 @@ def _rounds(bench: Workbench, modeling: str) -> tuple[list[float], list[Run]]:
     floors, runs = [], []
     with contextlib.closing(Runner(bench.installed(modeling=modeling))) as runner:
         bench.require_whole(runner.engine.plan)
-        runner.decode(bench.prompt(bench.sizes.loading_tokens), 1)
+        runner.load(bench.prompt(bench.sizes.loading_tokens))
         floor = Floor(runner.engine.weights, runner.engine.model.backend)
         for _ in bench.sizes.rounds(f"Resident decode, {modeling}", 15):
             floors.append(statistics.fmean(floor.seconds() for _ in range(bench.sizes.resident_tokens)))

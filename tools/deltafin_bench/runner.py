@@ -73,6 +73,15 @@ class Runner:
             weights or open_weights(settings), settings, cache_experts=cache_experts, drafter_weights=drafter
         )
 
+    def load(self, prompt: Sequence[int]) -> None:
+        """Pins the spine with `prompt`, and then caches every expert, since a router seldom chooses some of them."""
+        self.run(prompt, 1)
+        config, experts = self.engine.weights.config, self.engine.model.experts
+        for layer in config.moe_layers:
+            experts.request(layer, range(config.experts_in(layer)), ())
+            for _ in experts.ready():
+                pass
+
     def decode(self, prompt: Sequence[int], timed_tokens: int) -> Run:
         return self.run(prompt, UNTIMED_TOKENS + timed_tokens)
 

@@ -45,7 +45,7 @@ class Sizes:
     uneven_experts: int = 896  # in each of three layers
     most_rounds: int = 7
     peer_rounds: int = 5  # at least
-    loading_tokens: int = 24  # enough to pin the slice's spine and to cache its experts
+    loading_tokens: int = 24  # of the prompt that pins the slice's spine
     prefill_tokens: int = 64
     approx_tokens: int = 256
     long_tokens: int = 2048

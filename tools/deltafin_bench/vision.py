@@ -50,7 +50,7 @@ def measure(bench: Workbench) -> Findings:
     tower_s, prefill_s = [], []
     with contextlib.closing(Runner(bench.installed())) as runner:
         bench.require_whole(runner.engine.plan)
-        runner.run(bench.prompt(sizes.loading_tokens), 1)
+        runner.load(bench.prompt(sizes.loading_tokens))
         towers = [Tower(c, tensors, reader, runner.engine.model.backend) for c in (replace(part, layers=0), part)]
         for _ in sizes.rounds("The vision tower", 25):
             ends_s, part_s = (_seconds(tower, picture) for tower in towers)
