@@ -15,6 +15,7 @@ from deltafin.settings import SpineKind
 GROUP = 64  # columns that share a scale in the integer spines, or an exponent in the packed one
 INT4_VALUES = (-64, -52, -41, -32, -24, -17, -11, -5, 0, 6, 12, 19, 26, 34, 44, 56)
 ESCAPE_BYTES = 2 * GROUP  # of a group that does not pack
+IQ_BLOCK = 256  # a row of a 2-bit expert is whole blocks of so many columns
 BLOCK_BYTES = 24 << 20
 EMBEDDING_BLOCK_BYTES = 256 << 10  # a token needs one row, but reads a whole block to check it
 
@@ -23,6 +24,7 @@ class Format(Enum):
     """How a row of weights is stored. The top of fused_gemv.c draws each.
 
     MXFP4 keeps its scales apart from its rows. A block of PACKED rows is followed by the groups that did not pack.
+    IQ2_XS and IQ3_XXS are the 2-bit experts' formats, and have GGUF's names and bytes.
     """
 
     F32 = "F32"
@@ -32,6 +34,8 @@ class Format(Enum):
     INT6 = "INT6"
     INT4 = "INT4"
     MXFP4 = "MXFP4"
+    IQ2_XS = "IQ2_XS"
+    IQ3_XXS = "IQ3_XXS"
 
     @functools.cache
     def row_bytes(self, columns: int) -> int:
@@ -44,11 +48,16 @@ class Format(Enum):
             "INT6": 50 * groups,
             "INT4": 34 * groups,
             "MXFP4": columns // 2,
+            "IQ2_XS": columns // IQ_BLOCK * 74,
+            "IQ3_XXS": columns // IQ_BLOCK * 98,
         }[self.value]
 
     def scale_bytes(self, columns: int) -> int:
         """The bytes of scales that each row has outside `row_bytes`."""
         return columns // MXFP4_GROUP if self is Format.MXFP4 else 0
+
+
+TWO_BIT_FORMATS = (Format.IQ2_XS, Format.IQ3_XXS)  # only the CPU multiplies these
 
 
 def matrix_format(spine: SpineKind) -> Format:
