@@ -17,6 +17,7 @@ import numpy as np
 from deltafin.checkpoint import vision
 from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
 from deltafin.checkpoint.drafter import CONFIG_NAME, EMBEDDING_NAME, WEIGHTS_NAME, DrafterConfig, drafter_specs
+from deltafin.checkpoint.layout import IQ_BLOCK, Format
 from deltafin.checkpoint.releases import SPECIAL_TOKENS
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
@@ -216,3 +217,11 @@ def _distribution(entry: Entry) -> tuple[float, float]:
         if entry.name.endswith(ending):
             return distribution
     return 0.0, entry.shape[-1] ** -0.5
+
+
+def random_rows(stored_as: Format, rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    """uint8 [rows, row_bytes] in a 2-bit format, for weights of about 0.02."""
+    blocks = rng.integers(0, 256, (rows, columns // IQ_BLOCK, stored_as.row_bytes(IQ_BLOCK)), np.uint8)
+    typical = 4e-4 if stored_as is Format.IQ2_XS else 1.3e-4
+    blocks[..., :2] = (typical * rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1))).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
