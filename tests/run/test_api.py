@@ -56,6 +56,28 @@ def test_scores_are_the_golden_log_probabilities(mini):
     assert scores.perplexity == pytest.approx(np.exp(-expected.mean()), rel=1e-3)
 
 
+@pytest.mark.parametrize("context", ["", "The fishing boats turned for home, and the harbour slowly grew"])
+def test_a_list_of_texts_is_scored_in_shared_passes_each_as_it_is_alone(mini, context):
+    texts = [" quiet", " dark and cold", [5, 6, 7], np.array([8, 9]), " very loud", " still"]
+    together = mini.score(texts, context=context)
+    assert mini._engine.passes <= 2
+    assert together == [mini.score(text, context=context) for text in texts]
+    with pytest.raises(deltafin.InputError) as refusal:
+        mini.score(["Hello there", ""])
+    assert refusal.value.field == "text[1]" and not mini._engine.scheduler.line()
+
+
+def test_token_ids_can_be_made_and_read(mini):
+    text, tokenizer = "Café 東京 <|sep|>", mini_tokenizer()
+    assert mini.decode(mini.tokenize(text)) == mini.decode(np.array(mini.tokenize(text, special=True))) == text
+    assert tokenizer.sep not in mini.tokenize(text) and mini.tokenize(text, special=True)[-1] == tokenizer.sep
+    stream = mini.complete("Hi", max_new=1, top_logprobs=2).wait()
+    assert mini.decode(next(iter(stream.top_logprobs[0]))) == tokenizer.decode(stream.ids)
+    for call, bad in ((mini.decode, -1), (mini.decode, [10**9]), (mini.decode, "1"), (mini.tokenize, [1])):
+        with pytest.raises(deltafin.InputError):
+            call(bad)
+
+
 def test_streams_that_are_open_at_once_share_passes_and_each_gives_its_answer(mini):
     goldens = [support.golden_prompts()[name] for name in ("len5", "len17", "len70")]
     streams = [mini.complete(golden["ids"], max_new=8) for golden in goldens]

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 import deltafin
 import support
-from deltafin.commands.terminal import leading_path, with_dragged_pictures
+from deltafin.commands.terminal import leading_path, with_dragged_files
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
 from picture_requests import CASES, as_chat, as_responses, image_part
@@ -119,23 +120,23 @@ def test_a_dragged_in_path_is_found_however_the_terminal_writes_it(tmp_path_fact
     path.write_bytes(picture_bytes("dot.png"))
     escaped = re.sub(r"""[ '"\\()&?]""", r"\\\g<0>", str(path))
     for written in (shlex.quote(str(path)), escaped, path.as_uri()):
-        assert with_dragged_pictures(f"{written} ") == [path]
-        assert with_dragged_pictures(f"What's in {written}? And {written}") == ["What's in", path, "? And", path]
-        assert with_dragged_pictures(f"{written}\nA\nB") == [path, "A\nB"]
+        assert with_dragged_files(f"{written} ") == [path]
+        assert with_dragged_files(f"What's in {written}? And {written}") == ["What's in", path, "? And", path]
+        assert with_dragged_files(f"{written}\nA\nB") == [path, "A\nB"]
         assert leading_path(f"{written} Why?") == (path, "Why?")
 
 
 def test_other_paths_stay_text():
     picture = PICTURES / "dot.png"
     for text in (
-        f"read {__file__}",
+        f"run {sys.executable}",
         f"{picture}x",
         f"a log:\nwrote {picture}\n",
         "/",
         "~/ '/ file://",
         "/" + "a" * 5000,
     ):
-        assert with_dragged_pictures(text) == [text]
+        assert with_dragged_files(text) == [text]
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def test_each_text_block_of_the_messages_api_starts_a_line():
     ("part", "what"),
     [
         ({"type": "input_file", "file_id": "a"}, "a file"),
-        ({"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}, "a file"),
+        ({"type": "document", "source": {"type": "url", "url": "a.pdf"}}, "a file"),
         ({"type": "image_url", "image_url": {"url": "a.png"}}, "an image"),
         ({"type": "input_audio", "input_audio": {}}, "a part of the type 'input_audio'"),
     ],
@@ -121,7 +121,7 @@ def test_an_unreadable_part_is_refused_until_a_message_follows_it(path, part, wh
 
 def test_a_file_beside_a_tools_result_does_not_stop_the_agent():
     (message,) = results(MESSAGES, "a")
-    message["content"].append({"type": "document", "source": {"type": "base64", "data": "JVBERg=="}})
+    message["content"].append({"type": "document", "source": {"type": "base64", "data": "e1xydGYx"}})  # an RTF
     assert "[The tool returned a file" in text_of(MESSAGES, *calls(MESSAGES, a="read"), message)
 
 

@@ -151,7 +151,7 @@ def test_every_kind_of_text_block_reaches_the_prompt():
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read", "input": {}}]}
     text = prompt_text(MESSAGES, {"messages": [*user("Hi"), call, *user(content)]})
     assert 'tool="read" index="1"<|sep|>Error: No file<' in text
-    assert '"user"<|sep|>Notes\nPlain\nHit\nhere\nFound<' in text
+    assert '"user"<|sep|><document name="Notes">\nPlain\n</document>\n\nHit\nhere\nFound<' in text
 
 
 @pytest.mark.parametrize(

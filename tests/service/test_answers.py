@@ -10,7 +10,7 @@ import warm
 from deltafin.client import find_servers
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
-from deltafin.text.images import AttachedFile, user_message
+from deltafin.text.attachments import AttachedFile, user_message
 from runkit import builtin_layers, run_here  # noqa: F401
 from serving import CHAT, Server, user
 from support import REPO, assert_refused, run_script, script_command

@@ -51,10 +51,10 @@ def test_an_encoding_other_than_utf8_is_read_and_named(tmp_path, capsys, text, e
     [
         ("one\ntwo".encode("utf-16")[:-1], r"not text in utf-16 \(see line 2\)"),
         ("one\nvoilà, un café".encode()[:-1], r"not text in utf-8 \(see line 2\)"),
-        (b"PK\x03\x04\x00\x00\x00\x00", "does not look like text"),
+        (b"PK\x03\x04\x00\x00\x00\x00", "is a ZIP archive, and not plain text"),
         (b"a" * 5000 + b"\0", "does not look like text"),
         (bytes(range(1, 7)) + b"\x10", "does not look like text"),
-        (b"\x89PNG\r\n\x1a\n", "not text in utf-8"),
+        (b"\x89PNG\r\n\x1a\n", "is a picture, .* with --image"),
     ],
     ids=["cut utf-16", "cut utf-8", "zip", "nul", "controls", "png"],
 )

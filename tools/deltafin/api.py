@@ -1,25 +1,31 @@
-"""The Python API: load a model, stream completions and chats, score a text. docs/python.md is its manual."""
+"""The Python API: load a model, stream completions and chats, score texts. docs/python.md is its manual."""
 
 import contextlib
+import itertools
 import math
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
-from deltafin.engine.request import Sampling, Score
+from deltafin.engine.request import Sampling, Score, check_ids
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.loaded import LoadedModel
 from deltafin.protocol import CHAT, COMPLETIONS
 from deltafin.protocol.answer import DeltaStream, Transcript
 from deltafin.protocol.body import Fields
-from deltafin.protocol.parsing import MAX_STOP_CHARACTERS, MAX_STOPS
+from deltafin.protocol.parsing import MAX_STOP_CHARACTERS, MAX_STOPS, ParsedRequest
 from deltafin.settings import Settings, parse_path
-from deltafin.text.images import is_data_url, with_files_read
+from deltafin.text.attachments import attach, with_files_read
+from deltafin.text.documents import file_part
+from deltafin.text.images import is_data_url
+
+Text = str | Sequence[int]
+_SCORED_AT_ONCE = 256  # more than a pass takes, and each holds memory while it waits
 
 
 def load(
@@ -183,6 +189,7 @@ class Model:
         messages: str | Sequence[Mapping[str, Any]],
         *,
         images: Sequence[str | os.PathLike[str] | bytes] = (),
+        files: Sequence[str | os.PathLike[str] | tuple[str, bytes]] = (),
         tools: Sequence[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
         think_tokens: int | None = None,
@@ -199,27 +206,62 @@ class Model:
 
         `images` are files, or their bytes, for a message that is a string. In a list of messages, a picture's `url` is
         a data: URL, a path object or bytes. A string there is never opened, since it may be somebody else's.
+        `files` are documents or folders, or names with bytes. They go with the first user's message.
         """
         body = {"messages": _messages(messages, images), "tools": _listed(tools), "reasoning_effort": reasoning_effort}
         body["response_format"] = dict(response_format) if isinstance(response_format, Mapping) else response_format
         if think_tokens is not None:  # checked here, because the dialect only warns of a bad value in this field
             body["think_tokens"] = Fields({"think_tokens": think_tokens}).integer("think_tokens", 0)
-        body = with_files_read(body, folder=None)
+        body = with_files_read(body | {"messages": _with_documents(body["messages"], files)}, folder=None)
         sampling, top = Sampling(temperature, top_p, seed), 0 if logprobs and top_logprobs is None else top_logprobs
         return self._start(CHAT, body, stop, max_new=max_new, sampling=sampling, top_logprobs=top)
 
-    def score(self, text: str | Sequence[int], *, context: str | Sequence[int] = ()) -> Scores:
-        """The log-probability of each token of a plain text, or of token ids, given `context` and those before it."""
-        before, ids = self._ids(context, "context", special=False), self._ids(text, "text", special=False)
-        if len(ids) < (1 if before else 2):
-            raise InputError("There is nothing to score; give at least two tokens, or one and a context.", "text")
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """As `score` reads a text, or with `special` as `complete` does, where <|sep|> is that control token."""
+        if not isinstance(text, str):
+            raise InputError("text must be a string.", "text")
+        return self._ids(text, "text", special)
+
+    def decode(self, ids: int | Iterable[int]) -> str:
+        """The text of one token or of several. A part of a character is U+FFFD."""
+        if isinstance(ids, str):
+            raise InputError("ids must be a token id or a list of them.", "ids")
+        listed = self._ids(ids if isinstance(ids, Iterable) else [ids], "ids", special=False)
+        check_ids(listed, self._loaded.config.vocab_size, "ids")
+        return self._loaded.parser.tokenizer.decode(listed)
+
+    @overload
+    def score(self, text: Text, *, context: Text = ()) -> Scores: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def score(self, text: Sequence[Text], *, context: Text = ()) -> list[Scores]: ...
+
+    def score(self, text: Any, *, context: Text = ()) -> Scores | list[Scores]:
+        """The log-probability of each token of a plain text, or of token ids, given `context` and those before it.
+
+        A list of texts gives a list. They share passes, and the context's work.
+        """
+        is_many = isinstance(text, list | tuple) and any(isinstance(each, Iterable) for each in text)
+        before, scores = self._ids(context, "context", special=False), list[Scores]()
+        fields = {f"text[{index}]": each for index, each in enumerate(text)} if is_many else {"text": text}
+        work = [self._scoring(before, each, field) for field, each in fields.items()]
+        for start in range(0, len(work), _SCORED_AT_ONCE):
+            with contextlib.ExitStack() as streams:
+                some = work[start : start + _SCORED_AT_ONCE]
+                begun = [(ids, streams.enter_context(self._loaded.stream(parsed))) for ids, parsed in some]
+                for ids, deltas in begun:
+                    list(deltas)
+                    scores.append(Scores(ids, [score.logprob for score in deltas.prompt_scores]))
+        return scores if is_many else scores[0]
+
+    def _scoring(self, before: list[int], text: Text, field: str) -> tuple[list[int], ParsedRequest]:
+        if len(ids := self._ids(text, field, special=False)) < (1 if before else 2):
+            raise InputError(f"There is nothing to score in {field}; give two tokens, or one and a context.", field)
         self._require_usable()
         parsed = self._loaded.parse(COMPLETIONS, {"prompt": before + ids, "max_tokens": 0, "echo": True, "logprobs": 0})
         if before:  # its state is kept, so that another continuation does not compute it again
             parsed = parsed.with_options(branch_points=[len(before)], first_scored=len(before) - 1)
-        with self._loaded.stream(parsed) as deltas:
-            list(deltas)
-        return Scores(ids, [score.logprob for score in deltas.prompt_scores])
+        return ids, parsed
 
     def _start(self, path: str, body: dict[str, Any], stop: str | Sequence[str], **options: Any) -> Stream:
         """The options have wider ranges here than over HTTP, so they are set after the body has been parsed."""
@@ -239,7 +281,7 @@ class Model:
         if threading.get_ident() != self._thread:  # two threads on Apple's GPU end the process
             raise DeltafinError("This model was loaded on another thread; load, use and close it on one thread.")
 
-    def _ids(self, prompt: str | Sequence[int], field: str, special: bool) -> list[int]:
+    def _ids(self, prompt: str | Iterable[int], field: str, special: bool) -> list[int]:
         if isinstance(prompt, str):
             return self._loaded.parser.tokenizer.encode(prompt, special)
         if not isinstance(prompt, bytes | bytearray):
@@ -260,6 +302,33 @@ def _messages(messages: object, images: Any) -> Any:
     urls = [Path(file) if isinstance(file, str) and not is_data_url(file) else file for file in files]
     parts = [{"type": "image_url", "image_url": url} for url in urls]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": messages}]}]
+
+
+def _with_documents(messages: Any, files: Any) -> Any:
+    """They go with the first question, so that a program can pass the same `files` on every turn."""
+    files = [files] if isinstance(files, str | os.PathLike) else files or []
+    if not isinstance(files, Iterable):
+        files = [files]
+    parts = []
+    for is_path, run in itertools.groupby(files, key=lambda file: isinstance(file, str | os.PathLike)):
+        if is_path:
+            try:
+                parts += [file.part() for file in attach([Path(os.path.expanduser(path)) for path in run])]
+            except InputError as error:
+                raise InputError(str(error), "files") from None
+            continue
+        for pair in run:
+            if not isinstance(pair, tuple) or list(map(type, pair)) != [str, bytes]:
+                raise InputError("files must be a list of paths, or of pairs of a name and bytes.", "files")
+            parts.append(file_part(*pair))
+    if not parts:
+        return messages
+    for place, message in enumerate(messages if isinstance(messages, list) else ()):
+        if isinstance(message, dict) and message.get("role") == "user":
+            content = message.get("content") or ""
+            own = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            return [*messages[:place], message | {"content": [*parts, *own]}, *messages[place + 1 :]]
+    raise InputError("files go with a user's message, and there is none; add the question.", "files")
 
 
 def _listed(items: Any) -> Any:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 _PURPOSES = {
     "server": "The server",
     "chat": "Interactive chat",
+    "documents": "Reading a PDF or a .docx",
     "images": "Reading a picture",
     "pool": "A pool of machines",
     "plot": "The picture",
@@ -25,7 +26,7 @@ _PURPOSES = {
     "peer": "The comparison with llama.cpp",
 }
 # The package to install for a module of another name.
-_PROVIDERS = {"PIL": "pillow", "markdown_it": "markdown_it_py", "llama_cpp": "llama_cpp_python"}
+_PROVIDERS = {"PIL": "pillow", "markdown_it": "markdown_it_py", "llama_cpp": "llama_cpp_python", "docx": "python_docx"}
 _PROVIDERS |= dict.fromkeys(("pydantic", "anyio"), "fastapi")
 # Their releases are checked before a model runs. Moonshot's code needs transformers 4, which needs huggingface_hub 0.
 _ENGINE_PACKAGES = ("torch", "transformers", "huggingface_hub")
@@ -73,7 +74,8 @@ def declared(extra: str | None = None) -> list[Package]:
             rows = (line.partition(";") for line in importlib.metadata.requires("deltafin") or ())
             listed = [row[0].strip() for row in rows if re.findall(r"extra == .(\w+)", row[2]) == [extra] * bool(extra)]
     found = [Package(re.split(r"[^\w.-]", each)[0].replace("-", "_"), each) for each in listed]
-    return found if extra else [each for each in found if each not in declared("server") + declared("chat")]
+    included = [] if extra else declared("server") + declared("chat") + declared("documents")
+    return [each for each in found if each not in included]
 
 
 def pip_command(wanted: Iterable[Package | str], *options: str) -> str:

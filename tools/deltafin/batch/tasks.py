@@ -21,8 +21,9 @@ from deltafin.protocol import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from deltafin.protocol.body import parse_body
 from deltafin.protocol.parsing import ParsedRequest
 from deltafin.settings import DEFAULT_EFFORT, EFFORTS
+from deltafin.text.attachments import with_files_read
 from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_text
-from deltafin.text.images import with_files_read
+from deltafin.text.images import is_data_url
 from deltafin.text.message_files import Messages
 
 _URLS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
@@ -31,14 +32,14 @@ _REQUEST_KEYS = {"body", "params", "messages", "prompt"}
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # which no text file holds
 _HEADER_WITHIN = 20  # lines, since a title and notes may stand above it
-_TEXT_COLUMNS = ("system", "reasoning_effort", "image")
+_TEXT_COLUMNS = ("system", "reasoning_effort", "image", "document")
 _NUMBER_COLUMNS = ("max_tokens", "temperature", "top_p", "seed")
 _ALIASES = {"id": "custom_id", "max_new": "max_tokens", "system_prompt": "system"}
 _COLUMNS = {"prompt", "custom_id", *_TEXT_COLUMNS, *_NUMBER_COLUMNS, *_ALIASES}
 _QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
 MOST_NAMED = 50  # bad rows
 _MOST_NOTICES = 3
-_BASE64 = re.compile(r'(;base64,|"data": ")[\w+/=-]{100,}')
+_BASE64 = re.compile(r'(;base64,|"(?:file_)?data": ")[\w+/=-]{100,}')
 # Where the other APIs have the command's options, if not under a chat completion's name.
 _PLACES = {
     RESPONSES: {
@@ -250,7 +251,7 @@ def _json(text: str) -> Any:
 
 
 def make_tasks(rows: list[Row], file: str, defaults: Defaults, model: LoadedModel) -> list[RowTask]:
-    """`file` is the one that the rows came from. They may name pictures by their paths, starting from its folder."""
+    """`file` is the one that the rows came from. They may name other files by their paths, starting from its folder."""
     tasks, faults, folder = dict[str, RowTask](), [], folder_of(file)
     model_key = model.identity.model_key
     # Rows of text take no time, but a photo takes a good part of a second.
@@ -331,31 +332,34 @@ def _request(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
         return row.url, _filled(own, _PLACES[row.url], defaults)
     system = own.pop("system", None)
     first = [] if system is None else [{"role": "system", "content": system}]
-    wants_chat = defaults.chat or system is not None or "reasoning_effort" in own or "image" in own
+    wants_chat = defaults.chat or system is not None or own.keys() & {"reasoning_effort", "image", "document"}
     if "messages" in own and row.url != COMPLETIONS:
         if isinstance(own["messages"], list) and (first or not _system_prompt(own["messages"])):
             own["messages"] = [*(first or _system_prompt(defaults.earlier)), *own["messages"]]
     elif row.url is None and wants_chat and isinstance(own.get("prompt"), str):
         turns = defaults.earlier[len(_system_prompt(defaults.earlier)) :] if first else defaults.earlier
-        if not own["prompt"].strip() and not own.get("image"):
+        if not own["prompt"].strip() and not (own.get("image") or own.get("document")):
             raise InputError("Its prompt is empty; fill it in, or delete the row.")
-        content = _content(own.pop("prompt"), own.pop("image", []))
+        content = _content(own.pop("prompt"), own.pop("image", []), own.pop("document", []))
         own["messages"] = [*first, *turns, {"role": "user", "content": content}]
     elif system and row.url != CHAT:
         raise InputError("`system` goes only with a chat, and this row is raw text; leave it out, or give `messages`.")
     if own.get("images"):
         raise InputError("`images` is not read; give the paths or data: URLs of the pictures as `image`.")
-    if "image" in own:
-        raise InputError("`image` goes only with a plain `prompt`; put the picture among a message's parts instead.")
+    if key := min(own.keys() & {"image", "document"}, default=None):
+        raise InputError(f"`{key}` goes only with a plain `prompt`; put the file among a message's parts instead.")
     return row.url or (CHAT if "messages" in own else COMPLETIONS), defaults.fields | own
 
 
-def _content(prompt: str, image: Any) -> Any:
-    """`image` is a row's: a path or a data: URL, or a list of them."""
-    urls = image if isinstance(image, list) else [image]
+def _content(prompt: str, image: Any, document: Any) -> Any:
+    """`image` and `document` are a row's: a path, or a list of them. A picture may be a data: URL too."""
+    urls, paths = (given if isinstance(given, list) else [given] for given in (image, document))
     if not all(isinstance(url, str) for url in urls):
         raise InputError("`image` must be the path of a picture's file, or a list of them.")
-    parts = [{"type": "image_url", "image_url": url.strip()} for url in urls]
+    if not all(isinstance(path, str) and path.strip() and not is_data_url(path) for path in paths):
+        raise InputError("`document` must be the path of a file or a folder, or a list of them.")
+    parts: list[Any] = [{"type": "file", "file_url": [path.strip() for path in paths]}] if paths else []
+    parts += [{"type": "image_url", "image_url": url.strip()} for url in urls]
     return [*parts, {"type": "text", "text": prompt}] if parts else prompt
 
 
@@ -380,7 +384,7 @@ def _system_prompt(messages: list[Any]) -> Messages:
 
 
 def _shown(url: str, body: dict[str, Any], row: Row) -> str:
-    if "image" in row.body and isinstance(row.body.get("prompt"), str):
+    if row.body.keys() & {"image", "document"} and isinstance(row.body.get("prompt"), str):
         return row.body["prompt"]
     prompt = body.get({COMPLETIONS: "prompt", RESPONSES: "input"}.get(url, "messages"))
     if url != COMPLETIONS and isinstance(prompt, list) and prompt:

@@ -24,7 +24,7 @@ from deltafin.client import Server, ServerError, ServerGone, find_servers
 from deltafin.commands.options import Messages, whole_number
 from deltafin.errors import DeltafinError
 from deltafin.settings import DEFAULT_EFFORT, Settings, command_line
-from deltafin.text.conversation import Image, Message, Part, Text
+from deltafin.text.conversation import File, Image, Message, Part, Text
 
 if TYPE_CHECKING:
     from deltafin.commands.display import Display
@@ -110,14 +110,17 @@ def _items(message: Message) -> Iterator[Document]:
 
 
 def _content(part: Part, role: str) -> Document:
+    from deltafin.text.documents import input_file
     from deltafin.text.images import to_data_url
 
     if isinstance(part, Text):
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part.text}
-    if not isinstance(part, Image):
+    if not isinstance(part, Image | File):
         raise DeltafinError(f"`{part.field}` is {part.what}. {part.problem}.")
     if part.fault:
         raise DeltafinError(part.fault)
+    if isinstance(part, File):
+        return input_file(part.name, part.data) | ({"context": part.context} if part.context else {})
     return {"type": "input_image", "image_url": to_data_url(part.data), "detail": "low" if part.low_detail else "auto"}
 
 

@@ -58,6 +58,8 @@ def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = Fal
     if images:
         about = "a picture to send with the message: PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP (repeatable)"
         group.add_argument("--image", metavar="FILE", action="append", default=[], help=about)
+        about = "a document to send with the message: text, PDF or .docx, or a folder of text files (repeatable)"
+        group.add_argument("--file", metavar="PATH", action="append", default=[], help=about)
     group.add_argument(
         "--reasoning-effort",
         metavar="EFFORT",

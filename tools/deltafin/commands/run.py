@@ -4,6 +4,7 @@ examples:
   --prompt "The capital of France is" --max-new 16
   --chat --prompt "What are the three largest moons of Saturn?"
   --chat --prompt "Summarise this." < report.txt
+  --file paper.pdf --prompt "What does it claim?"
   --image photo.jpg --prompt "What is this?"
   --background --prompt "Prove it."     (leave it with the server)
   --chat                  (on a terminal: a conversation)
@@ -28,6 +29,7 @@ from deltafin.settings import Settings, parse_path
 
 DEFAULT_PROMPT = "The capital of France is"
 DEFAULT_QUESTION = "What is in this image?"
+DEFAULT_TASK = "Summarise this."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,36 +54,37 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.commands import answers, sharing
     from deltafin.commands.display import Display, LogitsFile
     from deltafin.commands.interrupts import Interrupts
+    from deltafin.text.attachments import AttachedFile, attach, user_message
     from deltafin.text.files import refuse_late_text
-    from deltafin.text.images import AttachedFile, user_message
 
     settings = settings.tracing_by_default()
-    chat = options.asks_for_chat(arguments) or bool(arguments.image) or arguments.background
+    chat = options.asks_for_chat(arguments) or bool(arguments.image or arguments.file) or arguments.background
     if arguments.background and (arguments.save_logits or arguments.prompt_ids is not None):
         raise DeltafinError("--background keeps a chat's text, so it goes with neither --prompt-ids nor --save-logits.")
     prompt, pipe_was_silent = _prompt(arguments, chat)
-    images = [AttachedFile.read(_image_path(text)) for text in arguments.image]
+    files = attach([_path("/dev/stdin" if text == "-" else text, "--file") for text in arguments.file])
+    files += [AttachedFile.read(_path(text, "--image")) for text in arguments.image]
     messages = options.earlier_messages(arguments)
     on_terminal = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
     one_reply = prompt is not None or arguments.json or arguments.save_logits or arguments.dry_run
-    if arguments.background and prompt is None and not images and arguments.messages is None:
+    if arguments.background and prompt is None and not files and arguments.messages is None:
         raise DeltafinError("--background needs a question; give it with --prompt TEXT.")
     if options.asks_for_chat(arguments) and on_terminal and not (one_reply or arguments.background):
         from deltafin.commands.terminal import converse
 
-        return converse(messages, images, arguments, settings)
-    if prompt is None and (images or arguments.messages is None):
-        prompt = DEFAULT_QUESTION if images else DEFAULT_PROMPT
+        return converse(messages, files, arguments, settings)
+    if prompt is None and (files or arguments.messages is None):
+        prompt = DEFAULT_TASK if any(file.name for file in files) else DEFAULT_QUESTION if files else DEFAULT_PROMPT
         console.say(f'No prompt was given (--prompt TEXT), so it is "{prompt}".')
     if isinstance(prompt, str):
-        messages.append(user_message([*images, prompt]))
+        messages.append(user_message([*files, prompt]))
     elif messages and messages[-1]["role"] == "assistant":
         console.warn("the last message is the model's own, so it speaks again; add --prompt TEXT to ask something.")
 
     model = sharing.open_shared(arguments, settings, needs_tokenizer=arguments.prompt_ids is None)
     with Interrupts(impatient=True) as interrupts, model:  # closing the model finishes saving its state
-        for image in images:
-            image.check(model.images)
+        if described := sharing.describe(model, files, pictures=False):
+            console.say(f"The message has {', '.join(described)}.")
         body = {"messages": messages} if chat else {"prompt": prompt}
         parsed = options.parse_request(model, arguments, body, arguments.messages)
         if arguments.dry_run:
@@ -118,9 +121,11 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] 
 
     if arguments.temperature == 0 and (arguments.top_p < 1 or arguments.seed is not None):
         console.warn("--top-p and --seed have no effect on a greedy run; add --temperature 1 to sample.")
-    named = [*arguments.prompt_file, *filter(None, [arguments.messages]), *arguments.image]
+    named = [*arguments.prompt_file, *filter(None, [arguments.messages]), *arguments.image, *arguments.file]
     if named.count("-") > 1:
-        raise DeltafinError("Only one --prompt-file or --messages can read standard input; put the rest in files.")
+        raise DeltafinError(
+            "Only one --prompt-file, --file or --messages can read standard input; put the rest in files."
+        )
     if arguments.prompt_ids is not None:
         if chat or arguments.prompt or arguments.prompt_file:
             raise DeltafinError("--prompt-ids are fed as they are, so they go with no text and no chat; use --prompt.")
@@ -147,11 +152,11 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] 
     return prompt or None, piped is None
 
 
-def _image_path(text: str) -> Path:
-    from deltafin.text.images import local_path
+def _path(text: str, flag: str) -> Path:
+    from deltafin.text.attachments import local_path
 
     if (path := local_path(text, Path())) is None:
-        raise DeltafinError(f"--image {text!r:.80} is not a file's path; download the picture, and give its path.")
+        raise DeltafinError(f"{flag} {text!r:.80} is not a file's path; download the file, and give its path.")
     return path
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from deltafin import console
@@ -10,13 +11,27 @@ from deltafin.client import ServerError, ServerGone
 from deltafin.engine.estimate import Estimate
 from deltafin.remote import Requests, SharedModel
 from deltafin.settings import Settings, command_line
+from deltafin.text.attachments import AttachedFile
 
 LONG_S = 60.0
+MOST_DESCRIBED = 10  # documents, one by one
 _NOTHING = Estimate(0, 0, 0, 0, 0.0, 0.0, 0, 0.0, measured=True)
 
 
 def open_shared(arguments: argparse.Namespace, settings: Settings, **options: Any) -> SharedModel:
     return SharedModel(settings, arguments.model, arguments.demo, arguments.trust_remote_code, **options)
+
+
+def describe(model: SharedModel, files: Sequence[AttachedFile], pictures: bool = True) -> list[str]:
+    """What they cost. Call it before their message is rendered, so that a refusal names the file."""
+    summaries = [model.parser.measure(file.name, file.data) for file in files if file.name is not None]
+    words = list(map(str, summaries))
+    if len(words) > MOST_DESCRIBED:
+        words = [f"a set of {len(words):,} documents ({sum(each.tokens for each in summaries):,} tokens)"]
+    for file in (file for file in files if file.name is None):
+        picture = file.check(model.images)
+        words += [f"{file.path.name} ({picture.width}x{picture.height}, {picture.tokens} tokens)"] * pictures
+    return words
 
 
 def say_if_long(model: SharedModel, work: Requests) -> None:

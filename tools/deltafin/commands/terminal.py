@@ -21,18 +21,20 @@ from deltafin import console, host
 from deltafin.commands.display import Display, harmless
 from deltafin.commands.interrupts import Interrupts
 from deltafin.commands.options import parse_request
-from deltafin.commands.sharing import open_shared, say_if_long
+from deltafin.commands.sharing import describe, open_shared, say_if_long
+from deltafin.documents.formats import kind_of, may_be_text
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, keep_newest_lines, make_folder
 from deltafin.pictures.reader import HEAD_BYTES, format_of
 from deltafin.remote import SharedModel
 from deltafin.settings import DEFAULT_EFFORT, EFFORTS, Settings, parse_path
+from deltafin.text.attachments import AttachedFile, attach, local_path, user_message
 from deltafin.text.files import writing
-from deltafin.text.images import AttachedFile, local_path, user_message
 from deltafin.text.message_files import Messages, as_markdown, is_saved_conversation, read_messages, write_messages
 
 HISTORY_BYTES = 1_000_000
 HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D leaves.
+  /file PATH   add a document or a folder to the next message; so does dragging it in
   /image FILE  add a picture to the next message; so does dragging its file in
   /effort [E]  show or set how hard the model thinks: none, low, high or max
   /save FILE   write the conversation: as Markdown if the name ends in .md, otherwise as JSON
@@ -41,7 +43,7 @@ HELP = """Enter sends, Alt-Enter starts a new line, Ctrl-C stops a reply, Ctrl-D
   /retry       ask for the last reply again; one that was stopped carries on
   /help        show this list
   /exit        leave; so does a bare `exit`"""
-_COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts is text
+_COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path such as /etc/hosts is no command
 _MARKDOWN_SUFFIXES = (".md", ".markdown")
 # A terminal writes a dragged-in file as its whole path: quoted, escaped with backslashes or as a file: URL.
 # Blanks are ASCII's only: the name of a Mac's screenshot has a narrow space, which its terminal does not escape.
@@ -51,11 +53,10 @@ _DRAGGED = re.compile(rf"""(?<!\S)(?=['"]?(?:/|~/|file://)){_WORD}""", re.ASCII)
 _PUNCTUATION = ".,;:?!)"
 
 
-def converse(messages: Messages, images: list[AttachedFile], arguments: argparse.Namespace, settings: Settings) -> int:
-    """`images` wait for the first message that is typed."""
+def converse(messages: Messages, files: list[AttachedFile], arguments: argparse.Namespace, settings: Settings) -> int:
+    """`files` wait for the first message that is typed."""
     with open_shared(arguments, settings, say=_say_escaped) as model:
-        for image in images:
-            image.check(model.images)
+        describe(model, files)
         if messages:
             parse_request(model, arguments, {"messages": messages}, arguments.messages)
         model.start_for()
@@ -66,7 +67,7 @@ def converse(messages: Messages, images: list[AttachedFile], arguments: argparse
             "> ", history=history, key_bindings=_keys(), multiline=True, prompt_continuation="  "
         )
         console.say(HELP)
-        chat.attach(images)
+        chat.attach(files)
         with _leaving_on_signals(), contextlib.suppress(EOFError):
             line = "/retry" if chat.asked else ""
             while True:
@@ -113,48 +114,54 @@ class TerminalChat:
             elif line.rstrip().lower() in ("exit", "quit", "exit()", "quit()"):
                 raise EOFError
             elif line.strip():
-                self._send([line] if line.startswith(" ") else with_dragged_pictures(line))
+                self._send([line] if line.startswith(" ") else with_dragged_files(line))
         except DeltafinError as error:
             _say_escaped(f"error: {error}")
 
-    def attach(self, images: Sequence[AttachedFile]) -> None:
-        self._announce(images, "goes with your next message")
-        self._waiting += images
+    def attach(self, files: Sequence[AttachedFile]) -> None:
+        self._announce(files, "goes with your next message")
+        self._waiting += files
 
-    def _send(self, typed: Sequence[str | Path]) -> None:
-        pieces = [piece if isinstance(piece, str) else AttachedFile.read(piece) for piece in typed]
-        images = [piece for piece in pieces if isinstance(piece, AttachedFile)]
-        if len(images) == len(pieces):
-            return self.attach(images)
-        self._announce(images, "goes with this message")
+    def _send(self, typed: Sequence[str | Path], named: Sequence[AttachedFile] = ()) -> None:
+        documents = [piece for piece in typed if isinstance(piece, Path) and not _is_picture(piece)]
+        pieces: list[str | AttachedFile] = [*named, *attach(documents)]
+        pieces += [p if isinstance(p, str) else AttachedFile.read(p) for p in typed if p not in documents]
+        files = [piece for piece in pieces if isinstance(piece, AttachedFile)]
+        if len(files) == len(pieces):
+            return self.attach(files)
+        self._announce(files, "goes with this message")
         messages = [*self.messages, user_message([*self._waiting, *pieces])]
         try:
             self._ask(messages)
         finally:
-            if self.asked is messages:  # a message that was refused leaves the pictures waiting
+            if self.asked is messages:  # a message that was refused leaves the files waiting
                 self._waiting = []
 
-    def _announce(self, images: Sequence[AttachedFile], fate: str) -> None:
-        pictures = [image.check(self._model.images) for image in images]  # all of them are taken, or none
-        for image, picture in zip(images, pictures, strict=True):
-            _say_escaped(f"{image.path.name} ({picture.width}x{picture.height}, {picture.tokens} tokens) {fate}.")
+    def _announce(self, files: Sequence[AttachedFile], fate: str) -> None:
+        for words in describe(self._model, files):  # all of them are taken, or none
+            _say_escaped(f"{words} {fate}.")
 
-    def _image(self, argument: str) -> None:
+    def _add(self, command: str, argument: str) -> None:
+        is_picture = command == "image"
+        what, example = ("picture", "photo.jpg") if is_picture else ("document", "paper.pdf")
         if argument.lower() == "none":
-            self._waiting = []
-            return console.say("No picture goes with your next message.")
+            self._waiting = [file for file in self._waiting if (file.name is None) != is_picture]
+            return console.say(f"No {what} goes with your next message.")
         if not argument:
-            raise DeltafinError("/image needs a file; write /image photo.jpg, or /image none to take pictures back.")
+            fix = f"write /{command} {example}, or /{command} none to take {what}s back"
+            raise DeltafinError(f"/{command} needs a file; {fix}.")
         path, rest = leading_path(argument)
-        self._send([path, *(with_dragged_pictures(rest) if rest else [])])
+        self._send(
+            with_dragged_files(rest) if rest else [], [AttachedFile.read(path)] if is_picture else attach([path])
+        )
 
     def _command(self, name: str, argument: str) -> None:
         if name == "save":
             self._save(_path(name, argument))
         elif name == "load":
             self._load(_path(name, argument))
-        elif name == "image":
-            self._image(argument)
+        elif name in ("image", "file"):
+            self._add(name, argument)
         elif name == "effort":
             self._effort(argument.lower())
         elif name in ("reset", "clear", "new"):
@@ -280,40 +287,56 @@ def typed_path(text: str) -> Path:
 def leading_path(text: str) -> tuple[Path, str]:
     """The path that `text` starts with, and the rest."""
     first = _FIRST_WORD.match(text)
-    if first is None or _start_of(typed_path(text)) is not None:  # a name with blanks, typed as it is
+    if first is None or os.path.exists(typed_path(text)):  # a name with blanks, typed as it is
         return typed_path(text), ""
     return typed_path(first[0]), text[first.end() :].strip()
 
 
-def with_dragged_pictures(message: str) -> list[str | Path]:
-    """The message, cut at the whole path of each picture's file.
+def with_dragged_files(message: str) -> list[str | Path]:
+    """The documents that the message names by their whole paths, and then the message, cut at each picture's.
 
-    A pasted log may name pictures too. So in a message of several lines, only a line with nothing else counts.
+    A pasted log may name files too. So in a message of several lines, only a line with nothing else counts.
     """
-    lines, pieces = message.splitlines(keepends=True), list[str | Path]()
+    lines, documents, pieces = message.splitlines(keepends=True), list[Path](), list[str | Path]()
     for line in lines:
-        cut = _cut(line)
+        cut = _cut(line, opens=not any(map(_is_text, pieces)))
         for piece in cut if len(lines) == 1 or not any(map(_is_text, cut)) else [line]:
+            if isinstance(piece, Path) and not _is_picture(piece):
+                documents += [piece] * (piece not in documents)
+                piece = str(piece) if any(map(_is_text, pieces)) else ""  # a sentence needs the word
             if isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
                 pieces[-1] += piece
             else:
                 pieces.append(piece)
-    if not any(isinstance(piece, Path) for piece in pieces):
+    named = (typed_path(match[0].rstrip(_PUNCTUATION)) for match in _DRAGGED.finditer(message))
+    if left := next((path for path in named if path not in (*documents, *pieces) and _is_added(path, True)), None):
+        _say_escaped(f"{left} is only named, and the model does not see what it holds; /file adds it.")
+    if not documents and not any(isinstance(piece, Path) for piece in pieces):
         return [message]
-    return list(filter(None, (piece.strip() if isinstance(piece, str) else piece for piece in pieces)))
+    return [*documents, *filter(None, (piece.strip() if isinstance(piece, str) else piece for piece in pieces))]
 
 
-def _cut(line: str) -> list[str | Path]:
-    if _DRAGGED.match(line) and _is_picture(whole := typed_path(line.strip())):  # not every terminal escapes blanks
+def _cut(line: str, opens: bool) -> list[str | Path]:
+    """`opens` says that no text comes before this line."""
+    if _DRAGGED.match(line) and _is_added(whole := typed_path(line.strip()), opens):  # not all terminals escape blanks
         return [whole]
     pieces, start = list[str | Path](), 0
     for match in _DRAGGED.finditer(line):
+        is_first = opens and not any(map(_is_text, [*pieces, line[start : match.start()]]))
         for word in (match[0], match[0].rstrip(_PUNCTUATION)):
-            if _is_picture(path := typed_path(word)):
+            if _is_added(path := typed_path(word), is_first):
                 pieces += [line[start : match.start()], path]
                 start = match.start() + len(word)
                 break
     return [*pieces, line[start:]]
+
+
+def _is_added(path: Path, is_first: bool) -> bool:
+    """People talk about folders, programs and hidden files such as keys too, so those count only ahead of all text."""
+    if (start := _start_of(path)) is None:
+        return is_first and os.path.isdir(path) and path not in (Path("/"), Path.home())
+    is_hidden = any(part.startswith(".") for part in path.parts)
+    return is_first or _is_picture(path) or (not is_hidden and bool(kind_of(start) or (start and may_be_text(start))))
 
 
 def _is_text(piece: str | Path) -> bool:

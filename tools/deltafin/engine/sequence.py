@@ -80,7 +80,7 @@ class SnapshotRank(IntEnum):
     """Why a snapshot inside a prompt is wanted. If a pass has no room for all, the last go without."""
 
     BRANCH = 0  # another prompt shares exactly this much
-    PREAMBLE = 1  # the system prompt and the tools end here
+    PREAMBLE = 1  # the system prompt and the tools end here, or the documents do
     AFTER_PICTURE = 2  # another question about it may follow
     INTERVAL = 3
     MESSAGES = 4  # only the generation prompt follows

@@ -84,10 +84,8 @@ def _refusing() -> Iterator[None]:
         raise Refused("has too many pixels to decode; save a smaller copy of it.") from None
     except formats.TooManyScans:
         raise Refused(f"has over {formats.MOST_SCANS} scans, which take too long; save the picture again.") from None
-    except Exception as error:  # the decoders raise nearly every kind, in words that may quote the file
-        words = "".join(char for char in str(error).strip().partition("\n")[0] if " " <= char <= "~")
-        cause = words[:100].rstrip(". ") or "it cannot be decoded"
-        raise Refused(f"is damaged ({cause}); save or copy the picture again.") from None
+    except Exception:  # the decoders raise nearly every kind, in words that help no user
+        raise Refused("is damaged; save or copy the picture again.") from None
 
 
 class _Opened:

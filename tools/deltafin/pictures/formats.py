@@ -48,18 +48,23 @@ _OTHERS = {
 
 def format_of(head: bytes) -> str | None:
     """Pillow's name for the format of a file that starts so, if it is one that Deltafin reads."""
-    return _first_match(_SIGNATURES, head[:HEAD_BYTES])
+    return first_match(_SIGNATURES, head[:HEAD_BYTES])
 
 
 def unreadable(data: bytes, kind: str | None = None) -> str:
     """The rest of a sentence that starts with the name of a file in any other format."""
     if not data:
         return "is empty; save the picture as PNG or JPEG."
-    kind = kind or _first_match(_OTHERS, data[:1024] + data[-32:])
+    kind = kind or other_kind(data)
     return f"is not a {READABLE} picture{f', but {kind}' if kind else ''}; save the picture as PNG or JPEG."
 
 
-def _first_match(signatures: dict[str, bytes], head: bytes) -> str | None:
+def other_kind(data: bytes) -> str | None:
+    """In words, for a file that people may take for a picture."""
+    return first_match(_OTHERS, data[:1024] + data[-32:])
+
+
+def first_match(signatures: dict[str, bytes], head: bytes) -> str | None:
     return next((name for name, signature in signatures.items() if re.match(signature, head, re.DOTALL)), None)
 
 

@@ -13,7 +13,7 @@ from deltafin.checkpoint.vision import CHANNELS, Preprocessor
 
 
 class Refused(Exception):
-    """Its words are the rest of a sentence that starts with the picture's name."""
+    """Its words are the rest of a sentence that starts with the file's name."""
 
 
 class Size(NamedTuple):
@@ -87,6 +87,10 @@ class Picture:
     @property
     def tokens(self) -> int:
         return self.rows * self.columns // self.preprocessor.merge**2
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.deflated)
 
     @property
     def shrunk(self) -> bool:

@@ -1,6 +1,6 @@
 """Reads pictures from a path, base64 or a data: URL: the limits, the child that decodes, a sentence for each refusal.
 
-Nothing here fetches a URL, and no decoder sees a file's bytes in this process.
+Nothing here fetches a URL, and no decoder sees a file's bytes in this process. Documents use the same means.
 """
 
 import base64
@@ -9,10 +9,10 @@ import hashlib
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from deltafin import bounded, console, memory
 from deltafin.checkpoint.vision import Chessboard, Preprocessor
@@ -46,7 +46,7 @@ _SECOND_TRY = 4  # times the memory, for a file that takes more than its header 
 _WEBP_CANVAS_BYTES = 3 << 30  # which libwebp maps while it reads the header, and does not touch
 _VERDICTS = {
     "cpu": f"takes over {MOST_CPU_S} s to decode; save a smaller copy of it.",
-    "crash": "is damaged (it crashed its decoder); save or copy the picture again.",
+    "crash": "is damaged (it crashed its decoder); save or copy it again.",
 }
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
@@ -64,10 +64,10 @@ def check_count(pictures: int, field: str | None = None) -> None:
 def check_bytes(nbytes: int, name: str, field: str | None = None) -> None:
     if nbytes > MOST_BYTES:
         limit = console.size(MOST_BYTES)
-        raise InputError(f"{name} is over the limit of {limit} for a picture; save a smaller copy of it.", field)
+        raise InputError(f"{name} is over the limit of {limit} for one file; save a smaller copy of it.", field)
 
 
-def file_bytes(path: Path) -> bytes:
+def file_bytes(path: Path, what: str = "the picture") -> bytes:
     """A file that the user named, which may be a pipe. A client's string must never get here."""
     try:
         with open(path, "rb") as file:
@@ -75,7 +75,7 @@ def file_bytes(path: Path) -> bytes:
             data = file.read(MOST_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        raise InputError(f"Cannot read the picture {path} ({cause}); check its path.") from None
+        raise InputError(f"Cannot read {what} {path} ({cause}); check its path.") from None
     check_bytes(len(data), str(path))
     return data
 
@@ -96,22 +96,54 @@ def data_url_bytes(url: str, name: str, field: str | None = None) -> bytes:
     if not (prefix := _DATA_URL.match(url)):
         raise InputError(
             f"{name} is not a base64 data: URL, and Deltafin fetches no address and opens no path for a request; "
-            "send the file itself as data:image/png;base64,...",
+            "send the file itself as data:TYPE;base64,...",
             field,
         )
     return base64_bytes(url[prefix.end() :], name, field)
 
 
-class PictureReader:
-    """Safe from any thread. Clients send a conversation's pictures again with each turn, so recent ones are kept.
+class Recent:
+    """Clients send a conversation's files again with each turn, so what recent ones became is kept. For any thread.
 
     So are refusals, or a file that used up its time would do that on every turn.
     """
 
-    def __init__(self, preprocessor: Preprocessor, settings: Settings) -> None:
-        self.preprocessor, self._settings = preprocessor, settings
-        self._recent: OrderedDict[tuple[bytes, bool], Picture | str] = OrderedDict()
+    def __init__(self) -> None:
+        self._known: OrderedDict[Hashable, Any] = OrderedDict()  # a refusal's words, or something with `nbytes`
         self._lock = threading.Lock()
+
+    def recall(self, key: Hashable, make: Callable[[], Result], spared: Iterable[Result] = ()) -> Result:
+        """What `make` returns or refuses. Those that are `spared` are not evicted for it."""
+        with self._lock:
+            if known := self._known.get(key):
+                self._known.move_to_end(key)
+        if known is None:
+            try:
+                known = make()
+            except Refused as refusal:
+                known = str(refusal)
+            self._remember(key, known, set(spared))
+        if isinstance(known, str):
+            raise Refused(known)
+        return known
+
+    def _remember(self, key: Hashable, known: object, spared: set[Any]) -> None:
+        most_bytes = min(REMEMBERED_BYTES, memory.most_bytes() // 8)
+        if _bytes_of(known) > most_bytes:
+            return
+        with self._lock:
+            self._known[key] = known
+            nbytes = sum(map(_bytes_of, self._known.values()))
+            while nbytes > most_bytes or len(self._known) > MOST_REMEMBERED:
+                oldest = next((old for old, each in self._known.items() if each not in spared), None)
+                nbytes -= _bytes_of(self._known.pop(oldest or next(reversed(self._known))))
+
+
+class PictureReader:
+    """Safe from any thread."""
+
+    def __init__(self, preprocessor: Preprocessor, settings: Settings, recent: Recent | None = None) -> None:
+        self.preprocessor, self._settings, self._recent = preprocessor, settings, recent or Recent()
 
     def read(
         self, data: bytes, name: str, low_detail: bool = False, field: str | None = None, after: Iterable[Picture] = ()
@@ -123,19 +155,8 @@ class PictureReader:
         """
         check_bytes(len(data), name, field)
         key = hashlib.sha256(data).digest(), low_detail
-        with self._lock:
-            if known := self._recent.get(key):
-                self._recent.move_to_end(key)
-        with _refusals(name, field):
-            if known is None:
-                try:
-                    known = self._decode(data, low_detail, name, field)
-                except Refused as refusal:
-                    known = str(refusal)
-                self._remember(key, known, set(after))
-            if isinstance(known, str):
-                raise Refused(known)
-        return known
+        with refusals(name, field):
+            return self._recent.recall(key, lambda: self._decode(data, low_detail, name, field), after)
 
     def _decode(self, data: bytes, low_detail: bool, name: str, field: str | None) -> Picture:
         from deltafin.pictures import decoding  # Pillow is an extra
@@ -148,31 +169,22 @@ class PictureReader:
         job = decoding.Job(data, _format(data), self.preprocessor, most_tokens, limit, self._settings.image_upright)
         picture, has_more_frames = _in_child(decoding.decode, job, name, field)
         picture = replace(picture, has_more_frames=has_more_frames)
-        memory.reserve(len(picture.deflated), name, field).tie(picture)
+        memory.reserve(picture.nbytes, name, field).tie(picture)
         return picture
-
-    def _remember(self, key: tuple[bytes, bool], known: Picture | str, spared: set[Picture]) -> None:
-        most_bytes = min(REMEMBERED_BYTES, memory.most_bytes() // 8)
-        with self._lock:
-            self._recent[key] = known
-            nbytes = sum(map(_bytes_of, self._recent.values()))
-            while nbytes > most_bytes or len(self._recent) > MOST_REMEMBERED:
-                oldest = next((old for old, each in self._recent.items() if each not in spared), None)
-                nbytes -= _bytes_of(self._recent.pop(oldest or next(reversed(self._recent))))
 
 
 def preview(data: bytes, name: str, settings: Settings, field: str | None = None) -> bytes:
     """A JPEG of up to a quarter of a megapixel, shown as the model sees it, since a browser may not know HEIC."""
     check_bytes(len(data), name, field)
-    with _refusals(name, field):
+    with refusals(name, field):
         from deltafin.pictures import decoding
 
         job = decoding.Job(data, _format(data), _PREVIEW, _PREVIEW_TOKENS, "", settings.image_upright)
         return _in_child(decoding.preview, job, name, field)[0]
 
 
-def _bytes_of(known: Picture | str) -> int:
-    return len(known.deflated) if isinstance(known, Picture) else 0
+def _bytes_of(known: object) -> int:
+    return getattr(known, "nbytes", 0)
 
 
 def _format(data: bytes) -> str:
@@ -187,16 +199,30 @@ def _in_child(
     """Survey the file, and then take the step with the memory that this calls for. The flag is the survey's."""
     from deltafin.pictures.decoding import survey
 
-    least = _CHILD_BYTES + _FILE_COPIES * len(job.data)
-    with _children.one(MOST_SECONDS) as child, memory.reserve(0, name, field, child=True) as held:
+    untouched = _WEBP_CANVAS_BYTES if job.format_name == "WEBP" else bounded.UNTOUCHED_BYTES
+    with in_child(_children, len(job.data), name, field) as call:
+        needed, has_more_frames = call(survey, job, untouched=untouched)
+        return call(step, job, more_bytes=needed), has_more_frames
 
-        def call(function: "Callable[[Job], Result]", expected: int, untouched: int) -> Result:
+
+@contextlib.contextmanager
+def in_child(children: bounded.Children, nbytes: int, name: str, field: str | None) -> Iterator[Callable[..., Any]]:
+    """For calls on a file of `nbytes`. Memory is reserved for that, and for the `more_bytes` that a call names."""
+    with children.one(MOST_SECONDS) as child, memory.reserve(0, name, field, child=True) as held:
+
+        def call(
+            function: Callable[..., Result],
+            *arguments: object,
+            more_bytes: int = 0,
+            untouched: int = bounded.UNTOUCHED_BYTES,
+        ) -> Result:
+            expected = _CHILD_BYTES + _FILE_COPIES * nbytes + more_bytes
             most = min(MOST_DECODING_BYTES, memory.most_bytes())
             for allowed in sorted({expected, min(_SECOND_TRY * expected, most)}) if expected <= most else ():
                 held.resize(allowed)
                 try:
                     return child.call(
-                        function, job, most_bytes=allowed, most_cpu_s=MOST_CPU_S, untouched_bytes=untouched
+                        function, *arguments, most_bytes=allowed, most_cpu_s=MOST_CPU_S, untouched_bytes=untouched
                     )
                 except bounded.Ended as ended:
                     if ended.cause in _VERDICTS:
@@ -209,13 +235,11 @@ def _in_child(
                 raise InputError(f"{name} is too large for the memory ({problem}); {fix}.", field, memory.NEVER)
             raise Refused("takes too much memory to decode; save a smaller copy of it.")
 
-        is_webp = job.format_name == "WEBP"
-        needed, has_more_frames = call(survey, least, _WEBP_CANVAS_BYTES if is_webp else bounded.UNTOUCHED_BYTES)
-        return call(step, least + needed, bounded.UNTOUCHED_BYTES), has_more_frames
+        yield call
 
 
 @contextlib.contextmanager
-def _refusals(name: str, field: str | None) -> Iterator[None]:
+def refusals(name: str, field: str | None) -> Iterator[None]:
     try:
         yield
     except Refused as refusal:

@@ -7,23 +7,24 @@ import json
 import math
 import numbers
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
 from deltafin import memory
 from deltafin.errors import InputError
 from deltafin.protocol.errors import TOO_LARGE
+from deltafin.text.documents import FILE_TYPES, base64_of
 from deltafin.text.images import PICTURE_TYPES, url_of
+from deltafin.text.tokenizer import CHARACTER_BYTES
 
 Document = dict[str, Any]  # a JSON object
 
-MAX_TEXT_BYTES = 16 * 2**20  # beside its pictures; K3's whole context is about 4 MB of English
+MAX_TEXT_BYTES = 16 * 2**20  # beside its files; K3's whole context is about 4 MB of English
 MAX_DEPTH = 100
 MAX_BRACKETS = 500_000  # parsing millions of tiny lists would hold every other thread up
 VALUE_BYTES = 80  # of a parsed number or short string; an object takes three times that
-CHARACTER_BYTES = 64  # while text is tokenized, if each byte of it is a token
 _PART_LISTS = ("messages", "system", "input", "content", "output")  # in any API
-_TOO_LARGE = f"The body holds over {MAX_TEXT_BYTES // 2**20} MiB beside its pictures; send a smaller one."
+_TOO_LARGE = f"The body holds over {MAX_TEXT_BYTES // 2**20} MiB beside its pictures and documents; send a smaller one."
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it."
 
 
@@ -54,10 +55,11 @@ def parse_body(raw: bytes) -> "Fields":
         raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
     for name, value in document.items():
         _check_tree(name[:80], value)
-    pictures = _pictures_length(document) + _string_length(document.get("image"))  # the page uploads one so
-    if len(raw) > MAX_TEXT_BYTES and _text_length(document) - pictures > MAX_TEXT_BYTES:
+    encoded = [*map(_encoded, file_parts(document)), document.get("image"), document.get("file")]  # or the page's
+    files = sum(len(text) for text in encoded if isinstance(text, str))
+    if len(raw) > MAX_TEXT_BYTES and _text_length(document) - files > MAX_TEXT_BYTES:
         raise InputError(_TOO_LARGE, code=TOO_LARGE)
-    held.resize(max(held.nbytes, CHARACTER_BYTES * min(len(raw) - pictures, MAX_TEXT_BYTES)))
+    held.resize(max(held.nbytes, CHARACTER_BYTES * min(len(raw) - files, MAX_TEXT_BYTES)))
     held.tie(body := _Body(document))
     return Fields(body)
 
@@ -77,19 +79,18 @@ def _text_length(value: Any) -> int:
     return sum(len(key) + _text_length(item) for key, item in value.items())
 
 
-def _pictures_length(value: Any) -> int:
-    """Only where a message has parts. In a call's arguments or a schema, the same object becomes text."""
-    if not isinstance(value, dict):
-        return 0
+def file_parts(value: Document) -> Iterator[Document]:
+    """Pictures and documents, only where a message has parts. In a call's arguments or a schema, they become text."""
     source = value["source"] if isinstance(value.get("source"), dict) else {}
-    if value.get("type") in PICTURE_TYPES:
-        return _string_length(source.get("data") if source.get("type") == "base64" else url_of(value))
-    lists = [*map(value.get, _PART_LISTS), source.get("content")]
-    return sum(_pictures_length(part) for parts in lists if isinstance(parts, list) for part in parts)
+    for parts in filter(lambda each: isinstance(each, list), [*map(value.get, _PART_LISTS), source.get("content")]):
+        for part in (each for each in parts or () if isinstance(each, dict)):
+            if part.get("type") in (*PICTURE_TYPES, *FILE_TYPES):
+                yield part
+            yield from file_parts(part)
 
 
-def _string_length(value: Any) -> int:
-    return len(value) if isinstance(value, str) else 0
+def _encoded(part: Document) -> Any:
+    return base64_of(part) or (url_of(part) if part["type"] in PICTURE_TYPES else None)
 
 
 def _check_tree(name: str, value: Any) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 
 from deltafin.console import warn_once
 from deltafin.errors import InputError
-from deltafin.pictures.reader import base64_bytes, data_url_bytes
+from deltafin.pictures.reader import base64_bytes, data_url_bytes, format_of
 from deltafin.protocol.body import Document, Fields
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.foreign import refuse_lacking
 from deltafin.protocol.parsing import ParsedRequest, RequestParser
 from deltafin.text import markup
 from deltafin.text.conversation import (
+    File,
     Function,
     Image,
     JsonFormat,
@@ -28,13 +29,14 @@ from deltafin.text.conversation import (
     Unreadable,
     note_on_unreadable,
 )
+from deltafin.text.documents import FILE_TYPES, holder_of
 from deltafin.text.images import PICTURE_TYPES, is_data_url, is_low_detail, url_of
 
 MAX_SCHEMA_BYTES = 256 * 2**10
 _MOST_NAMED = 20  # fields without effect, in one line of the log
 _NOT_FETCHED = "Deltafin fetches no URL and opens no path for a request; send the file itself, as a base64 data: URL"
-_NOT_READ = "Deltafin reads only text and pictures; send its text, or leave it out"
-_FILES = ("document", "file", "input_file")
+_NOT_READ = "Deltafin reads only text, pictures and documents; send its text, or leave it out"
+_NOT_UPLOADED = "its `file_id` names no upload that is here; upload it to this server, or send the file itself"
 _TEXTS = (None, "text", "input_text", "output_text", "refusal")
 _LIKE_CONTENT = re.compile(r"(?i)con?te?n?t|text|parts|message|value|body|prompt|output|result")
 # Fields that never change an answer, so the log does not name them: labels, and hints for caching and billing.
@@ -59,7 +61,7 @@ class Dialect:
 
     def read(self, parser: RequestParser, body: Fields, **more: Any) -> ParsedRequest:
         """Parse. Of the fields that were not read, refuse those that change an answer, and name the rest in the log."""
-        parsed = self.parse(parser, body, **more)
+        parsed = self.parse(parser, parser.fill_uploads(body), **more)
         parsed = replace(parsed, id=self.id_prefix + uuid.uuid4().hex, model=parser.model, stream=body.flag("stream"))
         body.skip(*_BOOKKEEPING)
         refuse_lacking(body, self.path)
@@ -109,7 +111,7 @@ def read_entries(body: Fields) -> list[Fields]:
 
 
 def read_parts(parent: Fields, name: str, from_tool: bool = False) -> list[Part]:
-    """Content: a string, null, or a list of texts and pictures."""
+    """Content: a string, null, or a list of texts, pictures and documents."""
     content = parent.get(name)
     if content is None or isinstance(content, str):
         return [Text(content)] if content else []
@@ -123,14 +125,37 @@ def read_part(part: Fields, from_tool: bool = False) -> Part:
     if (kind := part.text("type")) in PICTURE_TYPES:
         if image := _read_image(part):
             return image
-        what, problem = "an image", _NOT_FETCHED
-    elif kind in _FILES:
-        what, problem = "a file", _NOT_READ
+        what, problem = "an image", _why_absent(part)
+    elif kind in FILE_TYPES:
+        if file := _read_file(part, from_tool):
+            return file
+        what, problem = "a file", _why_absent(part)
     elif kind in _TEXTS or isinstance(part.get("text"), str):
         return Text(part.required_text("refusal" if kind == "refusal" else "text"))
     else:
         what, problem = f"a part of the type {kind!r:.80}", _NOT_READ
     return note_on_unreadable(what, f"{problem}.") if from_tool else Unreadable(what, problem, part.field)
+
+
+def _why_absent(part: Fields) -> str:
+    return _NOT_UPLOADED if holder_of(part.values).get("file_id") else _NOT_FETCHED
+
+
+def _read_file(part: Fields, from_tool: bool) -> File | Image | None:
+    """None if the part only says where the file is. The bytes tell its kind, not its name or its media type."""
+    holder = next((part.child(key) for key in ("file", "source") if part.document(key) is not None), part)
+    name = part.text("title") or holder.text("filename") or ""
+    file = File(name, b"", part.field, from_tool=from_tool, context=part.text("context") or "")
+    if holder.get("type") == "text":
+        return replace(file, data=holder.required_text("data").encode(errors="replace"))
+    text = holder.text("data" if holder.get("type") == "base64" else "file_data")
+    if text is None or "://" in text[:16]:
+        return None
+    try:
+        data = _bytes_of(text, file.label, file.field)
+    except InputError as error:
+        return replace(file, fault=str(error))
+    return Image(data, part.field) if format_of(data) else replace(file, data=data)
 
 
 def _read_image(part: Fields) -> Image | None:
@@ -143,11 +168,14 @@ def _read_image(part: Fields) -> Image | None:
 
 
 def _decoded(image: Image, text: str) -> Image:
-    decode = data_url_bytes if is_data_url(text) else base64_bytes
     try:
-        return replace(image, data=decode(text, image.name, image.field))
+        return replace(image, data=_bytes_of(text, image.name, image.field))
     except InputError as error:
         return replace(image, fault=str(error))
+
+
+def _bytes_of(text: str, name: str, field: str) -> bytes:
+    return (data_url_bytes if is_data_url(text) else base64_bytes)(text, name, field)
 
 
 def read_tool_choice(body: Fields, read_object: Callable[[Fields, bool], ToolChoice]) -> ToolChoice:

@@ -35,6 +35,7 @@ from deltafin.text.conversation import (
     EFFORTS,
     Call,
     Conversation,
+    File,
     Function,
     Image,
     JsonFormat,
@@ -109,7 +110,7 @@ def _blocks(parent: Fields) -> list[Fields]:
 
 def _in_lines(parts: Iterable[Part]) -> list[Part]:
     """K3 puts nothing between two texts, but this API's clients count on each block starting a line."""
-    runs: list[list[str] | Image | Unreadable] = []
+    runs: list[list[str] | Image | File | Unreadable] = []
     for part in parts:
         if not isinstance(part, Text):
             runs.append(part)
@@ -183,9 +184,11 @@ def _parts(block: Fields, from_tool: bool = False) -> list[Part]:
         return _texts(block, "content")
     if kind == "search_result":
         return [*_texts(block, "title", "source"), *_content(block, from_tool)]
-    if kind == "document" and (source := block.child("source")).get("type") in ("text", "content"):
-        text = read_parts(source, "data") if source.get("type") == "text" else _content(source, from_tool)
-        return [*_texts(block, "title", "context"), *text]
+    if kind == "document" and (source := block.child("source")).get("type") == "content":
+        parts = _in_lines(_content(source, from_tool))
+        if len(pieces := [part for part in parts if not isinstance(part, File)]) < len(parts):
+            source.refuse("content", "a list of texts and pictures")
+        return [File(block.text("title") or "", b"", block.field, context=block.text("context") or "", parts=pieces)]
     return [read_part(block, from_tool)]
 
 

@@ -7,21 +7,24 @@ import copy
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from deltafin import memory
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import warn_once
 from deltafin.engine.request import Constraint, Request, Sampling, thinking_budget
 from deltafin.errors import InputError
-from deltafin.protocol.body import Document, Fields
+from deltafin.pictures.reader import Recent
+from deltafin.protocol.body import Document, Fields, file_parts
 from deltafin.protocol.events import Encoder
 from deltafin.protocol.foreign import LACKING_SAMPLERS
-from deltafin.text.chat import render_chat
+from deltafin.text.chat import ChatPrompt, render_chat
 from deltafin.text.constraint import Constraints
-from deltafin.text.conversation import Conversation, ReplyRules
-from deltafin.text.images import ImageProcessor
+from deltafin.text.conversation import Conversation, File, Message, ReplyRules
+from deltafin.text.documents import FILE_TYPES, Summary, file_part, holder_of
+from deltafin.text.images import ImageProcessor, to_data_url
 from deltafin.text.tokenizer import Tokenizer
 
 MAX_TOP_LOGPROBS = 20
@@ -29,6 +32,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_SAMPLES = 128
 MAX_CHOICES = 2048
+UPLOAD_COPIES = 6  # of a file that a request names: as of a body that holds it
 _SAMPLING_FIELDS = tuple(each.name for each in fields(Sampling))  # a body has the same names
 
 
@@ -81,6 +85,14 @@ class Limits:
         return _least(asked, self.max_new)
 
 
+class Upload(NamedTuple):
+    """A file that a server keeps."""
+
+    name: str
+    nbytes: int
+    read: Callable[[], bytes]
+
+
 class RequestParser:
     """For one model, and any thread. A model with no tokenizer takes only token ids, and needs its `stop_ids`."""
 
@@ -96,6 +108,8 @@ class RequestParser:
         self.default_effort = default_effort
         self.config, self.images, self.model = config, images, model_id(config.release)
         self.check: Callable[[Request], None] = lambda request: request.check(config)  # an engine's replaces it
+        self.uploads: Callable[[str], Upload | None] | None = None  # a server's, by `file_id`
+        self._recent = images.recent if images else Recent()
         self._tokenizer, self.limits = tokenizer, limits or Limits()
         self._stop_ids = tokenizer.stop_ids if tokenizer else stop_ids
         self._constraints = Constraints(tokenizer, config.vocab_size) if tokenizer else None
@@ -116,6 +130,23 @@ class RequestParser:
         other.default_effort = effort
         return other
 
+    def fill_uploads(self, body: Fields) -> Fields:
+        """Put each upload that the body names into its part. A kept answer then outlives the upload's deletion."""
+        for part in file_parts(body.values) if self.uploads else ():
+            file_id = (holder := holder_of(part)).get("file_id")
+            if self.uploads and isinstance(file_id, str) and (upload := self.uploads(file_id)):
+                memory.reserve(UPLOAD_COPIES * upload.nbytes, "An upload that the request names").tie(body)
+                del holder["file_id"]
+                if part["type"] in FILE_TYPES:
+                    holder |= file_part(holder.get("filename") or upload.name, upload.read())["file"]
+                else:
+                    part["image_url"] = to_data_url(upload.read())
+        return body
+
+    def measure(self, name: str, data: bytes) -> Summary:
+        """A document as a message would take it. Raises InputError if it would be refused."""
+        return self._render(Conversation([Message("user", "", [File(name, data, "document")])])).documents[0]
+
     def request(self, body: Fields, max_new: int | None, top_logprobs: int | None = None) -> Request:
         """With the body's sampling fields, which have the same names in every API. The prompt comes later."""
         body.text("model")
@@ -127,7 +158,7 @@ class RequestParser:
     def chat(self, request: Request, conversation: Conversation, field: str, stop: Sequence[str] = ()) -> ParsedRequest:
         """The conversation's next reply. `field` is the one to blame for a prompt that is too long."""
         rules = conversation.rules()
-        prompt = render_chat(self.tokenizer, conversation, True, self.images, self.default_effort)
+        prompt = self._render(conversation)
         request = self.with_prompt(replace(request, pictures=prompt.pictures), prompt.ids, field)
         constraint = self.constraint(rules, prompt.thinking, prompt.begun)
         think_tokens = _least(conversation.think_tokens, self.limits.think_tokens)
@@ -151,7 +182,10 @@ class RequestParser:
     def tokens(self, conversation: Conversation, add_generation_prompt: bool = True) -> list[int]:
         """What the model would be fed, even if it is beyond the context."""
         conversation.rules()
-        return render_chat(self.tokenizer, conversation, add_generation_prompt, self.images, self.default_effort).ids
+        return self._render(conversation, add_generation_prompt).ids
+
+    def _render(self, conversation: Conversation, opens_reply: bool = True) -> ChatPrompt:
+        return render_chat(self.tokenizer, conversation, opens_reply, self.images, self.default_effort, self._recent)
 
     def with_prompt(self, request: Request, ids: Sequence[int], field: str) -> Request:
         request = replace(request, prompt_ids=tuple(ids))

@@ -94,7 +94,7 @@ def _answering(dispatcher: Dispatcher, path: str) -> Route:
 def _asking_the_parser(dispatcher: Dispatcher, ask: Callable[[RequestParser, Fields], Document]) -> Route:
     async def route(request: Request) -> Response:
         parser = dispatcher.model.parser
-        return await with_body(request, lambda raw: json_response(ask(parser, parse_body(raw))))
+        return await with_body(request, lambda raw: json_response(ask(parser, parser.fill_uploads(parse_body(raw)))))
 
     return route
 

@@ -2,7 +2,7 @@
 
 A prompt is control ids and text segments, and each segment is encoded alone in plain mode. So markup that a user
 types stays text, and BPE never merges across an edge. The notes are the exact texts that the model was trained on.
-A picture takes one placeholder for each of its features.
+A picture takes one placeholder for each of its features, and a document stands in a wrapper of plain text.
 """
 
 import contextlib
@@ -17,23 +17,28 @@ from typing import Any, NamedTuple
 
 from deltafin import memory
 from deltafin.console import warn_once
+from deltafin.documents.document import MOST_DOCUMENTS, MOST_TEXT_BYTES, TEXT_LIMIT, Document, pages_in_words
+from deltafin.documents.reader import read_document, with_scans_drawn
 from deltafin.errors import InputError
-from deltafin.pictures.picture import Placed
-from deltafin.pictures.reader import NOT_NOW, check_count
+from deltafin.pictures.picture import Picture, Placed
+from deltafin.pictures.reader import MOST_PICTURES, NOT_NOW, Recent, check_count
 from deltafin.text import markup
 from deltafin.text.conversation import (
     Call,
     Conversation,
+    File,
     Function,
     Image,
     JsonFormat,
     Message,
+    Part,
     Text,
     Unreadable,
     note_on_unreadable,
 )
+from deltafin.text.documents import Summary, pieces_of, wrapper
 from deltafin.text.images import ImageProcessor
-from deltafin.text.tokenizer import Tokenizer
+from deltafin.text.tokenizer import CHARACTER_BYTES, Tokenizer
 
 _NO_PICTURES = "This prompt cannot hold a picture; leave it out."
 _GO_ON = "To go on without it, add a message after this one."
@@ -62,11 +67,12 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 @dataclass(frozen=True)
 class ChatPrompt:
     ids: list[int]
-    branch_points: tuple[int, ...]  # where the preamble ends, and where the messages do: later prompts share these
+    branch_points: tuple[int, ...]  # the ends of the preamble, the last document and the messages
     thinking: bool  # whether the reply starts inside `think`
     begun: tuple[int, ...] = ()  # its last ids, if they are the start of the section that the reply goes on with
     pictures: tuple[Placed, ...] = ()
     had_images: bool = False  # whether any picture's file was opened, even one that proved unreadable
+    documents: tuple[Summary, ...] = ()  # those that were read from a file
 
 
 def render_chat(
@@ -75,12 +81,13 @@ def render_chat(
     add_generation_prompt: bool = True,
     images: ImageProcessor | None = None,
     default_effort: str | None = None,
+    recent: Recent | None = None,
 ) -> ChatPrompt:
-    """Raises InputError, naming the field at fault."""
+    """Raises InputError, naming the field at fault. `recent` keeps the documents that are read."""
     messages, effort = list(conversation.messages), conversation.effort.told(default_effort)
     thinking = effort is not None
     unfinished = messages.pop() if conversation.continues else None
-    writer = _Writer(tokenizer, images, conversation.messages)
+    writer = _Writer(tokenizer, images, conversation.messages, recent or Recent())
     if conversation.functions:
         writer.note("tool-declare", _TOOLS.format(_declarations(conversation.functions)))
     if thinking:
@@ -90,7 +97,7 @@ def render_chat(
     _write_messages(writer, leading, thinking)
     preamble_end = len(writer.ids)
     _write_messages(writer, messages[len(leading) :], thinking)
-    branch_points = tuple(sorted({preamble_end, len(writer.ids)} - {0}))
+    branch_points = tuple(sorted({preamble_end, writer.documents_end, len(writer.ids)} - {0}))
 
     if conversation.choice.mode in _TOOL_CHOICES:  # K3 has no note for a named function
         writer.note("tool-choice", _TOOL_CHOICES[conversation.choice.mode])
@@ -99,18 +106,26 @@ def render_chat(
     in_think, begun = thinking, tuple[int, ...]()
     if unfinished or add_generation_prompt:
         in_think, begun = _open_reply(writer, unfinished or Message("assistant", ""), thinking)
-    return ChatPrompt(writer.ids, branch_points, in_think, begun, tuple(writer.pictures), writer.had_images)
+    pictures, documents = tuple(writer.pictures), tuple(writer.documents)
+    return ChatPrompt(writer.ids, branch_points, in_think, begun, pictures, writer.had_images, documents)
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, images: ImageProcessor | None, messages: Sequence[Message]) -> None:
-        self.tokenizer, self._images = tokenizer, images
+    def __init__(
+        self, tokenizer: Tokenizer, images: ImageProcessor | None, messages: Sequence[Message], recent: Recent
+    ) -> None:
+        self.tokenizer, self._images, self._recent = tokenizer, images, recent
         self.ids: list[int] = []
         self.pictures: list[Placed] = []
         self.had_images = False
+        self.documents: list[Summary] = []
+        self.documents_end = self._document_bytes = self._scans = 0
+        self._held = memory.Reservation("The documents' text")  # for as long as this writer lives
         results = itertools.takewhile(lambda message: message.role == "tool", reversed(messages))
         self._newest = {id(message) for message in (*results, *messages[-1:])}
-        parts = [(message, part) for message in messages for part in message.parts if isinstance(part, Image)]
+        if sum(isinstance(part, File) for message in messages for part in message.parts) > MOST_DOCUMENTS:
+            raise InputError(f"The prompt has more than {MOST_DOCUMENTS:,} documents; leave some out.")
+        parts = [(message, image) for message in messages for image in _images_in(message.parts)]
         self._counts = {id(image): count for count, (_, image) in enumerate(parts, 1)}
         for message, image in parts:  # before any is decoded
             if self.is_newest(message) and not self._image_problem:
@@ -133,12 +148,19 @@ class _Writer:
         That way the sender learns of it, an agent can still go on, and every later prompt has the same note.
         """
         for part in message.parts:
-            if isinstance(part, Text):
-                self.text(part.text)
-            elif isinstance(part, Unreadable):
-                self._replace(part, message, InputError(f"`{part.field}` is {part.what}, but {part.problem}."))
-            else:
-                self._image(part, message)
+            self._part(part, message)
+
+    def _part(self, part: Part | Picture, message: Message) -> None:
+        if isinstance(part, Text):
+            self.text(part.text)
+        elif isinstance(part, Unreadable):
+            self._replace(part, message, InputError(f"`{part.field}` is {part.what}, but {part.problem}."))
+        elif isinstance(part, File):
+            self._file(part, message)
+        elif isinstance(part, Image):
+            self._image(part, message)
+        else:
+            self._picture(part)
 
     def _replace(self, part: Image | Unreadable, message: Message, error: InputError, told: str = "") -> None:
         if self.is_newest(message):
@@ -147,25 +169,72 @@ class _Writer:
         self.text(note_on_unreadable(what, str(error), told, from_tool=message.role == "tool").text)
 
     def _image(self, image: Image, message: Message) -> None:
-        images, tokenizer, problem = self._images, self.tokenizer, self._image_problem
+        images, problem = self._images, self._image_problem
         if problem and message.role == "tool":
             return self.text(note_on_unreadable("an image", problem).text)
         if images is None or (problem and not self.is_newest(message)):
             return self._replace(image, message, InputError(problem or _NO_PICTURES))
         self.had_images = True
         try:
-            check_count(self._counts[id(image)], image.field)
+            check_count(self._counts[id(image)] + self._scans, image.field)
             picture = images.picture(image, after=(placed.picture for placed in self.pictures))
         except InputError as error:
-            if error.code in (NOT_NOW, memory.BUSY):  # it may be read later
+            return self._replace(image, message, error, _verdict(error, image.name))
+        self._picture(picture)
+
+    def _file(self, file: File, message: Message) -> None:
+        """What a tool returned is not its caller's to mend, so if that cannot be read it is a note from the start."""
+        must_be_whole = self.is_newest(message) and not file.from_tool
+        try:
+            document = None if file.parts is not None else self._document(file, must_be_whole)
+        except InputError as error:
+            if must_be_whole:
                 raise
-            verdict = re.split(r" \(|;", str(error).replace(image.name, "it"))[0]  # a decoder's own words may change
-            return self._replace(image, message, error, verdict)
+            return self.text(note_on_unreadable("a file", str(error), _verdict(error, file.label), file.from_tool).text)
+        pieces: list[Part | Picture] = [*pieces_of(document)] if document else list(file.parts or ())
+        texts, start = [piece.text for piece in pieces if isinstance(piece, Text)], len(self.ids)
+        self._document_bytes += sum(len(text.encode(errors="replace")) for text in texts)
+        if self._document_bytes > MOST_TEXT_BYTES:
+            problem = f"The documents have over {TEXT_LIMIT} of text, which no context holds; leave some out."
+            raise InputError(problem, file.field, "context_length_exceeded")
+        self._held.resize(CHARACTER_BYTES * self._document_bytes)
+        opening, closing = wrapper(file, texts)
+        for piece in (Text(opening), *pieces, Text(closing)):
+            self._part(piece, message)
+        self.documents_end = len(self.ids)
+        if document:
+            self.documents.append(summary := Summary.of(file, document, len(self.ids) - start))
+            if summary.notice:
+                warn_once(summary.notice)
+
+    def _document(self, file: File, must_be_whole: bool) -> Document:
+        if file.fault:
+            raise InputError(file.fault, file.field)
+        document = read_document(file.data, file.label, file.field, self._recent)
+        if not document.scans:
+            return document
+        if self._images is None or self._image_problem:
+            if must_be_whole and (empty := [index + 1 for index in document.scans if not document.pages[index].text]):
+                problem = f"{file.label} has no text on {pages_in_words(empty)}, which can go in only as a picture."
+                raise InputError(f"{problem} {self._image_problem}", file.field)
+            return document
+        self.had_images = True
+        if len(self.pictures) + len(document.scans) > MOST_PICTURES:
+            problem = f"has {len(document.scans):,} pages without text, and a prompt holds {MOST_PICTURES} pictures"
+            raise InputError(f"{file.label} {problem}; give fewer, or have OCR add their text.", file.field)
+        view = self._images.preprocessor, self._images.image_settings.tokens
+        document = with_scans_drawn(document, file.data, file.label, file.field, *view, self._recent)
+        self._scans += len(document.scans)
+        return document
+
+    def _picture(self, picture: Picture) -> None:
+        assert self._images is not None
+        tokenizer = self.tokenizer
         self.ids.append(tokenizer.media_begin)
         self.text(f"image {picture.width}x{picture.height}")
         self.ids.append(tokenizer.media_content)
         self.pictures.append(Placed(len(self.ids), picture))
-        self.ids += [images.placeholder_id] * picture.tokens + [tokenizer.media_end]
+        self.ids += [self._images.placeholder_id] * picture.tokens + [tokenizer.media_end]
 
     def open(self, tag: str, **attributes: str) -> None:
         self.ids += [self.tokenizer.open, *markup.header(self.tokenizer, tag, **attributes)]
@@ -184,6 +253,21 @@ class _Writer:
 
     def note(self, kind: str, text: str) -> None:
         self.element("message", text, role="system", type=kind)
+
+
+def _images_in(parts: Sequence[Part]) -> Iterator[Image]:
+    for part in parts:
+        if isinstance(part, Image):
+            yield part
+        elif isinstance(part, File):
+            yield from _images_in(part.parts or ())
+
+
+def _verdict(error: InputError, name: str) -> str:
+    """What the model is told of a file that was refused. Raises the error if the file may be read later."""
+    if error.code in (NOT_NOW, memory.BUSY):
+        raise error
+    return re.split(r" \(|;", str(error).replace(name, "it", 1))[0]  # a decoder's own words may change
 
 
 class _Place(NamedTuple):

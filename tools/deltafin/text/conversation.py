@@ -5,6 +5,7 @@ that an error can name it.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from deltafin.errors import InputError
 from deltafin.settings import DEFAULT_EFFORT, EFFORTS
 
 MAX_TOOLS = 1024
+MAX_NAME_CHARACTERS = 500  # of a document; the rest is dropped
 # Claude Code opens its system prompt with a line that differs in every request, so that no prefix could be reused.
 # A gateway may join the next block to it with no line break, so it ends after its last `key=value;`.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:(?:(?: *\w+=[^;\s]*(?:;|$))+ *|.*)\n*", re.MULTILINE)
@@ -36,16 +38,36 @@ class Image:
         return f"The image in `{self.field}`"
 
 
+@dataclass(frozen=True, repr=False)
+class File:
+    """A document."""
+
+    name: str  # it may be empty, and is never a path to open
+    data: bytes  # its file, not yet read
+    field: str
+    fault: str = ""  # as in Image
+    from_tool: bool = False
+    context: str = ""  # what its sender says about it
+    parts: "Sequence[Text | Image | Unreadable] | None" = None  # in place of `data`, if it came in pieces
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", printable(unicodedata.normalize("NFC", self.name[:MAX_NAME_CHARACTERS])))
+
+    @property
+    def label(self) -> str:
+        return self.name or f"The document in `{self.field}`"
+
+
 @dataclass(frozen=True)
 class Unreadable:
     """A part that no prompt can hold. `render_chat` makes it a refusal or a note."""
 
-    what: str  # such as "a file"
+    what: str  # such as "an image"
     problem: str  # with its fix
     field: str
 
 
-Part = Text | Image | Unreadable
+Part = Text | Image | File | Unreadable
 
 
 @dataclass(frozen=True)
@@ -153,7 +175,7 @@ class Conversation:
     continues: bool = False  # the reply goes on with the last message, which is an assistant's
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "messages", _join_turns(_unattributed(self.messages)))
+        object.__setattr__(self, "messages", _join_turns(map(_documents_first, _unattributed(self.messages))))
 
     def rules(self) -> ReplyRules:
         """Raises InputError if the choice of tools does not fit those that are declared."""
@@ -180,6 +202,10 @@ class Conversation:
         return [tools[name] for name in names]
 
 
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def note_on_unreadable(what: str, reason: str, told: str = "", from_tool: bool = True) -> Text:
     """The text that replaces an unreadable part. An agent resends its history, so a refusal would recur for good.
 
@@ -202,6 +228,18 @@ def _unattributed(messages: Iterable[Message]) -> Iterator[Message]:
             yield message
         elif parts := without_attribution(message.parts):
             yield replace(message, parts=parts)
+
+
+def _documents_first(message: Message) -> Message:
+    """So that another question about them shares their work. Text between two of them may say which is which, so
+    such a message keeps its order."""
+    parts = [part for part in message.parts if part != Text("")]
+    places = [place for place, part in enumerate(parts) if isinstance(part, File)]
+    if message.role != "user" or not places or any(isinstance(part, Text) for part in parts[places[0] : places[-1]]):
+        return message
+    before, after = parts[: places[0]], [part for part in parts[places[0] :] if not isinstance(part, File)]
+    seam = [Text("\n")] if before and after and isinstance(before[-1], Text) and isinstance(after[0], Text) else []
+    return replace(message, parts=[*(parts[place] for place in places), *before, *seam, *after])
 
 
 def _join_turns(messages: Iterable[Message]) -> list[Message]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import select
 import stat
 import sys
@@ -10,19 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from deltafin import console
+from deltafin.documents import formats
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
-from deltafin.packages import pip_command
+from deltafin.pictures.picture import Refused
 
 MAX_TEXT_BYTES = 256 << 20
 PIPE_WAIT_S = 3
 
-_SAMPLE_CHARACTERS = 4096
-_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")  # those that not even a terminal's log has
-_LEAST_CHARDET = (7, 8)
-# ISO-2022 is valid UTF-8 too, so a terminal's log could be taken for it. Shift-JIS proper has no backslash, so it is
-# read as Windows' superset, cp932.
-_NEVER_GUESSED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004")
+_OPTIONS = {formats.PDF: "--file", formats.WORD: "--file", formats.PICTURE: "--image"}
 _STDIN = ("-", "/dev/stdin", "/dev/fd/0")
 
 
@@ -63,7 +58,7 @@ def replace_contents(path: Path, data: bytes) -> None:
 
 def read_text(path: str | os.PathLike[str], most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text ("-" is stdin) with LF line ends, without a BOM, the last line's end or blank lines after it."""
-    return _text(_read(path, most_bytes), display_name(path))
+    return text_of(_read(path, most_bytes), display_name(path))
 
 
 def is_piped(named: Iterable[str]) -> bool:
@@ -89,7 +84,7 @@ def read_piped() -> str | None:
             "`--prompt-file -` waits for it, and `</dev/null` skips the wait."
         )
         return None
-    return _text(data, display_name("-")) if data.strip() else ""
+    return text_of(data, display_name("-")) if data.strip() else ""
 
 
 def refuse_late_text() -> None:
@@ -106,7 +101,7 @@ def _arrives(descriptor: int) -> bool:
     return bool(select.select([descriptor], [], [], PIPE_WAIT_S)[0])
 
 
-def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False) -> bytearray:
+def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False) -> bytes:
     name, data, is_stdin, has_waited = display_name(path), bytearray(), os.fspath(path) == "-", False
     if is_stdin and sys.stdin is None:
         raise DeltafinError("Standard input is closed; pipe the text in, or name a file.")
@@ -127,36 +122,18 @@ def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False)
         raise DeltafinError(f"Cannot read {name} ({error.strerror}); check the path.") from None
     if len(data) > most_bytes:
         raise DeltafinError(f"{name} is over {most_bytes >> 20} MiB; give a shorter text.")
-    return data
+    return bytes(data)
 
 
-def _text(data: bytearray, name: str) -> str:
-    text = re.sub(r"\r\r?\n|\r", "\n", _decode(data, name).lstrip("\ufeff"))
-    last_line_end = text.find("\n", len(text.rstrip()))
-    return text if last_line_end < 0 else text[:last_line_end]
-
-
-def _decode(data: bytearray, name: str) -> str:
+def text_of(data: bytes, name: str) -> str:
+    """As `read_text` gives it."""
+    if kind := formats.kind_of(data):
+        fix = f"to ask about it, give it with {_OPTIONS[kind]}" if kind in _OPTIONS else "save its text as UTF-8"
+        raise DeltafinError(f"{name} is {kind}, and not plain text; {fix}.")
     try:
-        import chardet  # only here, since the README's pip line does not bring it
-    except ModuleNotFoundError:
-        chardet = None  # type: ignore[assignment]
-    if chardet is None or tuple(map(int, chardet.__version__.split(".")[:2])) < _LEAST_CHARDET:
-        wanted = "chardet>={}.{}".format(*_LEAST_CHARDET)
-        raise DeltafinError(f"Reading a text file needs the package {wanted}; run: {pip_command([wanted])}")
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(
-        data, encoding_era=era, max_bytes=len(data) + 1, exclude_encodings=_NEVER_GUESSED, compat_names=False
-    )["encoding"]
-    encoding = encoding or "utf-8"  # it names none for a log with colours, say, which it takes for a binary file
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
-        raise DeltafinError(f"{name} is not text in {encoding} (see line {line}); save it as UTF-8.") from None
-    start = text[:_SAMPLE_CHARACTERS]
-    if "\0" in text or len(_CONTROL.findall(start)) > len(start) / 4:
-        raise DeltafinError(f"{name} does not look like text; if it is, save it as UTF-8.")
-    if encoding not in ("ascii", "utf-8", "utf-8-sig"):
-        console.say(f"{name} is read as {encoding}; if that is wrong, save it as UTF-8.")
+        text, remarks = formats.decode(data)
+    except Refused as refusal:
+        raise DeltafinError(f"{name} {refusal}") from None
+    for remark in remarks:
+        console.say(f"{name} {remark}")
     return text

@@ -1,33 +1,23 @@
-"""The pictures in a conversation: their parts in JSON, the local files that those may name, and a model's view of them.
-
-The dialects read only pictures whose bytes are in the request. A command or the Python API puts them there first, with
-`with_files_read`. The server never calls that, so no client can make it open a path.
-"""
+"""The pictures in a conversation: their parts in JSON, and a model's view of them."""
 
 import base64
 import functools
 import importlib
-import os
-import re
-import urllib.parse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from deltafin import console
+from deltafin.checkpoint.vision import Preprocessor
 from deltafin.checkpoint.weights import Weights
 from deltafin.errors import InputError
 from deltafin.packages import import_problem
 from deltafin.pictures.picture import Picture
-from deltafin.pictures.reader import MOST_REMEMBERED, NOT_NOW, PictureReader, file_bytes, format_of
+from deltafin.pictures.reader import MOST_REMEMBERED, NOT_NOW, PictureReader, Recent, format_of
 from deltafin.settings import Settings
 from deltafin.text.conversation import Image
 
 PICTURE_TYPES = ("image", "image_url", "input_image")
-_HOLDERS = ("messages", "input", "content", "output")  # the keys that lead to parts, in any API
-_DEEPEST = 4  # lists: messages, their blocks, those of a tool's result, and those of a document in it
-_SCHEME = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 
 
 class ImageSettings(NamedTuple):
@@ -45,6 +35,7 @@ class ImageProcessor:
         self.image_settings = ImageSettings(settings.image_tokens, settings.image_upright)
         self._weights, self._settings, self._say = weights, settings, say
         self._announced: set[tuple[str, int, int]] = set()
+        self.recent = Recent()  # documents are kept there too, so that one limit covers both
 
     def with_settings(self, wanted: ImageSettings) -> "ImageProcessor":
         settings = replace(self._settings, image_tokens=wanted.tokens, image_upright=wanted.upright)
@@ -66,9 +57,13 @@ class ImageProcessor:
     def placeholder_id(self) -> int:
         return self._weights.vision().tower.placeholder_id
 
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self._weights.vision().preprocessor
+
     @functools.cached_property
     def _reader(self) -> PictureReader:
-        return PictureReader(self._weights.vision().preprocessor, self._settings)
+        return PictureReader(self.preprocessor, self._settings, self.recent)
 
     def picture(self, image: Image, name: str | None = None, after: Iterable[Picture] = ()) -> Picture:
         """Raises InputError, which calls it `name` if that is given. `after` holds its prompt's earlier pictures."""
@@ -83,28 +78,6 @@ class ImageProcessor:
             self._announced = {key, *self._announced} if len(self._announced) < MOST_REMEMBERED else {key}
             self._say(notice)
         return picture
-
-
-class AttachedFile(NamedTuple):
-    """A picture's file that a user adds to a message."""
-
-    path: Path
-    data: bytes
-
-    @classmethod
-    def read(cls, path: Path) -> "AttachedFile":
-        return cls(path, file_bytes(path))
-
-    def check(self, images: ImageProcessor) -> Picture:
-        """Call it before the message is rendered, so that a refusal or a notice names the file."""
-        return images.picture(Image(self.data, "image"), str(self.path))
-
-
-def user_message(pieces: Sequence[str | AttachedFile]) -> dict[str, Any]:
-    if len(pieces) == 1 and isinstance(pieces[0], str):
-        return {"role": "user", "content": pieces[0]}
-    parts = [{"type": "text", "text": each} if isinstance(each, str) else picture_part(each.data) for each in pieces]
-    return {"role": "user", "content": parts}
 
 
 def to_data_url(data: bytes) -> str:
@@ -130,42 +103,3 @@ def url_of(part: dict[str, Any]) -> Any:
 def is_low_detail(part: dict[str, Any]) -> bool:
     inner = part.get("image_url")
     return "low" in (part.get("detail"), isinstance(inner, dict) and inner.get("detail"))
-
-
-def local_path(text: str, folder: Path) -> Path | None:
-    """For a path or a file: URL of this machine. None for any other URL."""
-    if local := re.match(r"file://(localhost)?(?=/)", text, re.IGNORECASE):
-        return Path(os.fsdecode(urllib.parse.unquote_to_bytes(os.fsencode(text[local.end() :]))))
-    return None if _SCHEME.match(text) or not text else folder / os.path.expanduser(text)
-
-
-def with_files_read(value: Any, folder: Path | None, field: str = "") -> Any:
-    """A copy of a request, or of a part of one, with a data: URL for each picture that is given as a file.
-
-    A relative path starts from `folder`. With None, only a path object or bytes count, and a string is left as it is.
-    """
-    if isinstance(value, list):
-        return [with_files_read(item, folder, f"{field}[{index}]") for index, item in enumerate(value)]
-    if not isinstance(value, dict) or field.count("[") > _DEEPEST:
-        return value
-    if value.get("type") in PICTURE_TYPES:
-        return _with_file_read(value, folder, field)
-    keys = [key for key in _HOLDERS if isinstance(value.get(key), list)]
-    return value | {key: with_files_read(value[key], folder, f"{field}.{key}".lstrip(".")) for key in keys}
-
-
-def _with_file_read(part: dict[str, Any], folder: Path | None, field: str) -> dict[str, Any]:
-    given = url_of(part)
-    try:
-        if isinstance(given, str) and folder is not None:
-            given = local_path(given, folder)
-        if not isinstance(given, os.PathLike | bytes):
-            return part
-        read = picture_part(given if isinstance(given, bytes) else file_bytes(Path(os.path.expanduser(given))))
-    except InputError as error:
-        raise InputError(f"`{field}`: {error}", field) from None
-    except ValueError:  # a NUL, or half of a surrogate pair
-        raise InputError(f"`{field}` has a character that no path can; correct the path.", field) from None
-    if is_low_detail(part):
-        read["image_url"]["detail"] = "low"
-    return read

@@ -1,7 +1,7 @@
 """A conversation on disk, as OpenAI messages.
 
 It is written as a JSON list. It is also read as one message on each line (JSONL), or as a request's body.
-A picture is written as a data: URL, so that the file stands alone, and is also read from a path.
+A picture or a document is written as a data: URL, so that the file stands alone, and is also read from a path.
 Markdown is written for people to read, and cannot be loaded again.
 """
 
@@ -15,8 +15,10 @@ from typing import Any
 from deltafin.console import warn
 from deltafin.errors import DeltafinError, InputError
 from deltafin.files import atomic_write
+from deltafin.text.attachments import with_files_read
+from deltafin.text.documents import FILE_TYPES, name_of
 from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_text, writing
-from deltafin.text.images import PICTURE_TYPES, with_files_read
+from deltafin.text.images import PICTURE_TYPES
 
 Messages = list[dict[str, Any]]
 
@@ -38,7 +40,7 @@ def read_messages(path: str | os.PathLike[str]) -> Messages:
             others = "".join(f", only {json.dumps(key):.40}" for key in list(message.keys() - {"role"})[:1])
             raise DeltafinError(f'{name}: messages[{index}] has no "content"{others}; it should look like {_EXAMPLE}.')
     try:
-        return with_files_read(messages, folder_of(path), "messages")
+        return with_files_read({"messages": messages}, folder_of(path))["messages"]
     except InputError as error:
         raise DeltafinError(f"{name}: {error}") from None
 
@@ -132,7 +134,9 @@ def _blocks(message: Mapping[str, Any]) -> Iterator[str]:
         yield _fenced(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False), "json")
 
 
-def _text_of(part: Mapping[str, Any]) -> str:
+def _text_of(part: dict[str, Any]) -> str:
+    if part.get("type") in FILE_TYPES:
+        return f"\n\n[the document {_plain(name_of(part) or 'without a name')}]\n\n"
     return "\n\n[a picture]\n\n" if part.get("type") in PICTURE_TYPES else part.get("text") or ""
 
 

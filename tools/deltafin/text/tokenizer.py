@@ -13,6 +13,7 @@ from deltafin.files import read_json_object
 RANKS_FILE = "tiktoken.model"
 NAMES_FILE = "tokenizer_config.json"
 SPECIAL_IDS = 256
+CHARACTER_BYTES = 64  # of memory while text is tokenized, if each byte of it is a token
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

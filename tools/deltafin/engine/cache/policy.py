@@ -208,8 +208,8 @@ class SavePolicy:
             wanted |= dict.fromkeys(range(SNAPSHOT_INTERVAL, len(prompt), SNAPSHOT_INTERVAL), SnapshotRank.INTERVAL)
             wanted[len(prompt)] = SnapshotRank.MESSAGES
         wanted |= {span.stop: SnapshotRank.AFTER_PICTURE for span in pictures}
-        if request.branch_points:
-            wanted[min(request.branch_points)] = SnapshotRank.PREAMBLE
+        points = sorted(request.branch_points)
+        wanted |= dict.fromkeys(points[:-1] or points, SnapshotRank.PREAMBLE)
         if not request.scores and (seen := self.states.longest_shared(prompt)) >= sequence.position.end + LEAST_SHARED:
             wanted[seen] = SnapshotRank.BRANCH
         return self._wanted_for_choices(sequence) | wanted if sequence.shares_scores else wanted

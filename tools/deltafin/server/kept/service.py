@@ -33,7 +33,8 @@ class ResponseService:
 
     def count_tokens(self, body: Document) -> int:
         with self._room_for_history(body):
-            return len(self.dispatcher.model.parser.tokens(responses.read_conversation(*self._resolve(body))))
+            parser, (fields, earlier) = self.dispatcher.model.parser, self._resolve(body)
+            return len(parser.tokens(responses.read_conversation(parser.fill_uploads(fields), earlier)))
 
     def start(self, body: Document, answer_id: str | None = None) -> KeptAnswer:
         """An answer in the background. Once this returns, it survives a kill. An `answer_id` must be unused."""

@@ -1,0 +1,1 @@
+from runkit import builtin_layers  # noqa: F401

@@ -1,0 +1,103 @@
+"""Reads a document's bytes as pictures are read: in a bounded child, with a sentence for each refusal.
+
+Only UTF-8 is decoded in this process. Documents have children of their own, so a slow one holds up no picture.
+"""
+
+import functools
+import hashlib
+from dataclasses import replace
+
+from deltafin import bounded, memory
+from deltafin.checkpoint.vision import Preprocessor
+from deltafin.documents import formats
+from deltafin.documents.document import MOST_TEXT_BYTES, TEXT_LIMIT, Document, Page
+from deltafin.errors import DeltafinError, InputError
+from deltafin.pictures.picture import Refused, moonshot_size, size_within
+from deltafin.pictures.reader import MOST_AT_ONCE, NOT_NOW, Recent, check_bytes, in_child, refusals
+from deltafin.pictures.reader import MOST_BYTES as MOST_BYTES
+
+_READABLE = "Deltafin reads text, PDF and .docx, so save it as one of those."
+_TEXT_COPIES = 12  # while it is decoded and tidied, at up to four bytes a character
+_CHARDET_BYTES = 64 << 20
+_PAGES_AT_ONCE = 8  # in one call, so that a long scan keeps the limit on time and lets other documents in between
+_PIXEL_BYTES = 6
+_children = bounded.Children(MOST_AT_ONCE)
+
+
+def read_document(data: bytes, name: str, field: str | None = None, recent: Recent | None = None) -> Document:
+    """Raises InputError for `field`, with a sentence that starts with `name`. Its scans are not drawn yet."""
+    check_bytes(len(data), name, field)
+    with refusals(name, field):
+        kind = formats.kind_of(data)
+        if kind == formats.ENCRYPTED:
+            raise Refused(f"is {kind}; save a copy without its password.")
+        if kind not in (None, formats.PDF, formats.WORD):
+            raise Refused(f"is {kind}; {_READABLE}")
+        if kind is None and len(data) > MOST_TEXT_BYTES:
+            raise Refused(f"is no PDF or .docx, and is over the limit of {TEXT_LIMIT} for text; give a part of it.")
+        if kind is None:
+            with memory.reserve(_TEXT_COPIES * len(data), name, field):
+                if (text := formats.utf8_text(data)) is not None:
+                    return _held(_of_text(text), name, field)
+        read = functools.partial(_read_in_child, data, kind, name, field)
+        return (recent or Recent()).recall(hashlib.sha256(data).digest(), read)
+
+
+def with_scans_drawn(
+    document: Document, data: bytes, name: str, field: str, preprocessor: Preprocessor, most_tokens: int, recent: Recent
+) -> Document:
+    """`data` is its file. Each scan is drawn at the size that the tower gets, so it is resampled only once."""
+    from deltafin.documents import pdf
+
+    def draw() -> Document:
+        pages, scans = list(document.pages), list(document.scans.items())
+        for start in range(0, len(scans), _PAGES_AT_ONCE):
+            some = dict(scans[start : start + _PAGES_AT_ONCE])
+            sizes = {index: moonshot_size(scan.size, preprocessor) for index, scan in some.items()}
+            if most_tokens:
+                sizes = {index: size_within(size, most_tokens, preprocessor) for index, size in sizes.items()}
+            # PDFium leaves out an image for which it gets no memory, so the largest is allowed for.
+            pixels = sum(size.pixels for size in sizes.values()) + max(scan.image_pixels for scan in some.values())
+            with in_child(_children, len(data), name, field) as call:
+                drawn = call(pdf.draw, data, sizes, preprocessor, more_bytes=pdf.BASE_BYTES + _PIXEL_BYTES * pixels)
+            for index, picture in drawn.items():
+                memory.reserve(picture.nbytes, name, field).tie(picture)
+                pages[index] = pages[index]._replace(picture=picture)
+        return _held(replace(document, pages=tuple(pages)), name, field)
+
+    with refusals(name, field):
+        return recent.recall((hashlib.sha256(data).digest(), preprocessor, most_tokens), draw)
+
+
+def _read_in_child(data: bytes, kind: str | None, name: str, field: str | None) -> Document:
+    with in_child(_children, len(data), name, field) as call:
+        if kind == formats.PDF:
+            from deltafin.documents.pdf import read, survey
+        elif kind == formats.WORD:
+            from deltafin.documents.word import read, survey
+        else:
+            document = call(_read_text, data, more_bytes=_CHARDET_BYTES + _TEXT_COPIES * len(data))
+            return _held(document, name, field)
+        return _held(call(read, data, more_bytes=call(survey, data, more_bytes=len(data))), name, field)
+
+
+def _read_text(data: bytes) -> Document:
+    try:
+        return _of_text(*formats.decode(data))
+    except Refused:
+        if formats.may_be_text(data):
+            raise
+        raise Refused(f"is a binary file of an unknown kind; {_READABLE}") from None
+    except DeltafinError as error:  # a package is missing
+        raise InputError(str(error), code=NOT_NOW) from None
+
+
+def _of_text(text: str, remarks: tuple[str, ...] = ()) -> Document:
+    if not text.strip():
+        raise Refused("is empty; check that it is the right file.")
+    return Document("text", (Page(text),), remarks)
+
+
+def _held(document: Document, name: str, field: str | None) -> Document:
+    memory.reserve(document.text_bytes, name, field).tie(document)
+    return document
