@@ -57,6 +57,20 @@ def test_only_matrices_change_however_they_are_cut_into_blocks(hub, monkeypatch)
     assert logits[0] == logits[1]
 
 
+@on_tiny
+def test_int4_keeps_the_latent_projections_and_the_head_in_int8_and_o_proj_in_int6():
+    stored, found = given_install("stream", spines=["int4"]), set()
+    wider = {"routed_expert_down_proj": "INT8", "routed_expert_up_proj": "INT8", "lm_head": "INT8", "o_proj": "INT6"}
+    for unit in stored.units:
+        for source, made in zip(stored.exact_tensors(unit), stored.tensors(SpineKind.INT4, unit), strict=True):
+            if made.spec.role is layout.Role.MATRIX:
+                found.add(module := made.spec.key.split(".")[-2])
+                rows = np.frombuffer(tensor_bytes(source), np.uint16).reshape(source.spec.shape)
+                assert made.format.value == wider.get(module, "INT4"), made.spec.name
+                assert tensor_bytes(made) == stored.library.encode(made.format, rows).tobytes()
+    assert found > wider.keys() and set(stored.spines[SpineKind.INT4].versions().values()) == {2}
+
+
 def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
     given_install()
     with pytest.raises(DeltafinError, match="convert_spine_int8.py"):

@@ -7,7 +7,11 @@ import shutil
 
 import pytest
 
+import installing
 import support
+from deltafin.install.spine import SpineComponent
+from deltafin.install.store import open_install
+from deltafin.settings import SpineKind
 from releases.kit import LATEST, RELEASES, read_json, run
 from releases.record import PICTURE, SPINES, logits_digest
 
@@ -16,15 +20,20 @@ CASES = read_json(RELEASES / LATEST / "logits.json")
 
 @pytest.fixture(scope="module")
 def adopted(tmp_path_factory):
-    """A folder with the picture, and a root that has adopted the mini and its tower and has made every spine."""
+    """A folder with the picture, and a root that has adopted the mini and its tower and has made every spine.
+
+    The int4 one is that release's, which is now made only to mend it.
+    """
     folder = tmp_path_factory.mktemp("logits")
     for source in ("mini", "mini-vision"):
         shutil.copytree(support.MINI.parent / source, folder / "mini", dirs_exist_ok=True)
     shutil.copy(PICTURE, folder)
     env = {"DELTAFIN_ROOT": folder / "root", "HF_HOME": folder / "hf-home"}
     run("setup_k3.py", "--from", folder / "mini", env=env)
-    for spine in SPINES[1:]:
+    for spine in SPINES[1:-1]:
         run("convert_spine_int8.py", "--to", spine, env=env)
+    install = open_install(installing.settings(**env))
+    SpineComponent(install).convert(SpineKind.INT4, list(install.units), older=True)
     return folder
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from deltafin import host
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.releases import k3_config
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError, InputError
@@ -78,11 +79,23 @@ def test_memory_goes_to_evenly_spread_layers_and_then_to_experts():
     assert large.streamed_bytes == 0 and large.cache_bytes > 55 * GIB
 
 
-@pytest.mark.parametrize(("spine", "mac_gib"), [("int6", 64), ("int4", 48)])
-def test_the_lower_rungs_fit_whole_in_a_macs_default_budget(spine, mac_gib):
-    plan = planner(host.MAC_BUDGET_SHARE * mac_gib, spine).plan()
-    assert plan.streamed_bytes == 0 and plan.loading_slots >= K3.experts_per_token
-    assert plan.total_bytes <= plan.budget_bytes
+@pytest.mark.parametrize(
+    ("spine", "gb", "mac_gib", "smaller_gib"), [("int8", 57.9, 96, 64), ("int6", 44.1, 64, 48), ("int4", 35.4, 64, 48)]
+)
+def test_which_macs_hold_a_spine_whole_in_their_default_budget(spine, gb, mac_gib, smaller_gib):
+    plan, smaller = (planner(host.MAC_BUDGET_SHARE * gib, spine).plan() for gib in (mac_gib, smaller_gib))
+    assert plan.streamed_bytes == 0 < smaller.streamed_bytes and plan.loading_slots >= K3.experts_per_token
+    assert plan.total_bytes <= plan.budget_bytes and round(plan.pinned_bytes / 1e9, 1) == gb
+
+
+def test_int6_has_no_room_in_a_64_gb_mac_for_its_latent_projections_in_int8():
+    """If it comes to have, they should be widened as int4's are."""
+    mac, columns = planner(host.MAC_BUDGET_SHARE * 64, "int6"), K3.hidden_size
+    wider = (
+        2 * len(K3.moe_layers) * K3.expert_latent * (Format.INT8.row_bytes(columns) - Format.INT6.row_bytes(columns))
+    )
+    expert_buffers = K3.experts_per_token * mac.sizes.expert_slot
+    assert mac.least_bytes + expert_buffers + sum(mac.sizes.units) + wider > mac.budget_bytes
 
 
 def test_a_long_context_takes_from_the_expert_cache_before_the_pinned_layers():

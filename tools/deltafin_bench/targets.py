@@ -53,9 +53,10 @@ TARGETS = {
     "approx_decode_of_exact": Target("decode speed in RAM, K3_APPROX on / off"),
     "tower_of_prefill": Target("the tower's time / its picture's prefill; less is better", 0.1, is_most=True),
     "streamed_decode_of_disk": Target("bare reads / whole token, streamed", 0.92),
+    # These three ask for about two thirds of the gain that the slice's bytes allow, which is 1.25, 1.23 and 1.49.
     "packed_decode_of_bf16": Target("speed / that spine's, streamed", 1.18),
     "int6_decode_of_int8": Target("speed / that spine's, streamed", 1.15),
-    "int4_decode_of_int8": Target("speed / that spine's, streamed", 1.4),
+    "int4_decode_of_int8": Target("speed / that spine's, streamed", 1.32),
     "prefetch_of_plain": Target("speed, K3_PREFETCH on / off"),
     "replayed_drafts_of_plain": Target("speed, perfect drafts (an upper bound)", 1.8),
     "always_wrong_drafts_of_plain": Target("speed, drafts that are all wrong", 0.97),

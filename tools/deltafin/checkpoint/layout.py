@@ -61,8 +61,18 @@ TWO_BIT_FORMATS = (Format.IQ2_XS, Format.IQ3_XXS)  # only the CPU multiplies the
 
 
 def matrix_format(spine: SpineKind) -> Format:
-    """The format of nearly all of that spine's bytes."""
+    """The format of most of that spine's bytes."""
     return Format(spine.upper())
+
+
+# Others report that K3 loses much with 4 bits in these. 6 are enough for all of them, and with its latent projections
+# in int8 the int6 spine would no longer fit in a 64 GB Mac.
+_WIDER_IN_INT4 = {
+    "block_sparse_moe.routed_expert_down_proj.weight": Format.INT8,
+    "block_sparse_moe.routed_expert_up_proj.weight": Format.INT8,
+    "lm_head.weight": Format.INT8,
+    "self_attn.o_proj.weight": Format.INT6,
+}
 
 
 class Role(Enum):
@@ -85,8 +95,13 @@ class TensorSpec:
     def name(self) -> str:
         return self.prefix + self.key
 
-    def format_in(self, spine: SpineKind) -> Format:
-        """The indexer's matrices are never rounded, like the router: that would change which positions are chosen."""
+    def format_in(self, spine: SpineKind, older: bool = False) -> Format:
+        """The indexer's matrices are never rounded, like the router: that would change which positions are chosen.
+
+        The `older` int4 spine, which users may still have, has 4 bits throughout.
+        """
+        if spine == SpineKind.INT4 and not older and self.key in _WIDER_IN_INT4:
+            return _WIDER_IN_INT4[self.key]
         if spine == SpineKind.PACKED:
             is_changed = self.role not in (Role.VECTOR, Role.VISION)
         else:

@@ -184,6 +184,7 @@ class Weights(ABC):
     config: ModelConfig
     folder: Path  # holds config.json, the tokenizer's files and perhaps Moonshot's code
     spine: SpineKind
+    spine_is_older = False  # an int4 spine with 4 bits throughout, or in some of its layers
     identity: str  # changes whenever the weights may have; a saved state belongs to one identity
     label: str  # what start-up calls this model
     repair: str  # what to do about an unreadable or damaged file, as a clause: "run ..."

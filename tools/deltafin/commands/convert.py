@@ -3,7 +3,7 @@
   packed  87 GB, lossless; it can replace the released bf16 spine (114 GB)
   int8    60 GB, slightly lossy
   int6    47 GB, lossy
-  int4    33 GB, the most lossy
+  int4    38 GB, the most lossy; it replaces an older int4 spine, which had 4 bits throughout
   bf16    makes the released spine again from the packed one, after `setup --remove bf16`
 
 K3_SPINE chooses one. By default int8 runs if it is complete, or else packed, or else bf16.

@@ -1,5 +1,6 @@
 """From the measured rates and the engine's memory plan to the cost of a pass, and so to what people wait for."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.drafter import BLOCK, PUBLISHED_TOKENS, DrafterConfig
-from deltafin.checkpoint.layout import ExpertFormat, Format
+from deltafin.checkpoint.layout import ExpertFormat, Format, Role
+from deltafin.checkpoint.weights import planned_tensors
 from deltafin.doctor.rates import DriveRate, Machine
 from deltafin.engine.cost import PassCost, experts_touched, hit_rate
 from deltafin.errors import DeltafinError
@@ -145,11 +147,22 @@ def _overlap(case: Case, tokens: int, decoding: bool, streams_spine: bool = True
     read_by_drive[machine.spine_drives[case.spine]] += plan.streamed_bytes * streams_spine
     drives_s = _reading_s(read_by_drive)
 
-    spine_s = machine.compute_s({layout.matrix_format(case.spine): plan.streamed_bytes + plan.pinned_bytes}, tokens)
+    spine_s = machine.compute_s(_spine_bytes(case.config, case.spine), tokens)
     one_row_s, all_rows_s = (experts * run_share * machine.compute_s(case.expert_bytes, n) for n in (1, rows))
     cores = max(machine.compute.threads, host.default_threads()) if machine.compute else math.inf
     checking_s = sum(nbytes * drive.cpu_s_per_byte for drive, nbytes in read_by_drive.items()) / cores
     return max(drives_s, spine_s + all_rows_s + checking_s, spine_s + arrival_s), max(arrival_s, one_row_s)
+
+
+@functools.lru_cache(16)
+def _spine_bytes(config: ModelConfig, spine: SpineKind) -> Mapping[Format, int]:
+    """Of the matrices that a token multiplies by, by format."""
+    by_format = Counter[Format]()
+    for unit in range(layout.head_unit(config) + 1):
+        for tensor in planned_tensors(config, unit, spine):
+            if tensor.spec.role is not Role.VECTOR:
+                by_format[tensor.format] += tensor.nbytes
+    return by_format
 
 
 def _reading_s(read_by_drive: Mapping[DriveRate, float]) -> float:
@@ -216,11 +229,14 @@ class DraftForecast(NamedTuple):
 def forecast_drafter(case: Case, config: DrafterConfig) -> DraftForecast:
     """At the acceptance that others have published. A draft multiplies BLOCK rows by the drafter's matrices and by
     K3's head, and reads those that are not pinned."""
-    sizes, machine, head_format = DrafterSizes(config), case.machine, layout.matrix_format(case.spine)
-    drafting, head_bytes = replace(case, drafter=sizes), config.vocab_size * head_format.row_bytes(config.hidden_size)
+    sizes, machine = DrafterSizes(config), case.machine
+    drafting, head = (
+        replace(case, drafter=sizes),
+        planned_tensors(case.config, layout.head_unit(case.config), case.spine)[-1],
+    )
     read_bytes = 0 if drafting.plan.drafter_bytes else sizes.pinned_bytes
-    read_bytes += 0 if layout.head_unit(case.config) in drafting.plan.pinned_units else head_bytes
-    multiplied = Counter({Format.INT8: sizes.pinned_bytes}) + Counter({head_format: head_bytes})
+    read_bytes += 0 if layout.head_unit(case.config) in drafting.plan.pinned_units else head.nbytes
+    multiplied = Counter({Format.INT8: sizes.pinned_bytes}) + Counter({head.format: head.nbytes})
     draft_s = max(read_bytes / machine.spine_drives[SpineKind.INT8].bytes_per_s, machine.compute_s(multiplied, BLOCK))
     token_s, guesses = min(
         ((draft_s + drafting.cost.seconds(1 + guesses)) / tokens, guesses)

@@ -24,6 +24,7 @@ from deltafin.install.maintenance import Status
 from deltafin.install.manifest import Manifest
 from deltafin.install.shares import WHOLE
 from deltafin.install.source import open_experts
+from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.store import TEXT_FILES, Install, open_install
 from deltafin.kernels.native import Library
 from deltafin.settings import GIB, Settings, SpineKind, command_line, convert_command
@@ -145,6 +146,8 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
     )
     if status.share != WHOLE:
         detail += f" It has {status.own_experts.count:,} of the {status.own_experts.total:,} in share {status.share}."
+    if older := len(older_int4_units(install)):
+        detail += f" {older} of the int4 parts are older ones, with 4 bits throughout."
     if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
         return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
     if status.worker:
@@ -158,6 +161,10 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
         return Check("install", PROBLEM, f"{detail} K3_SPINE={location.spine} needs that whole spine; run `{fix}`.")
     if location.needs_workers and not location.settings.workers:
         return Check("install", WARNING, f"{detail} It cannot run alone; name the other machines in K3_WORKERS.")
+    if older and location.spine is SpineKind.INT4:
+        return Check(
+            "install", WARNING, f"{detail} That spine is in use. {older_int4_advice()} The forecast is for the new one."
+        )
     return Check("install", OK, detail)
 
 

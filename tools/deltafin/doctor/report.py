@@ -204,6 +204,7 @@ def _assumptions(findings: Findings) -> list[str]:
         "* is how it runs, or would run, here. A full install has the whole model on disk.",
         "The spine is the weights that every token reads. bf16 keeps them as released, and packed gives the same",
         "answers from fewer bytes. int8, int6 and int4 shrink them further, each at a greater cost in accuracy.",
+        "Others report little loss at 8 and 6 bits. 4 bits can lose much, so measure int4 on your own text first.",
         f"The model thinks before it answers. We assume a question of {question} tokens, then "
         f"{low} tokens of thinking and answer at",
         f"--reasoning-effort low and {most:,} at max; a hard question takes many more. "

@@ -32,7 +32,7 @@ class ModelIdentity:
         released = weights.config.experts_per_token
         routed = weights.config.routed_to(settings.experts).experts_per_token
         choices = {
-            f"the {weights.spine} spine": weights.spine.is_lossy,
+            f"the {'older ' * weights.spine_is_older}{weights.spine} spine": weights.spine.is_lossy,
             f"{routed} of {released} experts a token (K3_EXPERTS)": routed < released,
             "approximate arithmetic (K3_APPROX)": settings.approx,
         }

@@ -2,6 +2,9 @@
 
 A conversion reads, checks, encodes and writes each block in one stream. The source of each unit is its bf16 file or,
 where that is gone, its packed one, which holds the same values.
+
+The older int4 spine, of version 1, has 4 bits throughout. It runs and is mended as it is, until a conversion to int4
+replaces its files one by one. In between it is still a whole spine, with an identity of its own.
 """
 
 import contextlib
@@ -19,18 +22,19 @@ from tqdm import tqdm
 from deltafin import host
 from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.weights import Block, Span, StoredTensor, planned_tensors
-from deltafin.console import progress, size
+from deltafin.console import progress, say, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem
+from deltafin.install import filesystem, usage
 from deltafin.install.component import Component, Holdings, Need, Portion, Read, SetupJob, Verification
 from deltafin.install.drives import DAMAGED
+from deltafin.install.manifest import VERSION
 from deltafin.install.pipeline import CONNECTIONS, DISK_READERS, Slot, in_order
-from deltafin.install.spine_file import checksum_digest, file_bytes
+from deltafin.install.spine_file import INT4_VERSION, checksum_digest, file_bytes
 from deltafin.install.store import CONVERT, DOWNLOAD, Install, locked_install, rerun_setup, working_on
 from deltafin.settings import Settings, SpineKind, command_line, convert_command
 from deltafin.storage.spine import decode_block, encode_block
 
-BF16, PACKED, INT8 = SpineKind.BF16, SpineKind.PACKED, SpineKind.INT8
+BF16, PACKED, INT8, INT4 = SpineKind.BF16, SpineKind.PACKED, SpineKind.INT8, SpineKind.INT4
 _MOST_BLOCKS_IN_FLIGHT = 16  # about 50 MB each
 
 
@@ -46,7 +50,22 @@ def convert(settings: Settings, kind: SpineKind = INT8) -> Conversion:
         if kind is BF16 and install.manifest.bf16_removed:
             install.manifest.bf16_removed = False
             install.save()
-        return SpineComponent(install).convert(kind, install.missing_units(kind))
+        older = older_int4_units(install) if kind is INT4 else []
+        with usage.exclude_users(install.spines[kind].folders if older else ()):  # a running model reads those files
+            if older:
+                say("The older int4 spine is to be replaced, so work that was saved with it will be computed again.")
+            return SpineComponent(install).convert(kind, sorted({*install.missing_units(kind), *older}))
+
+
+def older_int4_units(install: Install) -> list[int]:
+    return [unit for unit, version in install.spines[INT4].versions().items() if version < INT4_VERSION]
+
+
+def older_int4_advice() -> str:
+    return (
+        f"`{convert_command(INT4)}` replaces it with one that is a sixth larger, and keeps more bits where 4 are "
+        "reported to lose much. Finish any batch that uses it first."
+    )
 
 
 class SpineComponent(Component):
@@ -104,6 +123,8 @@ class SpineComponent(Component):
             rows = {"spine": "none, since a worker needs none"}
         elif portions[PACKED].complete and not portions[BF16].count:
             rows["spine"] = "replaced by the packed spine"
+        if portions[INT4].count and (older := len(older_int4_units(self.install))):
+            rows["int4 spine"] += f", {older} of them older; for the better ones: {convert_command(INT4)}"
         # What setup would download, which is nothing for a unit that is packed.
         portions[BF16] = replace(
             portions[BF16], missing_bytes=self._planned_bytes(BF16, self._units_to_fetch(is_worker))
@@ -168,7 +189,7 @@ class SpineComponent(Component):
         finally:
             store.tidy()  # deletes the spilled blocks that were never read back
 
-    def convert(self, kind: SpineKind, units: list[int]) -> Conversion:
+    def convert(self, kind: SpineKind, units: list[int], older: bool = False) -> Conversion:
         """The caller holds the lock for converting."""
         install, store, started = self.install, self.install.spines[kind], time.monotonic()
         install.check_folder()
@@ -179,7 +200,9 @@ class SpineComponent(Component):
                 f"{rerun_setup()} first."
             )
         store.tidy()
-        needed = sum(file_bytes(install.config, unit, kind) for unit in units)
+        sizes = [file_bytes(install.config, unit, kind) for unit in units]
+        replaced = sum(path.stat().st_size for unit in units if (path := store.folders[0] / store.name(unit)).exists())
+        needed = sum(sizes) - max(0, replaced - max(sizes, default=0))  # a file goes only once its successor is whole
         if (lacking := needed - filesystem.free_bytes(store.folders[0])) > 0:
             raise DeltafinError(
                 f"The {kind} spine needs {size(needed)} of space in {store.folders[0]}; free {size(lacking)} "
@@ -188,15 +211,17 @@ class SpineComponent(Component):
         host.exclude_from_backups(store.folders[0])
         total = sum(tensor.as_released().nbytes for tensors in sources.values() for tensor in tensors)
         blocks = [(tensor, block) for tensors in sources.values() for tensor in tensors for block in tensor.blocks]
+        version = INT4_VERSION if kind is INT4 and not older else VERSION
         with (
             progress("Converting", total, disable=not total) as bar,
-            encoded_blocks(install, kind, blocks, bar, install.repair, _MOST_BLOCKS_IN_FLIGHT) as results,
+            encoded_blocks(install, kind, blocks, bar, install.repair, _MOST_BLOCKS_IN_FLIGHT, older) as results,
         ):
             for unit, tensors in sources.items():
                 install.drives.check()
-                with store.write(unit, install.crc32c, None if kind is BF16 else checksum_digest(tensors)) as writer:
+                made_from = None if kind is BF16 else checksum_digest(tensors)
+                with store.write(unit, install.crc32c, made_from, version) as writer:
                     for tensor in tensors:
-                        writer.add(converted(tensor, kind), results)
+                        writer.add(converted(tensor, kind, older), results)
         return Conversion(total, time.monotonic() - started)
 
     def mend_conversions(self) -> None:
@@ -214,7 +239,8 @@ class SpineComponent(Component):
             ]
             if units := [unit for unit in units if not manifest.worker or install.exact_tensors(unit)]:
                 with working_on(install.settings, CONVERT):
-                    self.convert(kind, units)
+                    older = kind is INT4 and set(install.spines[kind].versions().values()) == {VERSION}
+                    self.convert(kind, units, older)
         if manifest.bf16_removed and install.has_files(BF16):
             with working_on(install.settings, CONVERT):
                 self._replace_bf16_by_packed()
@@ -302,9 +328,9 @@ class SpineComponent(Component):
                 bar.update(len(data))
 
 
-def converted(source: StoredTensor, kind: SpineKind) -> StoredTensor:
+def converted(source: StoredTensor, kind: SpineKind, older: bool = False) -> StoredTensor:
     """How the tensor is to be stored. Lossless formats keep its blocks, and with them the use of its checksums."""
-    spec, stored_as = source.spec, source.spec.format_in(kind)
+    spec, stored_as = source.spec, source.spec.format_in(kind, older)
     if stored_as is Format.PACKED:
         return replace(source, format=stored_as, unpacked_checksums=source.released_checksums)
     if stored_as is spec.format:
@@ -313,13 +339,20 @@ def converted(source: StoredTensor, kind: SpineKind) -> StoredTensor:
 
 
 def encoded_blocks(
-    install: Install, kind: SpineKind, blocks: list[tuple[StoredTensor, Block]], bar: tqdm, fix: str, most: int
+    install: Install,
+    kind: SpineKind,
+    blocks: list[tuple[StoredTensor, Block]],
+    bar: tqdm,
+    fix: str,
+    most: int,
+    older: bool = False,
 ) -> AbstractContextManager[Iterator[np.ndarray]]:
     """Each block of a lossless tensor, in order, as that kind of spine stores it. `most` are in memory at once."""
 
     def encode(item: tuple[StoredTensor, Block], slot: Slot) -> np.ndarray:
         (tensor, block), library = item, install.library
-        name, stored_as, released = tensor.spec.name, tensor.spec.format_in(kind), install.read_released(block, slot)
+        name, stored_as = tensor.spec.name, tensor.spec.format_in(kind, older)
+        released = install.read_released(block, slot)
         try:
             data = encode_block(library, stored_as, released, block.rows)
         except ValueError:

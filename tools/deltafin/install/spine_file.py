@@ -5,6 +5,7 @@ files stay readable when a later release chooses other block sizes.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -25,6 +26,7 @@ from deltafin.install.drives import DAMAGED, FileSet
 from deltafin.install.manifest import VERSION, digest, refuse_newer
 from deltafin.settings import SpineKind
 
+INT4_VERSION = 2  # of the int4 spine's files since it keeps some matrices wider. All others have VERSION
 _TRAILER = struct.Struct("<II8s")  # the table's length, its zlib CRC-32, and _MAGIC
 _MAGIC = b"K3SPINE\n"
 
@@ -36,6 +38,7 @@ class SpineFile:
     path: Path
     tensors: list[StoredTensor]
     made_from: str | None  # `checksum_digest` of the bf16 unit, for any other kind
+    version: int
 
     @classmethod
     def of(cls, path: Path, table: dict[str, Any], specs: list[TensorSpec]) -> "SpineFile":
@@ -45,7 +48,7 @@ class SpineFile:
             place = Format(entry["format"]), path, entry["offset"], entry["block_rows"]
             packing = entry.get("lengths"), entry.get("unpacked_crc32c")
             tensors.append(StoredTensor(spec, *place, entry["crc32c"], *packing))
-        return cls(path, tensors, table["made_from"])
+        return cls(path, tensors, table["made_from"], table["version"])
 
     def padding_is_clean(self) -> bool:
         """Whether the bytes between tensors, which no checksum covers, are still zero."""
@@ -62,6 +65,7 @@ def checksum_digest(tensors: list[StoredTensor]) -> str:
     return digest([tensor.released_checksums for tensor in tensors])
 
 
+@functools.lru_cache(1024)  # the doctor's plans ask for each unit several times
 def file_bytes(config: ModelConfig, unit: int, spine: SpineKind) -> int:
     """A little more than the unit's file takes."""
     return bytes_for(planned_tensors(config, unit, spine))
@@ -94,14 +98,20 @@ class SpineStore(FileSet[int]):
                 return SpineFile.of(path, table, layout.unit_specs(self._config, unit))
         return None
 
+    def versions(self) -> dict[int, int]:
+        """That of each unit that has a readable file."""
+        return {unit: file.version for unit in layout.units(self._config) if (file := self.open(unit))}
+
     @contextlib.contextmanager
-    def write(self, unit: int, crc32c: Crc, made_from: str | None = None) -> Iterator["SpineWriter"]:
+    def write(
+        self, unit: int, crc32c: Crc, made_from: str | None = None, version: int = VERSION
+    ) -> Iterator["SpineWriter"]:
         self.folders[0].mkdir(exist_ok=True)
         spare_from_git_clean(self.folders[0])
         with atomic_write(self.folders[0] / self.name(unit)) as file:
             writer = SpineWriter(file, crc32c)
             yield writer
-            writer.finish(made_from)
+            writer.finish(made_from, version)
         new, *others = self.paths(unit) + self.paths(unit, DAMAGED)
         for path in others:
             if path.exists() and not path.samefile(new):  # two of the folders may be one, under two names
@@ -152,8 +162,8 @@ class SpineWriter:
             lengths.append(self._file.write(piece))
         return replace(tensor, checksums=checksums, lengths=lengths)
 
-    def finish(self, made_from: str | None, **more: object) -> None:
-        content = {"version": VERSION, "made_from": made_from, "tensors": self._table}
+    def finish(self, made_from: str | None, version: int = VERSION, **more: object) -> None:
+        content = {"version": version, "made_from": made_from, "tensors": self._table}
         table = json.dumps(content | more).encode()
         self._file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
 
@@ -174,5 +184,5 @@ def read_table(path: Path) -> dict[str, Any] | None:
     if zlib.crc32(text) != crc:
         return None
     table = json.loads(text)
-    refuse_newer(table, path)
+    refuse_newer(table, path, INT4_VERSION)
     return table

@@ -18,7 +18,7 @@ _held: weakref.WeakKeyDictionary[object, list[weakref.finalize]] = weakref.WeakK
 
 def use(user: object, folders: Iterable[Path]) -> None:
     """Keep the folders as they are until `release(user)`, or until `user` is dropped."""
-    locks = _lock(folders, True, "{} is being removed; wait for that command to finish, and try again.")
+    locks = _lock(folders, True, "{} is being removed or replaced; wait for that command, and try again.")
     _held.setdefault(user, []).append(weakref.finalize(user, locks.close))
 
 

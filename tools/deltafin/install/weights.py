@@ -19,12 +19,14 @@ from deltafin.install.manifest import digest
 from deltafin.install.plan import download_time
 from deltafin.install.remote import Remote
 from deltafin.install.shares import WHOLE
+from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.spine_file import checksum_digest
 from deltafin.install.store import TEXT_FILES, Install, rerun_setup
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import AUTO_ORDER, SpineKind, command_line, config_command, convert_command
 
 OUTAGE_S = 30.0  # how long a generation waits for the network
+_ADVISED_MARKER = ".better-int4-suggested"
 
 
 class InstalledExperts(Weights):
@@ -137,6 +139,7 @@ class InstalledWeights(InstalledExperts):
         self.may_download = manifest.may_download(settings)
         self._notices: list[str] = []
         self.spine, self._units = self._choose_spine()
+        self.spine_is_older = self.spine is SpineKind.INT4 and bool(older_int4_units(install))
         spine_digests = [checksum_digest(tensors) for tensors in self._units]
         self.identity = digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
         if not manifest.streams and not settings.workers and self._missing_at_start.total():
@@ -151,13 +154,14 @@ class InstalledWeights(InstalledExperts):
 
     def notices(self) -> list[str]:
         missing, total = self._missing_at_start.total(), self.config.total_experts
+        notices = self._notices + (_on_older_int4(self._install) if self.spine_is_older else [])
         if not missing or self._install.settings.workers:  # the pool says who holds what
-            return self._notices
+            return notices
         cost, finish = self._install.experts.bytes_of(self._missing_at_start), command_line("fetch")
         if self._install.manifest.share != WHOLE:
             finish = f"{command_line('setup')} --share {WHOLE}"
         return [
-            *self._notices,
+            *notices,
             f"Streaming: {total - missing:,} of {total:,} experts ({100 * (total - missing) // total}%) are local, and "
             f"the others are downloaded when needed. Finishing the install takes {size(cost)}, {download_time(cost)}: "
             f"run `{finish}`.",
@@ -238,6 +242,17 @@ def _unused_spines(install: Install, chosen: SpineKind) -> list[str]:
         for kind in others
         if all(map(install.spines[kind].has_file, install.units))
     ]
+
+
+def _on_older_int4(install: Install) -> list[str]:
+    """The advice is given once for an install, and a replacement that was stopped is named at every start."""
+    if len(older_int4_units(install)) < len(install.units):
+        return [f"The older int4 spine is only partly replaced; `{convert_command(SpineKind.INT4)}` finishes that."]
+    if (marker := install.settings.meta_dir / _ADVISED_MARKER).exists():
+        return []
+    with contextlib.suppress(OSError):
+        marker.touch()
+    return [f"This int4 spine is an older one, with 4 bits throughout. {older_int4_advice()}"]
 
 
 def _get_other_shares() -> str:
