@@ -54,19 +54,24 @@ def small_model(hub, monkeypatch):
     hub.serve(installing.tiny())
 
 
-def recommended(*arguments, typed=None, killed_at=0, **variables):
-    """With `typed`, its input is a terminal."""
+def recommended(*arguments, typed=None, typed_ahead="", killed_at=0, **variables):
+    """With `typed`, its input is a terminal, where each line is typed once a question has been asked."""
     command = [sys.executable, "-c", QUICKLY, str(killed_at), "setup_k3.py", "--recommended", *NO_FLOOR]
     options = {"cwd": support.TOOLS, "env": os.environ | {name: str(value) for name, value in variables.items()}}
     if typed is None:
         return warm.run([*command, *map(str, arguments)], **options)
     keyboard, terminal = pty.openpty()
     with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
-        keys.write(typed.encode())
+        keys.write(typed_ahead.encode())
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with warm.start([*command, *map(str, arguments)], stdin=stdin, text=True, **pipes, **options) as process:
+            said = b""
+            for number, line in enumerate(typed.splitlines(keepends=True), 1):
+                while said.count(b"Press Enter") < number and (more := os.read(process.stderr.fileno(), 4096)):
+                    said += more
+                keys.write(line.encode())
             out, err = process.communicate(timeout=120)
-    return subprocess.CompletedProcess(command, process.returncode, out, err)
+    return subprocess.CompletedProcess(command, process.returncode, out, said.decode() + err)
 
 
 def succeeded(result):
@@ -111,8 +116,8 @@ def test_a_dry_run_and_a_run_that_nobody_can_agree_to_leave_nothing(root, tmp_pa
 
 
 @pytest.mark.parametrize("typed", ["yse\nn\n", "\x04"])
-def test_a_plan_that_is_declined_changes_nothing(typed, tmp_path):
-    result = recommended(typed=typed)
+def test_a_plan_that_is_declined_changes_nothing_whatever_was_typed_while_it_measured(typed, tmp_path):
+    result = recommended(typed=typed, typed_ahead="\n\ny")
     assert result.returncode == 1 and "Nothing was changed" in result.stderr
     assert_nothing_written(tmp_path)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shlex
 import sys
+import termios
 from pathlib import Path
 
 from deltafin import host
@@ -65,6 +66,7 @@ def _ask(planner: Planner, plan: SetupPlan) -> SetupPlan | None:
             for root in dict.fromkeys(root for place in places for root in installs_near(place)):
                 say(f"There is an install in {root}; type that folder to use it, so that nothing is downloaded twice.")
         another = "a drive's number or a folder" if drives else "a folder on another drive"
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the plan was shown is no answer to it
         print(f"Press Enter to go ahead, or type n to stop, or {another}: ", end="", file=sys.stderr, flush=True)
         line = sys.stdin.readline()
         answer = line.strip()
