@@ -54,6 +54,26 @@ def test_version_2_opens_whole(tmp_path):
     conversations.database.close()
 
 
+def test_settings_and_the_branch_are_those_last_asked_in():
+    conversations, brief = Conversations.at(None), TurnSettings("Be brief.", "max", 0.5)
+    conversations.add("A", Question(None, None, "A", USUAL), "resp_A")
+    for turn, parent in (("B", "A"), ("B2", "A"), ("C", "B"), ("D", "C"), ("A2", None)):
+        conversations.add(turn, Question("A", parent, turn, brief if turn == "A2" else USUAL), f"resp_{turn}")
+    assert [conversations.tree("A").newest_end(turn) for turn in ("A", "B2", "A2")] == ["D", "B2", "A2"]
+    conversations.show("A", "D")
+    assert conversations.settings("A") == brief
+    conversations.database.close()
+
+
+def test_the_list_can_be_cut_to_the_newest():
+    conversations = Conversations.at(None)
+    for name in "abc":
+        conversations.add(name, Question(None, None, name, USUAL), f"resp_{name}")
+    assert [summary.id for summary in conversations.listing(2)] == ["c", "b"]
+    assert conversations.existing(["a", "x"]) == {"a"}
+    conversations.database.close()
+
+
 def test_a_picture_that_was_never_sent_is_deleted_in_time_and_one_that_was_sent_is_not(monkeypatch):
     conversations, now = Conversations.at(None), time.time()
     album = Album(conversations.database, Settings.from_env())

@@ -1,5 +1,6 @@
 """What the routes and the chat page can do with kept answers. Any thread may call it; most calls wait for the disk."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from deltafin import console, memory
@@ -25,6 +26,7 @@ class ResponseService:
     def __init__(self, store: Store, dispatcher: Dispatcher, settings: Settings) -> None:
         self.store, self.dispatcher, self.eraser = store, dispatcher, Eraser(store, dispatcher, settings)
         self.background = Background(store, dispatcher, self.eraser)
+        self.before_deletion: Callable[[Sequence[str]], None] = lambda answer_ids: None  # the page erases its copies
 
     def parse(self, body: Document) -> ParsedRequest:
         """Check a body, and look up what it refers to. The result's `body` has the whole conversation as `input`."""
@@ -83,6 +85,7 @@ class ResponseService:
 
     def delete(self, *answer_ids: str) -> None:
         """With their saved states. Those go before the commit, so that a kill leaves none that nobody can find."""
+        self.before_deletion(answer_ids)
         erasure = self.eraser.erasure(map(self.background.prompt, answer_ids))
         with self.store.database.write():
             for answer_id in answer_ids:

@@ -14,6 +14,7 @@ from deltafin.protocol.errors import ApiError
 from deltafin.protocol.responses_output import OPEN, KeptAnswer
 from deltafin.server.kept.service import ResponseService
 from deltafin.server.page.conversations import Album, Attachment, Conversations, Question, Turn
+from deltafin.server.page.search import Search
 from deltafin.settings import EFFORTS, Settings
 from deltafin.text.conversation import Conversation, Image, Message
 from deltafin.text.images import to_data_url
@@ -34,6 +35,8 @@ class Chat:
         answers = kept.store.database.path
         self.conversations = Conversations.at(answers and answers.parent)
         self.album = Album(self.conversations.database, settings)
+        self.search = Search(self.conversations, self.store)
+        kept.before_deletion = self.search.forget
 
     def attach(self, picture_id: str) -> Attachment:
         """How the model takes a picture of the album. Raises InputError if it cannot."""

@@ -61,10 +61,18 @@ MIGRATIONS = [
         ) WITHOUT ROWID""",
         "CREATE INDEX attachments_by_picture ON attachments (picture)",
     ],
+    [
+        "CREATE INDEX conversations_by_time ON conversations (updated_at)",
+        "ALTER TABLE attachments ADD COLUMN document TEXT",
+        "CREATE TABLE search (turn INTEGER PRIMARY KEY REFERENCES turns ON DELETE CASCADE, words BLOB NOT NULL)",
+        "CREATE TABLE search_queue (turn INTEGER PRIMARY KEY REFERENCES turns ON DELETE CASCADE, tokens INTEGER)",
+        "INSERT INTO search_queue SELECT number, NULL FROM turns",
+    ],
 ]
 TITLE_CHARACTERS = 60
 UNSENT_DAYS = 30  # a picture that no message has is kept for so long, since a draft may have it
 _UNSENT = "NOT EXISTS (SELECT 1 FROM attachments WHERE picture = pictures.id)"
+_QUEUE = "REPLACE INTO search_queue SELECT number, NULL FROM turns WHERE id = ?"
 _TURNS = "SELECT id, conversation, parent, answer FROM turns"
 _LISTING = "SELECT conversations.*, answer FROM conversations JOIN turns ON turns.id = last"
 _ATTACHMENTS = """
@@ -134,8 +142,11 @@ class Tree:
         return turns[::-1]
 
     def newest_end(self, turn_id: str) -> str:
-        while self.children[turn_id]:
-            turn_id = self.children[turn_id][-1]
+        """The last turn of the branch through this one that was last asked in."""
+        below = {turn_id}
+        for turn in self.turns.values():  # the oldest first, so each after its parent
+            if turn.parent in below:
+                below.add(turn_id := turn.id)
         return turn_id
 
 
@@ -148,14 +159,24 @@ class Conversations:
         """With no folder they live in memory."""
         return cls(Database(folder and folder / "conversations.sqlite", MIGRATIONS))
 
-    def listing(self) -> list[ConversationSummary]:
+    def listing(self, limit: int = -1) -> list[ConversationSummary]:
         """The most recently asked first."""
-        return list(map(_summary, self.database.rows(f"{_LISTING} ORDER BY updated_at DESC")))
+        return list(map(_summary, self.database.rows(f"{_LISTING} ORDER BY updated_at DESC LIMIT ?", limit)))
+
+    def existing(self, ids: Iterable[str]) -> set[str]:
+        query = "SELECT id FROM conversations WHERE id IN (SELECT value FROM json_each(?))"
+        return {row["id"] for row in self.database.rows(query, json.dumps(list(ids)))}
 
     def get(self, conversation: str) -> ConversationSummary:
         if rows := self.database.rows(f"{_LISTING} WHERE conversations.id = ?", conversation):
             return _summary(rows[0])
         raise ApiError(404, "That conversation has been deleted; start a new one.", "conversation_not_found")
+
+    def settings(self, conversation: str) -> TurnSettings:
+        """Those that it was last asked with, whichever branch is shown."""
+        with self.database.read():
+            query = "SELECT settings FROM turns WHERE conversation = ? ORDER BY number DESC LIMIT 1"
+            return TurnSettings(**json.loads(self.database.rows(query, self.get(conversation).id)[0][0]))
 
     def tree(self, conversation: str | None) -> Tree:
         rows = self.database.rows(f"{_TURNS} WHERE conversation = ? ORDER BY number", conversation)
@@ -190,9 +211,11 @@ class Conversations:
                 db.execute("INSERT INTO conversations VALUES (?, ?, ?, 0, 0)", (turn_id, title, turn_id))
             row = (*turn, json.dumps(asdict(question.settings)), json.dumps(question.text))
             db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+            db.execute(_QUEUE, (turn_id,))
             for place, each in enumerate(attachments):
                 taken = each.width, each.height, each.tokens, each.shrunk and json.dumps(each.shrunk)
-                db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?, ?, ?, ?)", (turn_id, place, each.id, *taken))
+                query = "INSERT INTO attachments VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
+                db.execute(query, (turn_id, place, each.id, *taken))
             self.mark_asked(turn)
         return turn
 
@@ -206,8 +229,9 @@ class Conversations:
         self.database.update("conversations", conversation, last=last, unread=False)
 
     def rename(self, conversation: str, title: str) -> None:
-        with self.database.write():
+        with self.database.write() as db:
             self.database.update("conversations", self.get(conversation).id, title=json.dumps(" ".join(title.split())))
+            db.execute(_QUEUE, (conversation,))  # the title is searched as a part of the first turn
 
     def delete(self, conversation: str) -> None:
         with self.database.write() as db:

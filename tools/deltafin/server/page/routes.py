@@ -47,6 +47,7 @@ def add_page_routes(app: FastAPI, chat: Chat) -> None:
     routes: dict[str, Callable[..., Any]] = {
         "POST sync": partial(_sync, chat),
         "POST estimate": lambda body: views.estimate(chat, _question(chat, body)),
+        "POST search": lambda body: chat.search.find(body.text("query") or ""),
         "POST turns": partial(_ask, chat),
         "POST turns/{id}/stop": lambda body, turn: chat.stop(turn),
         "POST turns/{id}/continue": lambda body, turn: chat.resume(turn),
