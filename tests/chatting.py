@@ -23,6 +23,8 @@ SATURN = "What are the three largest moons of Saturn?"
 MOONS = "The three largest moons of Saturn are Titan, Rhea and Iapetus."
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
 COLOUR = "What colour is this?"
+# Made up, in the style of reasoning models.
+ANSWERS = {file.stem: file.read_text("utf-8") for file in sorted((support.REPO / "tests/data/answers").glob("*.md"))}
 
 
 def new_id():

@@ -1,7 +1,8 @@
-"""An answer's Markdown as HTML that can neither run nor fetch anything.
+"""An answer's Markdown as HTML that loses none of its words, and can neither run nor fetch anything.
 
-Raw HTML stays text, a picture becomes a link, and a link leads only to an absolute web or mail address. Nothing gets a
-`style` attribute, which the page's Content-Security-Policy forbids.
+Raw HTML and entities stay text, a picture becomes a link, and a link leads only to an absolute web or mail address.
+Where CommonMark would drop or change what a model wrote, its rule is replaced or left out. Nothing gets a `style`
+attribute, which the page's Content-Security-Policy forbids; `prose.js` applies `data-style`.
 """
 
 import functools
@@ -11,48 +12,112 @@ from html import escape
 from typing import Any
 
 import pygments
-from markdown_it import MarkdownIt
+from markdown_it import MarkdownIt, rules_block, rules_inline
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
+from deltafin.server.page import formulas, verbatim
+
 MOST_HIGHLIGHTED = 30_000  # characters in one block: a lexer's patterns hold the model's thread up while they run
+MOST_TYPESET = 100_000  # characters of one answer's formulas, for the same reason; later ones show as their source
+MOST_NESTING = 60  # a list takes two levels
+_FORMULA_COST = 20  # in characters, besides its own
+_SHORT_CELL = 12  # characters that stay on one line
 _LINK = re.compile(r"https?://[^/\s]|mailto:", re.IGNORECASE)
-_FORMULA = re.compile(
-    r"\\\(.{1,999}?\\\)|\\\[.{1,999}?\\\]|\$\$.{1,999}?\$\$|\$(?!\s)[^$`\n]{1,999}(?<![\s*])\$(?!\d)", re.S
-)
+_PLACEHOLDER = re.compile("\0([0-9]+)\0")
 _PAGE_HEADINGS = 2  # the conversation's title and each turn's label stand above an answer's own headings
 
 
 def render(text: str) -> str:
-    return _parser().render(text)
+    answer = _Answer(re.sub(r"\r\n?", "\n", text).replace("\0", "\ufffd"))
+    return _parser().render(answer.markdown, {"answer": answer})
+
+
+class _Answer:
+    """While the Markdown is parsed, each verbatim part of the text is a number between two NULs."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._parts, self._left = text, list(verbatim.find(text)), MOST_TYPESET
+        self.links = 0  # that are open
+        pieces, end = [], 0
+        for number, part in enumerate(self._parts):
+            pieces += [text[end : part.start], f"\0{number}\0"]
+            end = part.end
+        self.markdown = "".join(pieces) + text[end:]
+
+    def source(self, content: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: self._source(self._parts[int(found[1])]), content)
+
+    def html(self, content: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: self._html(self._parts[int(found[1])]), escape(content))
+
+    def _source(self, part: verbatim.Part) -> str:
+        return self._text[part.start : part.end]
+
+    def _html(self, part: verbatim.Part) -> str:
+        source = self._source(part)
+        if part.kind == "address" and not self.links:
+            return f"{_anchor(source)}{escape(source)}</a>"
+        if part.kind in ("address", "text"):
+            return escape(source)
+        if part.latex is not None and self._left > 0:
+            self._left -= min(len(source), formulas.MOST_CHARACTERS) + _FORMULA_COST
+            if math := formulas.typeset(part.latex, part.kind == "display"):
+                return f'<span class="math {part.kind}">{math}</span>'
+        return f'<span class="latex {part.kind}">{escape(source)}</span>'
 
 
 class _SafeMarkdown(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        return _LINK.match(url) is not None
+        return _LINK.match(url) is not None and "%00" not in url
+
+    def normalizeLinkText(self, link: str) -> str:
+        return link
 
 
 class _Renderer(RendererHTML):
     """Each public method renders the tokens of that type."""
 
+    def text(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        return env["answer"].html(tokens[index].content)
+
+    def code_inline(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        return f"<code>{escape(env['answer'].source(tokens[index].content))}</code>"
+
     def link_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        return _anchor(str(tokens[index].attrs["href"]))
+        env["answer"].links += 1
+        attributes = tokens[index].attrs
+        return _anchor(str(attributes["href"]), env["answer"].source(attributes.get("title", "")))
+
+    def link_close(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        env["answer"].links -= 1
+        return "</a>"
 
     def image(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        address = str(tokens[index].attrs["src"])
-        label = escape(f"Picture: {tokens[index].content or address}")
-        depth = sum(token.nesting for token in tokens[:index] if token.tag == "a")
-        return label if depth else f"{_anchor(address)}{label}</a>"
+        answer, picture = env["answer"], tokens[index]
+        address, title = str(picture.attrs["src"]), answer.source(picture.attrs.get("title", ""))
+        label = f"Picture: {answer.source(picture.content) or address}"
+        if answer.links:
+            return escape(f"{label} ({f'{address} {title}'.strip()})")
+        return f"{_anchor(address, title)}{escape(label)}</a>"
 
     def fence(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        language = next(iter(tokens[index].info.split()), "")[:30]
-        return _code_block(tokens[index].content, language)
+        return _code_block(*map(env["answer"].source, (tokens[index].content, tokens[index].info.strip())))
 
-    def code_block(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        return _code_block(tokens[index].content, "")
+    code_block = fence
+
+    def bullet_list_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        return '<ul class="plus">' if tokens[index].markup == "+" else "<ul>"
+
+    def list_item_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        """Each keeps the number that it was given, and has room for it."""
+        number = tokens[index].info
+        room = f' data-style="margin-inline-start:{len(number) - 1.5}ch"' if len(number) > 2 else ""
+        return f'<li value="{number}"{room}>' if number else "<li>"
 
     def heading_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         return f"<{_lowered(tokens[index].tag)}>"
@@ -67,34 +132,74 @@ class _Renderer(RendererHTML):
         return "</table></div>\n"
 
     def td_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        cell = tokens[index]
-        alignment = str(cell.attrs.get("style", "")).removeprefix("text-align:")
-        return f'<{cell.tag} class="{alignment}">' if alignment else f"<{cell.tag}>"
+        cell, is_long = tokens[index], len(env["answer"].source(tokens[index + 1].content)) > _SHORT_CELL
+        classes = f"{str(cell.attrs.get('style', '')).removeprefix('text-align:')} {'long' * is_long}".strip()
+        return f'<{cell.tag} class="{classes}">' if classes else f"<{cell.tag}>"
 
     th_open = td_open
 
 
 @functools.cache
 def _parser() -> MarkdownIt:
-    parser = _SafeMarkdown("js-default", {"breaks": True, "maxNesting": 20}, renderer_cls=_Renderer)
-    parser.inline.ruler.before("escape", "formula", _keep_formula)
-    parser.render("*a*")  # the first use compiles its rules, which is not safe on two threads at once
+    parser = _SafeMarkdown("js-default", {"breaks": True, "maxNesting": MOST_NESTING + 4}, renderer_cls=_Renderer)
+    # The first would replace the placeholders' NULs. The others hide `[3]: address`, a line of `=`, and `&amp;`.
+    parser.disable(["normalize", "reference", "lheading", "entity"])
+    parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
+    parser.block.ruler.before("table", "too_deep", _too_deep)
+    parser.inline.ruler.at("emphasis", _emphasis)
+    parser.parse("*a*")  # the first use compiles its rules, which is not safe on two threads at once
     return parser
 
 
-def _keep_formula(state: StateInline, silent: bool) -> bool:
-    """LaTeX stays as it was written. Read as Markdown, it would lose its backslashes and asterisks."""
-    if (formula := _FORMULA.match(state.src, state.pos, state.posMax)) is None:
+def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Deeper lists and quotations stay text. At its own limit the parser drops the rest of the answer."""
+    return state.level >= MOST_NESTING and rules_block.paragraph(state, start, end, silent)
+
+
+def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """What a row has beyond the header's columns stays in its last cell."""
+    first = len(state.tokens)
+    if not rules_block.table(state, start, end, silent):
         return False
-    if not silent:
-        state.pending += formula[0]
-    state.pos = formula.end()
+    tokens, row = state.tokens[first:], 0
+    for index, token in enumerate(tokens):
+        if token.type == "tr_open":
+            row = index
+        elif token.type == "tr_close" and (lines := tokens[row].map):
+            line = state.src[state.bMarks[lines[0]] : state.eMarks[lines[0]]][state.tShift[lines[0]] :]
+            cells = re.split(r"(?<!\\)\|", re.sub(r"\A\||(?<!\\)\|\Z", "", line.strip()))
+            if len(cells) > (columns := (index - row) // 3):  # a cell is three tokens
+                tokens[index - 2].content = "|".join(cells[columns - 1 :]).strip()
     return True
 
 
-def _anchor(address: str) -> str:
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """Asterisks in `2*3*4`, `x^*` and `(*)` stay, and so does `__init__`.
+
+    Punctuation beside a mark does not matter. CommonMark then wants a blank on its other side, which Japanese lacks.
+    """
+    start = state.pos
+    if not rules_inline.emphasis.tokenize(state, silent):
+        return False
+    marks = state.src[start : state.pos]
+    before, after = state.src[start - 1 : start] or " ", state.src[state.pos : state.pos + 1] or " "
+    is_single, follows_a_term = len(marks) == 1, before in ")]" or before.isascii() and before.isalnum()
+    for delimiter in state.delimiters[-len(marks) :]:
+        if marks[0] == "_":
+            delimiter.open, delimiter.close = delimiter.open and is_single, delimiter.close and is_single
+        elif is_single:
+            delimiter.open = not (after.isspace() or after in ").,;/" or before.isalnum() or before in ")]^")
+            delimiter.close = not (before.isspace() or before in "(^/" or after.isalnum() or after == "(")
+        else:
+            delimiter.open = not (after.isspace() or after in ")/" or follows_a_term or before == "^")
+            delimiter.close = not (before.isspace() or before in "(^" or (follows_a_term and after.isdigit()))
+    return True
+
+
+def _anchor(address: str, title: str = "") -> str:
     """The parser does not ask about an empty address, which would lead to the page itself."""
-    return f'<a href="{escape(address)}" target="_blank" rel="noopener noreferrer">' if _LINK.match(address) else "<a>"
+    link = f' href="{escape(address)}" target="_blank" rel="noopener noreferrer"' if _LINK.match(address) else ""
+    return f'<a{link} title="{escape(title)}">' if title else f"<a{link}>"
 
 
 def _lowered(heading: str) -> str:
@@ -102,8 +207,9 @@ def _lowered(heading: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)  # an answer is rendered again with each token, and its finished blocks stay the same
-def _code_block(code: str, language: str) -> str:
-    head = f'<div class="code-head"><span>{escape(language)}</span></div>'
+def _code_block(code: str, info: str) -> str:
+    language = next(iter(info.split()), "")[:30]
+    head = f'<div class="code-head"><span>{escape(info)}</span></div>'
     return f'<div class="code">{head}<pre tabindex="0"><code>{_highlighted(code, language)}</code></pre></div>\n'
 
 

@@ -1,0 +1,145 @@
+"""LaTeX as MathML Core that says all that was written, and can neither run nor fetch anything.
+
+math-core converts it, and refuses what it does not know. Its output is not trusted: it is parsed, held against an
+allow-list and against the source, and written again. Styles become `data-style`, which `prose.js` applies, since the
+page's Content-Security-Policy forbids the attribute.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from html import escape
+from itertools import accumulate
+from xml.etree import ElementTree
+
+from math_core import LatexToMathML
+
+# The library recurses without a limit, on the stack of the caller's thread.
+MOST_CHARACTERS, MOST_COMMANDS, MOST_DEPTH = 8000, 1000, 40
+# A definition can expand without bound, and a bare % would hide the rest of its line.
+_REFUSED = re.compile(r"\\(?:[egx]?def|(?:future)?let|global|[a-z]*command|newenv[a-z]*|Declare[A-Za-z]*)|%")
+_TOKEN = re.compile(r"\\[A-Za-z]+|\\.|.", re.S)
+
+_ELEMENTS = re.compile(
+    "m(?:ath|row|i|n|o|text|space|frac|sqrt|root|sub|sup|subsup|under|over|underover|multiscripts|prescripts|table|tr"
+    "|td|padded|phantom|enclose|style)|b|i|em|s|u|code|span"
+)
+_ATTRIBUTES = re.compile(
+    "display|displaystyle|scriptlevel|mathvariant|form|fence|separator|stretchy|symmetric|largeop|movablelimits|accent"
+    "|accentunder|[lr]space|m(?:in|ax)size|width|height|depth|linethickness|notation|class"
+)
+_VALUE = re.compile(r"[\w .%-]*", re.ASCII)
+# No brackets, so no url(). The negative margin is that of \!, and a larger one could hide what stands before it.
+_STYLE = re.compile(
+    r"(?:text-align|justify-items|width|font-size|font-variant-caps|math-shift|(?:padding|border)(?:-[a-z]+)?)"
+    r":[\w .%-]+|margin-left: ?-0\.[0-2]\d*em|color:#[0-9a-fA-F]{6}",
+    re.ASCII,
+)
+
+_GROUP = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
+# The library would number the rows of some, and every formula's from 1. It does not know the others.
+_ENVIRONMENTS = {
+    "aligned": r"(?:fl)?align\*?|split|(?:alignat\*?|alignedat)(?:\}\{\d+)?",
+    "gathered": r"gather\*?|multline\*?|equation\*?|displaymath",
+    "matrix": "smallmatrix",
+}
+_COMMANDS = {
+    "text": "mbox|textnormal",
+    "dots": "dots[bcimo]",
+    "boldsymbol": "pmb",
+    "mathbb": "mathbbm",
+    "square": "qed",
+}
+_REWRITES = [
+    *((rf"\\(begin|end)\{{(?:{names})\}}", rf"\\\1{{{name}}}") for name, names in _ENVIRONMENTS.items()),
+    (rf"\\substack\s*{_GROUP}", r"{\\begin{subarray}{c}\1\\end{subarray}}"),
+    (r"\\tag\*\s*\{([^{}]*)\}", r"\\qquad\\text{\1}"),
+    (r"\\tag\s*\{([^{}]*)\}", r"\\qquad\\text{(\1)}"),
+    (r"\\\\\[-?[\d.]+ ?(?:pt|e[mx]|[mc]m)\]", r"\\\\"),  # the extra space under a row would be printed
+    (r"\\\\\s*(?=\\end\{|\Z)", " "),
+    *((rf"\\(?:{names})(?![A-Za-z])", rf"\\{name} ") for name, names in _COMMANDS.items()),
+    (r"\\(?:[lL]arge|LARGE|[hH]uge|small)(?![A-Za-z])", " "),
+    (r"\\begin\{eqnarray\*?\}", r"\\begin{darray}{rcl}"),
+    (r"\\end\{eqnarray\*?\}", r"\\end{darray}"),
+]
+# XML lacks these entities, and Chromium puts the combining arrow of \vec beside its letter.
+_REPLACEMENTS = {"&ApplyFunction;": "\u2061", "&InvisibleTimes;": "\u2062", ">\u20d7</mo>": ' class="vector">→</mo>'}
+# Commands, and those arguments that are not meant to be shown.
+_MARKUP = re.compile(
+    r"\\begin\{(?:sub|d)?array\}\s*\{[^{}]*\}|\\(?:begin|end|(?:text)?color|[hm]space\*?)\s*\{[^{}]*\}|\\[A-Za-z]+|\\."
+)
+_TWO_WORDS = re.compile(r"(?<![A-Za-z])(?=([A-Za-z]{4,} [A-Za-z]{2,}|[A-Za-z]{2,} [A-Za-z]{4,}))")
+
+
+def typeset(latex: str, display: bool) -> str | None:
+    """None if it cannot be typeset, or not without a change."""
+    if len(latex) > MOST_CHARACTERS or not _is_tame(_TOKEN.findall(latex)):
+        return None
+    latex, rows = _rewritten(latex), "aligned" if "&" in latex else "gathered"
+    math = _converted(latex, display)
+    if math is None and ("\\\\" in latex or "&" in latex):  # rows with no environment around them
+        return _converted(rf"\begin{{{rows}}}{latex}\end{{{rows}}}", display)
+    return math
+
+
+def _converted(latex: str, display: bool) -> str | None:
+    try:
+        library = LatexToMathML(allow_unreliable_rendering=True)  # that is, a wide tilde that some fonts do not stretch
+        markup = library.convert_with_local_state(latex, displaystyle=display)
+        for written, wanted in _REPLACEMENTS.items():
+            markup = markup.replace(written, wanted)
+        math = ElementTree.fromstring(markup)
+        return _written(math, 0) if _says_the_same(latex, math) else None
+    except BaseException:  # a panic of the library is no Exception, and the answer must show in any case
+        return None
+
+
+def _is_tame(tokens: list[str]) -> bool:
+    depth = max(accumulate((token == "{") - (token == "}") for token in tokens), default=0)
+    commands = [token for token in tokens if token[0] in "\\%^_"]
+    return depth <= MOST_DEPTH and len(commands) <= MOST_COMMANDS and not any(map(_REFUSED.fullmatch, commands))
+
+
+def _rewritten(latex: str) -> str:
+    """What models often write, in the terms that the library has for it."""
+    for pattern, replacement in _REWRITES:
+        latex = re.sub(pattern, replacement, latex)
+    return re.sub(rf"\\text{_GROUP}", lambda text: re.sub(r"(?<!\\)\$([^$]+)\$", r"}{\1}\\text{", text[0]), latex)
+
+
+def _says_the_same(latex: str, math: ElementTree.Element) -> bool:
+    """Whether every letter, digit, row and cell is there to be seen, and no sentence has lost its blanks."""
+    written, shown = _plain(_MARKUP.sub("|", latex)), _plain("".join(math.itertext()))
+    hidden = "".join(_plain("".join(phantom.itertext())) for phantom in math.iter("mphantom"))
+    tokens, count = Counter(_TOKEN.findall(latex)), Counter(element.tag for element in math.iter())
+    return (
+        Counter(filter(str.isalnum, written + hidden)) <= Counter(shown)
+        and count["mtr"] - count["mtable"] == tokens["\\\\"]
+        and count["mtd"] - count["mtr"] >= tokens["&"]
+        and all(words in shown for words in _TWO_WORDS.findall(written))
+    )
+
+
+def _plain(text: str) -> str:
+    """A bold or a blackboard letter becomes the one that was typed."""
+    return unicodedata.normalize("NFKD", text)
+
+
+def _written(element: ElementTree.Element, depth: int) -> str:
+    """Raises ValueError for anything that is not on the allow-list."""
+    attributes = dict(element.attrib)
+    styles = [style.strip() for style in attributes.pop("style", "").split(";") if style.strip()]
+    if not (
+        depth <= 3 * MOST_DEPTH
+        and _ELEMENTS.fullmatch(element.tag)
+        and all(_ATTRIBUTES.fullmatch(name) and _VALUE.fullmatch(value) for name, value in attributes.items())
+        and all(map(_STYLE.fullmatch, styles))
+    ):
+        raise ValueError(element.tag)
+    if styles:  # a colour is mixed with the text's, so that white and black show on either background
+        attributes["data-style"] = re.sub(r"#\w+", r"color-mix(in oklab, \g<0> 50%, var(--text))", ";".join(styles))
+    opening = "".join([element.tag, *(f' {name}="{value}"' for name, value in attributes.items())])
+    children = "".join(_written(child, depth + 1) + escape(child.tail or "") for child in element)
+    if element.tag == "mtd" and element.find(".//mtext") is not None:
+        children += "<mi></mi>"  # or the whole of `&= \text{so}` counts as one operator, and loses its spacing
+    return f"<{opening}>{escape(element.text or '')}{children}</{element.tag}>"
