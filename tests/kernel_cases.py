@@ -14,14 +14,15 @@ import torch
 
 import formats
 from builds import BUILD_TIMEOUT_S, built_once
-from deltafin.checkpoint.layout import GROUP, Format
+from deltafin.checkpoint.layout import GROUP, TWO_BIT_FORMATS, Format
 from deltafin.kernels import native
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
+from deltafin_bench.synthetic import random_rows
 from formats import from_bf16, to_bf16
 
-FORMATS = list(native.FORMAT_CODES)
+FORMATS = [each for each in native.FORMAT_CODES if each not in TWO_BIT_FORMATS]  # those that every device has
 MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 START_TIMEOUT_S = 20
 
@@ -83,6 +84,13 @@ def normal(*shape, seed=0):
     return torch.from_numpy(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
 
 
+def rounded(x):
+    """The activations that the integers stand for: each block of 32 in steps of its largest over 127."""
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).reshape(len(x), -1, 32)
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks * (1 / scales)).round().double() * scales).flatten(1)[:, : x.shape[1]]
+
+
 def placed(array, offset=0):
     """The array's bytes, `offset` past an aligned address."""
     data = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
@@ -101,12 +109,22 @@ def mxfp4_matrix(packed, scales, offset=0):
     return Matrix(Format.MXFP4, *values.shape, placed(packed, offset), placed(scales, offset)), torch.from_numpy(values)
 
 
+def two_bit_matrix(stored_as, stored, offset=0):
+    """The Matrix of uint8 [rows, row_bytes], and its fp64 values."""
+    import gguf
+
+    values = gguf.dequantize(stored, gguf.GGMLQuantizationType[stored_as.value])
+    return Matrix(stored_as, *values.shape, placed(stored, offset)), torch.from_numpy(values).double()
+
+
 def random_matrix(stored_as, rows, columns, seed=0, offset=0):
     """A Matrix of weights of about 0.05, and its fp64 values."""
     rng = np.random.default_rng([seed, rows, columns])
     if stored_as is Format.MXFP4:
         packed = rng.integers(0, 256, (rows, columns // 2), np.uint8)
         return mxfp4_matrix(packed, rng.integers(119, 123, (rows, columns // 32), np.uint8), offset)
+    if stored_as in TWO_BIT_FORMATS:
+        return two_bit_matrix(stored_as, random_rows(stored_as, rows, columns, rng), offset)
     if stored_as in formats.GROUP_BYTES:
         stored = formats.random_block(stored_as, rows, columns, rng)
         values = formats.decode(stored_as, stored, rows, columns)

@@ -21,18 +21,29 @@
  *            A group whose weights lie too far apart has the top ESCAPED, and starts with a uint32: its number among
  *            the groups of plain bf16 that follow the last row.
  *
+ * The 2-bit experts' rows are GGUF's: whole blocks of 256 columns, each with an fp16 scale d. Of every eight signs,
+ * seven are stored, and the last makes the count of minuses even. `df_set_grids` supplies the grids of magnitudes g.
+ *
+ *     IQ2_XS  | d | a uint16 for each 8 columns | a nibble s for each 16 columns |     w = ±g d (s + 1/2) / 4
+ *             Its low nine bits pick eight g, and the rest are the signs.
+ *     IQ3_XXS | d | a byte for each 4 columns, which picks four g | a uint32 for each 32 |     w = ±g d (s + 1/2) / 2
+ *             Its low 28 bits are the signs, and the rest are s.
+ *
  * Each w is exact in fp32. Every output is summed in one order, whatever the instruction set, the threads or
  * the number of tokens:
  *
  *  1. The row is padded with zeros to a multiple of 64 columns, and cut into slabs of 1,024.
  *  2. A slab has 16 chains, each `sum = fma(w, x, sum)` from zero over its columns in rising order. Of every 32
- *     columns a chain takes two; `column_in` in kernel/formats.h says which.
+ *     columns a chain takes two; `column_in` in kernel/formats.h says which. In a 2-bit format, chain i takes the
+ *     columns 16 i to 16 i + 15 of each block.
  *  3. Chain i is added to chain i + 8, then i to i + 4; the four that are left give (0 + 1) + (2 + 3).
  *  4. The slabs' sums are added to zero, from the first to the last.
  *
  * K3_APPROX has one result too, for the formats whose weights are integers times a scale. Each block of 32 activations
  * is rounded to integers up to 127, times a scale. A block's dot product d is then exact, and an output is one chain
  * `sum = fma(d, the weights' scale * the activations' scale, sum)` from zero over the blocks in rising order.
+ * A 2-bit format rounds the activations alike, but keeps the four steps above, and a chain takes the 16 columns of a
+ * block in one such fma.
  */
 
 /* Only the FMAs that are written out may happen, whatever flags the file is built with. */
@@ -64,7 +75,7 @@
 
 /* Raise this, and VERSION in deltafin/kernels/build.py, when a signature or any result's bits change. If bits change,
  * raise ARITHMETIC in deltafin/kernels/cpu.py too. */
-EXPORT int df_version(void) { return 5; }
+EXPORT int df_version(void) { return 6; }
 
 static void fill_tables(void) {
     fill_format_tables();
@@ -84,6 +95,10 @@ EXPORT const kernel *df_kernel(const char *name) {
 #endif
     return strcmp(name, "scalar") ? NULL : &operations_scalar;
 }
+
+/* IQ2_XS's 512 entries of 8 magnitudes and IQ3_XXS's 256 of 4, none above LARGEST_ENTRY. Call this once, before the
+ * first matmul in either format. */
+EXPORT void df_set_grids(const uint8_t *iq2_grid, const uint8_t *iq3_grid) { fill_two_bit_tables(iq2_grid, iq3_grid); }
 
 /* These three may be called from any thread. The scalar kernel's CRC is the portable one. */
 
@@ -143,7 +158,8 @@ EXPORT void df_close(context *c) {
 EXPORT int df_matmul(context *c, int format, const uint8_t *data, const uint8_t *extra, size_t rows, size_t columns,
                      const float *x, size_t x_stride, size_t tokens, float *out, size_t out_stride) {
     matrix m = described(format, data, extra, rows, columns);
-    matmul *multiply = c->approx && FORMAT[format].largest ? c->kernel->multiply_integers : c->kernel->multiply;
+    matmul *integers = is_two_bit(format) ? c->kernel->multiply_two_bit_integers : c->kernel->multiply_integers;
+    matmul *multiply = c->approx && FORMAT[format].largest ? integers : c->kernel->multiply;
     return multiply(c, &m, x, x_stride, tokens, out, out_stride);
 }
 
@@ -153,21 +169,21 @@ EXPORT void df_situ(context *c, const float *gate, const float *up, size_t n, fl
     pool_run(&c->pool, c->kernel->situ, &job, ceil_div(n, RUN), ANY, n * 4 * EXP_COST);
 }
 
-/* down(situ(gate x, up x)), all three in MXFP4. */
-EXPORT int df_expert(context *c, const uint8_t *gate, const uint8_t *gate_scales, const uint8_t *up,
-                     const uint8_t *up_scales, const uint8_t *down, const uint8_t *down_scales, size_t width,
-                     size_t latent, const float *x, size_t x_stride, size_t tokens, float beta, float linear_beta,
-                     float *out) {
+/* down(situ(gate x, up x)). Each matrix comes as df_matmul takes it. */
+EXPORT int df_expert(context *c, int gate_format, const uint8_t *gate, const uint8_t *gate_extra, int up_format,
+                     const uint8_t *up, const uint8_t *up_extra, int down_format, const uint8_t *down,
+                     const uint8_t *down_extra, size_t width, size_t latent, const float *x, size_t x_stride,
+                     size_t tokens, float beta, float linear_beta, float *out) {
     for (size_t first = 0, n; first < tokens; first += n) {
         n = next_token_block(tokens - first, TOKEN_BLOCK);
         float *g = reserve(&c->shared, 2 * n * width);
         if (!g) return 1;
-        float *u = g + n * width;
+        float *u = g + n * width, *to = out + first * latent;
         const float *from = x + first * x_stride;
-        if (df_matmul(c, MXFP4, gate, gate_scales, width, latent, from, x_stride, n, g, width)) return 1;
-        if (df_matmul(c, MXFP4, up, up_scales, width, latent, from, x_stride, n, u, width)) return 1;
+        if (df_matmul(c, gate_format, gate, gate_extra, width, latent, from, x_stride, n, g, width)) return 1;
+        if (df_matmul(c, up_format, up, up_extra, width, latent, from, x_stride, n, u, width)) return 1;
         df_situ(c, g, u, n * width, beta, linear_beta, g);
-        if (df_matmul(c, MXFP4, down, down_scales, latent, width, g, width, n, out + first * latent, latent)) return 1;
+        if (df_matmul(c, down_format, down, down_extra, latent, width, g, width, n, to, latent)) return 1;
     }
     return 0;
 }

@@ -77,7 +77,7 @@ def test_the_default_run_and_full_drafts_give_every_ratio_of_theirs(root):
     assert one["heads_expert_reads_per_layer"] == [2, 2]
     assert 0 < sum(four["heads_expert_reads_per_layer"]) < sum(two["heads_expert_reads_per_layer"]) < 4
     ratios = report["ratios"] | json.loads(run_tiny("--json", "--only", "full-drafts").stdout)["ratios"]
-    assert set(ratios) == {name for name in TARGETS if not re.search("gpu|llama|batch", name)}
+    assert set(ratios) == {name for name in TARGETS if not re.search("gpu|llama|ggml|batch", name)}
     assert all(0 < ratio < math.inf for ratio in ratios.values())
     assert list(root.iterdir()) == []
 
@@ -104,6 +104,14 @@ def test_llama_cpp_is_given_the_same_model():
     assert min(measured(report, "peer")[f"{side}logit_correlation"] for side in ("", "approx_")) > 0.9
     assert {name for name in TARGETS if "llama" in name} - set(report["ratios"]) <= {"limited_decode_of_llama"}
     assert ("limited_decode_of_llama" in report["ratios"]) != any("cgroup" in note for note in report["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_PEER, reason="needs llama-cpp-python and gguf")
+def test_ggml_multiplies_the_same_two_bit_weights():
+    report = json.loads(run_tiny("--only", "two-bit-peer", "--json").stdout)
+    assert all(0 < measured(report, "two-bit-peer")[f"{side}_error"] < 0.01 for side in ("approx", "ggml"))
+    assert set(report["ratios"]) == {name for name in TARGETS if "ggml" in name}
 
 
 @pytest.mark.slow

@@ -59,6 +59,16 @@ def test_an_operation_cut_into_the_smallest_pieces_keeps_its_bits(gpu, name, mon
     assert all(same_bits(a.cpu(), b) for a, b in zip(step(3), whole, strict=True))
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_two_bit_expert_runs_on_the_cpu_in_a_pass_of_any_length(gpu, tokens):
+    gpu.use_fp16_from(8)
+    matrices = [random_matrix(each, 256, 256)[0] for each in (Format.IQ2_XS, Format.IQ3_XXS, Format.IQ2_XS)]
+    x, expected, out = normal(tokens, 256), torch.empty(tokens, 256), gpu.empty(tokens + 1, 256)
+    gpu.cpu.expert(x, *matrices, SITU, expected)
+    gpu.expert(gpu.to_device(x), *matrices, SITU, out[1:])
+    assert same_bits(gpu.to_host(out[1:]), expected)
+
+
 @pytest.mark.parametrize("stored_as", FORMATS)
 @settings(max_examples=8)
 @given(rows=st.integers(1, 21), columns=st.integers(1, 1100), tokens=st.integers(1, 12), offset=st.integers(0, 7))

@@ -15,7 +15,6 @@ from deltafin.kernels import build, native
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.settings import Settings
 from kernel_cases import (
-    FORMATS,
     backend,
     library,
     normal,
@@ -26,9 +25,9 @@ from kernel_cases import (
 from support import TOOLS
 
 COMPILER = shutil.which("clang") or "cc"
-# What the scalar kernel computes: the first release's operations, then all but the vision tower's, then all. Saved
-# states rely on these bits, so if one changes, so must cpu.ARITHMETIC.
-DIGESTS = {5: "33fc4259-f928306e-c6815b6e"}
+# What the scalar kernel computes: the first release's operations, then with more formats, then with the vision
+# tower's, then with the 2-bit formats. Saved states rely on these bits, so if one changes, so must cpu.ARITHMETIC.
+DIGESTS = {6: "33fc4259-f928306e-c6815b6e-38d26fb3"}
 MACH_O_CPU_TYPES = {"aarch64": 0x0100000C, "x86_64": 0x01000007}
 
 needs_zig = pytest.mark.skipif(
@@ -63,12 +62,15 @@ def test_the_documented_clang_line_gives_the_same_bits(tmp_path, monkeypatch):
     line = "clang -O3 -mcpu=native -shared -DNO_MAIN -o tools/libmxfp4gemv.dylib tools/fused_gemv.c"
     run(*line.split(), cwd=tmp_path)
     usual, by_hand = backend(), native.Library(ctypes.CDLL(str(tmp_path / "tools" / "libmxfp4gemv.dylib")))
-    assert by_hand.kernels == library().kernels
+    loaded = library()
+    assert by_hand.kernels == loaded.kernels
     monkeypatch.setattr(native, "load", lambda settings: by_hand)
-    x, weight = normal(11, 1088), normal(1088)
+    for each in (by_hand, loaded):  # a Matrix asks for the grids only once, of whichever library it meets first
+        each.load_grids()
+    x, weight = normal(11, 1280), normal(1280)
     for kernel in by_hand.kernels:
         other = CpuBackend(Settings.from_env({"K3_KERNEL": kernel}))
-        for weights in (random_matrix(stored_as, 9, 1088)[0] for stored_as in FORMATS):
+        for weights in (random_matrix(stored_as, 9, 1280)[0] for stored_as in native.FORMAT_CODES):
             assert same_bits(other.matmul(x, weights), usual.matmul(x, weights))
             assert same_bits(other.matmul(x[:1], weights), usual.matmul(x[:1], weights))
         assert same_bits(other.rms_norm(x, weight, 1e-5), usual.rms_norm(x, weight, 1e-5))

@@ -7,17 +7,10 @@ from hypothesis import strategies as st
 
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.backend import Backend, Matrix, Situ
-from kernel_cases import agreed, backend, every_backend, normal, random_matrix, relative_error, same_bits
+from kernel_cases import agreed, backend, every_backend, normal, random_matrix, relative_error, rounded, same_bits
 
 INTEGER_FORMATS = [Format.INT8, Format.INT6, Format.INT4, Format.MXFP4]
 GGML_ERROR = 6e-3
-
-
-def rounded(x):
-    """The activations that the integers stand for: each block of 32 in steps of its largest over 127."""
-    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).reshape(len(x), -1, 32)
-    scales = blocks.abs().amax(-1, keepdim=True) / 127
-    return ((blocks * (1 / scales)).round().double() * scales).flatten(1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("stored_as", INTEGER_FORMATS)

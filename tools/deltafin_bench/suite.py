@@ -31,6 +31,7 @@ from deltafin_bench import (
     spines,
     streamed,
     targets,
+    two_bit,
     vision,
 )
 from deltafin_bench.findings import Findings, Unmeasurable
@@ -92,6 +93,7 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "context": context.measure,
     "sparse": sparse.measure,
     "peer": _peer,
+    "two-bit-peer": two_bit.measure,
     "spines": spines.measure,  # from here on, the slice has made room for other files
     "machines": machines.measure,
     "full-size": full_size.measure,
@@ -137,6 +139,7 @@ def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
         "kernels": 0,
         "gpu": 0,
         "sparse": 0,
+        "two-bit-peer": 0,
         "download": 2 * sizes.download_experts * layout.released_expert_format(slice_config(Sizes())).nbytes,
         "peer": slice_bytes + model_bytes(slice_config(sizes), SpineKind.INT8),
         "spines": spines.slice_disk_bytes(sizes),

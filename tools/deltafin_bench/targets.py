@@ -77,6 +77,8 @@ TARGETS = {
     "long_prefill_of_llama": Target("speed / llama.cpp's, 2,048 tokens", 2.6),
     "approx_long_prefill_of_llama": Target("speed with K3_APPROX / llama.cpp's, 2,048 tokens; target for VNNI", 6.5),
     "limited_decode_of_llama": Target("speed / llama.cpp's, in half the memory", 4.0),
+    "two_bit_t1_of_ggml": Target("one token by IQ2_XS, speed with K3_APPROX / ggml's", 1.3),
+    "exact_two_bit_t1_of_ggml": Target("the same without K3_APPROX", 0.8),
 }
 # With AVX2, decoding MXFP4 is bound by arithmetic, and an integer dot product takes three instructions.
 _ON_AVX2 = {"mxfp4_t1_of_read": 0.50, "decode_of_llama": 1.0, "approx_prefill_of_exact": 1.4}

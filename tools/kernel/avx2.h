@@ -134,5 +134,33 @@ INLINE void gather_runs(const words *a, words *out) {
     out[1] = (words)_mm256_permute2x128_si256((__m256i)a[0], (__m256i)a[1], 0x31);
 }
 
+INLINE words pick_bytes(words a, uint32_t pattern) {
+    return (words)_mm256_shuffle_epi8((__m256i)a, (__m256i)((words){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + pattern));
+}
+
+/* The sum carries a set bit into its byte's sign, and leaves no byte zero. */
+INLINE words negate_where(words a, words flags, uint32_t bits) {
+    words signs = (flags & bits) + (0x80808080 - bits + (bits >> 7 & 0x01010101));
+    return (words)_mm256_sign_epi8((__m256i)a, (__m256i)signs);
+}
+
+/* The entries for the lanes 0, 1, 4 and 5, which is where a shuffle of two such registers puts the first one's. */
+INLINE __m256i four_entries(const grid_entry *grid, const uint16_t *offsets) {
+    const uint8_t *table = (const uint8_t *)grid;
+    __m256i four = _mm256_load_si256((const void *)(table + offsets[0]));
+    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[2])), 0x0c);
+    OPAQUE(four); /* or clang loads halves and inserts them */
+    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[8])), 0x30);
+    OPAQUE(four);
+    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[10])), 0xc0);
+    OPAQUE(four);
+    return four;
+}
+
+INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
+    reg a = (reg)four_entries(grid, offsets), b = (reg)four_entries(grid, offsets + 4);
+    out[0] = (words)_mm256_shuffle_ps(a, b, 0x88), out[1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
+}
+
 #include "x86_dots.h"
 #include "operations.h"

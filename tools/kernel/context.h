@@ -65,6 +65,22 @@ typedef struct {
     int fast;
 } integer_job;
 
+/* A token's activations for a block of a 2-bit format. They lie as in `looked_up`, and are rounded as `quantized`. */
+typedef struct {
+    int8_t codes[4][4 * LANES];
+    float scales[LANES];
+    uint32_t starts[LANES];
+} lane_block;
+
+typedef struct {
+    const matrix *weights;
+    const float *x;
+    lane_block *blocks;
+    float *out;
+    size_t x_stride, out_stride, tokens;
+    int fast;
+} two_bit_job;
+
 typedef struct {
     stored_row at, later; /* in the tile's first row: what to multiply, and what to fetch meanwhile */
     size_t stride, scale_stride, groups;
@@ -132,7 +148,7 @@ typedef struct {
 typedef int matmul(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
 
 typedef struct kernel {
-    matmul *multiply, *multiply_integers;
+    matmul *multiply, *multiply_integers, *multiply_two_bit_integers;
     int (*has_fast_dots)(void);
     int (*attend)(context *, attention_job);
     int (*index)(context *, index_job);

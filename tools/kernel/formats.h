@@ -1,10 +1,16 @@
 /* The table of weight formats, and where a row's bytes lie. The top of fused_gemv.c draws each format. */
 
-enum { BF16, INT8, MXFP4, PACKED, INT6, INT4, FORMATS };
+enum { BF16, INT8, MXFP4, PACKED, INT6, INT4, IQ2_XS, IQ3_XXS, FORMATS };
 
-/* Calls X(format, ...) for each format, so that the code for it is compiled with the format as a constant. */
+/* Calls X(format, ...) for each format, so that the code for it is compiled with the format as a constant.
+ * The 2-bit formats are not among them. They differ only in how they are looked up, and then IQ2_XS stands for both. */
 #define EACH_INTEGER_FORMAT(X, ...) X(INT8, __VA_ARGS__) X(MXFP4, __VA_ARGS__) X(INT6, __VA_ARGS__) X(INT4, __VA_ARGS__)
 #define EACH_FORMAT(X, ...) X(BF16, __VA_ARGS__) X(PACKED, __VA_ARGS__) EACH_INTEGER_FORMAT(X, __VA_ARGS__)
+
+enum {
+    IQ_BLOCK = 256,     /* columns in a block of a 2-bit format */
+    LARGEST_ENTRY = 63, /* bounds the magnitudes in its grid */
+};
 
 static const struct {
     unsigned bits;          /* of a weight's code */
@@ -13,14 +19,19 @@ static const struct {
     unsigned scale_size;    /* ...of so many bytes */
     int order;              /* the format whose order of sums it has */
     int largest;            /* bounds a code's magnitude as an integer; 0 if the codes are not integers */
+    unsigned block_bytes;   /* of a 2-bit format's block, which has its scales inside; 0 for the others */
 } FORMAT[FORMATS] = {
-    [BF16] = {16, 1, GROUP, 0, BF16, 0},
-    [PACKED] = {12, GROUP, GROUP, 1, BF16, 0},
-    [INT8] = {8, 2, GROUP, 2, INT8, 128},
-    [INT6] = {6, GROUP, GROUP, 2, INT8, 128},
-    [INT4] = {4, GROUP, GROUP, 2, MXFP4, 64},
-    [MXFP4] = {4, 2, 32, 1, MXFP4, 12},
+    [BF16] = {16, 1, GROUP, 0, BF16, 0, 0},
+    [PACKED] = {12, GROUP, GROUP, 1, BF16, 0, 0},
+    [INT8] = {8, 2, GROUP, 2, INT8, 128, 0},
+    [INT6] = {6, GROUP, GROUP, 2, INT8, 128, 0},
+    [INT4] = {4, GROUP, GROUP, 2, MXFP4, 64, 0},
+    [MXFP4] = {4, 2, 32, 1, MXFP4, 12, 0},
+    [IQ2_XS] = {0, IQ_BLOCK, GROUP, 0, IQ2_XS, LARGEST_ENTRY, 74},
+    [IQ3_XXS] = {0, IQ_BLOCK, GROUP, 0, IQ2_XS, LARGEST_ENTRY, 98},
 };
+
+ALWAYS_INLINE int is_two_bit(int format) { return format >= IQ2_XS; }
 
 enum {
     BF16_GROUP = 2 * GROUP, /* bytes */
@@ -40,6 +51,7 @@ typedef struct {
 } stored_row;
 
 ALWAYS_INLINE size_t code_bytes(int format, size_t columns) {
+    if (is_two_bit(format)) return columns * FORMAT[format].block_bytes / IQ_BLOCK;
     size_t spare = FORMAT[format].multiple - 1;
     return ((columns + spare) & ~spare) * FORMAT[format].bits / 8;
 }
@@ -59,10 +71,11 @@ ALWAYS_INLINE size_t scale_stride(int format, size_t columns) {
 }
 
 ALWAYS_INLINE stored_row from_group(int format, stored_row row, size_t group) {
+    if (is_two_bit(format)) return (stored_row){row.codes + code_bytes(format, group * GROUP), row.scales};
     return (stored_row){row.codes + group * code_bytes(format, GROUP), row.scales + group * scale_bytes(format, GROUP)};
 }
 
-/* Row `index`, from `column` on, which is a multiple of GROUP. */
+/* Row `index`, from `column` on, which is a multiple of GROUP, or of a 2-bit format's block. */
 ALWAYS_INLINE stored_row row_at(int format, const matrix *m, size_t index, size_t column) {
     const uint8_t *first_scales = format == MXFP4 ? m->apart : m->data + code_bytes(format, m->columns);
     stored_row row = {m->data + index * row_bytes(format, m->columns),
@@ -114,6 +127,30 @@ static void fill_format_tables(void) {
         for (uint32_t top = 0; top < ESCAPED; top++) high_bytes[top][code] = ((top - code % 8) & 127) | code / 8 << 7;
     }
     memset(group_of_nan, 0xff, sizeof group_of_nan);
+}
+
+/* The grids of IQ2_XS and IQ3_XXS, which the caller supplies. An entry's 8 or 4 bytes are there four times, so that a
+ * blend can take them from memory into any quarter of a register. */
+typedef uint64_t grid_entry[4];
+static grid_entry grids[2][512] ALIGNED;
+static float fp16_values[1 << 16]; /* NaN for those that are not finite */
+
+/* A slab of a 2-bit row, looked up. Word i of codes[4 b + j] has columns 16 i + 4 j to 16 i + 4 j + 3 of block b. */
+typedef struct {
+    int8_t codes[SLAB / GROUP][4 * LANES];
+    float scales[SLAB / IQ_BLOCK][LANES];
+} ALIGNED looked_up;
+
+static void fill_two_bit_tables(const uint8_t *iq2_grid, const uint8_t *iq3_grid) {
+    for (int copy = 0; copy < 4; copy++) {
+        for (int i = 0; i < 512; i++) grids[0][i][copy] = read_word(iq2_grid + 8 * i);
+        for (int i = 0; i < 256; i++) grids[1][i][copy] = (uint32_t)read_int32(iq3_grid + 4 * i);
+    }
+    for (uint32_t bits = 0; bits < 1 << 16; bits++) {
+        uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+        float size = (float)(exponent ? fraction + 1024 : 2 * fraction) * from_bits((exponent + 127 - 25) << 23);
+        fp16_values[bits] = exponent == 31 ? from_bits(0x7fc00000) : bits >> 15 ? -size : size;
+    }
 }
 
 /* The bf16 of an escaped group. One that points outside its matrix reads as NaN. */

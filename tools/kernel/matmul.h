@@ -66,17 +66,21 @@ INLINE void direct_group(int format, int rows, int tokens, int first, int parts,
 INLINE void direct_sweep(int format, int rows, int tokens, int first, const matrix *m, const stored_row *row, sweep s,
                          vec *kept, float *sums) {
     int parts = DIRECT_PARTS(tokens), count = (rows * tokens + 3) / 4 * 4;
+    looked_up room[MOST_ROWS];
+    stored_row from[MOST_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) from[r] = open_slab(format, m, row[r], s.group, s.end, s.ahead, room + r);
+    int fetches = !first && !is_two_bit(format);
     vec chains[MOST_SUMS];
     clear(chains, count);
     ptrdiff_t scales_ahead = format == MXFP4 ? 4 * LINE : row_bytes(format, m->columns);
     UNROLL for (int r = 0; r < rows; r++)
-        if (!first && format != BF16) prefetch_near(from_group(format, row[r], s.group).scales, scales_ahead);
+        if (fetches && format != BF16) prefetch_near(from_group(format, row[r], s.group).scales, scales_ahead);
     ROLLED for (size_t group = s.group; group < s.end; group++, s.x += 4 * tokens * WIDTH) {
         opened g[MOST_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
-            open_group(format, m, row[r], group, g + r);
+            open_group(format, m, from[r], group, g + r);
             UNROLL for (size_t line = 0; line < code_bytes(format, GROUP); line += LINE)
-                if (!first) prefetch_near(g[r].at.codes, s.ahead + line);
+                if (fetches) prefetch_near(g[r].at.codes, s.ahead + line);
         }
         direct_group(format, rows, tokens, first, parts, g, s.x, chains);
     }
@@ -94,7 +98,8 @@ INLINE void direct_sweep(int format, int rows, int tokens, int first, const matr
 INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job, size_t begin, size_t end) {
     const matrix *m = job->weights;
     size_t spread = end - begin, groups = m->columns / GROUP;
-    ptrdiff_t stride = row_bytes(format, m->columns), group_bytes = code_bytes(format, GROUP);
+    int stored = is_two_bit(format) ? m->format : format;
+    ptrdiff_t stride = row_bytes(stored, m->columns), group_bytes = code_bytes(stored, GROUP);
     size_t most_tiles = tokens <= STREAM_TOKENS ? 1 : CHUNK_ROWS / rows;
     for (size_t chunk = 0; chunk < spread; chunk += most_tiles) {
         size_t tiles = most_tiles == 1 ? 1 : least(most_tiles, spread - chunk);
@@ -104,7 +109,7 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         for (size_t tile = 0; tile < tiles; tile++) {
             size_t first = begin * rows + chunk + tile;
             UNROLL for (int r = 0; r < rows; r++)
-                row[tile * rows + r] = row_at(format, m, least(first + r * spread, m->rows - 1), 0);
+                row[tile * rows + r] = row_at(stored, m, least(first + r * spread, m->rows - 1), 0);
             memset(sums[tile], 0, round_up(rows * tokens, 4) * sizeof(float));
         }
         ROLLED for (size_t group = 0; group < groups; group += SLAB / GROUP) {
@@ -136,12 +141,12 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
     }
 #define DIRECT_ENTRY(format, tokens) [format][tokens] = ISA(direct_##format##_##tokens),
-#define EACH_DIRECT(X)                                                                                             \
-    EACH_FORMAT(X, 1) EACH_FORMAT(X, 2) EACH_FORMAT(X, 3) EACH_FORMAT(X, 4) EACH_FORMAT(X, 6) EACH_FORMAT(X, 8)    \
-    X(INT8, 5) X(INT8, 7) X(MXFP4, 5) X(MXFP4, 7)
+#define IQ3_ENTRY(format, tokens) [IQ3_XXS][tokens] = ISA(direct_##format##_##tokens),
+#define EACH_COUNT(format, X) X(format, 1) X(format, 2) X(format, 3) X(format, 4) X(format, 6) X(format, 8)
+#define EACH_DIRECT(X) EACH_FORMAT(EACH_COUNT, X) EACH_COUNT(IQ2_XS, X) X(INT8, 5) X(INT8, 7) X(MXFP4, 5) X(MXFP4, 7)
 
 EACH_DIRECT(DIRECT_TASK)
-static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY)};
+static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY) EACH_COUNT(IQ2_XS, IQ3_ENTRY)};
 
 /* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
 INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {
@@ -174,15 +179,19 @@ FUNCTION void panel_tile_of(size_t tokens, const float *panel, const float *x, s
 
 /* A slab's whole groups, with the panel's strides as constants. */
 INLINE void decode_panel_as(int format, const matrix *m, size_t first, size_t slab, size_t groups, float *panel) {
+    int stored = is_two_bit(format) ? m->format : format;
     ROLLED for (size_t r = 0; r < PANEL_ROWS; r++) {
         placement to = {panel + r * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
-        decode_groups(format, m, row_at(format, m, least(first + r, m->rows - 1), slab), groups, to);
+        decode_groups(format, m, row_at(stored, m, least(first + r, m->rows - 1), slab), groups, to);
     }
 }
 
 FUNCTION void decode_panel(const matrix *m, size_t first, size_t slab, size_t columns, float *panel) {
     size_t groups = columns / GROUP;
-    switch (m->format) { EACH_FORMAT(CASE, decode_panel_as, m, first, slab, groups, panel) }
+    switch (m->format) {
+        EACH_FORMAT(CASE, decode_panel_as, m, first, slab, groups, panel)
+    default: decode_panel_as(IQ2_XS, m, first, slab, groups, panel);
+    }
     for (size_t r = 0; columns % GROUP && r < PANEL_ROWS; r++) {
         placement to = {panel + (4 * groups * PANEL_ROWS + r) * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
         decode_row(m, least(first + r, m->rows - 1), slab + groups * GROUP, columns % GROUP, to);

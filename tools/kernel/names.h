@@ -26,6 +26,10 @@
 #define look_up ISA(look_up)
 #define transpose_runs ISA(transpose_runs)
 #define dot_step ISA(dot_step)
+#define dot_lanes ISA(dot_lanes)
+#define pick_bytes ISA(pick_bytes)
+#define negate_where ISA(negate_where)
+#define look_up_entries ISA(look_up_entries)
 
 /* x86_dots.h and x86_rows.h, and what they need */
 #define join_runs ISA(join_runs)
@@ -58,10 +62,18 @@
 #define sigmoid_of ISA(sigmoid_of)
 #define tanh_of ISA(tanh_of)
 
+/* two_bit.h */
+#define load_words ISA(load_words)
+#define shared_words ISA(shared_words)
+#define with_eighth_signs ISA(with_eighth_signs)
+#define look_up_blocks ISA(look_up_blocks)
+#define look_up_slab ISA(look_up_slab)
+
 /* decode.h */
 #define placement ISA(placement)
 #define place_pair ISA(place_pair)
 #define opened ISA(opened)
+#define open_slab ISA(open_slab)
 #define open_group ISA(open_group)
 #define decode_reg ISA(decode_reg)
 #define decode_pair ISA(decode_pair)
@@ -70,6 +82,7 @@
 #define decode_row ISA(decode_row)
 #define prefetch_row ISA(prefetch_row)
 #define pack_pair ISA(pack_pair)
+#define pack_block ISA(pack_block)
 #define pack_row ISA(pack_row)
 
 /* matmul.h */
@@ -110,6 +123,13 @@
 #define multiply_tile ISA(multiply_tile)
 #define integer_task ISA(integer_task)
 #define run_integer_matmul ISA(run_integer_matmul)
+
+/* two_bit_dots.h */
+#define quantize_lanes_task ISA(quantize_lanes_task)
+#define add_lanes ISA(add_lanes)
+#define add_tokens ISA(add_tokens)
+#define two_bit_task ISA(two_bit_task)
+#define run_two_bit_matmul ISA(run_two_bit_matmul)
 
 /* rowwise.h */
 #define situ_task ISA(situ_task)

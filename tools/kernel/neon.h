@@ -109,6 +109,16 @@ INLINE void transpose_runs(const uint8_t *p, size_t stride, words *out) {
         __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(w), "w"(codes));               \
         break;
 
+INLINE words dot_lanes(int fast, words w, words x, words sum) {
+    if (fast) {
+        __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
+        return sum;
+    }
+    int8x16_t a = vreinterpretq_s8_u32(w), b = vreinterpretq_s8_u32(x);
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sum), pairs));
+}
+
 INLINE words dot_step(int largest, int fast, words w, const quantized *x, int step, words sum) {
     (void)largest;
     if (fast) {
@@ -116,10 +126,24 @@ INLINE words dot_step(int largest, int fast, words w, const quantized *x, int st
         switch (step % 4) { SDOT_CASE(0) SDOT_CASE(1) SDOT_CASE(2) SDOT_CASE(3) }
         return sum;
     }
-    int8x16_t a = vreinterpretq_s8_u32(w);
-    int8x16_t b = vreinterpretq_s8_s32(vdupq_n_s32(read_int32((const uint8_t *)x->codes + 4 * step)));
-    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    return vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sum), pairs));
+    return dot_lanes(0, w, vdupq_n_u32((uint32_t)read_int32((const uint8_t *)x->codes + 4 * step)), sum);
+}
+
+INLINE words pick_bytes(words a, uint32_t pattern) {
+    uint8x16_t indices = vreinterpretq_u8_u32((words){0, 4, 8, 12} * 0x01010101 + pattern);
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(a), indices));
+}
+
+INLINE words negate_where(words a, words flags, uint32_t bits) {
+    uint8x16_t negative = vtstq_u8(vreinterpretq_u8_u32(flags), vreinterpretq_u8_u32(vdupq_n_u32(bits)));
+    return vreinterpretq_u32_u8(vsubq_u8(veorq_u8(vreinterpretq_u8_u32(a), negative), negative));
+}
+
+INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
+    words a[4];
+    UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u8(vld1q_u8((const uint8_t *)grid + offsets[2 * i]));
+    words even = vzip1q_u32(a[0], a[2]), odd = vzip1q_u32(a[1], a[3]);
+    out[0] = vzip1q_u32(even, odd), out[1] = vzip2q_u32(even, odd);
 }
 
 #include "operations.h"

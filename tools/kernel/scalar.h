@@ -120,4 +120,32 @@ INLINE words dot_step(int largest, int fast, words w, const quantized *x, int st
     return sum;
 }
 
+/* For the 2-bit formats. */
+
+/* The same with each lane's own four activations. Where UNSIGNED_DOTS biases the weights, they stay under 128. */
+INLINE words dot_lanes(int fast, words w, words x, words sum) {
+    (void)fast;
+    ROLLED for (int i = 0; i < 32; i += 8) sum += (words)((int8_t)(w >> i) * (int8_t)(x >> i));
+    return sum;
+}
+
+/* Each byte of `pattern`, a constant, picks a byte of the lane, or zero if it is 0x80. */
+INLINE words pick_bytes(words a, uint32_t pattern) {
+    words picked = 0;
+    UNROLL for (int i = 0; i < 32; i += 8) picked |= pattern >> i & 0x80 ? 0 : (a >> (pattern >> i & 3) * 8 & 255) << i;
+    return picked;
+}
+
+/* Negates each byte of `a` whose byte of `flags` has the one bit that its byte of `bits`, a constant, names. */
+INLINE words negate_where(words a, words flags, uint32_t bits) {
+    words result = 0;
+    ROLLED for (int i = 0; i < 32; i += 8) result |= ((flags & bits) >> i & 255 ? -(a >> i) : a >> i) % 256 << i;
+    return result;
+}
+
+/* Lane r of out[0] and out[1] gets the two words of the entry that lies offsets[2 r] bytes into the grid. */
+INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
+    memcpy(out, (const uint8_t *)grid + *offsets, 8);
+}
+
 #include "operations.h"

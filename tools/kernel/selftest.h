@@ -10,7 +10,7 @@ typedef struct {
     context *c;
     uint64_t random;
     uint32_t digest;
-    uint32_t first_digest, second_digest; /* up to the exact operations on BF16, INT8 and MXFP4; up to the tower's */
+    uint32_t earlier[3]; /* the digest up to the exact BF16, INT8 and MXFP4; up to the tower; up to the 2-bit formats */
     int failures, n_owned;
     void *owned[16];
 } trial;
@@ -79,8 +79,21 @@ static sample encoded_matrix(trial *t, int format, size_t rows, size_t columns) 
     return (sample){format, rows, columns, data, data + size};
 }
 
+/* Any magnitudes will do, so these are random, and not GGUF's. */
+static uint8_t iq2_grid[512][8], iq3_grid[256][4];
+
+/* Half of the scales are subnormal. */
+static sample two_bit_matrix(trial *t, int format, size_t rows, size_t columns) {
+    size_t size = rows * row_bytes(format, columns);
+    uint8_t *data = (uint8_t *)borrow(t, 2 + size) + 2;
+    for (size_t i = 0; i < size; i++) data[i] = (uint8_t)next_random(t);
+    for (size_t i = 0; i < size; i += FORMAT[format].block_bytes) data[i + 1] &= 0x87;
+    return (sample){format, rows, columns, data, NULL};
+}
+
 /* At the least alignment that the format allows. */
 static sample random_matrix(trial *t, int format, size_t rows, size_t columns) {
+    if (is_two_bit(format)) return two_bit_matrix(t, format, rows, columns);
     if (FORMAT[format].multiple == GROUP) return encoded_matrix(t, format, rows, columns);
     size_t size = rows * row_bytes(format, columns), offset = format == MXFP4 ? 1 : 2;
     size_t n_scales = format == MXFP4 ? rows * columns / 32 : 0;
@@ -94,10 +107,24 @@ static sample random_matrix(trial *t, int format, size_t rows, size_t columns) {
     return (sample){format, rows, columns, data, scales};
 }
 
-/* Straight from the formats' definitions. */
+/* These two come straight from the formats' definitions. */
+
+static double two_bit_weight(int format, const uint8_t *block, int j) {
+    uint32_t code = block[2 + j / 8 * 2] | block[3 + j / 8 * 2] << 8, signs = code >> 9;
+    double size = iq2_grid[code & 511][j % 8] * ((block[66 + j / 32] >> j / 16 % 2 * 4 & 15) + 0.5) / 4;
+    if (format == IQ3_XXS) {
+        code = (uint32_t)read_int32(block + 66 + j / 32 * 4), signs = code >> j / 8 % 4 * 7 & 127;
+        size = iq3_grid[block[2 + j / 4]][j % 4] * ((code >> 28) + 0.5) / 2;
+    }
+    int is_negative = j % 8 == 7 ? __builtin_parity(signs) : (int)(signs >> j % 8 & 1);
+    return (is_negative != block[1] >> 7 ? -size : size) * (block[0] | (block[1] & 7) << 8) * 0x1p-24;
+}
+
 static double weight_at(const sample *s, size_t row, size_t column) {
     static const double magnitudes[8] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     matrix m = described(s->format, s->data, s->extra, s->rows, s->columns);
+    if (is_two_bit(m.format))
+        return two_bit_weight(m.format, row_at(m.format, &m, row, column - column % IQ_BLOCK).codes, column % IQ_BLOCK);
     stored_row group = row_at(m.format, &m, row, column / GROUP * GROUP);
     const uint8_t *b = group.codes;
     int j = column % GROUP, place = packed_place(j), code;
@@ -161,12 +188,12 @@ static void try_every_code(trial *t, size_t tokens) {
     record(t, out, 64 * ROWS * sizeof(float));
 }
 
-static void try_expert(trial *t, size_t tokens, size_t width, size_t latent) {
-    sample gate = random_matrix(t, MXFP4, width, latent), up = random_matrix(t, MXFP4, width, latent);
-    sample down = random_matrix(t, MXFP4, latent, width);
+static void try_expert(trial *t, int format, int down_format, size_t tokens, size_t width, size_t latent) {
+    sample gate = random_matrix(t, format, width, latent), up = random_matrix(t, format, width, latent);
+    sample down = random_matrix(t, down_format, latent, width);
     float *x = random_floats(t, tokens * latent, 4), *out = random_floats(t, tokens * latent, 0);
-    df_expert(t->c, gate.data, gate.extra, up.data, up.extra, down.data, down.extra, width, latent, x, latent,
-              tokens, 4, 25, out);
+    df_expert(t->c, format, gate.data, gate.extra, format, up.data, up.extra, down_format, down.data, down.extra, width,
+              latent, x, latent, tokens, 4, 25, out);
     record(t, out, tokens * latent * sizeof(float));
 }
 
@@ -308,12 +335,30 @@ static void try_shapes(trial *t, int format) {
 static void try_integers(trial *t) {
     df_approximate(t->c);
     for (int round = 0; round < 2; round++, t->c->fast_dots = 0)
-        for (int format = 0; format < FORMATS; format++) {
+        for (int format = 0; !is_two_bit(format); format++) {
             if (!FORMAT[format].largest) continue;
             try_matmul(t, format, 1, 113, 1024);
             try_matmul(t, format, 7, 19, 577);
             try_matmul(t, format, 97, 3, 1600);
         }
+}
+
+/* Exactly, and then by integers with and without a dot product instruction. */
+static void try_two_bit(trial *t) {
+    for (size_t i = 0; i < sizeof iq2_grid; i++) iq2_grid[i / 8][i % 8] = next_random(t) % (LARGEST_ENTRY + 1);
+    for (size_t i = 0; i < sizeof iq3_grid; i++) iq3_grid[i / 4][i % 4] = next_random(t) % (LARGEST_ENTRY + 1);
+    df_set_grids((const uint8_t *)iq2_grid, (const uint8_t *)iq3_grid);
+    t->c->approx = 0;
+    for (int round = 0; round < 3; round++) {
+        if (round) df_approximate(t->c);
+        if (round == 2) t->c->fast_dots = 0;
+        for (int format = IQ2_XS; format < FORMATS; format++) {
+            try_matmul(t, format, 1, 113, 2304);
+            try_matmul(t, format, 51, 5, 256);
+            for (size_t tokens = 2; tokens <= (round ? 3 : 13); tokens++) try_matmul(t, format, tokens, 7, 1280);
+        }
+        try_expert(t, IQ2_XS, IQ3_XXS, 2, 256, 256);
+    }
 }
 
 static trial try_everything(const kernel *k, int threads) {
@@ -322,8 +367,8 @@ static trial try_everything(const kernel *k, int threads) {
     for (int format = BF16; format <= MXFP4; format++) try_shapes(&t, format);
     try_every_code(&t, 1);
     try_every_code(&t, 64);
-    try_expert(&t, 1, 128, 64);
-    try_expert(&t, 99, 32, 96);
+    try_expert(&t, MXFP4, MXFP4, 1, 128, 64);
+    try_expert(&t, MXFP4, MXFP4, 99, 32, 96);
     for (size_t n = 1; n < 2000; n = 3 * n + 2) try_rowwise(&t, 1 + n % 31, n);
     try_kda(&t, 3, 2, 21);
     try_kda(&t, 2, 3, 128);
@@ -334,20 +379,22 @@ static trial try_everything(const kernel *k, int threads) {
     try_index(&t, 1, 3, 50, 7);
     for (size_t n = 1; n < 500; n = 3 * n + 1) try_quantize(&t, 3, n);
     for (size_t n = 1; n < 100000; n = 7 * n + 2) try_crc(&t, n);
-    t.first_digest = t.digest;
-    for (int format = PACKED; format < FORMATS; format++) {
+    t.earlier[0] = t.digest;
+    for (int format = PACKED; !is_two_bit(format); format++) {
         try_shapes(&t, format);
         try_attention(&t, format, 3, 20, 3, 70);
     }
     for (size_t tokens = 13; tokens <= 17; tokens++) try_matmul(&t, INT8, tokens, 53, 192);
     try_integers(&t);
-    t.second_digest = t.digest;
+    t.earlier[1] = t.digest;
     try_tower(&t, 1, 1, 4);
     try_tower(&t, 53, 131, 21);
     try_stack(&t, 1, 1, 5);
     try_stack(&t, 19, 7, 531);
     try_convolve(&t, 1, 3, 4);
     try_convolve(&t, 67, RUN + 21, 4);
+    t.earlier[2] = t.digest;
+    try_two_bit(&t);
     df_close(t.c);
     return t;
 }
@@ -363,7 +410,7 @@ int main(void) {
         if (!i) expected = t.digest;
         expect(&t, t.digest == expected, "the bits are those of the scalar kernel on one thread");
         const char *verdict = t.failures ? "FAILED" : "ok";
-        printf("%-6s %08x-%08x-%08x %s\n", names[i], t.first_digest, t.second_digest, t.digest, verdict);
+        printf("%-6s %08x-%08x-%08x-%08x %s\n", names[i], t.earlier[0], t.earlier[1], t.earlier[2], t.digest, verdict);
         failures += t.failures;
     }
     return failures != 0;

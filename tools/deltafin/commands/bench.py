@@ -17,6 +17,7 @@ sections:
   context       from 400 to 4,000 tokens of context, and a second turn
   sparse        K3.1's attention and its indexer, up to 65,536 tokens of context
   peer          against llama.cpp; only when asked for
+  two-bit-peer  a 2-bit expert's matmul, against ggml's; only when asked for
   spines        packed against bf16, and int6 and int4 against int8, streamed
   machines      a pool of two and of four, as processes with slow drives, against one
   full-size     all of K3's layers and experts, alone and in batches; only when asked for
@@ -34,7 +35,8 @@ from typing import Any
 from deltafin.settings import Settings, parse_path
 
 SECTIONS = tuple(re.findall(r"^  (\S+)  ", __doc__ or "", re.MULTILINE))  # the help above is the one list of them
-DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name != "peer" and not name.startswith("full-"))
+PEER_SECTIONS = {"peer", "two-bit-peer"}
+DEFAULT_SECTIONS = tuple(name for name in SECTIONS if name not in PEER_SECTIONS and not name.startswith("full-"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     names = set(arguments.only or DEFAULT_SECTIONS)
-    names |= {name for name, asked in (("peer", arguments.peer), ("full-size", arguments.full_size)) if asked}
-    for module in ("llama_cpp", "gguf") if "peer" in names else ():
+    names |= PEER_SECTIONS if arguments.peer else set()
+    names |= {"full-size"} if arguments.full_size else set()
+    for module in ("llama_cpp", "gguf") if names & PEER_SECTIONS else ():
         if importlib.util.find_spec(module) is None:  # now, not after the other sections
             raise ModuleNotFoundError(name=module)
 

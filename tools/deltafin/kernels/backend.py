@@ -175,7 +175,10 @@ class Backend(ABC):
         return self.matmul(x.flatten(0, -2), weights).view(*x.shape[:-1], weights.rows)
 
     def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
-        """One routed expert on x [tokens, latent], into the contiguous `out` [tokens, latent]."""
+        """One routed expert on x [tokens, latent], into the contiguous `out` [tokens, latent].
+
+        The matrices of a 2-bit expert are the only ones that stay on the CPU whatever the device is.
+        """
         self.matmul(self.situ(self.matmul(x, gate), self.matmul(x, up), situ), down, out)
 
     @abstractmethod

@@ -20,7 +20,7 @@ from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.settings import PACKAGE_DIR, Settings, checkout_dir
 
-VERSION = 5  # df_version() in fused_gemv.c
+VERSION = 6  # df_version() in fused_gemv.c
 FLAGS = ("-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-DNO_MAIN")
 HAND_BUILT = ("libmxfp4gemv.dylib", "libmxfp4gemv.so")
 

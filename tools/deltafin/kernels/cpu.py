@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deltafin import host
 from deltafin.checkpoint.config import MXFP4_GROUP
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import IQ_BLOCK, TWO_BIT_FORMATS, Format
 from deltafin.kernels import native
 from deltafin.kernels.arena import Arena
 from deltafin.kernels.backend import Backend, Matrix, Situ
@@ -32,7 +32,7 @@ class CpuBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         torch.set_num_threads(1)  # two spinning pools would double the time
-        library = native.load(settings)
+        self._library = library = native.load(settings)
         self._c = library.functions
         self._arena: Arena | None = None
         self.context = native.Context(library, settings.kernel, settings.threads or host.default_threads())
@@ -153,25 +153,23 @@ class CpuBackend(Backend):
             if tokens and ((rows > 1 and step != 1) or (tokens > 1 and out_stride < rows)):
                 raise ValueError("`out` must be a slice of the columns of a contiguous tensor")
         activations = x.data_ptr(), x_stride, tokens, out.data_ptr(), out_stride
-        _scratch(self._c.df_matmul(self.context.handle, *_described(weights), *activations))
+        _scratch(self._c.df_matmul(self.context.handle, *self._described(weights), *activations))
         return out
 
     def linear(self, x: Tensor, weights: Matrix) -> Tensor:
         leading, rows, columns = x.shape[:-1], weights.rows, weights.columns
         x, out = _dense(x, (*leading, columns)), self.empty(*leading, rows)
         activations = x.data_ptr(), columns, leading.numel(), out.data_ptr(), rows
-        _scratch(self._c.df_matmul(self.context.handle, *_described(weights), *activations))
+        _scratch(self._c.df_matmul(self.context.handle, *self._described(weights), *activations))
         return out
 
     def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
-        if not gate.format is up.format is down.format is Format.MXFP4:
-            return super().expert(x, gate, up, down, situ, out)
         width, latent = gate.rows, gate.columns
         if (up.rows, up.columns, down.columns, down.rows) != (width, latent, width, latent):
             raise ValueError("the expert's three matrices do not fit together")
         tokens = x.shape[0]
         x, x_stride = _rows(x, tokens, latent)
-        matrices = *_described(gate)[1:3], *_described(up)[1:3], *_described(down)[1:3], width, latent
+        matrices = *self._described(gate)[:3], *self._described(up)[:3], *self._described(down)[:3], width, latent
         activations = x.data_ptr(), x_stride, tokens
         target = _target(out, (tokens, latent))
         _scratch(self._c.df_expert(self.context.handle, *matrices, *activations, situ.beta, situ.linear_beta, target))
@@ -252,10 +250,11 @@ class CpuBackend(Backend):
         rope = width - rank
         nope = query_dim - rope
         value = kv_b.rows // heads - nope
-        if kv_b.format is Format.MXFP4 or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
+        is_expert = kv_b.format in (Format.MXFP4, *TWO_BIT_FORMATS)
+        if is_expert or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
             raise ValueError(f"queries {tuple(q.shape)} and latents {tuple(latents.shape)} do not fit kv_b")
         out = self.empty(tokens, heads, value)
-        inputs = q.data_ptr(), *_described(kv_b)[:3], latents.data_ptr()
+        inputs = q.data_ptr(), *self._described(kv_b)[:3], latents.data_ptr()
         sizes = tokens, positions, heads, nope, rope, value, rank
         _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
         return out
@@ -345,12 +344,31 @@ class CpuBackend(Backend):
         _scratch(self._c.df_full_attention(self.context.handle, *inputs, scale, out.data_ptr()))
         return out
 
+    def _described(self, weights: Matrix) -> tuple[int, ...]:
+        """The format's code, where the rows start, where the scales start or else the data ends, rows and columns.
+
+        They are checked once and kept, since a matmul flushes the CPU's caches and so makes the Python after it slow.
+        """
+        if "cpu" not in weights.memo:
+            check_matrix(weights)
+            data, scales = weights.data, weights.scales
+            if not data.is_cpu or (scales is not None and not scales.is_cpu):
+                raise TypeError("weights must be on the CPU")
+            if weights.format in TWO_BIT_FORMATS:
+                self._library.load_grids()
+            start, is_apart = data.data_ptr(), weights.format is Format.MXFP4
+            second = scales.data_ptr() if scales is not None and is_apart else start + data.numel()
+            weights.memo["cpu"] = native.FORMAT_CODES[weights.format], start, second, weights.rows, weights.columns
+        return weights.memo["cpu"]
+
 
 def check_matrix(weights: Matrix) -> None:
     """Raise ValueError unless a kernel, which checks nothing itself, can read all of `weights`."""
     stored_as, rows, columns, data, scales = weights.format, weights.rows, weights.columns, weights.data, weights.scales
     if any(part is not None and (part.dtype is not torch.uint8 or not part.is_contiguous()) for part in (data, scales)):
         raise ValueError("weights must be contiguous uint8")
+    if stored_as in TWO_BIT_FORMATS and columns % IQ_BLOCK:
+        raise ValueError(f"{columns} columns are not whole blocks of {stored_as.value}")
     native.check_size(stored_as, rows, columns, data.numel())
     count = 0 if scales is None else scales.numel()
     if stored_as is Format.MXFP4 and (columns % MXFP4_GROUP or count != rows * stored_as.scale_bytes(columns)):
@@ -412,22 +430,6 @@ def _target(out: Tensor, shape: tuple[int, ...]) -> int:
     if not out.is_contiguous():
         raise ValueError("the tensor to be written must be contiguous")
     return out.data_ptr()
-
-
-def _described(weights: Matrix) -> tuple[int, ...]:
-    """The format's code, where the rows start, where the scales start or else the data ends, rows and columns.
-
-    They are checked once and kept, since a matmul flushes the CPU's caches and so makes the Python after it slow.
-    """
-    if "cpu" not in weights.memo:
-        check_matrix(weights)
-        data, scales = weights.data, weights.scales
-        if not data.is_cpu or (scales is not None and not scales.is_cpu):
-            raise TypeError("weights must be on the CPU")
-        start, is_apart = data.data_ptr(), weights.format is Format.MXFP4
-        second = scales.data_ptr() if scales is not None and is_apart else start + data.numel()
-        weights.memo["cpu"] = native.FORMAT_CODES[weights.format], start, second, weights.rows, weights.columns
-    return weights.memo["cpu"]
 
 
 def _scratch(failed: int) -> None:

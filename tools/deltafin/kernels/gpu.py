@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from deltafin import host
-from deltafin.checkpoint.layout import Format
+from deltafin.checkpoint.layout import TWO_BIT_FORMATS, Format
 from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.kernels.cpu import CpuBackend, check_matrix
 
@@ -99,6 +99,14 @@ class GpuBackend(Backend):
         for rows in self._split(weights.rows, tokens * weights.columns):
             self._product("matmul", out[:, rows], x, row_slice(weights, rows.start, rows.stop))
         return out
+
+    def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
+        """A 2-bit expert lies in host memory, and runs on the CPU in every pass, so that it has one answer."""
+        if gate.format not in TWO_BIT_FORMATS:
+            return super().expert(x, gate, up, down, situ, out)
+        on_host = torch.empty(out.shape, dtype=torch.float32, device="cpu")
+        self.cpu.expert(self.to_host(x), gate, up, down, situ, on_host)
+        out.copy_(self.to_device(on_host))
 
     def situ(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
         out = self._empty(*gate.shape)

@@ -17,6 +17,7 @@ from deltafin.settings import Settings
 
 KERNELS = ("avx512", "avx2", "neon", "scalar")  # the fastest first
 FORMAT_CODES = {Format.BF16: 0, Format.INT8: 1, Format.MXFP4: 2, Format.PACKED: 3, Format.INT6: 4, Format.INT4: 5}
+FORMAT_CODES |= {Format.IQ2_XS: 6, Format.IQ3_XXS: 7}
 
 _TYPES: dict[str, Any] = {
     "p": ctypes.c_void_p,
@@ -31,6 +32,7 @@ _TYPES: dict[str, Any] = {
 # The result's type, then the arguments', as in fused_gemv.c.
 _SIGNATURES = {
     "df_kernel": "p s",
+    "df_set_grids": "- ss",
     "df_crc32c": "u pupn",
     "df_encode": "n pipnnp",
     "df_unpack": "- ppnnnp",
@@ -41,7 +43,7 @@ _SIGNATURES = {
     "df_close": "- p",
     "df_matmul": "i pippnnpnnpn",
     "df_situ": "- pppnffp",
-    "df_expert": "i pppppppnnpnnffp",
+    "df_expert": "i pippippippnnpnnffp",
     "df_sigmoid": "- ppnp",
     "df_row_sum": "- ppnnp",
     "df_softmax": "- ppnnp",
@@ -78,6 +80,7 @@ class Library:
         self.functions = functions
         self._tables = {name: table for name in KERNELS if (table := functions.df_kernel(name.encode()))}
         self.kernels = tuple(self._tables)  # those that this CPU runs, the fastest first
+        self._has_grids = False
 
     def choose(self, kernel: str) -> str:
         if kernel == "auto":
@@ -91,6 +94,17 @@ class Library:
 
     def table(self, kernel: str) -> int:
         return self._tables[self.choose(kernel)]
+
+    def load_grids(self) -> None:
+        """Give the library the tables of the 2-bit formats, which it needs before it multiplies by either."""
+        with _lock:
+            if not self._has_grids:
+                from gguf.quants import IQ2_XS, IQ3_XXS
+
+                IQ2_XS.init_grid()
+                IQ3_XXS.init_grid()
+                self.functions.df_set_grids(*(np.asarray(each.grid, np.uint8).tobytes() for each in (IQ2_XS, IQ3_XXS)))
+                self._has_grids = True
 
     def crc32c(self, data: Any, crc: int = 0, kernel: str = "auto") -> int:
         """The CRC32C of any contiguous buffer. Pass an earlier result as `crc` to continue it."""
