@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ import warm
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.drafter import DRAFTER_RELEASE, WEIGHTS_NAME
 from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.two_bit import published_name
 from deltafin.install.adopt import adopt
 from deltafin.install.component import SetupOptions
 from deltafin.install.manifest import Manifest, file_digest
@@ -59,7 +61,7 @@ class FaultyHandler(Handler):
         hub = self.hub = self.server.stand_in
         self.name = self.path.partition("?")[0].rpartition("/")[2]
         self.at_cdn = self.server is hub.cdn
-        self.wants_weights = self.command == "GET" and self.name.endswith(".safetensors")
+        self.wants_weights = self.command == "GET" and self.name.endswith((".safetensors", ".gguf"))
         self.edit = None  # bytes -> the bytes to send in their place
         where = "cdn" if self.at_cdn else "hub"
         hub.seen.append(Seen(where, self.command, self.name, self.headers["Range"], dict(self.headers), self.path))
@@ -90,7 +92,7 @@ class Hub(StandIn):
     """`style` is "hub" (redirects), "mirror" (answers directly, with hashes) or "plain" (a bare web server)."""
 
     def __init__(self, folder=support.MINI, style="hub"):
-        self.style, self.fault, self.drafter = style, None, None
+        self.style, self.fault, self.drafter, self.gguf = style, None, None, {}
         self.forget()
         super().__init__(folder, FaultyHandler)
 
@@ -99,7 +101,17 @@ class Hub(StandIn):
         self.drafter = folder
         self.sha256[WEIGHTS_NAME] = file_digest(folder / WEIGHTS_NAME)
 
+    def serve_gguf(self, folder, hashed=True):
+        """Under the published names of so many files, beside the model."""
+        paths = sorted(folder.glob("*.gguf"))
+        self.gguf = {f"/{published_name(n, len(paths))}": path for n, path in enumerate(paths, 1)}
+        self.sha256 |= {path.name: file_digest(path) for path in paths if hashed}
+
     def locate(self, url_path):
+        if url_path.endswith(".gguf"):
+            name = re.sub(r"^/unsloth/Kimi-K3-GGUF/resolve/\w+", "", url_path)
+            at_cdn = {f"/{path.name}": path for path in self.gguf.values()}
+            return (self.gguf | at_cdn).get(name, self.folder / "no such file")
         if url_path.startswith(DRAFTER_RELEASE.path) or url_path == f"/{WEIGHTS_NAME}":
             return (self.drafter or self.folder / "no drafter") / url_path.rpartition("/")[2]
         return super().locate(url_path)
@@ -186,7 +198,9 @@ def settings(**variables):
 
 
 def install(mode="full", layers=None, share=None, worker=None, drafter=False, **variables):
-    options = SetupOptions(mode, layers, 0, share=share and Share.parse(share), worker=worker, drafter=drafter)
+    """Its keywords in lower case are further options, such as `two_bit`."""
+    more = {name: variables.pop(name) for name in list(variables) if name.islower()}
+    options = SetupOptions(mode, layers, 0, share=share and Share.parse(share), worker=worker, drafter=drafter, **more)
     return set_up(settings(**variables), options)
 
 
@@ -252,6 +266,14 @@ def tiny_source(hub, monkeypatch):
     monkeypatch.setitem(globals(), "_source", tiny())
 
 
+@pytest.fixture
+def two_bit_source(hub, monkeypatch):
+    """The same with the checkpoint that has 2-bit experts, which the hub serves too: 6 in each of layers 1 to 3."""
+    hub.serve(support.MINI_2BIT / "model")
+    hub.serve_gguf(support.MINI_2BIT / "gguf")
+    monkeypatch.setitem(globals(), "_source", support.MINI_2BIT / "model")
+
+
 on_tiny = pytest.mark.usefixtures("tiny_source")
 
 
@@ -289,6 +311,8 @@ def flip_bit(path, offset=None):
 
 
 def read_span(span):
+    if span.runs:
+        return b"".join(map(read_span, span.runs))
     with open(span.path, "rb") as file:
         return os.pread(file.fileno(), span.length, span.offset)
 

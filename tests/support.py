@@ -15,6 +15,7 @@ import warm
 REPO = Path(__file__).resolve().parents[1]
 TOOLS = REPO / "tools"
 MINI = REPO / "tests" / "data" / "mini"
+MINI_2BIT = REPO / "tests" / "data" / "mini-2bit"
 VECTORS = REPO / "tests" / "data" / "vectors"
 DEMO = TOOLS / "deltafin" / "demo"
 REAL = REPO.parent / "shared" / "k3" / "real"  # Moonshot's metadata and vocabulary, which are not ours to ship

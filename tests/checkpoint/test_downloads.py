@@ -109,7 +109,8 @@ def test_a_gguf_download_is_called_that(tmp_path, given):
     (tmp_path / "UD-Q2_K_XL").mkdir()
     (tmp_path / "UD-Q2_K_XL" / "Kimi-K3-00001-of-00019.gguf").write_bytes(b"GGUF\3\0\0\0")
     (tmp_path / "config.json").write_text(json.dumps(tiny_config()))
-    assert "is a GGUF build" in refusal(tmp_path / given)
+    assert "is a GGUF build" in (sentence := refusal(tmp_path / given))
+    assert f"--two-bit-from {tmp_path / given}`" in sentence
 
 
 @pytest.mark.parametrize(

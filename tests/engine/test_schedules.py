@@ -92,7 +92,7 @@ def test_blocks_and_the_order_in_which_reads_finish_change_no_bit(monkeypatch):
 def test_a_pass_reads_the_spine_once_and_each_expert_once(root):
     with open_engine(pin_layers=0, cache_experts=False, preload=False, trace=True) as engine:
         stats = generate(engine, prompt("len70"), 1)[2].stats
-        spine_bytes, expert_bytes = engine.plan.streamed_bytes, engine.weights.largest_expert_format.nbytes
+        spine_bytes, expert_bytes = engine.plan.streamed_bytes, engine.weights.mean_expert_bytes
     lines = map(json.loads, (root / "k3-meta" / "router_trace.jsonl").read_text().splitlines())
     assert (stats.passes, stats.expert_reads) == (1, sum(len(set(line["ids"])) for line in lines))
     embedding_bytes = 832 * 64 * 2  # one block
@@ -113,7 +113,7 @@ def test_a_layer_that_fits_in_part_is_pinned_in_part_and_only_its_rest_is_read_a
         with open_engine(cache_experts=False, preload=False, state_gb=0, spec=False) as engine:
             generate(engine, prompt("len5"), 1)
             run = generate(engine, prompt(), 3)
-            plan, stats, expert_bytes = engine.plan, run[2].stats, engine.weights.largest_expert_format.nbytes
+            plan, stats, expert_bytes = engine.plan, run[2].stats, engine.weights.mean_expert_bytes
     assert plan.pinned_units and plan.pinned_start.matrices
     assert stats.bytes_read == stats.passes * (plan.streamed_bytes + 832 * 64 * 2) + stats.expert_reads * expert_bytes
     assert_equals_cold_run(run, prompt())

@@ -150,7 +150,7 @@ def test_a_shared_pass_reads_the_spine_once_and_each_expert_once(root):
         read, spine_bytes, expert_bytes = (
             engine.bytes_read - before,
             engine.plan.streamed_bytes,
-            engine.weights.largest_expert_format.nbytes,
+            engine.weights.mean_expert_bytes,
         )
     lines = list(map(json.loads, (root / "k3-meta" / "router_trace.jsonl").read_text().splitlines()))
     assert len({line["run"] for line in lines}) == 3

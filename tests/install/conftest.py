@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from installing import hub, small_drive, tiny_source  # noqa: F401
+from installing import hub, small_drive, tiny_source, two_bit_source  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

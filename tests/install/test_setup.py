@@ -273,7 +273,7 @@ def test_a_newer_format_is_refused_and_a_newer_pin_downloads_nothing(hub, root, 
     install(None)
     assert hub.seen == []
     path = root / "k3-meta" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4}))
     support.assert_refused(setup_script(), "newer Deltafin")
 
 

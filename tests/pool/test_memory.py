@@ -15,7 +15,7 @@ from deltafin.settings import GIB, Settings
 from deltafin.storage import budget as budgets
 
 K3 = ModelConfig.parse(k3_config())
-WEIGHTS = SimpleNamespace(config=K3, largest_expert_format=layout.released_expert_format(K3))
+WEIGHTS = SimpleNamespace(config=K3, expert_formats=[layout.released_expert_format(K3)])
 PROCESS_BYTES, CHILD_BYTES = 300 << 20, 200 << 20
 
 
@@ -25,10 +25,7 @@ class Slots:
     shares_host_memory = True
 
     def resize(self, loading, cached):
-        self.nbytes, self.slots = (
-            (loading + cached) * WEIGHTS.largest_expert_format.nbytes,
-            SimpleNamespace(lent=cached // 2),
-        )
+        self.nbytes, self.lent = (loading + cached) * WEIGHTS.expert_formats[0].nbytes, cached // 2
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 PYPROJECT = """
 [project]
 dependencies = ["needed"]
-optional-dependencies = {server = [], chat = [], images = [], pool = [], plot = [], dev = ["developed"]}
+optional-dependencies = {server = [], chat = [], gguf = [], images = [], pool = [], plot = [], dev = ["developed"]}
 """
 
 

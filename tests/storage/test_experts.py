@@ -78,7 +78,6 @@ def test_an_experts_format_may_differ_by_layer_and_by_matrix(engine, monkeypatch
     (tmp_path / "mixed").write_bytes(stored[: down.offset] + ones + stored[down.end :])
     locate = weights.locate_expert
     monkeypatch.setattr(weights, "expert_format", lambda layer: mixed if layer == 2 else released)
-    monkeypatch.setattr(weights, "largest_expert_format", mixed)
     monkeypatch.setattr(
         weights, "locate_expert", lambda *at: Span(tmp_path / "mixed", 0, mixed.nbytes) if at[0] == 2 else locate(*at)
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -53,6 +54,13 @@ def size(n_bytes: float) -> str:
 def memory_size(n_bytes: float) -> str:
     """A size in RAM, in binary units as memory is sold."""
     return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As an option takes them: 1-4,9."""
+    numbers = set(numbers)
+    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
 def duration(seconds: float) -> str:

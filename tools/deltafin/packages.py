@@ -19,6 +19,7 @@ _PURPOSES = {
     "server": "The server",
     "chat": "Interactive chat",
     "documents": "Reading a PDF or a .docx",
+    "gguf": "A 2-bit expert",
     "images": "Reading a picture",
     "pool": "A pool of machines",
     "plot": "The picture",
@@ -74,7 +75,7 @@ def declared(extra: str | None = None) -> list[Package]:
             rows = (line.partition(";") for line in importlib.metadata.requires("deltafin") or ())
             listed = [row[0].strip() for row in rows if re.findall(r"extra == .(\w+)", row[2]) == [extra] * bool(extra)]
     found = [Package(re.split(r"[^\w.-]", each)[0].replace("-", "_"), each) for each in listed]
-    included = [] if extra else declared("server") + declared("chat") + declared("documents")
+    included = [] if extra else declared("server") + declared("chat") + declared("documents") + declared("gguf")
     return [each for each in found if each not in included]
 
 

@@ -126,7 +126,11 @@ class Results(ABC):
             same_request = record.request_id in task.request_ids
             if not (same_request and self._is_this_model(record.model_key)):
                 other = "another prompt or other options"
-                other = "another model (other weights, spine, K3_EXPERTS or K3_APPROX)" if same_request else other
+                other = (
+                    "another model (other weights, 2-bit layers, spine, K3_EXPERTS or K3_APPROX)"
+                    if same_request
+                    else other
+                )
                 raise DeltafinError(
                     f"{self.path} has a result for {task.custom_id!r:.60} (line {task.line}) from {other}; "
                     "choose another --output, or delete that result."

@@ -11,7 +11,9 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import NVFP4_BUILD, ModelConfig, foreign_checkpoint
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.releases import RELEASES
+from deltafin.console import ranges
 from deltafin.errors import DeltafinError
+from deltafin.settings import command_line
 
 LFS_POINTER_START = b"version https://git-lfs."
 MAX_LFS_POINTER_BYTES = 1024
@@ -22,7 +24,7 @@ _PARTIAL_ENDINGS = (".part", ".partial", ".crdownload", ".download", ".incomplet
 _NOTES_FOLDER = ".cache/huggingface/download"  # `hf download --local-dir` notes each file's commit and hash here
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _MOST_NAMED = 12
-_GGUF_BUILD = "a GGUF build, which is for llama.cpp"
+_GGUF_BUILD = "a GGUF build, of which Deltafin uses only the 2-bit experts, with Moonshot's spine"
 
 
 def find_snapshot(folder: Path) -> Path:
@@ -100,13 +102,17 @@ def refuse_gguf_files(path: Path) -> None:
         else:
             found = any(path.glob("*.gguf")) or any(path.glob("*/*.gguf"))
         if found:
-            raise foreign_checkpoint(f"{path} is {_GGUF_BUILD}")
+            command = f"{command_line('setup')} --two-bit-from {shlex.quote(str(path))}"
+            raise DeltafinError(f"{path} is {_GGUF_BUILD}; run `{command}`, and afterwards leave out --model.")
 
 
 def refuse_gguf_address(url: str) -> None:
     """`url` is a source that lacks K3's files. A plain server cannot be listed, so only its name can tell."""
     if re.search(r"\bgguf\b", url.replace("_", "-"), re.IGNORECASE):
-        raise foreign_checkpoint(f"{url} is, by its name, {_GGUF_BUILD}")
+        raise DeltafinError(
+            f"{url} is, by its name, {_GGUF_BUILD}; set K3_HF_PATH to {RELEASES['k3'].path}, "
+            f"and run `{command_line('setup')} --two-bit`."
+        )
 
 
 def incomplete(config: ModelConfig, folder: Path, names: Sequence[str], state: str) -> DeltafinError:
@@ -145,9 +151,7 @@ def _listed(names: Sequence[str]) -> str:
     numbered = [re.fullmatch(r"model-([0-9]+)-of-[0-9]+\.safetensors", name) for name in names]
     if len(names) <= _MOST_NAMED or not all(numbered):
         return _joined(names)
-    numbers = sorted(int(found[1]) for found in numbered if found)
-    firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
-    return "shards " + _joined([str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)])
+    return "shards " + _joined(ranges(int(found[1]) for found in numbered if found).split(","))
 
 
 def _joined(words: Sequence[str]) -> str:
@@ -155,8 +159,9 @@ def _joined(words: Sequence[str]) -> str:
 
 
 def _notes(path: Path) -> list[str]:
-    with contextlib.suppress(OSError, ValueError):
-        return (path.parent / _NOTES_FOLDER / f"{path.name}.metadata").read_text().split()
+    for top in path.parents[:2]:  # of the download, in which a GGUF build has a subfolder
+        with contextlib.suppress(OSError, ValueError):
+            return (top / _NOTES_FOLDER / f"{path.relative_to(top)}.metadata").read_text().split()
     return []
 
 

@@ -193,13 +193,21 @@ class ExpertFormat:
     def nbytes(self) -> int:
         return self.up.end
 
+    @property
+    def is_two_bit(self) -> bool:
+        return self.gate.format in TWO_BIT_FORMATS
+
+
+def expert_format(config: ModelConfig, gate: Format, down: Format, up: Format) -> ExpertFormat:
+    w1 = ExpertMatrix("w1", config.expert_width, config.expert_latent, gate, 0)
+    w2 = ExpertMatrix("w2", config.expert_latent, config.expert_width, down, w1.end)
+    w3 = ExpertMatrix("w3", config.expert_width, config.expert_latent, up, w2.end)
+    return ExpertFormat(w1, w2, w3)
+
 
 def released_expert_format(config: ModelConfig) -> ExpertFormat:
     """The format in Moonshot's shards. Wherever there are `Weights`, ask them instead."""
-    gate = ExpertMatrix("w1", config.expert_width, config.expert_latent, Format.MXFP4, 0)
-    down = ExpertMatrix("w2", config.expert_latent, config.expert_width, Format.MXFP4, gate.end)
-    up = ExpertMatrix("w3", config.expert_width, config.expert_latent, Format.MXFP4, down.end)
-    return ExpertFormat(gate, down, up)
+    return expert_format(config, Format.MXFP4, Format.MXFP4, Format.MXFP4)
 
 
 def expert_prefix(layer: int, expert: int) -> str:

@@ -35,6 +35,11 @@ class Span:
     offset: int
     length: int
     crc32c: int | None = None  # where one is recorded, every read checks it
+    runs: tuple["Span", ...] = ()  # if the bytes lie in several places: each of those, in order, with its checksum
+
+    @classmethod
+    def joining(cls, runs: Sequence["Span"]) -> "Span":
+        return cls(runs[0].path, runs[0].offset, sum(run.length for run in runs), None, tuple(runs))
 
 
 @dataclass(frozen=True)
@@ -199,11 +204,19 @@ class Weights(ABC):
         """The format of that layer's experts. Callers must allow for it to differ by layer and by matrix."""
         return self._released_expert_format
 
-    @cached_property
-    def largest_expert_format(self) -> ExpertFormat:
-        """The format that takes the most bytes, which sizes a buffer for an expert of any layer."""
-        formats = map(self.expert_format, self.config.moe_layers)
-        return max(formats, key=lambda each: each.nbytes, default=self._released_expert_format)
+    @property
+    def expert_formats(self) -> tuple[ExpertFormat, ...]:
+        """For each layer that has experts."""
+        return tuple(map(self.expert_format, self.config.moe_layers))
+
+    @property
+    def mean_expert_bytes(self) -> int:
+        formats = self.expert_formats or (self._released_expert_format,)
+        return sum(each.nbytes for each in formats) // len(formats)
+
+    @property
+    def two_bit_layers(self) -> list[int]:
+        return [layer for layer in self.config.moe_layers if self.expert_format(layer).is_two_bit]
 
     @cached_property
     def _released_expert_format(self) -> ExpertFormat:

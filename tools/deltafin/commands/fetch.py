@@ -21,11 +21,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     layers = None if arguments.layers is None else parse_layers(arguments.layers)
     manifest = require_manifest(settings)
-    if manifest.folder:
+    if manifest.folder and not manifest.has_two_bit:
         print(f"Nothing to fetch: every expert is read from {manifest.folder}.")
         return 0
     keeps_mode = layers is not None or manifest.share != WHOLE  # a share that streams the others goes on doing so
     options = SetupOptions(None if keeps_mode else FULL, layers, arguments.min_free_gb)
+    if manifest.folder:  # only its 2-bit experts are downloaded, and always all of them
+        options = SetupOptions(keep_free=arguments.min_free_gb)
     if arguments.dry_run:
         return show_plan(settings, options)
     print("\n".join(Status(set_up(settings, options)).lines()))

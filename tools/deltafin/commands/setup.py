@@ -2,11 +2,11 @@
 
 --recommended measures this machine, shows the best set-up for it, and then does all of that and remembers it.
 With no flag it keeps the mode of an earlier run, or else makes a full install if that fits and a streaming one if not.
-It remembers --share and --worker too.
+It remembers --share, --worker and the 2-bit layers too.
 """
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.console import say, size, warn
@@ -45,6 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--meta-only", action="store_true", help="stop after the config, tokenizer, code and headers")
     parser.add_argument("--drafter", action="store_true", help="fetch the drafter too (4.8 GB), for faster decoding")
     add_download_arguments(parser)
+    lossy = parser.add_argument_group("2-bit experts, which are lossy").add_argument
+    lossy(
+        "--two-bit",
+        nargs="?",
+        const="all",
+        metavar="LAYERS",
+        help="use Unsloth's 2-bit experts (799 GB, not 1,446) in all layers, or in just these, such as 1-39; "
+        "every other layer becomes exact, so none goes back to exact experts",
+    )
+    lossy("--two-bit-from", type=parse_path, metavar="DIR", help="read them from GGUF files that you have, in place")
     group = parser.add_argument_group("several machines")
     group.add_argument("--share", metavar="I/N", help="hold only this share of the experts, such as 1/3 or 1,2/4")
     group.add_argument(
@@ -55,7 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_download_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and download no weights")
     parser.add_argument(
-        "--min-free-gb", type=_bytes, default="100", metavar="GB", help="space that downloads leave free (default 100)"
+        "--min-free-gb",
+        type=_bytes,
+        metavar="GB",
+        help="space that downloads leave free (default 100, or 5 if 2-bit experts need the room)",
     )
 
 
@@ -82,6 +95,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         worker=arguments.worker,
         drafter=arguments.drafter,
         folder=arguments.folder,
+        two_bit=_two_bit_layers(arguments.two_bit),
+        two_bit_from=arguments.two_bit_from,
     )
     if arguments.recommended:
         from deltafin.commands import recommended
@@ -93,6 +108,15 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     _show_status(settings)
     _show_next_steps(install, arguments.meta_only and not arguments.folder)
     return 0
+
+
+def _two_bit_layers(text: str | None) -> frozenset[int] | Literal["all"] | None:
+    from deltafin.install.shares import parse_layers
+
+    if text is None:
+        return None
+    word = text.strip().lower()
+    return "all" if word == "all" else frozenset() if word == "none" else parse_layers(text)
 
 
 def _record_first_root(settings: Settings) -> None:
@@ -108,11 +132,12 @@ def _record_first_root(settings: Settings) -> None:
 def _refuse_contradictions(arguments: argparse.Namespace) -> None:
     has_install_flag = arguments.dry_run or arguments.meta_only or arguments.release
     is_pooled = arguments.share is not None or arguments.worker is not None
-    chooses = arguments.mode or arguments.meta_only or arguments.drafter or is_pooled
-    if arguments.recommended and (chooses or arguments.status or arguments.verify or arguments.remove is not None):
+    chooses = arguments.mode or arguments.meta_only or arguments.drafter or is_pooled or arguments.two_bit_from
+    does_other = arguments.status or arguments.verify or arguments.remove is not None
+    if arguments.recommended and (chooses or does_other):
         raise DeltafinError(
-            "--recommended chooses what to install; it goes only with --from, --release, --min-free-gb, --yes, "
-            "--dry-run and --json."
+            "--recommended chooses what to install; it goes only with --from, --release, --two-bit, --min-free-gb, "
+            "--yes, --dry-run and --json."
         )
     if arguments.yes and not arguments.recommended:
         raise DeltafinError("--yes answers the question of --recommended; add that, or leave --yes out.")
@@ -120,8 +145,12 @@ def _refuse_contradictions(arguments: argparse.Namespace) -> None:
         raise DeltafinError("--json prints the plan of --recommended --dry-run; add those, or leave --json out.")
     if has_install_flag and (arguments.verify or arguments.remove is not None):
         raise DeltafinError("--dry-run, --meta-only and --release go with installing only; leave them out.")
-    if (is_pooled or arguments.drafter) and (arguments.status or arguments.verify or arguments.remove is not None):
+    if (is_pooled or arguments.drafter) and does_other:
         raise DeltafinError("--drafter, --share and --worker go with installing only; leave them out.")
+    if (arguments.two_bit is not None or arguments.two_bit_from) and (does_other or arguments.meta_only):
+        raise DeltafinError("--two-bit and --two-bit-from go with installing the weights only; leave them out.")
+    if arguments.two_bit_from and _two_bit_layers(arguments.two_bit) == frozenset():
+        raise DeltafinError("--two-bit none reads no GGUF file; leave out --two-bit-from.")
     if is_pooled and arguments.folder:
         raise DeltafinError(
             "--from adopts all of a folder, which any worker or head can use; leave out --share and --worker."
@@ -190,8 +219,10 @@ def _verify(settings: Settings) -> int:
         print("\n".join([verification.summary(), *verification.notes]))
         return 0
     print("\n".join(verification.problems))
-    is_adopted = verification.install.manifest.folder is not None
-    fix = "download any shard named above into its folder again, then run" if is_adopted else "run"
+    manifest, fix = verification.install.manifest, "run"
+    named = ["shard"] * bool(manifest.folder) + ["GGUF file"] * any(each.folder for each in manifest.two_bit.values())
+    if named:
+        fix = f"download any {' or '.join(named)} named above into its folder again, then run"
     if verification.read_only:
         fix = f"make its drive writable, verify again, then {fix}"
     say(f"error: The install is not intact; {fix} `{command_line('setup')}`, which mends only what is named above.")

@@ -305,7 +305,8 @@ class DriveMeter:
         if source and folder == location.adopted:  # it is never written to, so its own experts are read
             experts = ((layer, n) for layer in config.moe_layers[:4] for n in range(config.experts_in(layer)))
             found = (source.locate_expert(*expert) for expert in experts)
-            spans = [span if library else replace(span, crc32c=None) for span in found if span]
+            runs = [run for span in found if span for run in span.runs or [span]]
+            spans = [run if library else replace(run, crc32c=None) for run in runs]
             return rates.read_rate(folder, spans, library)
         with rates.scratch_spans(existing := nearest_existing(folder), library) as spans:
             return rates.read_rate(existing, spans, library)

@@ -22,7 +22,7 @@ from deltafin.errors import DeltafinError
 from deltafin.hub.address import HUB
 from deltafin.install import filesystem
 from deltafin.install.adopt import open_folder
-from deltafin.install.component import SetupJob, SetupOptions
+from deltafin.install.component import DEFAULT_KEEP_FREE, SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.maintenance import Status, remove, verify
 from deltafin.install.manifest import FULL, STREAM, Manifest, read_record, write_record
@@ -196,9 +196,10 @@ def carry_out(plan: SetupPlan) -> Check:
     """Every step skips what is done. Returns the final check of the install, which has passed."""
     settings, placement, found = plan.settings, plan.placement, plan.recommendation
     if found.shortfall and not plan.is_begun:
+        kept = DEFAULT_KEEP_FREE if plan.options.keep_free is None else plan.options.keep_free
         raise DeltafinError(
             f"There is not enough space for this plan; free {found.shortfall}, choose another drive, "
-            f"or lower --min-free-gb, which keeps {size(plan.options.keep_free)} free."
+            f"or lower --min-free-gb, which keeps {size(kept)} free."
         )
     filesystem.prepare_root(settings)
     _store_plan(plan)

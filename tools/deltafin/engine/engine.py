@@ -74,7 +74,7 @@ class Engine:
             self.identity = parts.identity
             self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
             self.max_context = self.budget.planner.max_context
-            self.cost = PassCost(self.model.config, self.plan, weights.largest_expert_format.nbytes)
+            self.cost = PassCost(self.model.config, self.plan, weights.mean_expert_bytes)
             self.cost.use_store(settings, weights.spine, self.identity.logits_key)
             resources.callback(self.cost.save)
             self.waits = Waits(self.cost, self.scheduler.turns)

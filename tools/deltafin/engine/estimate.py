@@ -83,7 +83,7 @@ class Estimator:
             identity = replace(identity, device=backend.name, arithmetic=backend.arithmetic)
             planner = choose_planner(weights, settings, backend, claim, cache_experts=True)
         config = weights.config.routed_to(settings.experts)
-        cost = PassCost(config, planner.plan(), weights.largest_expert_format.nbytes)
+        cost = PassCost(config, planner.plan(), weights.mean_expert_bytes)
         cost.use_store(settings, weights.spine, identity.logits_key)
         folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
         limits = planner.most_sequences(parallel or MOST_PARALLEL), planner.max_context

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 from deltafin.checkpoint.weights import Weights
+from deltafin.console import ranges
 from deltafin.settings import Settings
 
 ARITHMETIC_VERSION = 1  # raise it with any change outside the kernels that alters a bit of the logits
@@ -18,7 +19,7 @@ class ModelIdentity:
     """
 
     shape_key: str  # for kept answers, which go on with any spine, device or copy of the model
-    weights: str
+    weights: str  # covers which layers have 2-bit experts, and from which files
     spine: str  # the name of its values, which a packed spine shares with the released one
     fewer_experts: int | None  # for each token, if K3_EXPERTS changes the model
     approx: bool
@@ -29,10 +30,11 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, weights: Weights, settings: Settings) -> "ModelIdentity":
-        released = weights.config.experts_per_token
+        released, two_bit = weights.config.experts_per_token, weights.two_bit_layers
         routed = weights.config.routed_to(settings.experts).experts_per_token
         choices = {
             f"the {'older ' * weights.spine_is_older}{weights.spine} spine": weights.spine.is_lossy,
+            f"2-bit experts in layer{'s' * (len(two_bit) > 1)} {ranges(two_bit)}": bool(two_bit),
             f"{routed} of {released} experts a token (K3_EXPERTS)": routed < released,
             "approximate arithmetic (K3_APPROX)": settings.approx,
         }

@@ -223,8 +223,8 @@ class Client:
 
     def _ranges_ignored(self) -> RangesIgnored:
         return RangesIgnored(
-            f"{self.address.host} ignores Range requests, which streaming needs, and so does a share; "
-            "use a server that honours them, or make a full install."
+            f"{self.address.host} ignores Range requests, which streaming, a share and 2-bit experts need; "
+            "use a server that honours them, or make a full install of the exact experts."
         )
 
     def _refusal(self, name: str, reply: HttpReply, text: str) -> Unavailable:

@@ -57,6 +57,11 @@ def adopt(settings: Settings, folder: Path, release: str | None = None, same_wei
         sums = _record_shards(install, source.shards, same_weights)
         _copy_small_files(install)
         manifest.checkpoint = digest([manifest.files["config.json"], sums])
+        if old.checkpoint == manifest.checkpoint:
+            manifest.two_bit, manifest.two_bit_next = old.two_bit, old.two_bit_next
+            manifest.two_bit_source = old.two_bit_source
+        elif old.has_two_bit:
+            warn("the 2-bit experts were those of other weights, so no layer has them any more.")
         install.save()
         install = AdoptedInstall(settings, manifest, install.drives.claim(settings, manifest))
         if old.mode == FOLDER and old.checkpoint and old.checkpoint != manifest.checkpoint:

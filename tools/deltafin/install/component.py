@@ -11,17 +11,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from tqdm import tqdm
 
 from deltafin import host
+from deltafin.checkpoint.two_bit import only_for_k3
 from deltafin.checkpoint.weights import Span
 from deltafin.console import no_progress, progress, size
 from deltafin.errors import DeltafinError
 from deltafin.files import WriteBatch
 from deltafin.install import filesystem
-from deltafin.install.expert_files import CACHED
+from deltafin.install.expert_files import CACHED, LOW_DISK_BYTES
 from deltafin.install.manifest import FULL, STREAM, Manifest, ShardRecord, digest
 from deltafin.install.pipeline import CONNECTIONS, Slot, in_order, read_through
 from deltafin.install.remote import Remote, source_address
@@ -31,6 +32,7 @@ from deltafin.install.store import Install, Part, Run
 from deltafin.settings import GB, Settings
 
 DEFAULT_KEEP_FREE = 100 * GB
+TIGHT_KEEP_FREE = LOW_DISK_BYTES  # the default where 2-bit experts would not fit otherwise, as on a 1 TB drive
 PIECE_BYTES = 16 << 20
 
 Read = Callable[[Slot], memoryview]
@@ -42,7 +44,7 @@ class SetupOptions:
 
     mode: str | None = None  # None: as recorded, or else by the free space
     layers: Collection[int] | None = None  # only the experts of these, in an install that stays streaming
-    keep_free: int = DEFAULT_KEEP_FREE
+    keep_free: int | None = None  # None: the default, which the plan may lower
     meta_only: bool = False
     release: str | None = None  # None: as installed, or else the default
     share: Share | None = None  # None: as recorded
@@ -50,6 +52,12 @@ class SetupOptions:
     drafter: bool = False
     folder: Path | None = None  # a download to adopt
     shows_plan: bool = True  # False if the caller has shown one of its own
+    two_bit: Collection[int] | Literal["all"] | None = None  # just these layers get 2-bit experts; None: as recorded
+    two_bit_from: Path | None = None  # GGUF files to read those from, in place
+
+    @property
+    def names_two_bit(self) -> bool:
+        return (self.two_bit, self.two_bit_from) != (None, None)
 
     @property
     def names_weights(self) -> bool:
@@ -65,6 +73,8 @@ class SetupOptions:
             )
         if worker and self.drafter:
             raise DeltafinError("A worker has no use for the drafter; install it on the head, or add --no-worker.")
+        if (self.two_bit or self.two_bit_from) and self.release and self.release != "k3":
+            raise DeltafinError(only_for_k3(self.release))
         # A share streams only if --stream was given for it, or for the share that it replaces.
         keeps_mode = self.share is None or WHOLE not in (share, manifest.share)
         is_full = worker or not keeps_mode or (manifest.mode is None and share != WHOLE)
@@ -79,6 +89,7 @@ class SetupJob(contextlib.ExitStack):
         self.options = options
         self.target_manifest = options.applied_to(manifest)
         self.layers: Collection[int] = ()  # whose experts to fetch
+        self.keep_free = DEFAULT_KEEP_FREE if options.keep_free is None else options.keep_free
         self.bar = no_progress()  # the progress of the component that is being fetched
         self._source = settings, manifest
 
@@ -91,7 +102,7 @@ class SetupJob(contextlib.ExitStack):
         return self.remote.fetch(shard, offset, length, slot, self.bar.update)
 
     def require_room(self, folder: Path, nbytes: int) -> None:
-        filesystem.require_room(folder, nbytes, self.options.keep_free)
+        filesystem.require_room(folder, nbytes, self.keep_free)
 
 
 @dataclass
@@ -100,7 +111,7 @@ class Need:
 
     download: int = 0
     disk: Counter[Path] = field(default_factory=Counter)  # the most that it writes to each drive's folder
-    later: Counter[Path] = field(default_factory=Counter)  # for the int8 spine and a working cache
+    later: Counter[Path] = field(default_factory=Counter)  # for the int8 spine and a working cache, less what it frees
     name: str | None = None  # if the plan is to list it by itself
     notes: list[str] = field(default_factory=list)
 
@@ -138,7 +149,8 @@ class Verification:
     shards_matched: int = 0  # against the source's sha256
     shards_without_sha256: int = 0
     shards_in_part: int = 0  # not all here, as in a streaming install, so their sha256 cannot be computed
-    bytes_unmatched: int = 0  # of those two kinds of shard: checked only against the install's own checksums
+    two_bit_layers: int = 0  # a source has a sha256 only for whole GGUF files
+    bytes_unmatched: int = 0  # of those three: checked only against the install's own checksums
     read_only: bool = False  # damaged files could not be set aside
     notes: list[str] = field(default_factory=list)  # remarks that are not problems
 
@@ -146,10 +158,14 @@ class Verification:
         """For an install with no problems."""
         checked = f"{size(self.bytes_read)} match their checksums"
         matched = f"{self.shards_matched} shards match the source's sha256"
-        causes = {"have no published sha256": self.shards_without_sha256, "are not all here": self.shards_in_part}
+        causes = {
+            "shards have no published sha256": self.shards_without_sha256,
+            "shards are not all here": self.shards_in_part,
+            "layers have 2-bit experts, which have no sha256 of their own": self.two_bit_layers,
+        }
         if not any(causes.values()):
             return f"All is well: {checked}, and {matched}."
-        because = " and ".join(f"{count} shards {cause}" for cause, count in causes.items() if count)
+        because = " and ".join(f"{count} {cause}" for cause, count in causes.items() if count)
         return (
             f"Nothing has changed since it was stored: {checked}, and {matched}. "
             f"{size(self.bytes_unmatched)} could not be checked against the source, because {because}."
@@ -277,7 +293,7 @@ class Component(ABC):
             with progress(f"Checking {name}", source.size, delay=1.0, leave=False) as bar:
                 return read_through(read, sorted(reads), source.sha256, CONNECTIONS)
 
-        remote.whole_keep_free = job.options.keep_free
+        remote.whole_keep_free = job.keep_free
         for _ in remote.attempts(name):
             install.drives.make_folder(folder)
             host.exclude_from_backups(folder.parent)

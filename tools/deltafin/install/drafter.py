@@ -124,7 +124,7 @@ class DrafterComponent(Component):
     def fetch(self, job: SetupJob) -> None:
         if (source := self._source) is None:
             return
-        source.remote.whole_keep_free = job.options.keep_free
+        source.remote.whole_keep_free = job.keep_free
         record, header_bytes, tensors = self._describe_weights(source)
         if record.sha256 is None:
             warn(f"{source.remote.address.host} gives no sha256, so the drafter cannot be checked against it.")

@@ -59,7 +59,7 @@ class Status:
         if self.mode != FOLDER and drives.expert_dirs != (self.root,):
             rows["experts in"] = ", ".join(map(str, drives.expert_dirs))
         if missing := self.spine_download_bytes + self.own_experts.missing_bytes:
-            verb = "setup" if self.spine_download_bytes else "fetch"
+            verb = "setup" if self.spine_download_bytes or self._install.manifest.two_bit_next is not None else "fetch"
             rows["to finish"] = f"{size(missing)}, {download_time(missing)}: {command_line(verb)}"
         return [f"{name:<12} {value}" for name, value in rows.items()]
 

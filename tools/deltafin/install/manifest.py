@@ -11,6 +11,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.weights import Span
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, read_json_object
 from deltafin.install.shares import WHOLE, Share
@@ -18,8 +21,9 @@ from deltafin.settings import Settings, command_line
 
 MANIFEST_NAME = "manifest.json"
 FULL, STREAM, FOLDER = "full", "stream", "folder"
-VERSION = 1  # of everything in docs/install-format.md, except the manifest of a share or a worker
-SHARED_VERSION = 2  # of those two, which a release that knows only version 1 would take for unfinished, and fill up
+VERSION = 1  # of everything in docs/install-format.md, except for the manifests below
+SHARED_VERSION = 2  # of a share or a worker, which a release that knows only version 1 would fill up
+TWO_BIT_VERSION = 3  # of one with 2-bit layers, whose exact experts an earlier release would download
 
 
 @dataclass
@@ -30,6 +34,39 @@ class ShardRecord:
     sample: str | None = None  # the sha256 of a few bytes, to recognise the shard on a server that gives no hash
     parts_digest: str | None = None  # of its parts' checksums when they last matched `sha256`; stored as "seal"
     failed: bool = False  # the parts did not match `sha256`, and the repair has not finished
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    """One matrix of all of a layer's experts. The last four fields describe its file, as a `ShardRecord` does."""
+
+    file: str
+    offset: int
+    format: str
+    size: int
+    sha256: str | None = None
+    etag: str | None = None
+    sample: str | None = None
+
+
+@dataclass(frozen=True)
+class TwoBitLayer:
+    tensors: tuple[GgufTensor, ...]  # in the order of `ExpertFormat.matrices`
+    folder: Path | None = None  # where their files are read in place; None if the experts are downloaded
+
+    @property
+    def tag(self) -> str:
+        """Names these weights, wherever their files lie."""
+        return digest([[t.format, t.offset, t.size, t.sha256 or t.sample] for t in self.tensors])[:12]
+
+    def format(self, config: ModelConfig) -> layout.ExpertFormat:
+        return layout.expert_format(config, *(layout.Format(tensor.format) for tensor in self.tensors))
+
+    def spans(self, config: ModelConfig, expert: int) -> list[Span]:
+        """The expert's matrices in those files. With no `folder`, each path is a file's name at the source."""
+        lengths = (matrix.end - matrix.offset for matrix in self.format(config).matrices)
+        folder = self.folder or Path()
+        return [Span(folder / t.file, t.offset + expert * n, n) for t, n in zip(self.tensors, lengths, strict=True)]
 
 
 @dataclass
@@ -50,6 +87,9 @@ class Manifest:
     bf16_removed: bool = False  # the bf16 spine was removed on purpose, and the packed one replaces it
     files: dict[str, str] = field(default_factory=dict)  # path under k3-meta -> sha256
     shards: dict[str, ShardRecord] = field(default_factory=dict)
+    two_bit: dict[int, TwoBitLayer] = field(default_factory=dict)  # the layers that run with 2-bit experts
+    two_bit_next: dict[int, TwoBitLayer] | None = None  # what that is to become, while a change is unfinished
+    two_bit_source: dict[str, Any] = field(default_factory=dict)  # the host, paths and revision of their download
 
     @classmethod
     def load(cls, settings: Settings) -> "Manifest | None":
@@ -57,12 +97,18 @@ class Manifest:
         if not path.exists():
             return None
         fix = f"delete it and run `{command_line('setup')}` as you did at first, which keeps the weights"
-        record = read_record(path, fix, SHARED_VERSION)
+        record = read_record(path, fix, TWO_BIT_VERSION)
 
         def place(text: str) -> Path:
             return _after_move(Path(text), Path(record["root"]), settings.root)
 
+        def layer(each: dict[str, Any]) -> TwoBitLayer:
+            tensors = tuple(GgufTensor(**known(GgufTensor, tensor)) for tensor in each["tensors"])
+            return TwoBitLayer(tensors, each["folder"] and place(each["folder"]))
+
         values = known(cls, record)
+        for key in filter(record.get, ("two_bit", "two_bit_next")):
+            values[key] = {int(number): layer(each) for number, each in record[key].items()}
         values |= {key: record[key] and place(record[key]) for key in ("folder", "spine_dir")}
         values |= {key: [place(text) for text in record[key]] for key in ("expert_dirs", "former_dirs")}
         values["shards"] = {
@@ -76,6 +122,15 @@ class Manifest:
     def tag(self) -> str:
         """In the names of the weights' files, to keep other checkpoints' files apart."""
         return (self.checkpoint or "")[:12]
+
+    @property
+    def two_bit_wanted(self) -> dict[int, TwoBitLayer]:
+        return self.two_bit if self.two_bit_next is None else self.two_bit_next
+
+    @property
+    def has_two_bit(self) -> bool:
+        """Whether a layer has 2-bit experts, or is changing to or from them."""
+        return bool(self.two_bit) or self.two_bit_next is not None
 
     @property
     def is_partial(self) -> bool:
@@ -97,7 +152,12 @@ class Manifest:
         record |= {key: [str(path) for path in record[key]] for key in ("expert_dirs", "former_dirs")}
         for shard in record["shards"].values():
             shard["seal"] = shard.pop("parts_digest")
-        write_record(settings.meta_dir / MANIFEST_NAME, record, SHARED_VERSION if self.is_partial else VERSION)
+        for layer in (*record["two_bit"].values(), *(record["two_bit_next"] or {}).values()):
+            layer["folder"] = layer["folder"] and str(layer["folder"])
+        if not self.has_two_bit:
+            del record["two_bit"], record["two_bit_next"], record["two_bit_source"]
+        version = TWO_BIT_VERSION if self.has_two_bit else SHARED_VERSION if self.is_partial else VERSION
+        write_record(settings.meta_dir / MANIFEST_NAME, record, version)
 
 
 def _after_move(path: Path, old_root: Path, root: Path) -> Path:

@@ -8,7 +8,7 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.console import duration, size
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem
-from deltafin.install.component import Component, Need, SetupJob, SetupOptions
+from deltafin.install.component import TIGHT_KEEP_FREE, Component, Need, SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertsComponent
@@ -17,6 +17,7 @@ from deltafin.install.metadata import MetadataComponent
 from deltafin.install.shares import WHOLE, choose_layers
 from deltafin.install.spine import SpineComponent
 from deltafin.install.store import Install
+from deltafin.install.two_bit import planned
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import Settings
 
@@ -42,7 +43,7 @@ class Plan:
     """For the job's target manifest and layers as they are now."""
 
     def __init__(self, job: SetupJob, components: Sequence[Component]) -> None:
-        self.mode, self.layers, self.keep_free = job.target_manifest.mode, job.layers, job.options.keep_free
+        self.mode, self.layers, self.keep_free = job.target_manifest.mode, job.layers, job.keep_free
         self._share, self._is_worker = job.target_manifest.share, job.target_manifest.worker
         self.install = components[0].install
         self.components = {component: component.plan(job) for component in components}
@@ -51,6 +52,13 @@ class Plan:
         self.notes = [note for need in self.components.values() for note in need.notes]
         # By the disk and not the download, since a drafter that has all arrived still needs room to be converted.
         self._named = {need.name: need.download for need in self.components.values() if need.name and need.disk.total()}
+        has_two_bit = job.target_manifest.two_bit or job.target_manifest.two_bit_wanted
+        if job.options.keep_free is None and has_two_bit and self.shortfalls(with_allowance=True):
+            self.keep_free = TIGHT_KEEP_FREE
+            self.notes.append(
+                f"To make room for the 2-bit experts, the default of --min-free-gb shrinks from {size(job.keep_free)} "
+                f"to {size(self.keep_free)}."
+            )
 
     def need_of(self, kind: type[Component]) -> Need:
         return next((need for component, need in self.components.items() if isinstance(component, kind)), Need())
@@ -128,12 +136,21 @@ def make_plan(
     drives: Drives,
     install: Install | None,
     layers: Collection[int],
-    keep_free: int,
+    keep_free: int | None,
+    two_bit: Collection[int] | None = None,
 ) -> Plan:
-    """For the spine and the experts of `layers` alone, which takes no network. `install` is None if there is none."""
+    """For the spine and the experts of `layers` alone, which takes no network. `install` is None if there is none.
+
+    `two_bit` names the layers that are to have 2-bit experts, if that is not to stay as recorded.
+    """
     install = install or Install(settings, Manifest(), drives, config)
     job = SetupJob(settings, install.manifest, SetupOptions(keep_free=keep_free))
-    job.layers = layers
+    job.layers, known = (
+        layers,
+        planned(config, two_bit or ()) | install.manifest.two_bit | install.manifest.two_bit_wanted,
+    )
+    if two_bit is not None:
+        job.target_manifest.two_bit_next = {layer: known[layer] for layer in two_bit}
     return Plan(job, [kind(install) for kind in (MetadataComponent, SpineComponent, ExpertsComponent)])
 
 
@@ -151,5 +168,7 @@ def _by_drive(needs: Iterable[Need]) -> list[DriveNeed]:
                 first, free, download, allowance = drives.get(device) or (folder, filesystem.free_bytes(folder), 0, 0)
                 drives[device] = DriveNeed(first, free, download + need.disk[folder], allowance + need.later[folder])
     return [
-        each._replace(download=max(0, each.download)) for each in drives.values() if each.download > 0 or each.allowance
+        each._replace(download=max(0, each.download), allowance=max(0, each.allowance))
+        for each in drives.values()
+        if each.download > 0 or each.allowance > 0
     ]

@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from deltafin import host
 from deltafin.checkpoint import header
 from deltafin.checkpoint.downloads import LFS_POINTER_START, MAX_LFS_POINTER_BYTES
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
-from deltafin.checkpoint.weights import sample_run
+from deltafin.checkpoint.weights import Span, sample_run
 from deltafin.console import progress, warn
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.files import atomic_write, ignore
@@ -59,7 +59,7 @@ class Remote:
         self.whole_keep_free: int | None = None  # if set, whole shards may be fetched from a server without ranges
         self._ignores_ranges = False
         self._settings = settings
-        self._manifest = manifest
+        self.manifest = manifest
         self._outage_s = outage_s
         self._client: Client | None = None
         self._confirmed: set[str] = set()
@@ -69,20 +69,19 @@ class Remote:
     def client(self) -> Client:
         with self._locks[None]:
             if self._client is None:
-                recorded = (self._manifest.host, self._manifest.path) == (self.address.host, self.address.path)
-                self._client = self._connect(self._manifest.pinned_path if recorded else None)
+                recorded = (self.manifest.host, self.manifest.path) == (self.address.host, self.address.path)
+                self._client = self._connect(self.manifest.pinned_path if recorded else None)
             return self._client
 
-    def record_source(self) -> None:
-        """If weights came from another source than the recorded one, remember the new one."""
-        manifest, address = self._manifest, self.address
+    def note_source(self) -> None:
+        """If weights came from another source than the recorded one, put the new one in the manifest."""
+        manifest, address = self.manifest, self.address
         if self._confirmed and (address.host, address.path) != (manifest.host, manifest.path):
             manifest.host, manifest.path, manifest.pinned_path = address.host, address.path, None
-            manifest.save(self._settings)
 
-    def pin(self) -> None:
-        """Record this source, and from now on ask for its commit by name if it can serve that."""
-        manifest, commit = self._manifest, self.client.describe("config.json", NEVER).commit
+    def pin(self, name: str = "config.json") -> None:
+        """Record this source, and from now on ask for the commit of that file by name if it can serve that."""
+        manifest, commit = self.manifest, self.client.describe(name, NEVER).commit
         named = re.search(r"/resolve/([0-9a-f]{40})/", self.address.path)
         manifest.revision = commit or (named[1] if named else None)
         manifest.host, manifest.path, manifest.pinned_path = self.address.host, self.address.path, None
@@ -90,7 +89,7 @@ class Remote:
         if commit and pinned_path != self.address.path:
             pinned = self._connect(pinned_path)
             try:
-                pinned.describe("config.json", NEVER)
+                pinned.describe(name, NEVER)
             except Unavailable:
                 pinned.close()
             else:
@@ -100,7 +99,7 @@ class Remote:
     def describe(self, name: str, cancel: threading.Event = NEVER) -> RemoteFile:
         """Describe a file that has no recorded hash yet, and refuse it if it comes from another commit."""
         file = self.client.describe(name, cancel)
-        if file.commit and self._manifest.revision not in (None, file.commit):
+        if file.commit and self.manifest.revision not in (None, file.commit):
             raise self.client.changed(name)
         return file
 
@@ -169,10 +168,16 @@ class Remote:
         self.confirm(shard, cancel)
         self._read(shard, offset, into, cancel, on_bytes)
 
+    def read_runs(self, runs: Iterable[Span], into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
+        """One after another. Each run's path is the name of a file here."""
+        for run in runs:
+            self.read(str(run.path), run.offset, into[: run.length], cancel, on_bytes)
+            into = into[run.length :]
+
     def confirm(self, shard: str, cancel: threading.Event = NEVER) -> None:
         """Refuse a source whose shard is not the one that the manifest records."""
         with self._locks[shard]:
-            if shard in self._manifest.shards and shard not in self._confirmed:
+            if shard in self.manifest.shards and shard not in self._confirmed:
                 if not self._is_as_recorded(shard, cancel):
                     raise self.client.changed(shard)
                 self._confirmed.add(shard)
@@ -199,13 +204,13 @@ class Remote:
         return find_credentials(self.address, self._settings)
 
     def _is_as_recorded(self, shard: str, cancel: threading.Event) -> bool:
-        record, file = self._manifest.shards[shard], self.client.describe(shard, cancel)
+        record, file = self.manifest.shards[shard], self.client.describe(shard, cancel)
         if file.size != record.size:
             return False
         if file.sha256 and record.sha256:
             return file.sha256 == record.sha256
-        if file.commit and self._manifest.revision:
-            return file.commit == self._manifest.revision
+        if file.commit and self.manifest.revision:
+            return file.commit == self.manifest.revision
         has_same_etag = file.etag is not None and file.etag == record.etag
         return has_same_etag or self._sample(shard, record.size, cancel) == record.sample
 

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from deltafin.checkpoint import downloads
@@ -11,11 +12,12 @@ from deltafin.checkpoint.releases import RELEASES, k3_config, require_release
 from deltafin.console import progress, say, size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import ignore
-from deltafin.install import filesystem
+from deltafin.install import filesystem, two_bit
 from deltafin.install.adopt import adopt, open_folder, refuse_root_for
 from deltafin.install.component import Component, SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.drives import Drives
+from deltafin.install.experts import ExpertsComponent, excluding_models
 from deltafin.install.manifest import FOLDER, STREAM, Manifest
 from deltafin.install.metadata import MetadataComponent, fetch_config, install_config
 from deltafin.install.plan import COMPONENTS, Plan, choose, make_plan
@@ -36,7 +38,11 @@ def preview(settings: Settings, options: SetupOptions) -> Plan:
         if folder := _folder_to_adopt(manifest, options):
             source, job.target_manifest.mode = open_folder(folder, options.release), FOLDER
             refuse_root_for(source, settings)
-            plan = Plan(job, [DrafterComponent(Install(settings, manifest, drives, source.config))])
+            install = Install(settings, replace(manifest, folder=source.folder), drives, source.config)
+            two_bit.choose(install, job)
+            if options.names_two_bit:
+                two_bit.require_same_model(install, job, source)
+            plan = choose(job, install, _beside_folder(install, job))
             plan.notes.append(f"Read in place: {size(sum(shard.size for shard in source.shards))} in {source.folder}")
             return plan
         for each in drives.in_use:
@@ -45,6 +51,9 @@ def preview(settings: Settings, options: SetupOptions) -> Plan:
             drives.check()
         install = Install(settings, manifest, drives, None if manifest.checkpoint else fetch_config(job.remote)[0])
         _require_wanted_release(install, job)
+        two_bit.choose(install, job)
+        if manifest.checkpoint:  # or it is not known yet where the released experts lie
+            two_bit.require_same_model(install, job)
         return choose(job, install, [kind(install) for kind in COMPONENTS])
 
 
@@ -52,9 +61,12 @@ def set_up(settings: Settings, options: SetupOptions, on_begun: Callable[[], obj
     """`on_begun` is called once nothing stands in the way, before any weight is fetched."""
     manifest = Manifest.load(settings) or Manifest()
     if folder := _folder_to_adopt(manifest, options):
+        if options.names_two_bit and folder != manifest.folder:
+            preview(settings, options)  # refuses the wrong files now, and not after the folder has been read through
         SpineComponent(adopt(settings, folder, options.release, same_weights=options.folder is None)).mend_conversions()
         with locked_install(settings, DOWNLOAD) as install, SetupJob(settings, install.manifest, options) as job:
-            _fetch(install, job, [DrafterComponent(install)], on_begun)  # the other components lie in the folder
+            two_bit.choose(install, job)
+            _fetch(install, job, _beside_folder(install, job), on_begun)
             return install
     options.applied_to(manifest)  # refuses options that contradict each other, before anything is made
     filesystem.prepare_root(settings)
@@ -84,6 +96,12 @@ def suggest_known_answer(install: Install) -> str | None:
     )
 
 
+def _beside_folder(install: Install, job: SetupJob) -> list[Component]:
+    """The components that do not lie in an adopted folder."""
+    experts = [ExpertsComponent(install)] if job.target_manifest.has_two_bit else []
+    return [*experts, DrafterComponent(install)]
+
+
 def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> Install:
     options, target, drives = job.options, job.target_manifest, Drives.wanted(settings, manifest)
     if manifest.mode is None:  # recorded at once, or setup with no flags would go on to fetch everything
@@ -94,10 +112,12 @@ def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> In
             warn(f"this install keeps the revision it began with, from {manifest.path}; another needs its own root.")
     install = Install(settings, manifest, drives, install_config(settings, manifest, job.remote))
     _require_wanted_release(install, job)
-    # A server that ignores ranges sends whole shards even for their headers, so allow that only for a full install.
-    if not options.meta_only and options.layers is None and target.mode != STREAM and not target.is_partial:
-        plan = make_plan(settings, install.config, drives, None, install.config.moe_layers, options.keep_free)
-        job.remote.whole_keep_free = options.keep_free if not plan.shortfalls(True) or manifest.checkpoint else None
+    two_bit.choose(install, job)
+    # A server that ignores ranges sends whole shards even for their headers, so allow that only if all is wanted.
+    wants_part = target.mode == STREAM or target.is_partial or target.two_bit_wanted
+    if not options.meta_only and options.layers is None and not wants_part:
+        plan = make_plan(settings, install.config, drives, None, install.config.moe_layers, job.keep_free)
+        job.remote.whole_keep_free = job.keep_free if not plan.shortfalls(True) or manifest.checkpoint else None
     metadata = MetadataComponent(install)
     metadata.tidy()
     metadata.fetch(job)
@@ -106,18 +126,23 @@ def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> In
 
 def _fetch(install: Install, job: SetupJob, components: list[Component], on_begun: Callable[[], object]) -> None:
     manifest, target = install.manifest, job.target_manifest
+    if target.two_bit_wanted != manifest.two_bit:
+        excluding_models(install).close()  # now, and not only once the first layer has arrived
+    two_bit.require_same_model(install, job)
     for component in components:
         component.tidy()
     if manifest.former_dirs or install.misplaced():
         with working_on(install.settings, CONVERT):
             install.move_into_place()
     plan = choose(job, install, components)
-    if job.options.shows_plan and (plan.download_bytes or any(need.download for need in plan.needs)):
+    job.keep_free, is_change = plan.keep_free, target.two_bit_next is not None
+    if job.options.shows_plan and (plan.download_bytes or is_change or any(need.download for need in plan.needs)):
         say("\n".join(plan.lines()))
     plan.require_fit()
-    if not manifest.folder:
+    if not manifest.folder or plan.need_of(ExpertsComponent).download:
         install.drives.exclude_from_backups()
     manifest.mode, manifest.share, manifest.worker = target.mode, target.share, target.worker
+    manifest.two_bit_next, manifest.two_bit_source = target.two_bit_next, target.two_bit_source
     manifest.bf16_removed = install.does_without_bf16
     install.save()
     install.crc32c(b"")  # builds the C library, or fails, before any weight is fetched

@@ -4,12 +4,13 @@ There is one writer at a time. Generation does not wait for it: it only adds and
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -25,7 +26,7 @@ from deltafin.files import spare_folders_in
 from deltafin.install import filesystem, usage
 from deltafin.install.drives import DRAFTER_FOLDER, PIECES, SPINE_FOLDERS, VISION_FOLDER, Drives, FileSet
 from deltafin.install.expert_files import ExpertStore
-from deltafin.install.manifest import FOLDER, Manifest, digest, file_digest, read_record, write_record
+from deltafin.install.manifest import FOLDER, Manifest, TwoBitLayer, digest, file_digest, read_record, write_record
 from deltafin.install.pipeline import Slot
 from deltafin.install.spine_file import SpineStore, checksum_digest
 from deltafin.kernels import native
@@ -164,7 +165,8 @@ class Install:
         self.spines = {
             kind: SpineStore(config, manifest.tag, drives.beside_spine(name)) for kind, name in SPINE_FOLDERS.items()
         }
-        self.experts = ExpertStore(config, manifest.tag, drives)
+        self.experts = ExpertStore(settings, config, manifest, drives, manifest.two_bit)
+        self.layers_lock = settings.meta_dir / "shards"  # a folder that every running model has a lock on
         self.vision_files = FileSet[str](drives.beside_spine(VISION_FOLDER), f"*.{manifest.tag}.safetensors")
         # The drafter has no tag, since it fits any K3 of its sizes.
         self.drafter_files = FileSet[None](drives.beside_spine(DRAFTER_FOLDER), "dspark.spine")
@@ -192,8 +194,15 @@ class Install:
         yield
         self.save()
 
+    def with_layers(self, two_bit: Mapping[int, TwoBitLayer]) -> Self:
+        """The same install, seen as if just those layers had 2-bit experts."""
+        seen = copy.copy(self)
+        seen.experts = ExpertStore(self.settings, self.config, self.manifest, self.drives, two_bit)
+        return seen
+
     def check_folder(self) -> None:
-        """Raise if the install is an adopted folder that is no longer whole."""
+        """Raise if a folder that is read in place is no longer whole."""
+        self.experts.check_gguf_files()
 
     def record_file(self, name: str) -> None:
         """Put the hash of a file under k3-meta in the manifest."""
@@ -282,11 +291,22 @@ class Install:
         return file.tensors if file else None
 
     def locate_expert(self, layer: int, expert: int) -> Span | None:
-        file = self.experts.find(layer, expert)
-        return self.experts.span(layer, file) if file else None
+        return (self.experts.locate if layer in self.experts.two_bit else self.locate_released)(layer, expert)
+
+    def locate_released(self, layer: int, expert: int) -> Span | None:
+        """The expert as its shard has it, which a layer of 2-bit experts does not keep."""
+        return None if layer in self.experts.two_bit else self.experts.locate(layer, expert)
+
+    def source_runs(self, layer: int, expert: int) -> list[Span]:
+        """Where the expert is downloaded from. Each path is a file's name at the layer's source."""
+        if two_bit := self.experts.two_bit.get(layer):
+            return two_bit.spans(self.config, expert)
+        shard = self.shard_of_layer[layer]
+        return [Span(Path(shard.name), shard.experts[layer][expert], self.experts.format(layer).nbytes)]
 
     def held_experts(self, layer: int) -> frozenset[int]:
-        return frozenset(self.experts.listing(layer))
+        is_in_place = self.experts.is_in_place(layer)
+        return frozenset(range(self.config.experts_in(layer)) if is_in_place else self.experts.listing(layer))
 
     def own_experts(self, layer: int) -> frozenset[int]:
         """The experts of the install's share, whether or not they are on disk."""
@@ -314,7 +334,7 @@ class Install:
                 is_stored = source.spec.name in stored
                 parts.append(Part(*run, block.span, unit, block=block) if is_stored else Part(*run, None, unit))
         for expert, run in shard.expert_runs(self.config).items():
-            parts.append(Part(*run, self.locate_expert(*expert), expert=expert))
+            parts.append(Part(*run, self.locate_released(*expert), expert=expert))
         return sorted(parts, key=lambda part: part.offset)
 
     def _rest_spans(self, shard: ShardMap, runs: list[Run]) -> list[Span]:
@@ -322,13 +342,22 @@ class Install:
         path = self.settings.meta_dir / rest_name(shard.name)
         return [Span(path, start, length) for start, (_, length) in zip(starts, runs, strict=False)]
 
+    def stored_layers(self) -> list[tuple[ExpertStore, int]]:
+        """Each layer with its store, and again with that of its new experts if it is being changed."""
+        now, later, layers = (
+            self.experts,
+            self.with_layers(self.manifest.two_bit_wanted).experts,
+            self.config.moe_layers,
+        )
+        return [(now, n) for n in layers] + [(later, n) for n in layers if later.folder_name(n) != now.folder_name(n)]
+
     def misplaced(self) -> list[tuple[Path, Path]]:
         """Each file that is not where K3_SPINE_DIR and K3_EXPERT_DIRS now want it, with its right folder."""
         file_sets: list[FileSet[Any]] = [*self.spines.values(), self.vision_files, self.drafter_files]
         moves = [(path, home) for each in file_sets for path in each.find() if path.parent != (home := each.folders[0])]
-        for layer in self.config.moe_layers:
-            homes = [self.experts.home(layer, index) for index in range(len(self.drives.expert_dirs))]
-            files = [(file, homes[file.expert % len(homes)]) for file in self.experts.files(layer)]
+        for store, layer in self.stored_layers():
+            homes = [store.home(layer, index) for index in range(len(self.drives.expert_dirs))]
+            files = [(file, homes[file.expert % len(homes)]) for file in store.files(layer)]
             moves += [(file.path, home) for file, home in files if file.folder != home]
         return moves
 
@@ -359,10 +388,12 @@ class AdoptedInstall(Install):
         super().__init__(settings, manifest, drives, config)
         assert manifest.folder is not None
         self.folder = manifest.folder
-        self.repair = f"check the drive, or download that file into {self.folder} again"
+        if not manifest.has_two_bit:  # or that file may belong elsewhere, which --verify then says
+            self.repair = f"check the drive, or download that file into {self.folder} again"
         self._sums: dict[str, dict[str, Any]] = {}
 
     def check_folder(self) -> None:
+        super().check_folder()
         adopted = self.manifest.shards
         if not any((self.folder / name).exists() for name in adopted):
             raise DeltafinError(
@@ -390,13 +421,10 @@ class AdoptedInstall(Install):
             tensors.append(replace(source, path=self.folder / source.path, block_rows=block_rows, checksums=checksums))
         return tensors
 
-    def locate_expert(self, layer: int, expert: int) -> Span:
+    def locate_released(self, layer: int, expert: int) -> Span:
         shard = self.shard_of_layer[layer]
         checksum = self.sums(shard.name)["experts"][str(layer)][expert]
-        return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.format(layer).nbytes, checksum)
-
-    def held_experts(self, layer: int) -> frozenset[int]:
-        return frozenset(range(self.config.experts_in(layer)))
+        return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.released.nbytes, checksum)
 
     def _rest_spans(self, shard: ShardMap, runs: list[Run]) -> list[Span]:
         checksums = self.sums(shard.name)["rest"]

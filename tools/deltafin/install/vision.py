@@ -167,7 +167,7 @@ class VisionComponent(Component):
         except DeltafinError as error:
             return warn(f"this install will not read pictures: {error}")
         (tower, names), old = found, self._record()
-        remote.whole_keep_free = job.options.keep_free
+        remote.whole_keep_free = job.keep_free
         remote.confirm(min(manifest.shards))  # a server that names no commit may hold other weights by now
         try:
             preprocessor = remote.fetch_small(PREPROCESSOR_NAME, old.preprocessor if old else None)

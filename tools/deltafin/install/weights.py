@@ -15,13 +15,14 @@ from deltafin.errors import DeltafinError
 from deltafin.install import usage
 from deltafin.install.expert_files import CACHED, ExpertCache
 from deltafin.install.hashes import shard_hashes
-from deltafin.install.manifest import digest
+from deltafin.install.manifest import Manifest, digest
 from deltafin.install.plan import download_time
 from deltafin.install.remote import Remote
 from deltafin.install.shares import WHOLE
 from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.spine_file import checksum_digest
 from deltafin.install.store import TEXT_FILES, Install, rerun_setup
+from deltafin.install.two_bit import open_remote
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import AUTO_ORDER, SpineKind, command_line, config_command, convert_command
 
@@ -34,6 +35,9 @@ class InstalledExperts(Weights):
 
     def __init__(self, install: Install, streams: bool = False) -> None:
         self._install, self._streams = install, streams
+        usage.use(self, [install.layers_lock])
+        if (Manifest.load(install.settings) or install.manifest).two_bit != install.manifest.two_bit:
+            raise DeltafinError("Setup has just changed which layers have 2-bit experts; start again.")
         install.check_folder()
         for name in TEXT_FILES:
             install.require_intact(name)
@@ -47,12 +51,14 @@ class InstalledExperts(Weights):
         self.repair = install.repair
         self.label = str(install.manifest.folder or f"the install in {install.settings.root}")
         self.spine = SpineKind.BF16
-        self.identity = digest([install.manifest.checkpoint, install.manifest.repairs])
-        self._cache = ExpertCache(install.experts, self.largest_expert_format.nbytes, install.settings.cache_gb)
+        # It adds nothing to the identity of exact experts, under which users have saved their work.
+        self._two_bit = [f"{layer} {each.tag}" for layer, each in sorted(install.manifest.two_bit.items())]
+        self.identity = digest([install.manifest.checkpoint, install.manifest.repairs, *self._two_bit])
+        self._cache = ExpertCache(install.experts, install.settings.cache_gb)
         self._cache.trim()
         self._bar = _FetchBar()
         self._remote_lock = threading.Lock()
-        self._remote: Remote | None = None
+        self._remotes: dict[bool, Remote] = {}  # by whether it is the source of the 2-bit experts
         if not streams or install.settings.hf_offline:  # otherwise a removed expert is simply fetched again
             usage.use(self, install.drives.expert_folders())
 
@@ -63,7 +69,7 @@ class InstalledExperts(Weights):
         return self._install.experts.format(layer)
 
     def locate_expert(self, layer: int, expert: int) -> Span | None:
-        if self._install.manifest.folder:
+        if self._install.experts.is_in_place(layer):
             return self._install.locate_expert(layer, expert)
         file = self._install.experts.find(layer, expert)
         if file and file.kind == CACHED:
@@ -72,7 +78,7 @@ class InstalledExperts(Weights):
 
     def fetch_expert(self, layer: int, expert: int, into: memoryview, cancel: threading.Event) -> None:
         manifest = self._install.manifest
-        if manifest.folder:
+        if self._install.experts.is_in_place(layer):
             self._install.check_folder()
             return super().fetch_expert(layer, expert, into, cancel)
         if self._read_if_arrived(layer, expert, into):
@@ -100,19 +106,21 @@ class InstalledExperts(Weights):
     def close(self) -> None:
         self._bar.close()
         usage.release(self)
-        if self._remote is not None:
-            self._remote.close()
+        for remote in self._remotes.values():
+            remote.close()
             self._cache.trim()
 
     def _download(self, layer: int, expert: int, data: memoryview, cancel: threading.Event) -> None:
-        install = self._install
+        install, is_two_bit = self._install, layer in self._install.experts.two_bit
         install.drives.check()
-        shard = install.shard_of_layer[layer]
+        runs = install.source_runs(layer, expert)
         with self._remote_lock:
-            remote = self._remote = self._remote or Remote(install.settings, install.manifest, outage_s=OUTAGE_S)
+            if is_two_bit not in self._remotes:
+                connect = open_remote if is_two_bit else Remote
+                self._remotes[is_two_bit] = connect(install.settings, install.manifest, outage_s=OUTAGE_S)
         try:
             with self._bar.fetching(layer, len(data)) as bar:
-                remote.read(shard.name, shard.experts[layer][expert], data, cancel, bar.update)
+                self._remotes[is_two_bit].read_runs(runs, data, cancel, bar.update)
         except DeltafinError as error:
             raise DeltafinError(
                 f"Expert {expert} of layer {layer} is not on disk and cannot be fetched: {error}"
@@ -141,7 +149,13 @@ class InstalledWeights(InstalledExperts):
         self.spine, self._units = self._choose_spine()
         self.spine_is_older = self.spine is SpineKind.INT4 and bool(older_int4_units(install))
         spine_digests = [checksum_digest(tensors) for tensors in self._units]
-        self.identity = digest([manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests])
+        self.identity = digest(
+            [manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests, *self._two_bit]
+        )
+        if manifest.two_bit_wanted != manifest.two_bit:
+            self._notices.append(
+                f"A change of the 2-bit layers is unfinished; to finish it, stop this and {rerun_setup()}."
+            )
         if not manifest.streams and not settings.workers and self._missing_at_start.total():
             raise DeltafinError(
                 f"The install in {settings.root} holds only share {manifest.share} of the experts; "

@@ -148,7 +148,7 @@ class PoolRunner:
         self._on_wait = pool.on_wait
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._latent = config.expert_latent
-        self._expert_bytes = drive.weights.largest_expert_format.nbytes
+        self._expert_bytes = drive.weights.mean_expert_bytes
         self._dealer: Dealer[Peer | None] = Dealer(4 * self._latent)  # None is the head
         rates = next((peer.rates for peer in pool.peers if peer.is_present), USUAL_RATES)  # until the head has its own
         self._gauge = Gauge(rates, drive.reader, self._expert_bytes)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deltafin.checkpoint.weights import Weights
-from deltafin.console import say, warn
+from deltafin.console import ranges, say, warn
 from deltafin.errors import DeltafinError
 from deltafin.model.routing import Routes
 from deltafin.pool import messages, timing
@@ -55,8 +55,9 @@ class WorkerInfo:
         config = weights.config
         if self.checkpoint_hash != weights.checkpoint_hash or self.held.shape != (config.layers, config.experts):
             return (
-                f"The worker at {self.address} has other weights than this machine; "
-                "install the same checkpoint on both, or take it out of K3_WORKERS."
+                f"The worker at {self.address} has other weights than this machine; install the same checkpoint on "
+                f"both, with the same --two-bit layers (here {ranges(weights.two_bit_layers) or 'none'}), "
+                "or take it out of K3_WORKERS."
             )
         if arithmetic in (None, self.arithmetic):
             return None

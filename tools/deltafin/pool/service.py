@@ -36,10 +36,10 @@ from deltafin.pool.peer import this_system
 from deltafin.pool.worker import READY, TAKEN, WorkerConfig
 from deltafin.settings import Settings, command_line
 from deltafin.storage.budget import Claim, asked_bytes, held_bytes, release_memory
-from deltafin.storage.drive import Drive, Meter, window_bytes
+from deltafin.storage.drive import Drive, Meter
 from deltafin.storage.experts import Expert, Experts
 from deltafin.storage.plan import LEAST_SLOTS, SLACK_BYTES, too_little_memory
-from deltafin.storage.sizes import card_bytes
+from deltafin.storage.sizes import ExpertSizes
 
 IDLE_S = 5.0  # between two looks at the machine's memory
 TIMED_EXPERTS = 4  # at start
@@ -201,13 +201,13 @@ class WorkerMemory:
         most_cached: int,
         child_bytes: int,
     ) -> None:
-        config, expert_bytes = weights.config, weights.largest_expert_format.nbytes
+        config, sizes = weights.config, ExpertSizes(weights.config, weights.expert_formats)
         self._backend = backend
         self._experts = experts
         self._child_bytes = child_bytes
         self._claim = Claim(settings.user_cache_dir / "engines")
         release_memory(backend)
-        process_bytes, slot_bytes = held_bytes(backend) + child_bytes, window_bytes(expert_bytes)
+        process_bytes, slot_bytes = held_bytes(backend) + child_bytes, sizes.loading
         job_bytes = 4 * config.expert_latent * messages.MOST_JOB_TOKENS + PIECES * messages.PIECE_BYTES
         least_bytes = process_bytes + SLACK_BYTES + job_bytes + LEAST_SLOTS * slot_bytes
         asked = asked_bytes(settings)
@@ -218,10 +218,10 @@ class WorkerMemory:
         more_slots = min(2 * config.experts_per_token, spare // 4 // slot_bytes)
         self._loading_slots = LEAST_SLOTS + more_slots
         self._working_bytes = least_bytes + more_slots * slot_bytes
-        room, self._expert_bytes = self.budget_bytes - self._working_bytes, slot_bytes
+        room, self._expert_bytes = self.budget_bytes - self._working_bytes, sizes.cached
         if not backend.shares_host_memory:
             room = (backend.device_memory_bytes() or 0) - job_bytes - LEAST_SLOTS * slot_bytes
-            self._expert_bytes = card_bytes(expert_bytes)
+            self._expert_bytes, most_cached = sizes.on_card, min(most_cached, sizes.most_on_card)
         self.cache_experts = self._most_cached = min(most_cached, max(0, room) // self._expert_bytes)
         self._apply()
 
@@ -236,7 +236,7 @@ class WorkerMemory:
         if shortage <= 0:
             self.cache_experts = min(self._most_cached, self.cache_experts + -shortage // self._expert_bytes)
             self._apply()
-        elif filled := min(self.cache_experts, self._experts.slots.lent):  # room that was never filled frees nothing
+        elif filled := min(self.cache_experts, self._experts.lent):  # room that was never filled frees nothing
             self.cache_experts = max(0, filled - math.ceil(shortage / self._expert_bytes))
             self._apply()
             release_memory(self._backend)
@@ -272,7 +272,7 @@ class Service:
         most_cached = int(held.sum(axis=1).max()) * len(config.moe_layers) if worker.cache_experts else 0
         child.wait_until_ready()
         self._memory = WorkerMemory(weights, settings, backend, self._experts, most_cached, child.nbytes)
-        self._gauge = Gauge(self._first_rates(held), self._drive.reader, weights.largest_expert_format.nbytes)
+        self._gauge = Gauge(self._first_rates(held), self._drive.reader, weights.mean_expert_bytes)
         say(f"Model:   {weights.label} ({held.sum():,} of {config.total_experts:,} experts)")
         say(f"Device:  {backend.description}")
         budget, cache = map(memory_size, (self._memory.budget_bytes, self._memory.cache_bytes))

@@ -5,6 +5,7 @@ Everything but `Reader` is for the model's thread. Nothing here imports torch.
 """
 
 import concurrent.futures
+import ctypes
 import errno
 import itertools
 import math
@@ -73,9 +74,9 @@ class FileGone(DeltafinError):
     """The span's file no longer exists."""
 
 
-def window_bytes(length: int) -> int:
+def window_bytes(length: int, runs: int = 1) -> int:
     """The buffer that a span of this length needs wherever it starts: direct reads must be aligned at both ends."""
-    return math.ceil(length / ALIGNMENT) * ALIGNMENT + ALIGNMENT
+    return math.ceil(length / ALIGNMENT) * ALIGNMENT + (2 * runs - 1) * ALIGNMENT
 
 
 class Reader:
@@ -100,7 +101,7 @@ class Reader:
         self._count_reads(+1)
         try:
             due = self._book(span.length)
-            data = self._read(span, buffer)
+            data = self._read_runs(span, buffer) if span.runs else self._read(span, buffer)
             if (early_s := due - time.perf_counter()) > 0:
                 time.sleep(early_s)
             with self._lock:
@@ -124,6 +125,15 @@ class Reader:
         with self._lock:
             self._booked_until = max(self._booked_until, time.perf_counter()) + nbytes / self.held_to
             return self._booked_until
+
+    def _read_runs(self, span: Span, buffer: np.ndarray) -> np.ndarray:
+        """A direct read cannot land just behind the run before it, so each later run is then moved down a little."""
+        start = end = span.offset % ALIGNMENT
+        for run in span.runs:
+            data = self._read(run, buffer[end + -end % ALIGNMENT :] if end > start else buffer)
+            ctypes.memmove(buffer.ctypes.data + end, data.ctypes.data, run.length)  # it lets other threads run
+            end += run.length
+        return buffer[start:end]
 
     def _read(self, span: Span, buffer: np.ndarray) -> np.ndarray:
         lead = span.offset % ALIGNMENT
@@ -223,7 +233,7 @@ class Slots:
 
     def __init__(self, backend: Backend, slot_bytes: int) -> None:
         self._backend = backend
-        self._slot_bytes = slot_bytes
+        self.slot_bytes = slot_bytes
         self._most_slabs = host.most_mappings() // 8  # each takes up to three mappings
         self._limit = 0
         self._made = 0
@@ -243,15 +253,19 @@ class Slots:
 
     def read(self, queue: ReadQueue, priority: Priority, fill: Callable[[Read], np.ndarray]) -> Read:
         """Start a read into a slot. If none is available, one is made beyond the limit."""
-        self._reclaim()
-        if not self._free:
-            self._grow()
-        read = Read(self._free.pop(), fill, self._take_back)
+        read = self._lend(fill)
         try:
             queue.put(read, priority)
         except BaseException:
             read.release()
             raise
+        return read
+
+    def copy(self, data: np.ndarray) -> Read:
+        """A finished read whose slot holds a copy of `data`."""
+        read = self._lend(lambda read: read.buffer[: len(data)])
+        read.run()
+        read.future.result()[:] = data
         return read
 
     def resize(self, limit: int) -> None:
@@ -263,10 +277,16 @@ class Slots:
             if self._has_slabs:
                 host.release_pages(slot)  # the rest of its slab may stay in use
 
+    def _lend(self, fill: Callable[[Read], np.ndarray]) -> Read:
+        self._reclaim()
+        if not self._free:
+            self._grow()
+        return Read(self._free.pop(), fill, self._take_back)
+
     def _grow(self) -> None:
         """One slot, or a slab of several where so many are allowed that the system would run out of mappings."""
         count = max(1, min(math.ceil(self._limit / self._most_slabs), self._limit - self._made))
-        slab = self._backend.host_buffer(count * self._slot_bytes)
+        slab = self._backend.host_buffer(count * self.slot_bytes)
         self._free += np.split(slab, count) if count > 1 else [slab]
         self._made += count
         self._has_slabs |= count > 1

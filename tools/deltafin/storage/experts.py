@@ -2,10 +2,14 @@
 
 A layer calls `request` as soon as its router has chosen, and goes through `ready()` when it can use them.
 Each layer has a cache of its own, because one shared LRU would be flushed by every token.
+
+The buffers for loading fit an expert of any layer. Where a layer's experts are smaller, its cache has buffers of their
+own size. 2-bit experts run on the CPU beside any device, so a card with its own memory caches none of them.
 """
 
+import importlib
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +17,8 @@ from torch import Tensor
 
 from deltafin.checkpoint import layout
 from deltafin.kernels.backend import Backend, Matrix
-from deltafin.storage.drive import Drive, FileGone, Priority, Read, Slots, window_bytes
+from deltafin.storage.drive import Drive, FileGone, Priority, Read, Slots
+from deltafin.storage.sizes import ExpertSizes, slot_bytes
 
 
 class Expert(NamedTuple):
@@ -45,9 +50,16 @@ class Experts:
         self.unreadable: int | None = None  # the expert of this request whose read failed
         self._drive = drive
         self._backend = backend
-        self.slots = Slots(backend, window_bytes(drive.weights.largest_expert_format.nbytes))
+        formats = {layer: drive.weights.expert_format(layer) for layer in config.moe_layers}
+        self.slots = Slots(backend, ExpertSizes(config, list(formats.values())).loading)
+        by_size = {nbytes: Slots(backend, nbytes) for nbytes in map(slot_bytes, formats.values())}
+        by_size[self.slots.slot_bytes] = self.slots
+        self._cache_slots = {layer: by_size[slot_bytes(each)] for layer, each in formats.items()}
+        self._on_cpu = {layer for layer, each in formats.items() if each.is_two_bit}
+        if self._on_cpu:
+            importlib.import_module("gguf")  # the kernels take their tables from it, so fail now if it is missing
         self._cached: dict[int, dict[int, _Cached]] = {layer: {} for layer in config.moe_layers}  # most valued first
-        self._viewers = {layer: expert_viewer(drive.weights.expert_format(layer)) for layer in config.moe_layers}
+        self._viewers = {layer: expert_viewer(each) for layer, each in formats.items()}
         self._capacity = dict.fromkeys(config.moe_layers, 0)
         self._layer = -1
         self._needed: Sequence[int] = ()
@@ -57,12 +69,23 @@ class Experts:
 
     def resize(self, loading_slots: int, cache_slots: int) -> None:
         """Call between layers. The cache is split evenly, but no layer gets more slots than it has experts."""
-        experts_in, left = self._drive.weights.config.experts_in, cache_slots
-        for rank, layer in enumerate(sorted(self._cached, key=experts_in)):
-            self._capacity[layer] = min(experts_in(layer), math.ceil(left / (len(self._cached) - rank)))
+        experts_in, left, in_ram = self._drive.weights.config.experts_in, cache_slots, self._backend.shares_host_memory
+        layers = [layer for layer in self._cached if in_ram or layer not in self._on_cpu]
+        # What does not divide evenly goes to the first, and the plan has counted experts of the mean size.
+        layers.sort(key=lambda layer: (experts_in(layer), self._cache_slots[layer].slot_bytes))
+        limits = Counter({self.slots: loading_slots})
+        for rank, layer in enumerate(layers):
+            self._capacity[layer] = min(experts_in(layer), math.ceil(left / (len(layers) - rank)))
             left -= self._capacity[layer]
+            limits[self._cache_slots[layer]] += self._capacity[layer] * in_ram
             self._evict(layer, list(self._cached[layer])[self._capacity[layer] :])
-        self.slots.resize(loading_slots + (cache_slots if self._backend.shares_host_memory else 0))
+        for slots, limit in limits.items():
+            slots.resize(limit)
+
+    @property
+    def lent(self) -> int:
+        """The buffers that hold an expert, or are about to."""
+        return sum(slots.lent for slots in {self.slots, *self._cache_slots.values()})
 
     def holds_all(self, layer: int) -> bool:
         return len(self._cached[layer]) == self._drive.weights.config.experts_in(layer)
@@ -102,7 +125,8 @@ class Experts:
 
         Run it to its end, since that is what fills the cache. After an error, call `reset`.
         """
-        cached, to_keep = self._cached[self._layer], set(self._to_keep)
+        cached, to_keep, slots = self._cached[self._layer], set(self._to_keep), self._cache_slots[self._layer]
+        backend = self._backend.cpu if self._layer in self._on_cpu else self._backend
         for number in [number for number in self._needed if number in cached]:
             yield number, cached[number].expert
             if number not in to_keep:
@@ -110,13 +134,16 @@ class Experts:
                 self._start_reads()
         while self._loading:
             number = self._next_arrival()
-            data = self._backend.upload(self._loading[number].future.result())
+            stays = number in to_keep and self._backend.shares_host_memory
+            if stays and len((read := self._loading[number]).buffer) != slots.slot_bytes:  # as after a guess
+                self._loading[number] = slots.copy(read.future.result())
+                read.release()
+            data = backend.upload(self._loading[number].future.result())
             expert = self._viewers[self._layer](data)
             self.reads += 1
             self.bytes_read += len(data)
             yield number, expert
             read = self._loading.pop(number)
-            stays = number in to_keep and self._backend.shares_host_memory
             if number in to_keep:
                 cached[number] = _Cached(expert, read if stays else None)
             if not stays:
@@ -142,11 +169,14 @@ class Experts:
     def _start_reads(self) -> None:
         """As many as there are slots for, and one even if abandoned reads still hold every slot."""
         while self._unstarted and (self.slots.available or not self._loading):
-            number = self._unstarted.popleft()
+            number, fitting = self._unstarted.popleft(), self._cache_slots[self._layer]
+            slots = (
+                fitting if fitting is not self.slots and fitting.available and number in self._to_keep else self.slots
+            )
             if (span := self._drive.weights.locate_expert(self._layer, number)) is None:
-                self._loading[number] = self._drive.download(self._layer, number, self.slots)
+                self._loading[number] = self._drive.download(self._layer, number, slots)
             else:
-                self._loading[number] = self._drive.read(span, self.slots, Priority.EXPERT)
+                self._loading[number] = self._drive.read(span, slots, Priority.EXPERT)
 
     def _next_arrival(self) -> int:
         with self._drive.meter("waiting for experts"):

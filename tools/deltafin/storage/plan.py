@@ -17,6 +17,7 @@ from typing import NamedTuple
 from deltafin import host
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import ExpertFormat
 from deltafin.checkpoint.weights import Weights
 from deltafin.errors import DeltafinError
 from deltafin.settings import GIB, Settings, SpineKind
@@ -88,7 +89,7 @@ class Planner:
     activations and the caches, while the budget covers what stays in RAM.
 
     `own_experts` is how many experts this machine may ever run, if it is the head of a pool. `on_gpu` is for one that
-    computes in RAM.
+    computes in RAM. `expert_formats` stand in for those of `weights`.
     """
 
     def __init__(
@@ -104,9 +105,11 @@ class Planner:
         drafter: DrafterSizes | None = None,
         own_experts: int | None = None,
         on_gpu: bool = False,
+        expert_formats: tuple[ExpertFormat, ...] = (),
     ) -> None:
         config = config.routed_to(settings.experts)
-        self.sizes = sizes = Sizes(config, spine, weights) if weights else _planned_sizes(config, spine)
+        sizes = Sizes(config, spine, weights) if weights else _planned_sizes(config, spine, None, expert_formats)
+        self.sizes = sizes
         self.budget_bytes = budget_bytes
         self.drafter = drafter
         self._config = config
@@ -116,7 +119,8 @@ class Planner:
         # A GPU's allocator keeps freed tensors by size, where the CPU's arena reuses their memory for any other.
         self._token_bytes = sizes.token * (2 if on_gpu or device_bytes else 1)
         self._own_experts = config.total_experts if own_experts is None else own_experts
-        self._most_cached = self._own_experts if cache_experts else 0
+        cacheable = sizes.experts.most_on_card if device_bytes else config.total_experts
+        self._most_cached = min(self._own_experts, cacheable) if cache_experts else 0
         self._pin_order = _spread(config.layers) + [layout.head_unit(config)]
 
         self.request_bytes = LEAST_REQUEST_BYTES
@@ -177,7 +181,7 @@ class Planner:
         withheld_bytes += ahead_slots * sizes.expert_slot
         room = self.room(demand) - (0 if self._device_bytes else withheld_bytes)
         unit_bytes = sizes.card_units if self._device_bytes else sizes.units
-        expert_bytes = sizes.card_expert if self._device_bytes else sizes.expert_slot
+        expert_bytes = sizes.experts.on_card if self._device_bytes else sizes.experts.cached
         wanted = self._units_to_pin(head_fits=unit_bytes[-1] <= room)
         pinned, room = _fill(wanted, unit_bytes, room)
         others = wanted[len(pinned) :]
@@ -255,7 +259,7 @@ class Planner:
         if demand.tokens < LONG_PASS or not self._config.moe_layers:
             return 0
         sizes, ram = self.sizes, self.lendable_bytes(demand) - self.lent_bytes - withheld_bytes
-        cached = min(self._most_cached, max(0, self.room(demand) - sum(sizes.units)) // sizes.expert_slot)
+        cached = min(self._most_cached, max(0, self.room(demand) - sum(sizes.units)) // sizes.experts.cached)
         useful = min(demand.tokens // TOKENS_PER_SLOT, (self._own_experts - cached) // len(self._config.moe_layers))
         return max(0, min(useful - self.loading_slots, ram // sizes.expert_slot))
 
@@ -370,9 +374,10 @@ def make_plan(
     context: int = LATENT_STEP,
     tokens: int = 1,
     drafter: DrafterSizes | None = None,
+    expert_formats: tuple[ExpertFormat, ...] = (),
 ) -> MemoryPlan:
     """The plan that an engine started now, on the CPU, would make."""
     budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())
-    planner = Planner(config, spine, settings, budget, drafter=drafter)
+    planner = Planner(config, spine, settings, budget, drafter=drafter, expert_formats=expert_formats)
     planner.check()
     return planner.plan(Demand((context,), tokens))

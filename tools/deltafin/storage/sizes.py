@@ -1,11 +1,12 @@
 """The memory that each part of a model and of its drafter takes. A config is enough to work it out."""
 
 import math
+from collections.abc import Sequence
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.drafter import BLOCK, DrafterConfig, drafter_specs
-from deltafin.checkpoint.layout import BLOCK_BYTES, Format, Role
+from deltafin.checkpoint.layout import BLOCK_BYTES, ExpertFormat, Format, Role
 from deltafin.checkpoint.weights import Weights, planned_tensors
 from deltafin.settings import SpineKind
 from deltafin.storage.drive import window_bytes
@@ -15,10 +16,33 @@ MOST_WAITING_ROWS = 32  # taps that a session gathers before it projects them, w
 MARKOV_MATRIX = "markov_head.markov_w2.weight"  # always in memory, since a draft uses it once for each guess
 
 
-class Sizes:
-    """Without `weights`, packed tensors are estimated, and the experts are taken to be as released."""
+def slot_bytes(expert: ExpertFormat) -> int:
+    """The buffer for such an expert. In GGUF files, each of its matrices is a run of its own."""
+    return window_bytes(expert.nbytes, len(expert.matrices) if expert.is_two_bit else 1)
 
-    def __init__(self, config: ModelConfig, spine: SpineKind, weights: Weights | None = None) -> None:
+
+class ExpertSizes:
+    """`formats` has one for each layer with experts. A cache is split evenly between those, so its means count."""
+
+    def __init__(self, config: ModelConfig, formats: Sequence[ExpertFormat] = ()) -> None:
+        formats = formats or [layout.released_expert_format(config)]
+        on_card = [card_bytes(each.nbytes) for each in formats if not each.is_two_bit]  # the others run on the CPU
+        self.loading = max(map(slot_bytes, formats))  # such a buffer serves every layer
+        self.cached = math.ceil(sum(map(slot_bytes, formats)) / len(formats))
+        self.on_card = max(on_card, default=1)
+        self.most_on_card = config.total_experts * len(on_card) // len(formats)
+
+
+class Sizes:
+    """Without `weights`, packed tensors are estimated, and the experts have those formats or else the released one."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        spine: SpineKind,
+        weights: Weights | None = None,
+        expert_formats: tuple[ExpertFormat, ...] = (),
+    ) -> None:
         c = config
         units = [
             weights.tensors(u) if weights else planned_tensors(c, u, spine) for u in range(layout.head_unit(c) + 1)
@@ -29,10 +53,9 @@ class Sizes:
         self.vectors = 4 * sum(math.prod(t.spec.shape) for unit in units for t in unit if t.spec.role is Role.VECTOR)
         self.ring_slot = window_bytes(max(t.longest_block for unit in matrices for t in unit))
         self.layer_blocks = max(sum(t.block_count for t in unit) for unit in matrices[:-1])
-        expert = weights.largest_expert_format if weights else layout.released_expert_format(c)
-        self.expert_slot = window_bytes(expert.nbytes)
+        self.experts = ExpertSizes(c, weights.expert_formats if weights else expert_formats)
+        self.expert_slot = self.experts.loading
         self.card_units = [sum(card_bytes(t.nbytes) for t in unit) for unit in matrices]
-        self.card_expert = card_bytes(expert.nbytes)
 
         kda_layers, kda_width = c.layers - len(c.mla_layers), c.kda_heads * c.kda_dim
         self.kda_layer = 4 * kda_width * (c.kda_dim + 3 * (c.conv_width - 1))
