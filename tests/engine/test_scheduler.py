@@ -60,6 +60,8 @@ class Simulation:
         scheduler.admit(candidates := scheduler.candidates())
         for sequence in candidates:
             sequence.resident, sequence.draft, sequence.began_at = sequence in scheduler.running, draft, 0
+        for sequence in scheduler.line():  # one that gives way may have been put aside
+            sequence.resident &= sequence in scheduler.running or not sequence.request.gives_way
         segments, self.demand = scheduler.next_long_pass() or scheduler.next_pass()
         assert segments and self.planner.room(self.demand) >= 0
         decoding = all(segment.sequence.decoding for segment in segments)
@@ -336,3 +338,54 @@ def test_a_batchs_short_prompts_share_one_pass_beside_its_own_replies_but_not_be
         return sum(simulation.widths())
 
     assert next_width(in_batch=True) == 2000 and next_width(in_batch=False) <= 257
+
+
+def rows_that_give_way(simulation, lengths):
+    rows = [simulation.add(length, max_new=5) for length in lengths]
+    for row in rows:
+        row.request = dataclasses.replace(row.request, in_batch=True, gives_way=True)
+    return rows
+
+
+@pytest.mark.parametrize("passes_before", [0, 1], ids=["in their prompts' pass", "in a pass that decodes"])
+@pytest.mark.parametrize("length", [20, 3000])
+def test_rows_that_give_way_stop_after_a_layer_and_a_question_takes_its_time_alone(passes_before, length):
+    alone = Simulation(64, interactive=True)
+    alone.add(length, max_new=3)
+    alone.finish()
+    simulation = Simulation(64, interactive=True)
+    simulation.scheduler.parallel = 20
+    rows = rows_that_give_way(simulation, [100] * 20)
+    for _ in range(passes_before):
+        simulation.step()
+    added = simulation.add_in_layer(10, length, 3)
+    simulation.step()
+    asked_at, layers = simulation.now, [simulation.layers_run[row] for row in rows]
+    assert layers == [passes_before * K3.layers + 10] * 20
+    while added[0] in simulation.scheduler.line():
+        simulation.step()
+        assert set(rows) <= set(simulation.scheduler.running) and all(map(simulation.scheduler.is_waiting, rows))
+    assert simulation.now - asked_at == pytest.approx(alone.now)
+    simulation.finish()
+    assert [simulation.layers_run[row] for row in rows] == [5 * K3.layers] * 20
+
+
+@given(
+    st.floats(5, 24), st.lists(st.integers(1, 4000), min_size=1, max_size=12), st.integers(1, 6000), st.integers(1, 300)
+)
+@settings(max_examples=15)
+def test_rows_that_give_way_leave_a_question_the_memory_for_its_passes_and_end_in_their_turn(
+    gib, lengths, length, layer
+):
+    alone = Simulation(gib, interactive=True)
+    alone.add(length, max_new=2)
+    alone.finish()
+    simulation = Simulation(gib, interactive=True)
+    rows = rows_that_give_way(simulation, lengths)
+    added = simulation.add_in_layer(layer, length, 2)
+    while not added:
+        simulation.step()
+    asked_at = simulation.now
+    simulation.finish()
+    assert simulation.token_times[added[0]][-1] - asked_at == pytest.approx(alone.now)
+    assert [len(row.reply) for row in rows] == [5] * len(rows)

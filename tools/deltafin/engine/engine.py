@@ -223,13 +223,14 @@ class Engine:
         self._starved_since = self._starved_since or time.monotonic()
         time.sleep(memory.RETRY_S)
         if time.monotonic() - self._starved_since > memory.WAIT_S and (line := self.scheduler.line()):
-            youngest = max(reversed(line), key=lambda sequence: sequence.request.kept_reply is None)  # with a client
+            # One that gives way goes first, and then one with a client.
+            youngest = max(reversed(line), key=lambda s: (s.request.gives_way, s.request.kept_reply is None))
             youngest.fail(memory.NoMemory.busy("This request"))
 
     def _prepare_pass(self) -> list[Segment]:
         """Choose its rows, make room for them, and turn their pictures into features."""
         if (planned := self.scheduler.next_long_pass(self.budget.withheld_bytes)) is None:
-            in_decode = [sequence for sequence in self.scheduler.running if sequence.resident and sequence.decoding]
+            in_decode = [sequence for sequence in self.scheduler.ready() if sequence.decoding]
             drafters = self.drafter, self._sessions if self.model_drafter else None
             decoding.propose_drafts(in_decode, self.draft_policy, *drafters, self.settings.pass_tokens)
             planned = self.scheduler.next_pass(self.budget.withheld_bytes)

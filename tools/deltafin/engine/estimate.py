@@ -60,7 +60,7 @@ class Estimator:
                 return engine.saves.states.matches(prompt).values()
 
         folder, scheduler = engine.saves.states.folder, engine.scheduler
-        ahead = [sequence for sequence in scheduler.line() if not sequence.cancelled]
+        ahead = scheduler.ahead()
         limits = engine.budget.planner.most_sequences(parallel or scheduler.parallel), engine.max_context
         return cls(engine.weights, engine.identity, engine.cost, folder, snapshots_of, *limits, ahead, scheduler.turns)
 

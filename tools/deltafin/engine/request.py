@@ -163,10 +163,11 @@ class Request:
     prompt_logits: bool = False  # hand the prompt's logits to the listener, in place of scores
     first_scored: int = 0  # the first position whose logits are used for either; what lies before is only context
     thinking_budget: ThinkingBudget | None = None
-    kept_reply: Sequence[int] | None = None  # its tokens so far, if the caller keeps them in place of a journal
+    kept_reply: "Sequence[int | Token] | None" = None  # its tokens so far, if the caller keeps them and not a journal
     pictures: "Sequence[tuple[int, Picture]]" = ()  # in order, each with the position of its first placeholder
     trace: bool | None = None  # whether its routes are recorded; None: as the engine's settings say
     in_batch: bool = False  # in a server: nobody watches its tokens arrive
+    gives_way: bool = False  # it is in no pass while any other request is there
     tower: str = ""  # the identity of the weights that turn them into features. The engine fills it in,
     tower_arithmetic: str = ""  # and the version of the arithmetic that does
 

@@ -5,6 +5,8 @@ newcomer and, when contexts have grown, sends the youngest back to wait.
 
 In a server, a *long* pass takes turns with *short* ones, which serve the replies and the short prompts. It is paused
 between two layers for them, and they use its working memory meanwhile.
+
+Sequences that *give way* are paused for as long as any other is in the line. They keep their states if there is room.
 """
 
 import math
@@ -40,7 +42,7 @@ class Turns:
 
 
 class Scheduler:
-    """`add`, `line`, `wait` and `is_waiting` are for any thread, and the rest for the model's.
+    """`add`, `line`, `ahead`, `wait` and `is_waiting` are for any thread, and the rest for the model's.
 
     `pass_tokens` caps a pass's prompt tokens. Only an `interactive` scheduler has long passes that take turns.
     """
@@ -86,6 +88,10 @@ class Scheduler:
         with self._changed:
             return list(self._line)
 
+    def ahead(self) -> list[Sequence]:
+        """Those that a newcomer finds before it."""
+        return [sequence for sequence in self.line() if not (sequence.cancelled or sequence.request.gives_way)]
+
     def wait(self, timeout_s: float) -> bool:
         """Until there is work."""
         with self._changed:
@@ -94,13 +100,18 @@ class Scheduler:
     def candidates(self) -> list[Sequence]:
         """The front of the line, as far as there are places."""
         with self._changed:
-            front, kept_out = self._line[: self.parallel + MOST_PARALLEL], self.turns.kept_out
+            front, kept_out = _foremost(self._line)[: self.parallel + MOST_PARALLEL], self.turns.kept_out
         ends = [index + 1 for index, sequence in enumerate(front) if sequence not in kept_out]
         return front[: ends[self.parallel - 1]] if len(ends) >= self.parallel else front
 
+    def ready(self) -> list[Sequence]:
+        """Those that may be in the next pass."""
+        return _foremost([sequence for sequence in self.running if sequence.resident])
+
     def is_waiting(self, sequence: Sequence) -> bool:
         """Whether nothing is being computed for it: it lacks a place, memory, another's prefix or rows in a pass."""
-        return not (sequence.resident and (sequence.decoding or sequence in self._served))
+        is_in_every_turn = sequence.decoding and not sequence.request.gives_way
+        return not (sequence.resident and (is_in_every_turn or sequence in self._served))
 
     def fits_one_pass(self, sequence: Sequence) -> bool:
         """Whether it can be scored whole, in a pass that keeps no state."""
@@ -125,7 +136,10 @@ class Scheduler:
         A paused pass keeps its memory. In a server, short work may go ahead of a sequence that has to wait. That
         one then gets the next place that comes free, and any memory that those behind it hold.
         """
-        self.turns.long_pass = [s for s in self.turns.long_pass if s.resident and not s.position.finished]
+        is_awaited = any(not sequence.request.gives_way for sequence in candidates)
+        aside = [s for s in self.running if is_awaited and s.request.gives_way and s.resident]
+        paused = (s for s in self.turns.long_pass if s.resident and not s.position.finished)
+        self.turns.long_pass = [s for s in paused if s not in aside]
         least = {s: _next_rows(s, 0) for s in self.turns.long_pass}
         one_waits, free_places = False, self.parallel - sum(s.resident for s in candidates)
         for sequence in (s for s in candidates if s not in self.turns.long_pass):
@@ -137,11 +151,19 @@ class Scheduler:
                 least, free_places = segments, free_places - (not sequence.resident)
             else:
                 one_waits = True
-        self.running = list(least)
+        self.running = self._with_those_aside(list(least), aside)
         self.turns.kept_out = {s for s in candidates if s not in least} if self.interactive else ()
         self._room_may_grow = bool(withheld_bytes or self._planner.lent_bytes)
-        self._joined_after = {s: self._joined_after.get(s, s.stats.passes) for s in least}
-        return self._demand_of_all(least, growth=0)
+        self._joined_after = {s: self._joined_after.get(s, s.stats.passes) for s in self.running}
+        return self._demand_of_all(least, growth=0, holders=self.running)
+
+    def _with_those_aside(self, running: list[Sequence], aside: list[Sequence]) -> list[Sequence]:
+        """Those that give way keep their states only as far as that shortens none of the others' passes."""
+        widest = {sequence: _next_rows(sequence, self._pass_tokens) for sequence in running}
+        for sequence in aside:
+            if self._planner.room(_demand([*running, sequence], widest, growth=0)) >= 0:
+                running = [*running, sequence]
+        return running
 
     def _has_room(self, last: Sequence, least: dict[Sequence, Segment], withheld_bytes: int) -> bool:
         """A newcomer must fit with room to spare, or it would soon be sent back. One with a long prompt also waits
@@ -155,12 +177,15 @@ class Scheduler:
         segments = segments | {last: _next_rows(last, USEFUL_PASS)}
         return self._planner.room(self._demand_of_all(segments, growth=LATENT_STEP)) >= withheld_bytes
 
-    def _demand_of_all(self, segments: dict[Sequence, Segment], growth: int) -> Demand:
+    def _demand_of_all(
+        self, segments: dict[Sequence, Segment], growth: int, holders: Collection[Sequence] = ()
+    ) -> Demand:
         """For one pass of them all. If some are in a paused pass, for the worse of its turn and the others'."""
+        holders = holders or segments
         if not self.turns.long_pass:
-            return _demand(segments, segments, growth)
+            return _demand(holders, segments, growth)
         others = {s: segment for s, segment in segments.items() if s not in self.turns.long_pass}
-        return min(self._resumed(segments, growth)[1], _demand(segments, others, growth), key=self._planner.room)
+        return min(self._resumed(holders, growth)[1], _demand(holders, others, growth), key=self._planner.room)
 
     def _resumed(self, holders: Iterable[Sequence], growth: int | None = None) -> tuple[list[Segment], Demand]:
         """The rest of the paused pass. It may have been planned to fill the memory, so the states of those who came
@@ -173,7 +198,7 @@ class Scheduler:
     def waits_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running sequence is about to compute the start of this one. It is then asked for a snapshot."""
         text, best, leader = sequence.text, sequence.position.end, None
-        for other in self.running:
+        for other in _foremost(self.running):
             if other.resident and not other.decoding and not other.position.stateless:
                 shared = text.shared_length(other.request.prompt.data)
                 if not sequence.can_take_scores_of(other):
@@ -193,12 +218,14 @@ class Scheduler:
     # Who joins the next pass
 
     def should_pause(self) -> bool:
-        """After a layer: whether the running pass is a long one, and others are due a turn.
+        """After a layer: whether the running pass must give way, or is a long one and others are due a turn.
 
         A newcomer always is, since only its saved state shows how much of its prompt is left. One that was found to
         lack memory or a prefix is not, until that may have changed: a pause costs the pass its working memory.
         """
         turns = self.turns
+        if any(sequence.request.gives_way for sequence in self._served) and self.ahead():
+            return True
         if not turns.long_pass or turns.is_paused or turns.credit_s <= 0:
             return False
         return any(
@@ -214,7 +241,7 @@ class Scheduler:
             self._served = set(turns.long_pass)
             turns.is_paused = turns.credit_s > 0 and bool(self._short_work())
             return None if turns.is_paused else self._resumed(ready)
-        if not self.interactive or not (sequences := _long_work(ready)):
+        if not self.interactive or not (sequences := _long_work(self.ready())):
             return None
         segments, demand = self._fill(sequences, self._pass_tokens, withheld_bytes)
         if demand.tokens <= SHORT_PASS:
@@ -225,13 +252,13 @@ class Scheduler:
 
     def next_pass(self, withheld_bytes: int = 0) -> tuple[list[Segment], Demand]:
         """One that runs to its end."""
-        sequences = self._short_work() if self.turns.long_pass else [s for s in self.running if s.resident]
+        sequences = self._short_work() if self.turns.long_pass else self.ready()
         segments, demand = self._fill(sequences, self._usual_rows, withheld_bytes)
         self._served = {*self.turns.long_pass, *(segment.sequence for segment in segments)}
         return segments, demand
 
     def _short_work(self) -> list[Sequence]:
-        return [s for s in self.running if s.resident and is_short(s) and s not in self.turns.long_pass]
+        return [s for s in self.ready() if is_short(s) and s not in self.turns.long_pass]
 
     def _fill(self, sequences: list[Sequence], most_rows: int, withheld_bytes: int) -> tuple[list[Segment], Demand]:
         """Decode rows first. Then half of the pass for the oldest prompt, so that none starves. Then passes that were
@@ -301,6 +328,11 @@ def tokens_left(sequence: Sequence) -> int:
 
 def is_short(sequence: Sequence) -> bool:
     return tokens_left(sequence) <= SHORT_PASS
+
+
+def _foremost(sequences: list[Sequence]) -> list[Sequence]:
+    """Without those that give way, unless all do."""
+    return [sequence for sequence in sequences if not sequence.request.gives_way] or sequences
 
 
 def _long_work(ready: list[Sequence]) -> list[Sequence]:

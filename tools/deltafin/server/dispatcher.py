@@ -138,7 +138,7 @@ class Dispatcher:
             self.model.engine.scheduler.parallel = self.places()
 
     def _line(self) -> list[Sequence]:
-        return [sequence for sequence in self.model.engine.scheduler.line() if not sequence.cancelled]
+        return self.model.engine.scheduler.ahead()
 
     def _has_room(self) -> bool:
         """A request whose client has left is not counted, so that its retry is not refused because of it."""
@@ -162,11 +162,11 @@ class Dispatcher:
         waits = dict(zip(line, self.model.engine.waits.first_tokens(line, self.parallel), strict=True))
         is_waiting, requests = self.model.engine.scheduler.is_waiting, []
         for answer, arrived_at in self._accepted.items():
-            if live := [sequence for sequence in answer.sequences if sequence in waits]:
+            if live := [each for each in answer.sequences if not (each.ended or each.cancelled)]:
                 first = min(live, key=is_waiting)
                 progress = first.progress or Progress("prefill", 0, 0, 0, 0, len(first.request.prompt), 0, None)
                 entry = {"id": answer.parsed.id, "state": "waiting" if is_waiting(first) else "running"}
-                times = {"seconds": round(now - arrived_at, 1), "wait_seconds": rounded_wait(waits[first])}
+                times = {"seconds": round(now - arrived_at, 1), "wait_seconds": rounded_wait(waits.get(first))}
                 requests.append(entry | times | {"sequences": len(live)} | asdict(progress))
         return requests
 

@@ -126,7 +126,7 @@ class Journals:
         seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
         if request.kept_reply is not None:
             unwritten = _KeptByCaller("", seed, self._folder)
-            unwritten.tokens = [Token(token_id) for token_id in request.kept_reply]
+            unwritten.tokens = [each if isinstance(each, Token) else Token(each) for each in request.kept_reply]
             return unwritten
         prompt = (replace(request, tower_arithmetic="") if request.pictures else request).prompt
         key = self._key(request, prompt.key(), request.first_scored)
