@@ -11,6 +11,7 @@ from deltafin.engine.estimate import Estimate, Estimator
 from deltafin.engine.identity import ModelIdentity
 from deltafin.files import read_json_object
 from deltafin.install.source import open_weights
+from deltafin.notify import Notice
 from deltafin.protocol import dialect_at
 from deltafin.protocol.answer import Answer, AnswerListener, DeltaStream
 from deltafin.protocol.body import Fields
@@ -103,6 +104,7 @@ class LoadedModel:
         if not checked:
             self.check(parsed)
         answer = Answer(parsed, self.tokenizer, listener, cancel)
+        answer.notice = Notice(self.settings, "an answer") if listener.notifies else None
         self._enqueue(answer)
         return answer
 

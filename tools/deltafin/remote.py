@@ -156,10 +156,15 @@ class SharedModel(LoadedModel):
         self._greet_settled(gives_up=remote.end_cancelled)
         self._wait_for_service(gives_up=remote.end_cancelled)
         if answers := list(remote.waiting):
-            self.start_for([answer.parsed for answer in answers])
-            for answer in answers:
-                self.check(answer.parsed)
-                self._enqueue(answer)
+            try:
+                self.start_for([answer.parsed for answer in answers])
+                for answer in answers:
+                    self.check(answer.parsed)
+                    self._enqueue(answer)
+            except Exception as error:
+                for answer in answers:
+                    answer.notify(error)
+                raise
 
     def _wait_for_service(self, gives_up: Callable[[], bool]) -> None:
         """It is back within seconds, and would find its memory taken by an engine of ours."""

@@ -136,6 +136,14 @@ def _addresses(text: str) -> tuple[Address, ...]:
         raise ValueError(f"{wanted}, with commas between several") from None
 
 
+def _url(text: str) -> str:
+    """ntfy shows a topic as `ntfy.sh/TOPIC`, which stands for HTTPS."""
+    url = f"https://{text}" if re.match(r"[\w-]+(\.[\w-]+)+(:[0-9]+)?/", text) else text
+    if not re.fullmatch(r"(?i:https?)://[^\s/?#]+\S*", url):
+        raise ValueError("a URL, such as https://ntfy.sh/YOUR-TOPIC")
+    return url
+
+
 def _drafter(text: str) -> str | Path:
     return text.lower() if text.lower() in ("auto", "off") else parse_path(text)
 
@@ -204,6 +212,7 @@ class Settings:
     profile: bool = _from("K3_PROFILE", _switch, False)
     server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", _count(0), 0)  # 0: no ceiling
     api_key: str | None = _from("K3_API_KEY", str, secret=True)
+    notify: str | None = _from("K3_NOTIFY", _url, secret=True)  # None: nothing is sent
 
     image_tokens: int = _from("K3_IMAGE_TOKENS", _count(0), 1024)  # 0: only Moonshot's limits
     image_upright: bool = _from("K3_IMAGE_UPRIGHT", _switch, True)
@@ -386,7 +395,8 @@ def parse_setting(variable: str, source: Source) -> Any:
             value = parse(text)
     except ValueError as wanted:
         where = f"{source}: " if source.file else ""
-        raise DeltafinError(f"{where}{variable}={source.text!r} is not valid; set it to {wanted}.") from None
+        shown = "" if FIELDS[variable].metadata["secret"] else f"={source.text!r}"
+        raise DeltafinError(f"{where}{variable}{shown} is not valid; set it to {wanted}.") from None
     return value
 
 

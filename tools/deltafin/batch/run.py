@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from dataclasses import asdict
 
-from deltafin import console, memory
+from deltafin import console, memory, notify
 from deltafin.batch.copies import Copies
 from deltafin.batch.results import Results
 from deltafin.batch.tasks import RowTask, refuse_bad_rows
@@ -17,7 +17,7 @@ from deltafin.protocol.events import Event, Finished, activity
 from deltafin.remote import SharedModel
 
 _REDRAW_S = 1.0
-_ROW_FAILURES = (DeadEnd, NonFinite, InputError)  # any other failure, a read's say, would recur in every row
+ROW_FAILURES = (DeadEnd, NonFinite, InputError)  # any other failure, a read's say, would recur in every row
 
 
 def refuse_long_rows(tasks: list[RowTask], file: str, model: SharedModel) -> None:
@@ -45,11 +45,13 @@ class BatchRun:
     def run(self, tasks: list[RowTask], cancel: threading.Event) -> None:
         """A row that fails by itself gets an error in its place. A failure of the engine or the output ends the run."""
         layout, self._waiting = "{desc}: {n}/{total} rows |{bar}| {elapsed}{postfix}", deque(tasks)
-        with console.progress("Batch", len(tasks), "row", bar_format=layout, miniters=0) as self._bar:
-            self._model.run_until(lambda: self._failure or not self._between_passes(cancel))
-            self._bar.set_postfix_str("", refresh=False)
-        if self._failure:
-            raise self._failure
+        with notify.as_one(self._model.settings, "a batch", cancel) as notice:
+            with console.progress("Batch", len(tasks), "row", bar_format=layout, miniters=0) as self._bar:
+                self._model.run_until(lambda: self._failure or not self._between_passes(cancel))
+                self._bar.set_postfix_str("", refresh=False)
+            notice.counts = f"{self.counts['finished']:,} rows answered, {self.counts['failed']:,} failed"
+            if self._failure:
+                raise self._failure
 
     def _between_passes(self, cancel: threading.Event) -> bool:
         """Returns whether any row is under way."""
@@ -92,7 +94,7 @@ class BatchRun:
                 self._results.add(task, encoder.whole(), [event for event in events if isinstance(event, Finished)])
                 self.counts.update(finished=1, prompt_tokens=usage.prompt)
                 self.counts.update(cached_tokens=usage.cached, completion_tokens=usage.new)
-            elif isinstance(answer.error, _ROW_FAILURES):
+            elif isinstance(answer.error, ROW_FAILURES):
                 self._record_failure(task, answer.error)
             else:
                 raise answer.error

@@ -6,6 +6,7 @@ The environment comes first, then the settings files, then the default. docs/set
   config set DELTAFIN_ROOT /Volumes/Big/k3
   config set K3_API_KEY       (asks for the secret, or reads it from a pipe, so that no history has it)
   config unset K3_SPINE
+  config notify               (posts a test line to K3_NOTIFY)
 """
 
 import argparse
@@ -14,7 +15,7 @@ import json
 import os
 import sys
 
-from deltafin import settings_file
+from deltafin import notify, settings_file
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.install.filesystem import installs_near, refuse_unmounted, refuse_unmounted_root
@@ -41,7 +42,8 @@ _MADE_BY_SETUP = ("K3_SPINE_DIR", "K3_EXPERT_DIRS")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["list", "set", "unset"], default="list", help="default: list")
+    actions = ["list", "set", "unset", "notify"]
+    parser.add_argument("action", nargs="?", choices=actions, default="list", help="default: list")
     parser.add_argument("name", nargs="?", metavar="NAME", help="a setting, such as K3_SPINE")
     parser.add_argument("value", nargs="*", metavar="VALUE", help="its new value")
     parser.add_argument("--json", action="store_true", help="list them as JSON")
@@ -52,6 +54,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     words = [joined] * bool(has_equals) + arguments.value
     if arguments.action == "list" and not name:
         return _list(settings, arguments.json)
+    if arguments.action == "notify":
+        return _send_test(settings, has_words=bool(name))
     if arguments.action == "list" or not name or len(words) > (arguments.action == "set"):
         raise DeltafinError("Write `set NAME VALUE`, with quotes around a value that has spaces, or `unset NAME`.")
     variable = f"K3_{name.upper()}" if f"K3_{name.upper()}" in FIELDS else name.upper()
@@ -81,6 +85,16 @@ def _list(settings: Settings, as_json: bool) -> int:
     for problem in problems:
         say(f"error: {problem}")
     return 1 if problems else 0
+
+
+def _send_test(settings: Settings, has_words: bool) -> int:
+    if has_words or settings.notify is None:
+        Settings.load()  # which names a value that is not valid
+        problem = "`notify` takes its URL from K3_NOTIFY" if has_words else "K3_NOTIFY is not set"
+        raise DeltafinError(f"{problem}; set it with `{command_line('config')} set K3_NOTIFY`.")
+    notify.send(settings.notify, "Deltafin: this is a test.")
+    print("A test line was posted to K3_NOTIFY.")
+    return 0
 
 
 def _shown(settings: Settings, variable: str) -> str | None:
@@ -132,6 +146,8 @@ def _set(settings: Settings, variable: str, text: str | None) -> None:
     print(f"{variable} is {shown} from the next start; it is kept in {file}.")
     if variable == "K3_SPINE" and value != "auto":
         _check_spine(settings, SpineKind(value))
+    if variable == "K3_NOTIFY":
+        say(f"`{command_line('config')} notify` sends a test.")
     if variable in _MADE_BY_SETUP and holds_install(settings.root):
         say(f"If the files are not there yet, `{command_line('setup')}` moves them.")
 

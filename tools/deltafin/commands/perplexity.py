@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _score(arguments: argparse.Namespace, settings: Settings) -> None:
+    from deltafin import notify
     from deltafin.quality import measures
     from deltafin.quality.evaluation import Evaluation, NamedSetup, parse_setup
     from deltafin.quality.passages import make_passages, read_entries
@@ -65,7 +66,10 @@ def _score(arguments: argparse.Namespace, settings: Settings) -> None:
     with open_model(arguments, setups[0].settings) as model:
         window = min(arguments.window, model.config.max_positions)
         passages = make_passages(entries, model.parser.tokenizer, window, arguments.max_tokens)
-    with Evaluation(passages, setups, lambda chosen: open_model(arguments, chosen)) as evaluation:
+    with (
+        notify.as_one(settings, "a perplexity run"),
+        Evaluation(passages, setups, lambda chosen: open_model(arguments, chosen)) as evaluation,
+    ):
         report = measures.figures(passages, evaluation.run())
         print(json.dumps(report) if arguments.json else measures.as_text(report), flush=True)
 

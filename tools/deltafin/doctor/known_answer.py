@@ -55,6 +55,7 @@ def is_k3(config: ModelConfig) -> bool:
 
 class _LastLogits(AnswerListener):
     logits: np.ndarray
+    notifies = False
 
     def __init__(self, bar: tqdm) -> None:
         self._bar = bar

@@ -12,6 +12,7 @@ from deltafin.console import warn_once
 from deltafin.engine.request import Progress, Request, Score, Stats, Token
 from deltafin.engine.sequence import Listener, Sequence
 from deltafin.errors import Cancelled, DeltafinError
+from deltafin.notify import Notice
 from deltafin.protocol.events import Delta, Event, Finished, Started, Usage, Wrote
 from deltafin.protocol.parsing import ParsedRequest
 from deltafin.text.reply import Piece, ReplyParser, StopFilter, ToolCall
@@ -132,6 +133,7 @@ class AnswerListener:
 
     answer: "Answer"  # set when it is submitted, before any of the calls below
     held: memory.Reservation | None = None  # from `reserve_answer`, if it keeps the answer past its end
+    notifies = True  # False if this is only a stretch or a copy of some work, whose own end goes to K3_NOTIFY
 
     @property
     def has_unread(self) -> bool:
@@ -168,6 +170,7 @@ class Answer:
         self.sequences = [Sequence(request, _Choice(self, i), cancel) for i, request in enumerate(parsed.requests)]
         self.finished: Finished | None = None  # the last event
         self.error: BaseException | None = None
+        self.notice: Notice | None = None
         self._unfinished = len(self.sequences)
         self._used = Usage()  # by the choices that have finished
 
@@ -224,7 +227,12 @@ class Answer:
         if self.ended:
             if self.listener.held is None:
                 self._held.release()
+            self.notify(self.error)
             self.listener.on_end(self)
+
+    def notify(self, error: BaseException | None) -> None:
+        if self.notice and not isinstance(error, Cancelled):
+            self.notice.post(error is not None, f"{self.usage().new:,} tokens")
 
     def _finish(self, index: int) -> None:
         reply = self.replies[index]

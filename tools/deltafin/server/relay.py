@@ -102,6 +102,8 @@ class _Relay(AcceptedRequest, Response):
     A finished answer keeps its stream and its journals until the command has written it out, which may yet fail.
     """
 
+    notifies = False  # the command does
+
     def __init__(self, dispatcher: Dispatcher, parsed: ParsedRequest) -> None:
         super().__init__(dispatcher)
         self.background, self.parsed = None, parsed
