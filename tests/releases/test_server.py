@@ -6,6 +6,7 @@ import pytest
 import requests
 
 import support
+from batchkit import begin_raw, bodies
 from releases.kit import ENV, LATEST, RELEASES, assert_holds, assert_no_warning, read_json, restore, stored
 from releases.record import call, has_ended
 from serving import Server
@@ -65,6 +66,14 @@ def test_a_cancelled_answer_keeps_its_text_and_can_be_resumed(server, recorded):
     assert_holds(call(server.url, "POST", f"{RESPONSES}/{before['id']}/cancel"), before)
     call(server.url, "POST", f"{RESPONSES}/{before['id']}/resume")
     assert_holds(ended(server, before["id"]), after, varying=("input_tokens_details", "completed_at"))
+
+
+def test_the_migrated_answers_take_a_batch_beside_them(server):
+    before = call(server.url, "GET", RESPONSES, headers=server.authorization)
+    batch = begin_raw(server, {"a": {"prompt": "Hi", "max_tokens": 1}})
+    assert list(bodies(server, batch)) == ["a"]
+    assert requests.delete(f"{server.url}/v1/batches/{batch.id}").ok
+    assert call(server.url, "GET", RESPONSES, headers=server.authorization) == before
 
 
 def test_a_conversation_keeps_its_title_picture_and_both_branches(server, recorded):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import requests
 
+from batchkit import begin, bodies, rows_in_engine, upload, when
 from chatting import COLOUR, PageServer, plain
 from responseskit import RESPONSES
 from serving import CHAT, NO_STOP, user
@@ -119,6 +120,42 @@ def test_a_conversation_that_is_deleted_in_the_middle_of_a_pass_leaves_no_text_a
     assert not places(server, "Zq7 xylophone") and not files_with(server.root, picture[-60:-12])
     left = states_with_pictures()
     assert len({tuple(name.split("-")[:3]) for name in left}) == len(left) >= 4  # only the twin's, at each position
+
+
+def test_a_batch_goes_with_its_files_or_in_the_middle_of_a_pass_and_leaves_nothing(server):
+    def row(text):
+        return {"messages": user(f"My {text}, so please tell nobody."), "reasoning_effort": "none", "max_tokens": 1}
+
+    batch = when(server, begin(server, {"code 6127": row("PIN is 3390"), "code 6128": {"prompt": "PIN is 3391"}}))
+    wait_for(lambda: states(server, "PIN is 3390"))
+    server.client.files.delete(batch.input_file_id)
+    assert not places(server, "PIN is 339") and list(bodies(server, batch)) == ["code 6127"]
+    for file_id in (batch.output_file_id, batch.error_file_id):
+        server.client.files.delete(file_id)
+    assert not places(server, "code 612") and reused(server, "My PIN is 3390, so please tell nobody.") < 0.5
+
+    server.hold_after(2)
+    batch = begin(server, {"a": row("password is Kw9 zither")})
+    wait_for(lambda: [each["layer"] for each in rows_in_engine(server)] == [2])
+    server.client.files.delete(batch.input_file_id)
+    assert requests.delete(f"{server.url}/v1/batches/{batch.id}").ok
+    server.release()
+    server.wait_until_idle()
+    server.ask(CHAT, messages=user("Hi"), max_tokens=1)  # whatever was left to write has had its turn
+    assert not places(server, "Kw9 zither")
+
+
+def test_an_upload_takes_the_saved_states_of_the_requests_that_named_it(server):
+    file = upload(server, b"My safe opens with 5072, and only with that.", "safe.txt", "user_data")
+    parts = [{"type": "file", "file": {"file_id": file.id}}, {"type": "text", "text": "What is this?"}]
+    body = {"messages": user(parts), "max_tokens": 1, "reasoning_effort": "none"}
+    alone, batch = server.ask(CHAT, **body), when(server, begin(server, {"a": body}))
+    assert bodies(server, batch)["a"]["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]
+    server.client.files.delete(batch.input_file_id)
+    server.ask(CHAT, **body)
+    wait_for(lambda: states(server, "opens with 5072"))
+    server.client.files.delete(file.id)
+    assert not places(server, "opens with 5072") and server.post(CHAT, body).status_code == 400
 
 
 def test_an_answer_of_an_earlier_release_takes_its_states_with_it(server):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import requests
 
+from batchkit import begin_raw, bodies, upload
 from deltafin.text.images import to_data_url
 from serving import CHAT, COMPLETIONS, Server, assert_error, together, user
 from visionkit import copy_mini_vision, encoded, noise
@@ -93,6 +94,25 @@ def test_large_bodies_take_turns(server):
 def test_an_agents_history_is_read(server):
     turns = [{"role": role, "content": "def f(x): return [x]\n" * 100} for role in ("user", "assistant") * 200]
     assert server.ask("/tokenize", messages=[*turns, *user("Go on.")])["count"] > 200_000
+
+
+def test_uploads_and_batches_count(server):
+    def post(size):
+        return requests.post(f"{server.url}/v1/files", files={"file": ("a", bytes(size))})
+
+    assert_error(post(150_000_000), 413, "K3_RAM_GB")
+    responses = together(post, [4_000_000] * 24)
+    assert {each.status_code for each in responses} == {200, 507}
+    for response in responses:
+        if response.ok:
+            assert len(server.client.files.content(response.json()["id"]).read()) == 4_000_000
+            server.client.files.delete(response.json()["id"])
+    tiny_rows = upload(server, b"a\n" * 2_000_000)
+    refused = server.post("/v1/batches", {"input_file_id": tiny_rows.id, "endpoint": CHAT})
+    assert_error(refused, 413, "K3_RAM_GB", param="input_file_id")
+    server.client.files.delete(tiny_rows.id)
+    batch = begin_raw(server, {"too large": SCORED | {"n": 128}, "small": {"prompt": [1, 2], "max_tokens": 1}})
+    assert list(bodies(server, batch)) == ["small"]
 
 
 def test_stored_answers_with_pictures_count(server):

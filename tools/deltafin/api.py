@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, overload
 
+from deltafin import notify
 from deltafin.engine.request import Sampling, Score, check_ids
 from deltafin.errors import Cancelled, DeltafinError, InputError
 from deltafin.loaded import LoadedModel
@@ -245,13 +246,14 @@ class Model:
         before, scores = self._ids(context, "context", special=False), list[Scores]()
         fields = {f"text[{index}]": each for index, each in enumerate(text)} if is_many else {"text": text}
         work = [self._scoring(before, each, field) for field, each in fields.items()]
-        for start in range(0, len(work), _SCORED_AT_ONCE):
-            with contextlib.ExitStack() as streams:
-                some = work[start : start + _SCORED_AT_ONCE]
-                begun = [(ids, streams.enter_context(self._loaded.stream(parsed))) for ids, parsed in some]
-                for ids, deltas in begun:
-                    list(deltas)
-                    scores.append(Scores(ids, [score.logprob for score in deltas.prompt_scores]))
+        with notify.as_one(self._loaded.settings, "a scoring"):
+            for start in range(0, len(work), _SCORED_AT_ONCE):
+                with contextlib.ExitStack() as streams:
+                    some = work[start : start + _SCORED_AT_ONCE]
+                    begun = [(ids, streams.enter_context(self._loaded.stream(parsed))) for ids, parsed in some]
+                    for ids, deltas in begun:
+                        list(deltas)
+                        scores.append(Scores(ids, [score.logprob for score in deltas.prompt_scores]))
         return scores if is_many else scores[0]
 
     def _scoring(self, before: list[int], text: Text, field: str) -> tuple[list[int], ParsedRequest]:

@@ -57,6 +57,10 @@ class Server:
                 if line.startswith(b"data: {"):
                     yield json.loads(line.removeprefix(b"data: "))
 
+    def download(self, route: str) -> Iterator[bytes]:
+        with self._reply("GET", route, None, SILENCE_S) as reply:
+            yield from iter(lambda: reply.read(1 << 20), b"")
+
     @contextlib.contextmanager
     def _reply(self, method: str, route: str, body: Body, timeout_s: float) -> Iterator[http.client.HTTPResponse]:
         data = None if body is None else json.dumps(body).encode()

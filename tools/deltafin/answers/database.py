@@ -57,6 +57,17 @@ class Database:
         with self.read() as db:
             return db.execute(query, parameters).fetchall()
 
+    def find(self, table: str, row_id: str) -> sqlite3.Row | None:
+        """`row_id` may be any string that a client has sent."""
+        found = self.rows(f"SELECT * FROM {table} WHERE id = ?", row_id.encode(errors="replace").decode())
+        return found[0] if found else None
+
+    def insert(self, table: str, **values: object) -> None:
+        with self.write() as db:
+            db.execute(
+                f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})", [*values.values()]
+            )
+
     def update(self, table: str, row_id: str, **values: object) -> None:
         changes = ", ".join(f"{name} = ?" for name in values)
         with self.write() as db:

@@ -22,7 +22,7 @@ from deltafin.engine.cost import Work
 from deltafin.engine.request import ID
 from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.responses_output import OPEN, KeptAnswer, KeptPiece
-from deltafin.settings import GB, Settings
+from deltafin.settings import GB, Settings, command_line
 
 # Entry n takes a database from version n to n + 1, and a released one never changes. docs/formats.md describes them.
 # Users' text is stored as JSON, which can hold a lone surrogate.
@@ -78,6 +78,49 @@ MIGRATIONS = [
         """CREATE INDEX items_with_tools ON items (number)
         WHERE instr(item, '"additional_tools"') OR instr(item, '"tool_search_output"')""",
     ],
+    [
+        """CREATE TABLE batches (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            id TEXT NOT NULL UNIQUE,
+            status TEXT NOT NULL,
+            fingerprint TEXT NOT NULL,
+            input_file TEXT NOT NULL,
+            fields TEXT NOT NULL,
+            created_at INTEGER NOT NULL,
+            ended_at INTEGER,
+            errors TEXT,
+            counts TEXT
+        )""",
+        "CREATE INDEX batches_by_status ON batches (status)",
+        """CREATE TABLE files (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            id TEXT NOT NULL UNIQUE,
+            name TEXT NOT NULL,
+            purpose TEXT NOT NULL,
+            created_at INTEGER NOT NULL,
+            bytes INTEGER NOT NULL DEFAULT 0,
+            batch TEXT REFERENCES batches (id) ON DELETE CASCADE
+        )""",
+        """CREATE TABLE chunks (
+            file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
+            position INTEGER NOT NULL,
+            data BLOB NOT NULL,
+            PRIMARY KEY (file, position)
+        )""",
+        """CREATE TABLE prompts (
+            file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
+            messages_bytes INTEGER NOT NULL,
+            data BLOB NOT NULL
+        )""",
+        "CREATE INDEX prompts_by_file ON prompts (file)",
+        "ALTER TABLE answers ADD COLUMN batch TEXT REFERENCES batches (id)",
+        "ALTER TABLE answers ADD COLUMN custom_id TEXT",
+        "ALTER TABLE answers ADD COLUMN capped_tokens INTEGER NOT NULL DEFAULT 0",
+        "DROP INDEX answers_by_status",
+        "CREATE INDEX answers_by_status ON answers (batch, status)",
+        """CREATE INDEX open_rows ON answers (fingerprint)
+        WHERE batch IS NOT NULL AND status IN ('queued', 'in_progress')""",
+    ],
 ]
 DAMAGED = "answer_damaged"  # the code of an error that is one answer's alone
 HISTORY_COPIES = 4  # at the peak of reading one: its rows, its JSON, and a picture's on their way from base64
@@ -88,9 +131,12 @@ class OpenAnswer(NamedTuple):
     number: int
     id: str
     fingerprint: str
+    batch: str | None = None  # if it is a row of one
 
 
 class Store:
+    """A batch's rows are answers too, but only `batches` lists them."""
+
     def __init__(self, database: Database, cap_bytes: int) -> None:
         self.database = database
         self._cap_bytes = cap_bytes
@@ -100,22 +146,24 @@ class Store:
         path = settings.answers_dir / "answers.sqlite" if settings.state_gb else None
         return cls(Database(path, MIGRATIONS), int(settings.answers_gb * GB))
 
-    def require_room(self) -> None:
-        """An answer that was accepted may grow past the cap."""
-        if (used := self.database.used_bytes()) >= self._cap_bytes:
+    def require_room(self, coming_bytes: int = 0) -> None:
+        """An answer or a batch that was accepted may grow past the cap."""
+        if (used := self.database.used_bytes()) + coming_bytes >= self._cap_bytes:
+            more = f", this needs {console.size(coming_bytes)} more" if coming_bytes else ""
             message = (
-                f"Kept answers take {console.size(used)}, and K3_ANSWERS_GB allows {console.size(self._cap_bytes)}; "
-                "raise that, or delete some with DELETE /v1/responses/ID (GET /v1/responses lists them)."
+                f"Kept answers, batches and files take {console.size(used)}{more}, and K3_ANSWERS_GB allows "
+                f"{console.size(self._cap_bytes)}; raise that, or delete some with DELETE /v1/responses/ID, "
+                f"/v1/batches/ID or /v1/files/ID (`{command_line('answers')}` lists and deletes them too)."
             )
             raise ApiError(507, message, "answers_full", headers=NO_RETRY)
 
-    def add(self, answer: KeptAnswer, request: dict[str, Any]) -> None:
+    def add(self, answer: KeptAnswer, request: dict[str, Any], **of_a_row: str) -> None:
         """`request` is a Responses body whose `input` is the whole conversation, as a list."""
         with self.database.write() as db:
             row = {name: getattr(answer, name) for name in _COLUMNS if name != "number"}
             row["fields"] = items.save(db, [{name: value for name, value in request.items() if name != "input"}])
             row["input"] = items.save(db, request["input"])
-            db.execute(f"INSERT INTO answers ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
+            self.database.insert("answers", **row, **of_a_row)
 
     def get(self, answer_id: str) -> KeptAnswer:
         """With its text so far."""
@@ -196,12 +244,12 @@ class Store:
         """Ids, from the one that is older than `after`."""
         with self.database.read() as db:
             below = _row(db, after)["number"] if after else float("inf")
-            query = "SELECT id FROM answers WHERE number < ? ORDER BY number DESC LIMIT ?"
+            query = "SELECT id FROM answers WHERE number < ? AND batch IS NULL ORDER BY number DESC LIMIT ?"
             return [row["id"] for row in db.execute(query, (below, limit))]
 
     def unfinished(self) -> list[OpenAnswer]:
         """The oldest first."""
-        query = "SELECT number, id, fingerprint FROM answers WHERE status IN (?, ?) ORDER BY number"
+        query = "SELECT number, id, fingerprint FROM answers WHERE batch IS NULL AND status IN (?, ?) ORDER BY number"
         return [OpenAnswer(*row) for row in self.database.rows(query, *OPEN)]
 
     def work_left(self) -> dict[str, Work]:
@@ -209,7 +257,7 @@ class Store:
         query = """
             SELECT id, prompt_tokens + tokens,
             CASE WHEN json_valid(item) THEN json_extract(item, '$.max_output_tokens') END, tokens
-            FROM answers JOIN items ON items.number = fields WHERE status IN (?, ?)
+            FROM answers JOIN items ON items.number = fields WHERE batch IS NULL AND status IN (?, ?)
         """
         return {answer_id: Work(*work) for answer_id, *work in self.database.rows(query, *OPEN)}
 
@@ -236,11 +284,11 @@ class Store:
             self.database.update("answers", row["id"], status="in_progress", **counts)
         return True
 
-    def end(self, answer_id: str, status: str, error: str | None = None) -> None:
-        """An answer that has ended already stays as it is. One with a damaged piece fails, whatever `status` is."""
+    def end(self, answer_id: str, status: str, error: str | None = None) -> bool:
+        """Returns False if it had ended already, and stays as it is. One with a damaged piece fails in any case."""
         with self.database.write() as db:
             if (row := _row(db, answer_id))["status"] not in OPEN:
-                return
+                return False
             pieces, is_whole = _pieces(db, row)
             if not is_whole:
                 problem = f"This answer's stored text is damaged after its first {len(pieces)} tokens"
@@ -249,6 +297,7 @@ class Store:
             self.database.update("answers", row["id"], **ending, text=KeptPiece.join(pieces).dump())
             if prompt := self.prompt(answer_id):
                 self.set_prompt(answer_id, prompt, [piece.token for piece in pieces if piece.token is not None])
+        return True
 
     def reopen(self, answer_id: str) -> None:
         """Only an answer that was cancelled or has failed has more to come. It goes on from its last sound token."""

@@ -161,23 +161,25 @@ class Results(ABC):
         )
 
 
-class JsonlResults(Results):
-    """OpenAI's batch output."""
+def result_line(
+    task_id: str, custom_id: str, body: Document | None, error: str | None = None, code: str = "engine_error"
+) -> bytes:
+    """Of OpenAI's batch output."""
+    record = {
+        "id": task_id,
+        "custom_id": custom_id,
+        "response": body and {"status_code": 200, "request_id": body["id"], "body": body},
+        "error": error and {"code": code, "message": error},
+    }
+    return json.dumps(record).encode() + b"\n"
 
+
+class JsonlResults(Results):
     _START = b'{"id": "batch_req_'
     _CUT = re.compile(re.escape(_START) + rb'([0-9a-f_]*|[0-9a-f]{24}(_[0-9a-f]{8})?"[ -~]*)')
 
     def _encode(self, task: RowTask, body: Document | None, endings: list[Finished], error: str | None) -> bytes:
-        return self._line(task.id, task.custom_id, body, error) + b"\n"
-
-    def _line(self, task_id: str, custom_id: str, body: Document | None, error: str | None) -> bytes:
-        record = {
-            "id": task_id,
-            "custom_id": custom_id,
-            "response": body and {"status_code": 200, "request_id": body["id"], "body": body},
-            "error": error and {"code": "engine_error", "message": error},
-        }
-        return json.dumps(record).encode()
+        return result_line(task.id, task.custom_id, body, error)
 
     def _parse(self, data: bytes) -> Iterator[_Record]:
         lines = data.split(b"\n")
@@ -193,7 +195,7 @@ class JsonlResults(Results):
             record = json.loads(line)
             task_id, custom_id, error = record["id"], str(record["custom_id"]), record["error"]
             if _ID.fullmatch(task_id) and (
-                not error or line.strip() == self._line(task_id, custom_id, None, error["message"])
+                not error or line.strip() + b"\n" == result_line(task_id, custom_id, None, error["message"])
             ):
                 return _Record(task_id, custom_id, not error, line + b"\n")
         return None

@@ -26,7 +26,7 @@ from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_te
 from deltafin.text.images import is_data_url
 from deltafin.text.message_files import Messages
 
-_URLS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+URLS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _REQUEST_KEYS = {"body", "params", "messages", "prompt"}
 _DELIMITERS = ",;\t|"
@@ -59,6 +59,7 @@ class Row:
     custom_id: str | None = None
     url: str | None = None  # None: the body and the command's options decide
     fault: str | None = None
+    name: str = ""  # its `custom_id`, or else its number
     unnamed: dict[str, Any] | None = None  # if it is named by `id`: what version 1, which numbered it, left in its body
 
 
@@ -87,21 +88,29 @@ class RowTask:
 
 
 def read_rows(path: str) -> list[Row]:
-    """The name's ending says what kind of file it is. With any other name, its first line does."""
-    name, text, suffix = display_name(path), read_text(path), Path(path).suffix.lower()
+    return list(rows_in(read_text(path), display_name(path), Path(path).suffix.lower()))
+
+
+def rows_in(text: str, name: str, suffix: str) -> Iterator[Row]:
+    """The `suffix` of a file's name says what kind it is. With any other, its first line does."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     is_table = suffix in _TABLE_SUFFIXES
     if suffix in _JSON_SUFFIXES or (not is_table and _starts_with_request(text)):
-        rows = list(_json_rows(text))
+        rows = _json_rows(text)
     elif header := _find_header(lines, is_table, name):
-        rows = list(_table_rows(text, header, name))
+        rows = _table_rows(text, header, name)
     elif is_table and lines:
         raise DeltafinError(f"{name} has no column named `prompt`; put that word above the prompts.")
     else:
-        rows = [Row(number, {"prompt": line}) for number, line in lines]
-    if not rows:
+        rows = (Row(number, {"prompt": line}) for number, line in lines)
+    named, row = dict[str, Row](), None
+    for number, row in enumerate(rows, 1):
+        row.name = row.custom_id or f"request-{number}"
+        if not row.fault and (other := named.setdefault(row.name, row)) is not row:
+            row.fault = f"Its custom_id is also that of line {other.line}; give each row its own."
+        yield row
+    if row is None:
         raise DeltafinError(f"{name} holds no prompt; put one on each line.")
-    return rows
 
 
 def _starts_with_request(text: str) -> bool:
@@ -144,8 +153,8 @@ def _json_row(line: int, value: Any) -> Row:
     url = MESSAGES if holder == "params" else None
     if value.get("url") is not None:
         path = re.sub(r"^(https?://[^/]*)?/?(v1/)?|/*(\?.*)?$", "", str(value["url"]).strip())
-        if (url := f"/v1/{path}") not in _URLS:
-            return Row(line, fault=f"`url` must be one of {', '.join(_URLS)}.")
+        if (url := f"/v1/{path}") not in URLS:
+            return Row(line, fault=f"`url` must be one of {', '.join(URLS)}.")
     key = "id" if value.get("custom_id") is None else "custom_id"
     if type(custom_id := value.get(key)) not in (str, int, type(None)):
         return Row(line, fault=f"`{key}` must be a string.")
@@ -252,18 +261,13 @@ def _json(text: str) -> Any:
 
 def make_tasks(rows: list[Row], file: str, defaults: Defaults, model: LoadedModel) -> list[RowTask]:
     """`file` is the one that the rows came from. They may name other files by their paths, starting from its folder."""
-    tasks, faults, folder = dict[str, RowTask](), [], folder_of(file)
+    tasks, faults, folder = list[RowTask](), [], folder_of(file)
     model_key = model.identity.model_key
     # Rows of text take no time, but a photo takes a good part of a second.
     with console.progress("Checking", len(rows), "row", delay=2, leave=False) as bar:
         for number, row in enumerate(rows, 1):
-            custom_id = row.custom_id or f"request-{number}"
             try:
-                if row.fault:
-                    raise InputError(row.fault)
-                if other := tasks.get(custom_id):
-                    raise InputError(f"Its custom_id is also that of line {other.line}; give each row its own.")
-                url, given = _request(row, defaults)
+                url, given = request_of(row, defaults)
                 body = with_files_read(given, folder)
                 parsed = model.parse(url, parse_body(json.dumps(body).encode()))
             except InputError as error:
@@ -272,18 +276,18 @@ def make_tasks(rows: list[Row], file: str, defaults: Defaults, model: LoadedMode
                     raise DeltafinError(f"{problem}; split the file there, or raise K3_RAM_GB.") from None
                 faults.append((row.line, str(error)))
             else:
-                requests = [[custom_id, url, body]]
+                requests = [[row.name, url, body]]
                 if row.unnamed is not None:
                     requests.append([f"request-{number}", url, body | row.unnamed])
                 ids = [_request_ids(request, model, parsed) for request in requests]
                 bare = tuple(by_effort.pop(parsed.default_effort or DEFAULT_EFFORT) for by_effort in ids)
                 others = {each: effort for by_effort in ids for effort, each in by_effort.items()}
                 task_id = f"{bare[0]}_{model_key[:8]}"
-                tasks[custom_id] = RowTask(row.line, custom_id, task_id, _shown(url, given, row), parsed, bare, others)
+                tasks.append(RowTask(row.line, row.name, task_id, _shown(url, given, row), parsed, bare, others))
             bar.update()
     refuse_bad_rows(file, faults)
-    _report_shrinking(tasks.values())
-    return list(tasks.values())
+    _report_shrinking(tasks)
+    return tasks
 
 
 def refuse_bad_rows(file: str, faults: list[tuple[int, str]]) -> None:
@@ -324,7 +328,10 @@ def _report_shrinking(tasks: Iterable[RowTask]) -> None:
         console.say(f"In all, {len(shrunk):,} pictures were shrunk, or had frames that were left out.")
 
 
-def _request(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
+def request_of(row: Row, defaults: Defaults) -> tuple[str, dict[str, Any]]:
+    """Its URL and its body, in which no path has been opened. Raises InputError."""
+    if row.fault:
+        raise InputError(row.fault)
     own = {key: value for key, value in row.body.items() if value is not None and key != "stream"}
     if own.keys() & {"max_new_tokens", "n_predict"}:  # other servers' names, over which `max_tokens` would win
         defaults = replace(defaults, fields={k: v for k, v in defaults.fields.items() if k != "max_tokens"})

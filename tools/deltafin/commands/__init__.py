@@ -32,7 +32,7 @@ VERBS = {
     "batch": "answer a file of prompts, sharing every pass",
     "serve": "serve the OpenAI API",
     "service": "keep the server, or a worker, running across logins",
-    "answers": "list, follow, show or cancel the server's kept answers",
+    "answers": "list, follow, cancel or delete the server's kept answers and batches",
     "worker": "hold experts for another machine",
     "fetch": "finish a streaming install",
     "convert": "make a smaller spine: packed, int8, int6 or int4",

@@ -1,20 +1,24 @@
-"""List, follow, show and cancel the answers that the server keeps, such as those of `run --background`.
+"""List, follow, show, cancel and delete what the server keeps: answers, such as those of `run --background`, and the
+batches and files of its API.
 
 examples:
-  (nothing)      the newest answers
-  follow         print the newest as it is written; Ctrl-C leaves it running
+  (nothing)      the newest of them
+  follow         print the newest answer as it is written, or wait for the newest batch; Ctrl-C leaves it running
   show ID        what there is of it so far; the start of an id will do
   cancel ID      stop its work, and keep its text
   resume ID      let a cancelled or failed one go on
+  delete ID      erase it, with its saved states
 
-The answer goes to stdout; reasoning and status go to stderr. Listing, showing and cancelling need no running server.
+The text goes to stdout; reasoning and status go to stderr. Only writing and deleting need a running server.
 """
 
 import argparse
 import contextlib
+import heapq
 import itertools
 import json
 import re
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -30,48 +34,55 @@ if TYPE_CHECKING:
     from deltafin.commands.display import Display
 
 Document = dict[str, Any]
-_ROUTE = "/v1/responses"
+FOLLOW_EVERY_S = 1.0  # for a batch
+_ROUTE, _BATCHES, _FILES = "/v1/responses", "/v1/batches", "/v1/files"
+_ROUTES = {"resp_": _ROUTE, "batch_": _BATCHES, "file-": _FILES}  # by the start of an id
 _OPEN = ("queued", "in_progress")
-_STATUS = {"in_progress": "running", "incomplete": "cut off"}  # the others' names need no change
+_STATUS = {"in_progress": "running", "incomplete": "cut off", "processed": "file"}  # the others need no change
 _QUESTION_WIDTH = 48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = ["list", "follow", "show", "cancel", "resume"]
+    actions = ["list", "follow", "show", "cancel", "resume", "delete"]
     parser.add_argument("action", nargs="?", choices=actions, default="list", help="default: list")
-    parser.add_argument("id", nargs="?", metavar="ID", help="default for follow and show: the newest answer")
+    parser.add_argument("id", nargs="?", metavar="ID", help="default for follow and show: the newest")
     parser.add_argument("--limit", type=whole_number(1, 10**6), default=20, metavar="N", help="list N (default: 20)")
-    parser.add_argument("--json", action="store_true", help="print the Responses API's objects")
+    parser.add_argument("--json", action="store_true", help="print the API's objects")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     action, servers = arguments.action, find_servers(settings)
     if action == "list" and arguments.id is not None:
         raise DeltafinError(f"`list` takes no id; use `{command_line('answers')} show ID`.")
-    if action in ("cancel", "resume") and not arguments.id:
+    if action in ("cancel", "resume", "delete") and not arguments.id:
         raise DeltafinError(f"`{action}` needs an answer's id; `{command_line('answers')}` lists them.")
+    if action == "delete" and not servers:
+        raise DeltafinError(f"Deleting needs a server, which also erases the saved states; {_how_to_start()}.")
     with contextlib.nullcontext(_Served(servers[0])) if servers else _stored(settings) as kept:
         if action == "list":
             return _list(kept, arguments.limit, arguments.json)
-        response = _find(kept, arguments.id)
-        if action == "follow" and response["status"] in _OPEN and servers:
-            response = _follow(servers[0], response, arguments.json)
-        elif action == "cancel":
-            response = kept.cancel(response["id"])
-        elif action == "resume":
-            response = kept.resume(response["id"])
-        elif not arguments.json:
-            with contextlib.closing(_display()) as display:
-                for item in response["output"]:
-                    _show(display, item)
+        found = _find(kept, arguments.id)
+        if action == "delete":
+            return _delete(servers[0], found, arguments.json)
+        if found["object"] == "file" and action != "show":
+            raise DeltafinError(f"{found['id']} is a file; `show` or `delete` it.")
+        is_followed = action == "follow" and found["status"] in _OPEN and bool(servers)
+        if action in ("cancel", "resume"):
+            found = kept.change(found["id"], action)
+        elif is_followed and found["object"] == "response":
+            found = _follow(servers[0], found, arguments.json)
+        else:
+            found = _follow_batch(servers[0], found) if is_followed else found
+            if not arguments.json:
+                _print(kept, found)
     if arguments.json:
-        print(json.dumps(response))
-    console.say(_closing_line(response))
-    if response["status"] in _OPEN and not servers:
+        print(json.dumps(found))
+    console.say(_closing_line(found))
+    if found["status"] in _OPEN and not servers:
         console.say(f"No server is running on this root, so it waits for one: {_how_to_start()}.")
     if action == "follow":
-        return 0 if response["status"] in ("completed", "incomplete") else 1
-    return 1 if action == "show" and response["status"] == "failed" else 0
+        return 0 if found["status"] in ("completed", "incomplete") and not found.get("error_file_id") else 1
+    return 1 if action == "show" and found["status"] == "failed" else 0
 
 
 def leave(server: Server, messages: Messages, arguments: argparse.Namespace, settings: Settings) -> int:
@@ -130,11 +141,11 @@ class _Served:
     def __init__(self, server: Server) -> None:
         self._server = server
 
-    def newest(self) -> Iterator[Document]:
-        page = self._server.call("GET", _ROUTE)
+    def newest(self, route: str) -> Iterator[Document]:
+        page = self._server.call("GET", route)
         yield from page["data"]
         while page["has_more"]:
-            page = self._server.call("GET", f"{_ROUTE}?limit=100&after={page['last_id']}")
+            page = self._server.call("GET", f"{route}?limit=100&after={page['last_id']}")
             yield from page["data"]
 
     def last_input(self, answer_id: str) -> list[Document]:
@@ -142,23 +153,27 @@ class _Served:
             return self._server.call("GET", f"{_ROUTE}/{answer_id}/input_items?limit=1")["data"]
         return []
 
-    def cancel(self, answer_id: str) -> Document:
-        return self._server.call("POST", f"{_ROUTE}/{answer_id}/cancel")
+    def content(self, file_id: str) -> Iterator[bytes]:
+        return self._server.download(f"{_FILES}/{file_id}/content")
 
-    def resume(self, answer_id: str) -> Document:
-        return self._server.call("POST", f"{_ROUTE}/{answer_id}/resume")
+    def change(self, key: str, action: str) -> Document:
+        return self._server.call("POST", f"{_route_of(key)}/{key}/{action}")
 
 
 class _Stored:
     """The same from the root's database. A server that starts meanwhile shares it safely."""
 
     def __init__(self, settings: Settings) -> None:
+        from deltafin.answers.batches import Batches
         from deltafin.answers.store import Store
 
         self.store = Store.of(settings)
+        self._batches = Batches(self.store)
 
-    def newest(self) -> Iterator[Document]:
-        return map(self._response, self.store.newest(-1))
+    def newest(self, route: str) -> Iterator[Document]:
+        if route == _ROUTE:
+            return map(self._response, self.store.newest(-1))
+        return iter((self._batches if route == _BATCHES else self._batches.files).listed(-1))
 
     def last_input(self, answer_id: str) -> list[Document]:
         from deltafin.protocol.errors import ApiError
@@ -168,13 +183,16 @@ class _Stored:
             return listed_input(self.store.request(answer_id)["input"][-1:])
         return []
 
-    def cancel(self, answer_id: str) -> Document:
-        self.store.end(answer_id, "cancelled")
-        return self._response(answer_id)
+    def content(self, file_id: str) -> Iterator[bytes]:
+        return self._batches.files.content(file_id)
 
-    def resume(self, answer_id: str) -> Document:
-        self.store.reopen(answer_id)
-        return self._response(answer_id)
+    def change(self, key: str, action: str) -> Document:
+        holder = self.store if _route_of(key) == _ROUTE else self._batches
+        if action == "cancel":
+            holder.end(key, "cancelled")
+        else:
+            holder.reopen(key)
+        return self._response(key) if holder is self.store else self._batches.get(key)
 
     def _response(self, answer_id: str) -> Document:
         from deltafin.protocol.responses_output import ResponseWriter
@@ -197,21 +215,42 @@ def _stored(settings: Settings) -> Iterator[_Stored]:
         raise DeltafinError(str(error)) from None
 
 
+def _route_of(key: str) -> str:
+    return next((route for start, route in _ROUTES.items() if key.startswith(start)), _ROUTE)
+
+
+def _merged(*lists: Iterator[Document]) -> Iterator[Document]:
+    return heapq.merge(*lists, key=lambda each: -each["created_at"])
+
+
 def _list(kept: _Served | _Stored, limit: int, as_json: bool) -> int:
-    responses = list(itertools.islice(kept.newest(), limit + 1))
+    uploads = (file for file in kept.newest(_FILES) if file["purpose"] != "batch_output")  # its batch stands for that
+    found = list(itertools.islice(_merged(kept.newest(_ROUTE), kept.newest(_BATCHES), uploads), limit + 1))
     if as_json:
-        print(json.dumps({"object": "list", "data": responses[:limit], "has_more": len(responses) > limit}))
-    for response in [] if as_json else responses[:limit]:
-        asked = time.strftime("%Y-%m-%d %H:%M", time.localtime(response["created_at"]))
-        question = _question(kept.last_input(response["id"]))
-        print(f"{response['id']}  {asked}  {_STATUS.get(response['status'], response['status']):<9}  {question}")
-    if not responses:
+        kinds = {"data": "response", "batches": "batch", "files": "file"}
+        lists = {name: [each for each in found[:limit] if each["object"] == kind] for name, kind in kinds.items()}
+        print(json.dumps({"object": "list", **lists, "has_more": len(found) > limit}))
+    for each in [] if as_json else found[:limit]:
+        asked = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created_at"]))
+        about = _question(kept.last_input(each["id"])) if each["object"] == "response" else _summary(each)
+        print(f"{each['id']:<37}  {asked}  {_STATUS.get(each['status'], each['status']):<9}  {about}")
+    if not found:
         console.say(f"No answers are kept; `{command_line('run')} --background` leaves a question with the server.")
-    if len(responses) > limit:
+    if len(found) > limit:
         console.say("There are older ones; --limit N lists more.")
-    if isinstance(kept, _Stored) and any(response["status"] in _OPEN for response in responses):
+    if isinstance(kept, _Stored) and any(each["status"] in _OPEN for each in found):
         console.say(f"No server is running on this root, so the unfinished ones wait for one: {_how_to_start()}.")
     return 0
+
+
+def _summary(found: Document) -> str:
+    """Of a batch or a file."""
+    from deltafin.commands.display import harmless
+
+    if found["object"] == "file":
+        return f"{console.size(found['bytes'])}, {harmless(' '.join(found['filename'].split()))}"
+    counts = found["request_counts"]
+    return ("{completed:,} of {total:,} rows answered" + ", {failed:,} not" * bool(counts["failed"])).format(**counts)
 
 
 def _question(items: list[Document]) -> str:
@@ -223,15 +262,64 @@ def _question(items: list[Document]) -> str:
 
 
 def _find(kept: _Served | _Stored, typed: str | None) -> Document:
-    """The one answer whose id starts so, or with None the newest."""
-    start = "resp_" + (typed or "").strip().lower().removeprefix("resp_")
-    matches = (response for response in kept.newest() if response["id"].startswith(start))
+    """The one whose id starts so, or with None the newest answer or batch. An answer's `resp_` may be left out."""
+    start = (typed or "").strip().lower()
+    start = start if typed is None or start.startswith(tuple(_ROUTES)) else f"resp_{start}"
+    listed = kept.newest(_route_of(start)) if start else _merged(kept.newest(_ROUTE), kept.newest(_BATCHES))
+    matches = (each for each in listed if each["id"].startswith(start))
     found = list(itertools.islice(matches, 1 if typed is None or re.fullmatch(r"resp_\w{32}", start) else 2))
-    if len(found) != 1 or (typed is not None and start == "resp_"):
+    if len(found) != 1 or start in _ROUTES:
         problem = "Several answers' ids start with" if found else "No kept answer's id starts with"
         problem = "No answers are kept" if typed is None else f"{problem} {typed!r:.80}"
         raise DeltafinError(f"{problem}; `{command_line('answers')}` lists those that there are.")
     return found[0]
+
+
+def _delete(server: Server, found: Document, as_json: bool) -> int:
+    deleted = server.call("DELETE", f"{_route_of(found['id'])}/{found['id']}")
+    print(json.dumps(deleted) if as_json else f"{found['id']} is deleted.")
+    if found["object"] == "batch":
+        with contextlib.suppress(ServerError):
+            server.call("GET", f"{_FILES}/{found['input_file_id']}")
+            console.say(f"Its input stays; `{command_line('answers')} delete {found['input_file_id']}` erases that.")
+    return 0
+
+
+def _print(kept: _Served | _Stored, found: Document) -> None:
+    """An answer's text, a batch's results and errors so far, or a file."""
+    from deltafin.answers.batches import result_files
+    from deltafin.commands.display import harmless
+    from deltafin.protocol.errors import ApiError
+
+    if found["object"] == "response":
+        with contextlib.closing(_display()) as display:
+            for item in found["output"]:
+                _show(display, item)
+        return
+    for file_id in result_files(found["id"]) if found["object"] == "batch" else [found["id"]]:
+        try:
+            for data in kept.content(file_id):
+                sys.stdout.buffer.write(
+                    harmless(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data
+                )
+        except (ServerError, ApiError) as error:
+            if error.status != 404:  # a batch has only the files for which it has lines
+                raise
+    sys.stdout.buffer.flush()
+
+
+def _follow_batch(server: Server, batch: Document) -> Document:
+    with console.progress("Batch", batch["request_counts"]["total"], "row", leave=False) as bar:
+        try:
+            while batch["status"] in _OPEN:
+                bar.set_postfix_str(_problems(batch), refresh=False)
+                bar.update(batch["request_counts"]["completed"] + batch["request_counts"]["failed"] - bar.n)
+                time.sleep(FOLLOW_EVERY_S)
+                batch = server.call("GET", f"{_BATCHES}/{batch['id']}")
+        except KeyboardInterrupt:
+            console.say(f"The server goes on with the batch; `{command_line('answers')} follow` waits for it again.")
+            raise
+    return batch
 
 
 def _follow(server: Server, response: Document, quietly: bool) -> Document:
@@ -296,11 +384,18 @@ def _show(display: "Display", item: Document) -> None:
     display.show(Delta(None, text if thinks else "", "" if thinks else text, calls))
 
 
-def _closing_line(response: Document) -> str:
-    parts = [response["id"], _STATUS.get(response["status"]) or response["status"]]
-    if usage := response.get("usage"):
+def _closing_line(found: Document) -> str:
+    parts = [found["id"], _STATUS.get(found["status"]) or found["status"]]
+    if found["object"] != "response":
+        parts.append(_summary(found))
+    if usage := found.get("usage"):
         parts.append(f"{usage['output_tokens']} new tokens")
-    return f"[{'; '.join(parts)}]" + (f" {response['error']['message']}" if response["error"] else "")
+    return f"[{'; '.join(parts)}] {_problems(found)}".rstrip()
+
+
+def _problems(found: Document) -> str:
+    errors = [found["error"]] if found.get("error") else (found.get("errors") or {}).get("data", [])
+    return "\n".join(f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors)
 
 
 def _how_to_start() -> str:

@@ -85,6 +85,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         return _verify(settings)
     if arguments.remove is not None:
         print(f"Freed {size(remove(settings, arguments.remove))}.")
+        if arguments.remove.strip().lower() == "state" and settings.answers_dir.exists():
+            say(f"The server's answers, batches and files stay; `{command_line('answers')}` lists and deletes them.")
         return 0
     options = SetupOptions(
         arguments.mode,

@@ -10,10 +10,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from deltafin import host
+from deltafin.answers.batches import ROW
 from deltafin.engine.request import check_ids
 from deltafin.errors import InputError
+from deltafin.packages import import_problem
 from deltafin.pictures.reader import NOT_NOW
-from deltafin.protocol import CHAT, COMPLETIONS, DIALECTS, MESSAGES, messages
+from deltafin.protocol import CHAT, COMPLETIONS, DIALECTS, MESSAGES, dialect_at, messages
 from deltafin.protocol.body import Document, Fields, parse_body
 from deltafin.protocol.chat import read_conversation
 from deltafin.protocol.completions import read_ids, read_prompts
@@ -22,6 +24,8 @@ from deltafin.protocol.parsing import RequestParser
 from deltafin.server.bodies import with_body
 from deltafin.server.dispatcher import Dispatcher, shutting_down
 from deltafin.server.guards import Access, RequestGuard, SiteGuard
+from deltafin.server.kept.batches import BatchRoutes
+from deltafin.server.kept.files import FileRoutes
 from deltafin.server.kept.routes import ResponseRoutes
 from deltafin.server.kept.service import ResponseService
 from deltafin.server.page.chat import Chat
@@ -40,8 +44,9 @@ def build_app(dispatcher: Dispatcher, kept: ResponseService, chat: Chat, access:
     ]
     app = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware)
     for path in (CHAT, COMPLETIONS, MESSAGES):
-        app.post(path)(_answering(dispatcher, path))
-    ResponseRoutes(kept).add_to(app)
+        app.post(path)(_answering(kept, path))
+    for routes in (ResponseRoutes(kept), FileRoutes(kept), BatchRoutes(kept)):
+        routes.add_to(app)
     app.include_router(RelayRoutes(dispatcher).router)
     app.post("/v1/messages/count_tokens")(_asking_the_parser(dispatcher, messages.count_tokens))
     app.post("/tokenize")(_asking_the_parser(dispatcher, _tokenize))
@@ -68,7 +73,7 @@ def build_app(dispatcher: Dispatcher, kept: ResponseService, chat: Chat, access:
             return json_response({"status": "loading", "progress": dispatcher.stage, **vitals}, 503)
         engine, status = dispatcher.loaded.engine, dispatcher.status()
         for entry in status["requests"]:
-            if entry["id"].startswith("resp_"):  # anyone may ask for this, and a whole id opens a kept answer
+            if entry["id"].startswith(("resp_", ROW)):  # anyone may ask for this, and a whole id opens a kept answer
                 entry["id"] = entry["id"][:16]
         model = {"model": dispatcher.model_name, "max_context": engine.max_context, **engine.setup.summary()}
         return json_response({"status": "ok", **model, **vitals, **status})
@@ -78,15 +83,18 @@ def build_app(dispatcher: Dispatcher, kept: ResponseService, chat: Chat, access:
         return error_response(shutting_down() if was_stopped else _api_error(request, error), request.scope)
 
     add_page_routes(app, chat)
-    for kind in (ApiError, InputError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, InputError, HTTPException, ClientDisconnect, ImportError, Exception):
         app.add_exception_handler(kind, report)
     return app
 
 
-def _answering(dispatcher: Dispatcher, path: str) -> Route:
+def _answering(kept: ResponseService, path: str) -> Route:
+    def respond(raw: bytes) -> Response:
+        return KeepAliveResponse(kept.dispatcher, kept.read(dialect_at(path), parse_body(raw)))
+
     async def answer(request: Request) -> Response:
-        model = dispatcher.model
-        return await with_body(request, lambda raw: KeepAliveResponse(dispatcher, model.parse(path, parse_body(raw))))
+        _ = kept.dispatcher.model  # while that loads, refuse before the body is read
+        return await with_body(request, respond)
 
     return answer
 
@@ -143,4 +151,6 @@ def _api_error(request: Request, error: Exception) -> ApiError:
         return ApiError(error.status_code, message, "unknown_url", headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The request was cut short; send it again.")
+    if isinstance(error, ImportError) and (problem := import_problem(error)):
+        return ApiError(500, problem, headers=NO_RETRY)
     return ApiError(500, f"The server failed with {type(error).__name__}; see its log.", headers=NO_RETRY)

@@ -21,6 +21,7 @@ from deltafin.server.token import Token
 
 MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
 _DRAIN_S = 5.0
+_LISTS = ("/v1/responses", "/v1/batches", "/v1/files")
 _DOCKER_HOST = "host.docker.internal"
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
 
@@ -61,6 +62,9 @@ class Access:
         scheme, _, authority = origin.partition("://")
         name = host_name(authority) if scheme in ("http", "https") else None
         is_own = name is not None and authority.lower() == host.lower()
+        if not is_own and _is_upload(method, path):  # any page could send a form, with no preflight
+            message = f"The Origin {origin!r:.200} may not upload files, as no other page may; upload from a program."
+            raise ApiError(403, message, "origin_not_allowed")
         is_local = (is_loopback(name) or name == _DOCKER_HOST) and not _is_private(method, path)
         if not (is_own or is_local or origin.lower() in self.origins):
             fix = f"start the server with --allow-origin {origin:.200}"
@@ -96,7 +100,7 @@ class SiteGuard:
 
 
 class RequestGuard:
-    """Refuses a wrong key, and a body that is too large or not JSON. It runs after CORS, so a page can read why."""
+    """Refuses a wrong key, and a body of a wrong size or type. It runs after CORS, so a page can read why."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
@@ -118,7 +122,8 @@ class RequestGuard:
                 self._access.check_key(headers, scope["method"], scope["path"])
             if scope["method"] == "POST" and _is_routed(scope):  # a path that we lack gets its 404
                 if _has_body(headers):  # a cancellation has none
-                    _check_content_type(headers.get("content-type", ""))
+                    wanted = "multipart/form-data" if _is_upload("POST", scope["path"]) else "application/json"
+                    _check_content_type(headers.get("content-type", ""), wanted)
                 _check_size(int(headers.get("content-length", 0)))
         except ApiError as error:
             return await _refuse(error, scope, receive, send)
@@ -147,7 +152,11 @@ def _is_public(path: str) -> bool:
 
 def _is_private(method: str, path: str) -> bool:
     """Whether it gives away what others have asked. The router also takes a path with a line break at its end."""
-    return path.startswith(page.PREFIX) or (method, path.rstrip()) == ("GET", "/v1/responses")
+    return path.startswith(page.PREFIX) or (method == "GET" and path.rstrip() in _LISTS)
+
+
+def _is_upload(method: str, path: str) -> bool:
+    return (method, path.rstrip()) == ("POST", "/v1/files")
 
 
 def _require_secret(headers: Headers, secret: str, message: str, code: str) -> None:
@@ -166,9 +175,9 @@ def _has_body(headers: Headers) -> bool:
     return "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
 
 
-def _check_content_type(content_type: str) -> None:
-    if content_type.partition(";")[0].strip().lower() != "application/json":
-        message = f"The Content-Type is {content_type!r:.80}; send the header `Content-Type: application/json`."
+def _check_content_type(content_type: str, wanted: str) -> None:
+    if content_type.partition(";")[0].strip().lower() != wanted:
+        message = f"The Content-Type is {content_type!r:.80}; send the header `Content-Type: {wanted}`."
         raise ApiError(415, message, "unsupported_media_type")
 
 

@@ -77,7 +77,7 @@ def serve(options: Options, settings: Settings, open_model: Callable[[], LoadedM
             dispatcher.most_places = options.parallel or engine.budget.planner.most_sequences(MOST_PARALLEL + 1)
             engine.scheduler.parallel, engine.scheduler.interactive = dispatcher.places(), True
             _announce(options, model.weights, fitting, settings.effort)
-            dispatcher.loaded = model
+            model.parser.uploads, dispatcher.loaded = kept.upload, model
             with kept.background.running():
                 console.say(f"Ready: {dispatcher.model_name} at {url}")
                 dispatcher.run()

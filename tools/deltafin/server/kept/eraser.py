@@ -1,12 +1,14 @@
 """Deletes what the engine has saved of an answer that is deleted: its snapshots and journals, on disk and in memory."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from deltafin.answers.store import Store
 from deltafin.engine.cache.erasure import Erasure, StoredPrompt
+from deltafin.engine.request import Request
 from deltafin.engine.sequence import Sequence
 from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.parsing import ParsedRequest
@@ -25,8 +27,12 @@ class Eraser:
         self._lock = threading.Lock()
 
     def prompt_of(self, parsed: ParsedRequest) -> StoredPrompt:
-        """As the engine will save it."""
-        (request,) = parsed.requests
+        """As the engine will save it. Several prompts, as a batch's row may have, are known by their common start."""
+        first, *others = map(self._stored, parsed.requests[:: parsed.samples])
+        start = os.path.commonprefix([first.data, *(other.data for other in others)])
+        return StoredPrompt(start, len(start)) if others else first
+
+    def _stored(self, request: Request) -> StoredPrompt:
         if request.pictures:
             from deltafin.model.vision import TOWER_ARITHMETIC
 

@@ -53,7 +53,7 @@ class ResponseRoutes:
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     def newest(self, request: Request) -> Response:
-        limit, data = _limit(request), []
+        limit, data = limit_of(request), []
         ids = self._kept.store.newest(limit + 1, request.query_params.get("after"))
         for answer_id in ids[:limit]:
             try:
@@ -61,24 +61,24 @@ class ResponseRoutes:
             except ApiError as error:
                 if error.status != 404:  # it has just been deleted
                     raise
-        return _page(data, has_more=len(ids) > limit)
+        return listing(data, has_more=len(ids) > limit)
 
     def input_items(self, answer_id: str, request: Request) -> Response:
         with self._kept.store.room_for(answer_id):
             return self._input_items(answer_id, request)
 
     def _input_items(self, answer_id: str, request: Request) -> Response:
-        query, limit = _query(request), _limit(request)
+        query, limit = query_of(request), limit_of(request)
         items = listed_input(self._kept.store.request(answer_id)["input"])
         if query.choice("order", ["asc", "desc"]) != "asc":
             items.reverse()
         if (after := request.query_params.get("after")) is not None:
             ids = [item["id"] for item in items]
             items = items[ids.index(after) + 1 :] if after in ids else query.refuse("after", "the id of an input item")
-        return _page(items[:limit], has_more=len(items) > limit)
+        return listing(items[:limit], has_more=len(items) > limit)
 
     def retrieve(self, answer_id: str, request: Request) -> Response:
-        query = _query(request)
+        query = query_of(request)
         after = query.integer("starting_after", -1)
         if not query.flag("stream"):
             return json_response(self._kept.response(answer_id))
@@ -173,7 +173,7 @@ class _Follower:
         return max(self._writer.next_number - 1, self._after)
 
 
-def _query(request: Request) -> Fields:
+def query_of(request: Request) -> Fields:
     return Fields({name: _value(text) for name, text in request.query_params.items()})
 
 
@@ -183,10 +183,10 @@ def _value(text: str) -> Any:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-def _limit(request: Request) -> int:
-    return _query(request).integer("limit", 1, 100) or 20
+def limit_of(request: Request, most: int = 100, usual: int = 20) -> int:
+    return query_of(request).integer("limit", 1, most) or usual
 
 
-def _page(data: list[Document], has_more: bool) -> Response:
+def listing(data: list[Document], has_more: bool, **more: Any) -> Response:
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
-    return json_response({"object": "list", "data": data, **ends, "has_more": has_more})
+    return json_response({"object": "list", "data": data, **ends, "has_more": has_more, **more})

@@ -1,23 +1,29 @@
 """What the routes and the chat page can do with kept answers. Any thread may call it; most calls wait for the disk."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from deltafin import console, memory
+from deltafin.answers.batches import RUNNING
 from deltafin.answers.store import Store
 from deltafin.errors import InputError
 from deltafin.protocol import responses
 from deltafin.protocol.answer import Answer
 from deltafin.protocol.body import Document, Fields, document_bytes
-from deltafin.protocol.errors import ApiError
+from deltafin.protocol.dialect import Dialect
+from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.events import Event, Finished, Wrote
-from deltafin.protocol.parsing import ParsedRequest
+from deltafin.protocol.parsing import ParsedRequest, Upload
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece, ResponseWriter, owner_of
 from deltafin.server.dispatcher import Dispatcher
 from deltafin.server.kept.background import Background
 from deltafin.server.kept.eraser import Eraser
 from deltafin.server.replies import KeepAliveResponse
 from deltafin.settings import Settings
+
+ROWS_ERASED_TOGETHER = 100  # their prompts are in memory meanwhile
 
 
 class ResponseService:
@@ -27,11 +33,36 @@ class ResponseService:
         self.store, self.dispatcher, self.eraser = store, dispatcher, Eraser(store, dispatcher, settings)
         self.background = Background(store, dispatcher, self.eraser)
         self.before_deletion: Callable[[Sequence[str]], None] = lambda answer_ids: None  # the page erases its copies
+        self.batches, self.files = self.background.batches, self.background.batches.files
+
+    def upload(self, file_id: str) -> Upload | None:
+        """For the parser."""
+        if not self.files.has(file_id):
+            return None
+        file = self.files.get(file_id)
+        return Upload(file["filename"], file["bytes"], lambda: b"".join(self.files.content(file_id)))
+
+    def read(self, dialect: Dialect, body: Fields, **more: Any) -> ParsedRequest:
+        """Parse a client's request, and note its prompt beside each upload that it names."""
+        parser, named = copy.copy(self.dispatcher.model.parser), set[str]()
+
+        def look_up(file_id: str) -> Upload | None:
+            named.update([file_id] if (upload := self.upload(file_id)) else [])
+            return upload
+
+        parser.uploads = look_up
+        parsed = dialect.read(parser, body, **more)
+        if named:
+            prompt = self.eraser.prompt_of(parsed)
+            room = self.store.database.reserve(len(named) * len(prompt.data))
+            self.files.note_prompt(named, prompt)
+            self.store.database.settle(room)
+        return parsed
 
     def parse(self, body: Document) -> ParsedRequest:
         """Check a body, and look up what it refers to. The result's `body` has the whole conversation as `input`."""
-        parser, (fields, earlier) = self.dispatcher.model.parser, self._resolve(body)
-        return responses.DIALECT.read(parser, fields, earlier=earlier)
+        fields, earlier = self._resolve(body)
+        return self.read(responses.DIALECT, fields, earlier=earlier)
 
     def count_tokens(self, body: Document) -> int:
         with self._room_for_history(body):
@@ -92,6 +123,37 @@ class ResponseService:
                 self.store.delete(answer_id)
             self.eraser.erase(erasure, answer_ids, self.background.sequences(answer_ids))
         self.background.wake()
+
+    def delete_batch(self, batch_id: str) -> None:
+        """With its rows, their saved states and its results. Its input is a file of its own, and stays."""
+        with self.store.database.write():
+            self._delete_rows(self.batches.get(batch_id)["id"])
+            self.batches.delete(batch_id)
+        self.background.wake()
+
+    def delete_file(self, file_id: str) -> None:
+        """With the saved states of the prompts that held it, and the rows of each ended batch whose file it is."""
+        with self.store.database.write():
+            owner = self.files.row(file_id)["batch"]
+            if owner and self.batches.get(owner)["status"] == RUNNING:
+                message = "A batch is still writing this file; cancel that batch first."
+                raise ApiError(409, message, "conflict", headers=NO_RETRY)
+            for batch_id in [owner] if owner else self.batches.ended_with_input(file_id):
+                self._delete_rows(batch_id)
+            if (erasure := self.eraser.erasure(self.files.prompts(file_id))).prompt_keys:
+                self.eraser.erase(erasure)
+            self.files.delete(file_id)
+
+    def _delete_rows(self, batch_id: str) -> None:
+        """A row that never began has no stored prompt, and no saved state."""
+        row_ids = self.batches.row_ids(batch_id)
+        for start in range(0, len(row_ids), ROWS_ERASED_TOGETHER):
+            some = row_ids[start : start + ROWS_ERASED_TOGETHER]
+            erasure = self.eraser.erasure(filter(None, map(self.store.prompt, some)))
+            for row_id in some:
+                self.store.delete(row_id)
+            if erasure.prompt_keys:
+                self.eraser.erase(erasure, some, self.background.sequences(some))
 
     def _room_for_history(self, body: Document) -> memory.Reservation:
         """A tiny body may refer to a history of many photos."""
