@@ -85,14 +85,18 @@ def docx(body, prolog="", **parts):
         return f'<Relationships xmlns="{_SCHEMAS}/package/2006/relationships">{"".join(each)}</Relationships>'
 
     site = ("site", "hyperlink", 'Target="https://example.invalid/" TargetMode="External"')
-    default = '<Default Extension="xml" ContentType="application/xml"/>'
+    types = '<Default Extension="rels" ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
+    for name, kind in {"document": "document.main", **{name: name for name in parts}}.items():
+        media_type = f"application/vnd.openxmlformats-officedocument.wordprocessingml.{kind}+xml"
+        types += f'<Override PartName="/word/{name}.xml" ContentType="{media_type}"/>'
+    roots = {name: {"header": "hdr", "footer": "ftr"}.get(name, name) for name in parts}
     return zipped(
         {
-            "[Content_Types].xml": f'<Types xmlns="{_SCHEMAS}/package/2006/content-types">{default}</Types>',
+            "[Content_Types].xml": f'<Types xmlns="{_SCHEMAS}/package/2006/content-types">{types}</Types>',
             "_rels/.rels": links(("main", "officeDocument", 'Target="word/document.xml"')),
             "word/_rels/document.xml.rels": links(site, *((name, name, f'Target="{name}.xml"') for name in parts)),
             "word/document.xml": f"{prolog}<w:document {declared}><w:body>{body}</w:body></w:document>",
-            **{f"word/{name}.xml": f"<w:{name} {declared}>{content}</w:{name}>" for name, content in parts.items()},
+            **{f"word/{name}.xml": f"<w:{root} {declared}>{parts[name]}</w:{root}>" for name, root in roots.items()},
         }
     )
 

@@ -17,20 +17,21 @@ from PIL import Image
 
 import support
 from deltafin import bounded, host
+from deltafin.checkpoint.vision import Preprocessor
 from deltafin.documents import reader
 from deltafin.documents.reader import read_document
 from deltafin.errors import InputError
-from deltafin.loaded import LoadedModel
-from deltafin.pictures.reader import MOST_CPU_S
-from deltafin.settings import Settings
+from deltafin.pictures.reader import MOST_CPU_S, Recent
 from deltafin.text.documents import file_part
-from documentkit import asking, docx, paragraph, pdf, run, words
+from documentkit import PHOTO, asking, docx, paragraph, pdf, run, words
 from serving import CHAT, Server, assert_error
+from visionkit import GOLDEN
 
 pytestmark = pytest.mark.slow
+K3 = Preprocessor.parse(GOLDEN["real_preprocessor_config"])
 PRODUCERS = ["soffice", "chromium"]
 SENTENCES = [f"Sentence {number} says that the office staff finally left the harbour." for number in range(240)]
-JAPANESE = "日本の首都は東京です。長野の山と西の海を見る人は、毎月一回ここへ来ます。"
+JAPANESE = "日本の首都は東京です。長野の山と西の海を見る人は、毎月一回𠮷田へ来ます。"
 ROWS = [("Moon", "Radius", "Found"), ("Titan", "2,575 km", "1655"), ("土星の衛星レア", "764 km", "1672")]
 
 
@@ -64,16 +65,24 @@ def paper(producer, sentences=SENTENCES):
     """Two columns, a table and Japanese."""
     prose = [" ".join(sentences[start : start + 10]) for start in range(0, len(sentences), 10)] + [JAPANESE]
     if producer == "chromium":
+        power = "<p>3 × 10<sup>8</sup> m/s"
         table = "".join(f"<tr>{''.join(f'<td>{cell}' for cell in row)}" for row in ROWS)
-        return f'<div style="columns: 2">{"".join(f"<p>{text}" for text in prose)}<table border>{table}</table></div>'
+        return f'<div style="columns: 2">{"".join(f"<p>{text}" for text in prose)}<table border>{table}</table></div>{power}'
     cells = ("".join(f"<w:tc>{paragraph(cell)}</w:tc>" for cell in row) for row in ROWS)
+    power = paragraph(run("3 × 10") + run("8", '<w:vertAlign w:val="superscript"/>') + run(" m/s"))
     grid = '<w:tblGrid><w:gridCol w:w="2000"/><w:gridCol w:w="1300"/><w:gridCol w:w="900"/></w:tblGrid>'
     table = f"<w:tbl>{grid}{''.join(f'<w:tr>{row}</w:tr>' for row in cells)}</w:tbl>"
-    return docx(f'{"".join(map(paragraph, prose))}{table}<w:p/><w:sectPr><w:cols w:num="2"/></w:sectPr>')
+    return docx(f'{"".join(map(paragraph, prose))}{table}{power}<w:sectPr><w:cols w:num="2"/></w:sectPr>')
 
 
 def text_of(document):
     return "\n".join(page.text for page in document.pages)
+
+
+def drawn(data):
+    """As K3 sees its pages by default."""
+    document = reader.with_scans_drawn(read_document(data, "a.pdf"), data, "a.pdf", "", K3, 1024, Recent())
+    return [page.picture for page in document.pages]
 
 
 def scan_of(data, dots_per_inch=200):
@@ -94,6 +103,7 @@ def test_two_columns_a_table_and_japanese_come_in_reading_order(producer, tmp_pa
     assert " ".join(text_of(read).split()).startswith(" ".join(SENTENCES))
     assert JAPANESE in "".join(text_of(read).split())
     assert all(" ".join(row) in text_of(read).split("\n") for row in ROWS)
+    assert re.search(r"3 × 10[\^\n]8", text_of(read)), text_of(read)[-50:]
 
 
 @pytest.mark.parametrize("producer", PRODUCERS)
@@ -110,10 +120,8 @@ def test_a_scan_reaches_the_model_as_the_page_looks(producer, tmp_path):
         made.save(file := io.BytesIO())
         source = file.getvalue()
     data = produced(producer, tmp_path, source)
-    with LoadedModel(Settings.from_env({}), demo=True) as model:
-        summary = model.parser.measure("scan.pdf", data)
-        ((_, picture),) = model.parse(CHAT, asking(CHAT, file_part("scan.pdf", data))).requests[0].pictures
-    assert summary.picture_pages == 1 and f"{picture.tokens:,} tokens of prefill" in summary.notice
+    (picture,) = drawn(data)
+    assert 950 < picture.tokens <= 1024
     seen, meant = (
         np.asarray(each.resize((40, 50), Image.BOX), float) for each in (Image.fromarray(picture.rgb()), scan)
     )
@@ -163,14 +171,13 @@ def test_300_pages_take_a_small_part_of_the_limits(tmp_path, calls):
 def test_a_long_scan_is_drawn_a_few_pages_at_a_time_within_the_memory_that_is_reserved(tmp_path, calls):
     scan = scan_of(produced("chromium", tmp_path, paper("chromium", SENTENCES[:80])), 300)
     scan.save(file := io.BytesIO(), "PDF", resolution=300, save_all=True, append_images=[scan] * 19)
-    with LoadedModel(Settings.from_env({}), demo=True) as model:
-        summary = model.parser.measure("scan.pdf", file.getvalue())
-    print(f"{file.tell():,} bytes, {summary}: {calls}")
-    assert summary.picture_pages == 20 and [name for name, _, _ in calls] == ["survey", "read", *["draw"] * 3]
+    pictures = drawn(file.getvalue())
+    print(f"{file.tell():,} bytes, {pictures[0].resized}, {pictures[0].nbytes:,} bytes a page: {calls}")
+    assert len(pictures) == 20 and [name for name, _, _ in calls] == ["survey", "read", *["draw"] * 3]
 
 
 def test_a_slow_pdf_holds_up_no_other_client(tmp_path):
-    slow = pdf(b"0 0 m 100 100 l 0 100 l 100 0 l B*\n" * 300_000, page=b"/MediaBox [0 0 900 900]")
+    slow = pdf(b" ".join([PHOTO] * 60_000))
     program = support.hasty_command("serve", pictures__reader__MOST_CPU_S=4)
     with (
         Server(tmp_path, "--demo", env={"PYTHONPATH": str(support.TOOLS)}, program=program) as server,

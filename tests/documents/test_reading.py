@@ -35,6 +35,14 @@ def test_each_page_of_a_pdf_is_text_a_scan_or_said_to_be_blank():
     assert read.remarks == ("has nothing on page 3.", "has pictures on page 5, which the model does not see.")
 
 
+def test_a_power_of_ten_is_no_other_number_and_a_symbol_without_a_name_is_told_of():
+    power = b"BT /F 10 Tf 5 80 Td (2026 and 10) Tj 3 Ts (-12) Tj ET"
+    slanted = b"BT /F 10 Tf 0.7 0.7 -0.7 0.7 20 20 Tm (2026) Tj ET"
+    read = pdf.read(pdf_of(power, slanted, words("Sum \\020 x")))
+    assert [page.text for page in read.pages] == ["2026 and 10^-12", "2026", "Sum \ufffd x"]
+    assert read.remarks == ("has symbols on page 3 that its fonts do not name, so the model lacks them.",)
+
+
 def test_what_people_filled_in_or_wrote_on_a_pdf_is_read():
     field = b"<< /Type /Annot /Subtype /Widget /FT /Tx /T (answer) /V (Titan) /Rect [0 0 50 10] >>"
     comment = b"<< /Type /Annot /Subtype /Text /Contents (Check this) /Rect [0 0 9 9] >>"
@@ -194,10 +202,10 @@ def test_a_missing_package_gives_the_command_that_installs_it(monkeypatch):
 
 @pytest.mark.slow
 def test_a_bomb_ends_in_its_child_and_the_next_file_is_read(monkeypatch):
-    lying = bytearray(docx(" " * (600 << 20)))
+    lying = bytearray(docx(" " * (450 << 20)))
     struct.pack_into("<I", lying, lying.rindex(b"PK\x01\x02") + 24, 1000)
     assert "too much memory" in refusal(bytes(lying))
-    assert "too much memory" in refusal(pdf_of(b" " * (600 << 20)))
+    assert "too much memory" in refusal(pdf_of(b" " * (450 << 20)))
     # Each form draws the next one ten times.
     box = b"/Subtype /Form /BBox [0 0 9 9] /Resources << /XObject << /Form %d 0 R >> >>"
     forms = [stream(b"/Form Do " * 10, box % (5 + depth)) for depth in range(9)] + [stream(DRAWING, box % 3)]

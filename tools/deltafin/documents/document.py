@@ -18,7 +18,7 @@ class Scan(NamedTuple):
     """What it takes to draw a page whose content is not text."""
 
     size: Size  # in pixels, before it is shrunk to a number of tokens
-    image_pixels: int  # of the images on it
+    image_pixels: int  # of the largest image on it
 
 
 class Page(NamedTuple):

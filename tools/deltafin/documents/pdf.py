@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,6 +33,7 @@ _LINE_END_HYPHEN = re.compile("[\x02\ufffe]")  # PDFium's marks for one
 # Glyphs that a font shares, and that producers name by the wrong character: ligatures, and radicals for kanji.
 _LOOKALIKES = re.compile("[\u2e80-\u2fdf\ufb00-\ufb06]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NUMBER = re.compile(r"[0-9][-−]?[0-9][-−0-9]*")
 _UNNAMED = re.compile("[\ue000-\uf8ff\ufffd]")
 
 
@@ -58,6 +60,8 @@ def read(data: bytes) -> Document:
     blank = [number for number, page in enumerate(pages, 1) if not (page.text or page.scan)]
     remarks = [f"has nothing on {pages_in_words(blank)}."] * bool(blank)
     remarks += [f"has pictures on {pages_in_words(with_figures)}, which the model does not see."] * bool(with_figures)
+    if lost := [number for number, page in enumerate(pages, 1) if "\ufffd" in page.text]:
+        remarks.append(f"has symbols on {pages_in_words(lost)} that its fonts do not name, so the model lacks them.")
     remarks += ["has files attached to it, which the model does not see."] * bool(attached)
     return Document("PDF", tuple(pages), tuple(remarks))
 
@@ -88,7 +92,7 @@ def _opened(data: bytes) -> Iterator[pdfium.PdfDocument]:
 
 def _page(page: pdfium.PdfPage) -> tuple[Page, bool]:
     """With whether it has figures that go unseen."""
-    text = _tidied(page.get_textpage().get_text_bounded(errors="replace"))
+    text = _tidied(_text(page.get_textpage()))
     letters = len("".join(text.split()))
     if 2 * len(_UNNAMED.findall(text)) >= letters:  # its fonts do not say which characters they draw
         text = ""
@@ -98,7 +102,29 @@ def _page(page: pdfium.PdfPage) -> tuple[Page, bool]:
     size = Size(*(max(1, math.ceil(side * DOTS_PER_POINT)) for side in page.get_size()))
     text = "\n".join(filter(None, [text, *_annotations(page)]))
     has_figures = not is_scan and max(images, default=0) >= FIGURE_PIXELS
-    return Page(text, Scan(size, sum(images)) if is_scan else None), has_figures
+    return Page(text, Scan(size, max(images, default=0)) if is_scan else None), has_figures
+
+
+def _text(source: pdfium.PdfTextPage) -> str:
+    """A character at a time. Of PDFium's calls for all at once, one joins words and the other drops rare characters."""
+    get, handle = raw.FPDFText_GetUnicode, source.raw
+    text = "".join([chr(min(get(handle, index), sys.maxunicode)) for index in range(source.count_chars())])
+
+    def origin(index: int) -> complex:
+        raw.FPDFText_GetCharOrigin(handle, index, x := ctypes.c_double(), y := ctypes.c_double())
+        return complex(x.value, y.value)
+
+    def rises(first: int, second: int) -> bool:
+        step = origin(second) - origin(first)
+        return 0 < 0.3 * step.real < step.imag * (second - first) and not raw.FPDFText_GetCharAngle(handle, first)
+
+    def with_exponent(number: re.Match[str]) -> str:
+        """Or ten to the sixth would read 106."""
+        start, last = number.start(), number.end() - 1
+        place = next((n for n in range(start, last) if rises(n, n + 1)), None) if rises(start, last) else None
+        return number[0] if place is None else f"{text[start : place + 1]}^{text[place + 1 : last + 1]}"
+
+    return _NUMBER.sub(with_exponent, text).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _tidied(text: str) -> str:

@@ -32,6 +32,8 @@ _AROUND = {
     "num": "({})/",
     "sup": "^({})",
     "sub": "_({})",
+    "lim": "_({})",
+    "bar": "bar({})",
     "deg": "[{}]",
     "rad": "√({})",
     "mr": "[{}]",
@@ -142,6 +144,10 @@ class _Walker:
                 return f"{text} <{link.target_ref}>"
             case "docPr" if about := element.get("descr"):
                 return f"[description: {about}]"
+            case "acc":
+                return text + _value(element, "accPr/chr", "\u0302")
+            case "num" if _value(element.getparent(), "fPr/type") == "noBar":
+                return f"{text} atop "
             case "nary":
                 return _value(element, "naryPr/chr", "∫") + text
             case "d":
