@@ -67,7 +67,7 @@ def paper(producer, sentences=SENTENCES):
     if producer == "chromium":
         power = "<p>3 × 10<sup>8</sup> m/s"
         table = "".join(f"<tr>{''.join(f'<td>{cell}' for cell in row)}" for row in ROWS)
-        return f'<div style="columns: 2">{"".join(f"<p>{text}" for text in prose)}<table border>{table}</table></div>{power}'
+        return f'<div style="columns: 2"><p>{"<p>".join(prose)}<table border>{table}</table></div>{power}'
     cells = ("".join(f"<w:tc>{paragraph(cell)}</w:tc>" for cell in row) for row in ROWS)
     power = paragraph(run("3 × 10") + run("8", '<w:vertAlign w:val="superscript"/>') + run(" m/s"))
     grid = '<w:tblGrid><w:gridCol w:w="2000"/><w:gridCol w:w="1300"/><w:gridCol w:w="900"/></w:tblGrid>'
