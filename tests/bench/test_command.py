@@ -98,6 +98,16 @@ def test_the_sections_run_with_the_spine_that_is_named(root, spine):
 
 
 @pytest.mark.slow
+def test_the_two_bit_sections_read_only_their_own_experts(root):
+    report = json.loads(run_tiny("--only", "two-bit,full-two-bit", "--json").stdout)
+    mxfp4, two_bit = (min(measured(report, "two-bit")[side]["read_gb_per_token"]) for side in ("mxfp4", "two_bit"))
+    assert 0.55 < two_bit / mxfp4 < 0.75 and list(report["ratios"]) == ["two_bit_decode_of_mxfp4"]
+    full = measured(report, "full-two-bit")
+    assert len(full["token_s"]) == 3 and 0 < full["peak_rss_gib"] < full["budget_gib"] == 8
+    assert full["experts_gb_per_token"] == 8 * 2 * 3 * 256 * 74 / 1e9 and list(root.iterdir()) == []
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_PEER, reason="needs llama-cpp-python and gguf")
 def test_llama_cpp_is_given_the_same_model():
     report = json.loads(run_tiny("--only", "peer", "--json").stdout)

@@ -32,6 +32,7 @@ from deltafin_bench import (
     streamed,
     targets,
     two_bit,
+    two_bit_decode,
     vision,
 )
 from deltafin_bench.findings import Findings, Unmeasurable
@@ -95,10 +96,12 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "peer": _peer,
     "two-bit-peer": two_bit.measure,
     "spines": spines.measure,  # from here on, the slice has made room for other files
+    "two-bit": two_bit_decode.measure,
     "machines": machines.measure,
     "full-size": full_size.measure,
     "full-prompts": full_size.measure_prompts,
     "full-spines": spines.measure_full,
+    "full-two-bit": two_bit_decode.measure_full,
     "full-drafts": full_drafts.measure,
 }
 
@@ -143,6 +146,8 @@ def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
         "download": 2 * sizes.download_experts * layout.released_expert_format(slice_config(Sizes())).nbytes,
         "peer": slice_bytes + model_bytes(slice_config(sizes), SpineKind.INT8),
         "spines": spines.slice_disk_bytes(sizes),
+        "two-bit": two_bit_decode.disk_bytes(sizes, spine_of(settings)),
+        "full-two-bit": full_size.disk_bytes(sizes, spine_of(settings)),
         "machines": machines.disk_bytes(sizes, spine_of(settings)),
         "full-drafts": full_drafts.disk_bytes(sizes, spine_of(settings)),
         **dict.fromkeys(("full-size", "full-prompts"), full_size.disk_bytes(sizes, spine_of(settings))),

@@ -57,6 +57,7 @@ TARGETS = {
     "packed_decode_of_bf16": Target("speed / that spine's, streamed", 1.18),
     "int6_decode_of_int8": Target("speed / that spine's, streamed", 1.15),
     "int4_decode_of_int8": Target("speed / that spine's, streamed", 1.32),
+    "two_bit_decode_of_mxfp4": Target("decode speed, the spine pinned and the experts read at 1 GB/s", 1.5),
     "prefetch_of_plain": Target("speed, K3_PREFETCH on / off"),
     "replayed_drafts_of_plain": Target("speed, perfect drafts (an upper bound)", 1.8),
     "always_wrong_drafts_of_plain": Target("speed, drafts that are all wrong", 0.97),
