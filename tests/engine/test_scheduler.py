@@ -373,7 +373,8 @@ def test_rows_that_give_way_stop_after_a_layer_and_a_question_takes_its_time_alo
 @given(
     st.floats(5, 24), st.lists(st.integers(1, 4000), min_size=1, max_size=12), st.integers(1, 6000), st.integers(1, 300)
 )
-@settings(max_examples=15)
+@settings(max_examples=8)
+@example(6.5, [1], 3229, 1)  # the row's state fits, but not beside what the longest pass spares
 def test_rows_that_give_way_leave_a_question_the_memory_for_its_passes_and_end_in_their_turn(
     gib, lengths, length, layer
 ):

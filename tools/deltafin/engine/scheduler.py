@@ -161,7 +161,7 @@ class Scheduler:
         """Those that give way keep their states only as far as that shortens none of the others' passes."""
         widest = {sequence: _next_rows(sequence, self._pass_tokens) for sequence in running}
         for sequence in aside:
-            if self._planner.room(_demand([*running, sequence], widest, growth=0)) >= 0:
+            if self._planner.room(_demand([*running, sequence], widest, growth=0)) >= self._planner.spared_bytes:
                 running = [*running, sequence]
         return running
 

@@ -148,6 +148,11 @@ class Planner:
                 f"set it to {fit} or less, or raise K3_RAM_GB."
             )
 
+    @property
+    def spared_bytes(self) -> int:
+        """What the `longest` pass leaves free."""
+        return self.budget_bytes // 50
+
     def longest(self, limit: int, demand_of: Callable[[int], Demand], withheld_bytes: int = 0) -> int:
         """The most tokens, up to `limit`, whose demand fits.
 
@@ -158,7 +163,7 @@ class Planner:
         def fitting(spare_bytes: int) -> int:
             return bisect.bisect(range(1, limit + 1), 0, key=lambda tokens: spare_bytes - self.room(demand_of(tokens)))
 
-        usual = fitting(self.budget_bytes // 50)
+        usual = fitting(self.spared_bytes)
         return max(usual // 4, min(usual, fitting(withheld_bytes))) if withheld_bytes else usual
 
     def pass_tokens(self, start: int) -> int:
