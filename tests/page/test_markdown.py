@@ -2,7 +2,6 @@
 
 import html
 import re
-import threading
 import unicodedata
 from urllib.parse import unquote
 
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 from chatting import ANSWERS
 from deltafin.server.page import formulas
-from deltafin.server.page.markdown import MOST_HIGHLIGHTED, MOST_NESTING, MOST_TYPESET, render
+from deltafin.server.page.markdown import MOST_HIGHLIGHTED, MOST_NESTING, render
 
 PLAIN_TAGS = "p br hr em strong s b i u code blockquote ol h3 h4 h5 h6 table thead tbody tr".split()  # noqa: SIM905
 ALLOWED = dict.fromkeys(PLAIN_TAGS, ()) | dict.fromkeys(("ul", "td", "th"), ("class",))
@@ -176,7 +175,7 @@ def test_the_librarys_output_is_not_trusted(monkeypatch, markup):
 
     monkeypatch.setattr(formulas, "LatexToMathML", Library)
     for output in ("<mi>x</mi>", markup):
-        assert typeset("$x$") == (output != markup)
+        assert bool(formulas.convert("x", False)) == (output != markup)
 
 
 @pytest.mark.parametrize(
@@ -252,22 +251,24 @@ def test_code_is_never_a_formula():
     assert len(page.findall(f".//{MATHML}math")) == 1
 
 
-def test_hostile_formulas_show_as_their_source_even_on_a_small_stack():
-    most, results = formulas.MOST_COMMANDS, []
-    texts = ["{" * 3000 + "x" + "}" * 3000, "x+" * formulas.MOST_CHARACTERS + "x", r"\sqrt " * (most + 1) + "x"]
-    texts += [command * most + "x" for command in (r"\sqrt ", r"\sqrt[", r"\left(", r"\hat ", r"\sum_")]
-    usual = threading.stack_size(4 << 20)  # half of what Linux gives a thread
-    thread = threading.Thread(target=lambda: results.extend(shown(rf"\({text}\)")[2:-2] for text in texts))
-    thread.start()
-    threading.stack_size(usual)
-    thread.join()
-    assert results == texts
+@pytest.mark.parametrize(
+    "latex",
+    [
+        "x+" * formulas.MOST_CHARACTERS + "x",
+        r"\sqrt " * 1000 + "x",
+        "{" * 7000,  # overflows the library's stack
+        pytest.param("(" * 100 + "x", marks=pytest.mark.slow),  # would take it years
+    ],
+    ids=["long", "deep", "deeper", "endless"],
+)
+def test_a_hostile_formula_shows_as_its_source_and_spoils_no_other_answer(latex):
+    assert shown(rf"$a$ \({latex}\)") == rf"a \({latex}\)"
+    assert shown(f"$b + {len(latex)}$") == f"b+{len(latex)}"
 
 
-def test_an_answer_has_only_so_many_formulas_typeset(monkeypatch):
-    monkeypatch.setattr(formulas, "typeset", lambda latex, display: "<math></math>")
-    page = render(f"${'x' * 998}$ " * (MOST_TYPESET // 500))
-    assert 0 < page.count("<math>") <= MOST_TYPESET // 1000 <= page.count('class="latex')
+def test_an_answer_has_only_so_many_formulas_typeset():
+    page = render(f"${'1' * 1000}$ " * (formulas.MOST_OF_AN_ANSWER // 1000 + 1) + "$y$")
+    assert page.count("<math>") > 90 and page.endswith('<span class="latex inline">$y$</span></p>\n')
 
 
 def test_bold_works_beside_japanese_punctuation():

@@ -3,20 +3,31 @@
 math-core converts it, and refuses what it does not know. Its output is not trusted: it is parsed, held against an
 allow-list and against the source, and written again. Styles become `data-style`, which `prose.js` applies, since the
 page's Content-Security-Policy forbids the attribute.
+
+It runs in a child process, because it recurses without a limit and takes exponential time over unclosed brackets.
 """
 
+import contextlib
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from html import escape
-from itertools import accumulate
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from math_core import LatexToMathML
 
-# The library recurses without a limit, on the stack of the caller's thread.
-MOST_CHARACTERS, MOST_COMMANDS, MOST_DEPTH = 8000, 1000, 40
-# A definition can expand without bound, and a bare % would hide the rest of its line.
+from deltafin import bounded, memory
+
+MOST_CHARACTERS = 8000  # of one formula
+MOST_OF_AN_ANSWER, MOST_SECONDS = 100_000, 5.0  # characters and time for all its formulas
+_CALL_CHARACTERS = 40  # what each formula counts as, besides its own
+_MOST_DEPTH = 120  # of elements
+_CHILD_BYTES = 48 << 20
+_MOST_CACHED_CHARACTERS = 2_000_000
+_PAST_THE_LIMITS = "!"  # in place of its MathML
+# A definition could change what any command means, and a bare % would hide the rest of its line.
 _REFUSED = re.compile(r"\\(?:[egx]?def|(?:future)?let|global|[a-z]*command|newenv[a-z]*|Declare[A-Za-z]*)|%")
 _TOKEN = re.compile(r"\\[A-Za-z]+|\\.|.", re.S)
 
@@ -71,33 +82,70 @@ _MARKUP = re.compile(
 _TWO_WORDS = re.compile(r"(?<![A-Za-z])(?=([A-Za-z]{4,} [A-Za-z]{2,}|[A-Za-z]{2,} [A-Za-z]{4,}))")
 
 
-def typeset(latex: str, display: bool) -> str | None:
-    """None if it cannot be typeset, or not without a change."""
-    if len(latex) > MOST_CHARACTERS or not _is_tame(_TOKEN.findall(latex)):
-        return None
+class Formula(NamedTuple):
+    latex: str
+    display: bool
+
+
+class Typesetter:
+    """For any thread. It remembers its results, since an answer is rendered again with each token."""
+
+    def __init__(self) -> None:
+        self._children, self._cached_characters = bounded.Children(1), 0
+        self._cache: dict[Formula, str] = {}
+
+    def typeset(self, formulas: Iterable[Formula]) -> list[str]:
+        """What `convert` gives for each of an answer's formulas, up to the first that passes a limit."""
+        done, child, left = list[str](), None, MOST_OF_AN_ANSWER
+        with contextlib.suppress(bounded.Ended, memory.NoMemory), contextlib.ExitStack() as stack:
+            for formula in formulas:
+                if (left := left - len(formula.latex) - _CALL_CHARACTERS) < 0:
+                    break
+                if (math := self._cache.get(formula)) is None:
+                    if child is None:
+                        child = stack.enter_context(self._children.one(MOST_SECONDS))
+                        stack.enter_context(memory.reserve(_CHILD_BYTES, "Typesetting", wait_s=1, child=True))
+                    math = self._convert(child, formula)
+                if math == _PAST_THE_LIMITS:
+                    break
+                done.append(math)
+        return done
+
+    def _convert(self, child: bounded.Child, formula: Formula) -> str:
+        try:
+            math = child.call(convert, *formula, most_bytes=_CHILD_BYTES, most_cpu_s=0.5)
+        except bounded.Ended as ended:
+            if ended.cause in ("clock", "stopped"):  # which need not be this formula's fault
+                raise
+            math = _PAST_THE_LIMITS
+        if self._cached_characters > _MOST_CACHED_CHARACTERS:
+            self._cache, self._cached_characters = {}, 0
+        self._cache[formula] = math
+        self._cached_characters += len(formula.latex) + len(math) + _CALL_CHARACTERS
+        return math
+
+
+def convert(latex: str, display: bool) -> str:
+    """Empty if it cannot be typeset, or not without a change. Nothing here limits its time or memory."""
+    if len(latex) > MOST_CHARACTERS or any(map(_REFUSED.fullmatch, _TOKEN.findall(latex))):
+        return ""
     latex, rows = _rewritten(latex), "aligned" if "&" in latex else "gathered"
-    math = _converted(latex, display)
-    if math is None and ("\\\\" in latex or "&" in latex):  # rows with no environment around them
-        return _converted(rf"\begin{{{rows}}}{latex}\end{{{rows}}}", display)
+    math = _checked(latex, display)
+    if not math and ("\\\\" in latex or "&" in latex):  # rows with no environment around them
+        return _checked(rf"\begin{{{rows}}}{latex}\end{{{rows}}}", display)
     return math
 
 
-def _converted(latex: str, display: bool) -> str | None:
+def _checked(latex: str, display: bool) -> str:
     try:
         library = LatexToMathML(allow_unreliable_rendering=True)  # that is, a wide tilde that some fonts do not stretch
         markup = library.convert_with_local_state(latex, displaystyle=display)
         for written, wanted in _REPLACEMENTS.items():
             markup = markup.replace(written, wanted)
         math = ElementTree.fromstring(markup)
-        return _written(math, 0) if _says_the_same(latex, math) else None
-    except BaseException:  # a panic of the library is no Exception, and the answer must show in any case
-        return None
-
-
-def _is_tame(tokens: list[str]) -> bool:
-    depth = max(accumulate((token == "{") - (token == "}") for token in tokens), default=0)
-    commands = [token for token in tokens if token[0] in "\\%^_"]
-    return depth <= MOST_DEPTH and len(commands) <= MOST_COMMANDS and not any(map(_REFUSED.fullmatch, commands))
+        return _written(math, 0) if _says_the_same(latex, math) else ""
+    except BaseException:  # a panic of the library is no Exception
+        return ""
 
 
 def _rewritten(latex: str) -> str:
@@ -130,7 +178,7 @@ def _written(element: ElementTree.Element, depth: int) -> str:
     attributes = dict(element.attrib)
     styles = [style.strip() for style in attributes.pop("style", "").split(";") if style.strip()]
     if not (
-        depth <= 3 * MOST_DEPTH
+        depth <= _MOST_DEPTH
         and _ELEMENTS.fullmatch(element.tag)
         and all(_ATTRIBUTES.fullmatch(name) and _VALUE.fullmatch(value) for name, value in attributes.items())
         and all(map(_STYLE.fullmatch, styles))

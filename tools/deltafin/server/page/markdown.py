@@ -20,16 +20,16 @@ from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from deltafin.server.page import formulas, verbatim
+from deltafin.server.page import verbatim
+from deltafin.server.page.formulas import Formula, Typesetter
 
 MOST_HIGHLIGHTED = 30_000  # characters in one block: a lexer's patterns hold the model's thread up while they run
-MOST_TYPESET = 100_000  # characters of one answer's formulas, for the same reason; later ones show as their source
 MOST_NESTING = 60  # a list takes two levels
-_FORMULA_COST = 20  # in characters, besides its own
 _SHORT_CELL = 12  # characters that stay on one line
 _LINK = re.compile(r"https?://[^/\s]|mailto:", re.IGNORECASE)
 _PLACEHOLDER = re.compile("\0([0-9]+)\0")
 _PAGE_HEADINGS = 2  # the conversation's title and each turn's label stand above an answer's own headings
+_typesetter = Typesetter()
 
 
 def render(text: str) -> str:
@@ -41,7 +41,10 @@ class _Answer:
     """While the Markdown is parsed, each verbatim part of the text is a number between two NULs."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._parts, self._left = text, list(verbatim.find(text)), MOST_TYPESET
+        self._text, self._parts = text, list(verbatim.find(text))
+        closed = [part for part in self._parts if part.latex]
+        typeset = _typesetter.typeset(Formula(part.latex, part.kind == "display") for part in closed)
+        self._math = dict(zip(closed, typeset, strict=False))
         self.links = 0  # that are open
         pieces, end = [], 0
         for number, part in enumerate(self._parts):
@@ -64,10 +67,8 @@ class _Answer:
             return f"{_anchor(source)}{escape(source)}</a>"
         if part.kind in ("address", "text"):
             return escape(source)
-        if part.latex is not None and self._left > 0:
-            self._left -= min(len(source), formulas.MOST_CHARACTERS) + _FORMULA_COST
-            if math := formulas.typeset(part.latex, part.kind == "display"):
-                return f'<span class="math {part.kind}">{math}</span>'
+        if math := self._math.get(part):
+            return f'<span class="math {part.kind}">{math}</span>'
         return f'<span class="latex {part.kind}">{escape(source)}</span>'
 
 

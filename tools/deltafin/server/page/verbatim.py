@@ -35,7 +35,7 @@ class Part(NamedTuple):
     start: int
     end: int
     kind: Literal["text", "address", "inline", "display"]
-    latex: str | None = None  # of a formula, unless it has not been closed
+    latex: str = ""  # of a formula, unless it has not been closed
 
 
 def find(text: str) -> Iterator[Part]:
