@@ -17,6 +17,7 @@ from deltafin.doctor.location import DriveMeter, find_drafter, find_location
 from deltafin.doctor.rates import DriveRate
 from deltafin.doctor.recommendation import recommend
 from deltafin.install import filesystem
+from deltafin.install.component import SetupOptions
 from deltafin.settings import Settings, SpineKind
 from doctoring import case
 
@@ -148,13 +149,15 @@ def on_a_mac(root, monkeypatch):
         def measure(self, location, folder):
             return DriveRate(root, 3e9, 0.0) if folder.is_relative_to(root) else DriveRate(Path.home(), 6e9, 0.0)
 
-    def run(external_gb=3900, internal_gb=600, **changes):
+    def run(external_gb=3900, internal_gb=600, options=None, **changes):
         def free_bytes(path):
             return GB * (external_gb if path.is_relative_to(root) else internal_gb)
 
         monkeypatch.setattr(filesystem, "free_bytes", free_bytes)
         location, _ = find_location(replace(Settings.from_env(), ram_gb=MAC_64, **changes))
-        now = replace(case(drive_gb_s=3, compute_gb_s=100, local_share=0.0), settings=location.settings)
+        location = replace(location, options=options or SetupOptions())
+        now = case(drive_gb_s=3, compute_gb_s=100, local_share=0.0)
+        now = replace(now, settings=location.settings, expert_formats=location.expert_formats())
         return recommend(location, now, location.full_download, find_drafter(location)[0], Meter())
 
     return run
@@ -188,6 +191,27 @@ def test_a_drive_too_small_for_the_model_streams_and_is_told_what_to_free(on_a_m
     found = on_a_mac(external_gb=500, internal_gb=20)
     assert found.as_json()["mode"] == "stream" and not found.shortfall and found.download_bytes < 120 * GB
     assert "To hold them all, free 1.16 TB" in found.rows()["Experts"]
+    assert "you would have to free only" in found.rows()["2-bit"] and found.two_bit_offer.is_all
+
+
+def test_the_fewest_2_bit_layers_that_make_room_are_offered_with_their_loss_and_not_taken(on_a_mac):
+    assert on_a_mac(1750, 0).two_bit_offer is None
+    found = on_a_mac(1500, 0)
+    offer, words = found.two_bit_offer, found.rows()["2-bit"]
+    assert not found.placement.is_full and not found.lossy and found.as_json()["two_bit_layers"] == []
+    assert offer.layers == list(range(1, 33)) and "--recommended --two-bit 1-32`" in words and "88 to 90%" in words
+    taken, fewer = (on_a_mac(1500, 0, SetupOptions(two_bit=layers)) for layers in (offer.layers, offer.layers[:-1]))
+    assert taken.placement[:4] == offer.placement[:4] and taken.case.token_s == pytest.approx(offer.token_s)
+    assert taken.site.keep_free == 100 * GB > fewer.site.keep_free and "2-bit" not in taken.rows()
+    assert "2-bit experts in layers 1-32" in taken.rows()["Lossy"] and "88 to 90%" in taken.rows()["Lossy"]
+
+
+def test_an_empty_1_tb_drive_is_offered_every_layer_unless_the_user_keeps_more_free(on_a_mac):
+    assert "--recommended --two-bit`" in on_a_mac(1000, 0).rows()["2-bit"]
+    taken = on_a_mac(1000, 0, SetupOptions(two_bit="all"))
+    assert taken.placement.is_full and not taken.shortfall and "shrinks to 5.0 GB" in taken.rows()["Space"]
+    assert taken.download_bytes == pytest.approx(913 * GB, rel=0.01)
+    assert on_a_mac(1000, 0, SetupOptions(keep_free=100 * GB)).two_bit_offer.token_s is None
 
 
 def test_the_drafter_is_taken_where_it_pays_unless_it_is_turned_off(on_a_mac):

@@ -252,8 +252,13 @@ def test_a_pruned_checkpoint_and_k31_are_not_taken_for_k3(changes):
     assert not known_answer.is_k3(ModelConfig.parse(k3_config(**changes)))
 
 
-@pytest.mark.parametrize(("error", "status", "verdict"), [(0.001, 0, "ok"), (-3.0, 1, "problem")])
-def test_with_no_file_k3_is_held_to_its_five_largest_logits(error, status, verdict, examined, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("error", "two_bit", "status", "verdict"),
+    [(0.001, [], 0, "ok"), (-3.0, [], 1, "problem"), slow(-3.0, [1], 0, "warning")],
+)
+def test_with_no_file_k3_is_held_to_its_five_largest_logits(
+    error, two_bit, status, verdict, examined, monkeypatch, capsys
+):
     """K3 cannot run here, so a model that answers with those logits stands in for it."""
     config, asked = ModelConfig.parse(k3_config()), []
     logits = np.zeros((1, config.vocab_size), np.float32)
@@ -265,7 +270,9 @@ def test_with_no_file_k3_is_held_to_its_five_largest_logits(error, status, verdi
         return SimpleNamespace(ended=True, error=None)
 
     engine = SimpleNamespace(identity=SimpleNamespace(lossy=()), run_until=lambda condition: None)
-    model = SimpleNamespace(config=config, start=lambda: engine, submit=submit)
+    model = SimpleNamespace(
+        config=config, weights=SimpleNamespace(two_bit_layers=two_bit), start=lambda: engine, submit=submit
+    )
     monkeypatch.setattr(known_answer, "LoadedModel", lambda settings: contextlib.nullcontext(model))
     monkeypatch.setenv("K3_RAM_GB", "4")
     exit_status, line = known_answer_line(capsys, "--known-answer")

@@ -67,6 +67,12 @@ def test_smaller_experts_in_half_of_the_layers_are_forecast_to_read_less():
     assert saved_s == pytest.approx(TOKEN_EXPERT_BYTES / 4 / 5e9, rel=0.01)
 
 
+def test_2_bit_layers_on_a_drive_of_their_own_are_read_at_its_rate_and_not_beside_the_others():
+    pinned, slow_drive = case(64), machine(1).expert_drives[0]
+    apart = replace(pinned, machine=replace(pinned.machine, two_bit_drives=((slow_drive, 0.5),)))
+    assert apart.token_s == pytest.approx(pinned.token_s * (0.5 + 0.5 * 5))
+
+
 def test_the_waits_on_a_known_machine():
     """8 GB, a drive of 5 GB/s, and a processor that multiplies 40 GB/s."""
     now = case(8, 5, 40)

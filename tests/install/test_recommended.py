@@ -15,9 +15,14 @@ import installing
 import support
 import warm
 from deltafin import host
+from deltafin.checkpoint import layout
+from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.drafter import WEIGHTS_NAME
-from deltafin.doctor.location import check_memory, find_location
+from deltafin.doctor import rates
+from deltafin.doctor.location import DriveMeter, check_memory, find_location
 from deltafin.install.maintenance import read_status, verify
+from deltafin.install.manifest import Manifest
+from deltafin.install.spine_file import file_bytes
 from deltafin.settings import Settings, SpineKind, remember
 from drafterkit import MINI_DRAFTER
 from installing import NO_FLOOR, expert_files, given_install, setup_script
@@ -36,6 +41,8 @@ rates.compute_rate = lambda *_: rates.ComputeRate(1, one, many)
 host.mounted_drives = lambda: list(map(pathlib.Path, json.loads(os.environ.get("MOUNTED", "[]"))))
 host.mount_table = lambda: os.environ.get("MOUNT_TABLE", "")
 os.fsync = os.fstat
+if free := os.environ.get("FREE_BYTES"):
+    rates.filesystem.free_bytes = lambda path: int(free)
 if edited := os.environ.get("EDITED_MEANWHILE"):
     from deltafin.doctor import setup
     def set_up(*arguments, real=setup.set_up):
@@ -161,6 +168,55 @@ def test_an_install_is_improved_with_nothing_fetched_twice_and_nothing_deleted(h
     assert "Drafter   yes" in result.stdout and status.drafter_bytes, result.stdout
     assert status.spines[SpineKind.BF16].complete and "--remove bf16" in result.stdout
     installing.assert_golden(K3_SPINE="packed")
+
+
+@pytest.fixture
+def cramped(two_bit_source, monkeypatch):
+    """Room for the spine and the 2-bit experts (1.2 MB), and not for the exact ones (1.9 MB)."""
+    config = ModelConfig.load(support.MINI_2BIT / "model")
+    spine_bytes = sum(file_bytes(config, unit, SpineKind.BF16) for unit in layout.units(config))
+    monkeypatch.setenv("FREE_BYTES", str(spine_bytes + 1_650_000))
+
+
+def two_bit_layers():
+    return sorted(Manifest.load(new_terminal()).two_bit_wanted)
+
+
+def test_2_bit_experts_are_offered_where_the_exact_ones_do_not_fit_and_are_taken_only_at_the_users_word(cramped):
+    unasked = succeeded(recommended("--yes")).stdout
+    assert "--recommended --two-bit --min-free-gb 0`" in unasked and "88 to 90%" in unasked and not two_bit_layers()
+    asked = succeeded(recommended(typed="2-bit\n\n", FREE_BYTES=1_650_000))
+    assert "two-bit for the plan with 2-bit experts" in asked.stderr and two_bit_layers() == [1, 2, 3]
+    assert "Lossy     2-bit experts in layers 1-3. Others" in asked.stdout and "Checked: The model runs" in asked.stdout
+    assert read_status(new_terminal()).complete
+
+
+@pytest.mark.slow
+def test_enter_does_not_take_the_offer_and_a_stopped_plan_keeps_the_layers_that_were_asked_for(cramped, root):
+    succeeded(recommended(typed="\n", typed_ahead="two-bit\n\n"))
+    assert not two_bit_layers()
+    shutil.rmtree(root)
+    shutil.rmtree(Path.home() / ".config")
+    assert recommended("--yes", "--two-bit", "1-2", killed_at=5).returncode == -signal.SIGKILL
+    assert not (Manifest.load(new_terminal()) or Manifest()).two_bit_wanted  # so only the plan knows of them
+    assert "The plan that was begun" in succeeded(recommended("--yes")).stdout and two_bit_layers() == [1, 2]
+    back = succeeded(recommended("--dry-run", "--two-bit", "none", FREE_BYTES=""))
+    assert "Deleted: " in back.stdout and "Lossy     nothing" in back.stdout
+
+
+def test_the_doctor_takes_each_layers_own_experts_and_reads_files_in_place_without_writing(two_bit_source, monkeypatch):
+    folder = support.MINI_2BIT / "gguf"
+    installing.install(None, folder=support.MINI_2BIT / "model", two_bit=[2, 3], two_bit_from=folder)
+    monkeypatch.setattr(rates, "READING_S", 0.01)
+    monkeypatch.setattr(rates, "scratch_spans", None)
+    location, check = find_location(installing.settings())
+    with installing.weights() as weights:
+        assert location.expert_formats() == list(weights.expert_formats)
+    exact, second, third = (each.nbytes for each in location.expert_formats())
+    ((_, share),) = DriveMeter(None).machine(location, None).two_bit_drives
+    assert second < third < exact and share == pytest.approx((second + third) / (exact + second + third))
+    assert DriveMeter(None).measure(location, folder).folder == folder and "lossy, in layers 2-3" in check.detail
+    support.assert_refused(quiet(recommended("--yes", "--two-bit")), "read in place", "without --recommended")
 
 
 def test_the_memory_of_a_running_model_counts_as_free_and_no_second_one_is_started(monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import sys
 import termios
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from deltafin import host
 from deltafin.console import say, size, warn
+from deltafin.doctor.location import in_words
 from deltafin.doctor.recommendation import as_lines
 from deltafin.doctor.setup import Planner, SetupPlan, carry_out, other_drives
 from deltafin.errors import DeltafinError
@@ -38,7 +40,9 @@ def run(settings: Settings, options: SetupOptions, agreed: bool, dry_run: bool, 
         say("Nothing was changed.")
         return 1
     check = carry_out(accepted)
-    print(f"\nDeltafin is set up in {accepted.settings.root}, with the {accepted.placement.spine} spine.")
+    layers = accepted.recommendation.location.two_bit_layers
+    two_bit = f" and 2-bit experts in {in_words(layers)}" * bool(layers)
+    print(f"\nDeltafin is set up in {accepted.settings.root}, with the {accepted.placement.spine} spine{two_bit}.")
     print(f"Checked: {check.detail}")
     status = read_status(accepted.settings)
     spare = status and status.mode != FOLDER and status.spines[SpineKind.BF16].bytes
@@ -56,7 +60,7 @@ def _describe(plan: SetupPlan) -> str:
 
 
 def _ask(planner: Planner, plan: SetupPlan) -> SetupPlan | None:
-    """The plan that the user accepts, or None. Choosing another drive shows the plan for that one, and asks again."""
+    """The plan that the user accepts, or None. Choosing a drive or 2-bit experts shows that plan, and asks again."""
     while True:
         drives = {str(number): drive for number, drive in enumerate(other_drives(plan), 1)}
         for number, drive in drives.items():
@@ -66,6 +70,8 @@ def _ask(planner: Planner, plan: SetupPlan) -> SetupPlan | None:
             for root in dict.fromkeys(root for place in places for root in installs_near(place)):
                 say(f"There is an install in {root}; type that folder to use it, so that nothing is downloaded twice.")
         another = "a drive's number or a folder" if drives else "a folder on another drive"
+        if plan.recommendation.two_bit_offer:
+            another = f"two-bit for the plan with 2-bit experts, or {another}"
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the plan was shown is no answer to it
         print(f"Press Enter to go ahead, or type n to stop, or {another}: ", end="", file=sys.stderr, flush=True)
         line = sys.stdin.readline()
@@ -78,7 +84,10 @@ def _ask(planner: Planner, plan: SetupPlan) -> SetupPlan | None:
             say("This plan does not fit; choose another drive, or stop and free some space.")
             continue
         try:
-            plan = planner.plan_on(drives.get(answer) or _typed_folder(answer))
+            if re.fullmatch(r"-*(two|2)[- ]?bits?", answer.lower()):
+                plan = planner.plan_with_two_bit(plan)
+            else:
+                plan = planner.plan_on(drives.get(answer) or _typed_folder(answer))
         except DeltafinError as error:
             say(str(error))
         else:

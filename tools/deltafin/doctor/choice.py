@@ -57,11 +57,22 @@ class Site:
     spine_dirs: Sequence[Path]
     expert_dirs: Sequence[tuple[Path, ...]]
     adopted: Path | None = None  # a download that holds the experts and the bf16 spine
+    keep_free: int = 0
 
     def placements(self, is_full: bool) -> Iterator[Placement]:
         kinds = [kind for kind in SPINES if kind in self.needs.spines]
         for kind, spine_dir, expert_dirs in itertools.product(kinds, self.spine_dirs, self.expert_dirs):
             yield Placement(kind, spine_dir, expert_dirs, is_full)
+
+    @property
+    def has_room(self) -> bool:
+        """For all the experts and the int8 spine, which is what setup means by fitting."""
+        return not all(self.lacking(each) for each in self.placements(is_full=True) if each.spine is SpineKind.INT8)
+
+    @property
+    def nearest_full(self) -> Placement:
+        """The full install that lacks the least room."""
+        return min(self.placements(is_full=True), key=lambda each: sum(self.lacking(each).values()))
 
     def forecast(self, placement: Placement) -> Case:
         spine_drives = dict.fromkeys(SpineKind, self.rates[placement.spine_dir])

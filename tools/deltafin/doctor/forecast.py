@@ -58,11 +58,12 @@ class Case:
     @cached_property
     def plan(self) -> MemoryPlan:
         """The memory plan while decoding."""
-        plan = make_plan(self.config, self.spine, self.settings, drafter=self.drafter)
+        config, spine, drafter, formats = self.config, self.spine, self.drafter, tuple(self.expert_formats)
+        plan = make_plan(config, spine, self.settings, drafter=drafter, expert_formats=formats)
         if not self.child_bytes:
             return plan
-        held_bytes = USUAL_PROCESS_BYTES + self.child_bytes
-        planner = Planner(self.config, self.spine, self.settings, plan.budget_bytes, held_bytes, drafter=self.drafter)
+        memory = plan.budget_bytes, USUAL_PROCESS_BYTES + self.child_bytes
+        planner = Planner(config, spine, self.settings, *memory, drafter=drafter, expert_formats=formats)
         planner.check()
         return planner.plan()
 
@@ -141,9 +142,14 @@ def _overlap(case: Case, tokens: int, decoding: bool, streams_spine: bool = True
     missed_bytes = experts * read_share * sum(case.expert_bytes.values())
 
     read_by_drive: defaultdict[DriveRate, float] = defaultdict(float)
+    local_bytes, spread_share = missed_bytes * (1 - downloaded), 1 - sum(share for _, share in machine.two_bit_drives)
     for drive in machine.expert_drives:
-        read_by_drive[drive] += missed_bytes * (1 - downloaded) / len(machine.expert_drives)
-    arrival_s = max(missed_bytes * downloaded / LINK_BYTES_PER_S, pool_s, _reading_s(read_by_drive))
+        read_by_drive[drive] += local_bytes * spread_share / len(machine.expert_drives)
+    local_s = _reading_s(read_by_drive)
+    for drive, share in machine.two_bit_drives:  # they hold other layers, so they read at other times
+        read_by_drive[drive] += local_bytes * share
+        local_s += local_bytes * share / drive.bytes_per_s
+    arrival_s = max(missed_bytes * downloaded / LINK_BYTES_PER_S, pool_s, local_s)
     read_by_drive[machine.spine_drives[case.spine]] += plan.streamed_bytes * streams_spine
     drives_s = _reading_s(read_by_drive)
 

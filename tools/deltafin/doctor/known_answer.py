@@ -79,7 +79,13 @@ def check(known: KnownAnswer, settings: Settings) -> Check:
                 "The known answer has ids beyond the installed model's vocabulary; it is another model's."
             )
         engine = model.start()
-        return judge(known, _last_logits(model, engine, known.prompt_ids), lossy=bool(engine.identity.lossy))
+        verdict = judge(known, _last_logits(model, engine, known.prompt_ids), lossy=bool(engine.identity.lossy))
+        if verdict.status == PROBLEM and model.weights.two_bit_layers:
+            advice = (
+                f"With 2-bit experts that can be so with nothing wrong; check with `{command_line('setup')} --verify`."
+            )
+            return Check(verdict.name, WARNING, f"It misses the known answer. {advice}")
+        return verdict
 
 
 def check_runs(settings: Settings) -> Check:

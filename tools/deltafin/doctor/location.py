@@ -1,6 +1,7 @@
 """Where the weights are, or would go: the install, the memory and free space for it, and each drive's read rate."""
 
-import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,19 +12,20 @@ from deltafin.checkpoint.drafter import DrafterConfig
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.checkpoint.layout import ExpertFormat, released_expert_format
 from deltafin.checkpoint.releases import dspark_config, k3_config
-from deltafin.console import memory_size, size
+from deltafin.checkpoint.two_bit import published_format
+from deltafin.checkpoint.weights import Span
+from deltafin.console import memory_size, ranges, size
 from deltafin.doctor import rates
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, plan, usage
-from deltafin.install.component import DEFAULT_KEEP_FREE, Need
+from deltafin.install.component import Need, SetupOptions
 from deltafin.install.drafter import DrafterComponent, open_drafter_folder
 from deltafin.install.drives import Drives
 from deltafin.install.filesystem import nearest_existing, refuse_unmounted, refuse_unmounted_root
 from deltafin.install.maintenance import Status
 from deltafin.install.manifest import Manifest
 from deltafin.install.shares import WHOLE
-from deltafin.install.source import open_experts
 from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.store import TEXT_FILES, Install, open_install
 from deltafin.kernels.native import Library
@@ -39,6 +41,7 @@ class InstallLocation:
     install: Install | None = None
     status: Status | None = None
     to_adopt: FolderWeights | None = None  # a download that setup has been given, and has not adopted yet
+    options: SetupOptions = field(default_factory=SetupOptions)  # for its 2-bit layers and the space to stay free
 
     @property
     def adopted(self) -> Path | None:
@@ -99,23 +102,52 @@ class InstallLocation:
     def local_share(self) -> float:
         return self.status.experts.count / self.status.experts.total if self.status and self.status.experts.total else 0
 
+    @property
+    def two_bit_layers(self) -> list[int]:
+        """Those that the options ask for, or else those that the install has or is getting."""
+        asked = self._manifest.two_bit_wanted if self.options.two_bit is None else self.options.two_bit
+        return sorted(self.config.moe_layers if isinstance(asked, str) else asked)
+
     def expert_formats(self) -> list[ExpertFormat]:
-        """Those of the installed weights, or else as released."""
-        if self.to_adopt:
-            return [self.to_adopt.expert_format(layer) for layer in self.config.moe_layers]
-        with contextlib.suppress(DeltafinError, OSError):  # the check of the install reports those
-            if self.has_weights:
-                with contextlib.closing(open_experts(self.settings)) as weights:
-                    return [weights.expert_format(layer) for layer in self.config.moe_layers]
-        return [released_expert_format(self.config)]
+        """Of each layer that has experts."""
+        config, known = self.config, self._manifest.two_bit_wanted
+        two_bit = {
+            n: known[n].format(config) if n in known else published_format(config, n) for n in self.two_bit_layers
+        }
+        released = released_expert_format(config)
+        return [two_bit.get(layer, released) for layer in config.moe_layers]
+
+    def two_bit_folders(self) -> dict[Path, float]:
+        """Where 2-bit layers lie apart from the exact ones, with each folder's share of a token's experts, in bytes."""
+        nbytes = {n: each.nbytes for n, each in zip(self.config.moe_layers, self.expert_formats(), strict=True)}
+        shares, beside_adopted = defaultdict[Path, float](float), self.adopted and self.drives.expert_dirs[0]
+        for layer, each in self._manifest.two_bit_wanted.items():
+            if layer in self.two_bit_layers and (folder := each.folder or beside_adopted):
+                shares[folder] += nbytes[layer] / sum(nbytes.values())
+        return shares
+
+    def experts_in_place(self, folder: Path) -> list[Span]:
+        """Those of a few layers, if the folder holds the user's own files."""
+        install = self.download_target
+        locate: Callable[[int, int], Span | None] = install.locate_expert
+        layers = [layer for layer, each in self._manifest.two_bit.items() if each.folder == folder]
+        if folder == self.adopted:
+            layers = list(self.config.moe_layers)
+            locate = self.to_adopt.locate_expert if self.to_adopt else install.locate_released
+        found = (locate(layer, n) for layer in layers[:4] for n in range(self.config.experts_in(layer)))
+        return [run for span in found if span for run in span.runs or [span]]
 
     @cached_property
     def full_download(self) -> plan.Plan:
-        return self.download_plan(full=True)
+        return self._download_plan(self.config.moe_layers)
 
-    def download_plan(self, full: bool) -> plan.Plan:
-        layers = self.config.moe_layers if full else ()
-        return plan.make_plan(self.settings, self.config, self.drives, self.install, layers, DEFAULT_KEEP_FREE)
+    @cached_property
+    def streaming_download(self) -> plan.Plan:
+        return self._download_plan(())
+
+    def _download_plan(self, layers: Collection[int]) -> plan.Plan:
+        keep_free, two_bit = self.options.keep_free, None if self.options.two_bit is None else self.two_bit_layers
+        return plan.make_plan(self.settings, self.config, self.drives, self.install, layers, keep_free, two_bit)
 
 
 def find_location(settings: Settings) -> tuple[InstallLocation, Check]:
@@ -146,6 +178,8 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
     )
     if status.share != WHOLE:
         detail += f" It has {status.own_experts.count:,} of the {status.own_experts.total:,} in share {status.share}."
+    if two_bit := install.manifest.two_bit:
+        detail += f" It has 2-bit experts, which are lossy, in {in_words(two_bit)}."
     if older := len(older_int4_units(install)):
         detail += f" {older} of the int4 parts are older ones, with 4 bits throughout."
     if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
@@ -168,6 +202,10 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
     return Check("install", OK, detail)
 
 
+def in_words(layers: Collection[int]) -> str:
+    return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}"
+
+
 def idle_budget_gb() -> float:
     """The memory budget of a model on this machine if nothing else were running."""
     return min(host.total_memory_bytes() - 2 * paging_margin_bytes(), host.most_budget_bytes()) / GIB
@@ -186,7 +224,7 @@ def check_memory(location: InstallLocation) -> tuple[Settings | None, Check]:
         settings = replace(settings, ram_gb=idle_budget_gb())
         remarks += " The model is running, so its memory is counted as free."
     try:
-        plan = make_plan(location.config, location.spine, settings)
+        plan = make_plan(location.config, location.spine, settings, expert_formats=tuple(location.expert_formats()))
     except DeltafinError as refusal:
         return None, Check("memory", PROBLEM, f"{free} {refusal}")
     pinned = sum(unit < location.config.layers for unit in plan.pinned_units)
@@ -257,7 +295,7 @@ def check_space(location: InstallLocation) -> Check:
     lacks = f"{wanted} lacks {shortfall(full)}"
     if share != WHOLE or location.is_worker:
         return Check("space", WARNING, f"{free} {lacks}.")
-    if (streaming := location.download_plan(full=False)).shortfalls(with_allowance=False):
+    if (streaming := location.streaming_download).shortfalls(with_allowance=False):
         return Check("space", WARNING, f"{free} {lacks}, and even a streaming one {shortfall(streaming)}.")
     return Check("space", WARNING, f"{free} {lacks}; a streaming one fits.")
 
@@ -281,7 +319,8 @@ class DriveMeter:
         experts = tuple(self.measure(location, folder) for folder in ([adopted] if adopted else drives.expert_dirs))
         spines = dict.fromkeys(SpineKind, self.measure(location, drives.spine_dir))
         spines[SpineKind.BF16] = self.measure(location, adopted or drives.spine_dir)
-        return rates.Machine(spines, experts, compute)
+        apart = tuple((self.measure(location, folder), share) for folder, share in location.two_bit_folders().items())
+        return rates.Machine(spines, experts, compute, apart)
 
     def measure(self, location: InstallLocation, folder: Path) -> rates.DriveRate:
         try:
@@ -301,12 +340,8 @@ class DriveMeter:
         return [Check("drive", OK, f"{d.folder} reads {size(d.bytes_per_s)}/s and has {free[d]} free.") for d in free]
 
     def _read_rate(self, location: InstallLocation, folder: Path) -> rates.DriveRate:
-        config, library, source = location.config, self._library, location.to_adopt or location.install
-        if source and folder == location.adopted:  # it is never written to, so its own experts are read
-            experts = ((layer, n) for layer in config.moe_layers[:4] for n in range(config.experts_in(layer)))
-            found = (source.locate_expert(*expert) for expert in experts)
-            runs = [run for span in found if span for run in span.runs or [span]]
-            spans = [run if library else replace(run, crc32c=None) for run in runs]
-            return rates.read_rate(folder, spans, library)
+        library = self._library
+        if spans := location.experts_in_place(folder):  # it is never written to, so its own experts are read
+            return rates.read_rate(folder, [span if library else replace(span, crc32c=None) for span in spans], library)
         with rates.scratch_spans(existing := nearest_existing(folder), library) as spans:
             return rates.read_rate(existing, spans, library)

@@ -65,6 +65,7 @@ class Machine:
     spine_drives: dict[SpineKind, DriveRate]
     expert_drives: tuple[DriveRate, ...]  # a layer's experts are spread evenly over them
     compute: ComputeRate | None  # None without a kernel: the forecast then counts the drives alone
+    two_bit_drives: tuple[tuple[DriveRate, float], ...] = ()  # of layers that lie apart, with their share of the bytes
 
     def compute_s(self, bytes_by_format: Mapping[Format, float], tokens: float) -> float:
         if self.compute is None:

@@ -1,27 +1,31 @@
 """A recommendation for this machine: the survey of its drives that the choice needs, and the result in words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deltafin.console import duration, size, warn
+from deltafin.checkpoint.layout import ExpertFormat
+from deltafin.checkpoint.two_bit import published_format
+from deltafin.console import duration, ranges, size, warn
 from deltafin.doctor.choice import SPINES, Needs, Placement, Site, choose, drafter_pays, forecast_drafts, spreads
 from deltafin.doctor.forecast import TASKS, Case, DraftForecast
-from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, drafter_switches
+from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, drafter_switches, in_words
 from deltafin.doctor.rates import DriveRate
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem
-from deltafin.install.component import Need
+from deltafin.install.component import DEFAULT_KEEP_FREE, TIGHT_KEEP_FREE, Need
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertsComponent
 from deltafin.install.manifest import Manifest, digest
 from deltafin.install.plan import LINK_BYTES_PER_S, Plan, download_time
+from deltafin.install.setup import is_released_k3
 from deltafin.install.spine import SpineComponent
 from deltafin.install.spine_file import file_bytes
 from deltafin.install.vision import VisionComponent
-from deltafin.settings import Settings, SpineKind, command_line, config_command
+from deltafin.settings import GB, Settings, SpineKind, command_line, config_command
 
 _MOST_BORROWED = 0.9  # of the space that is to stay free
 _SPINE_WORDS = {
@@ -30,6 +34,27 @@ _SPINE_WORDS = {
     SpineKind.INT8: "int8, which is slightly lossy",
     SpineKind.INT6: "int6, which is lossy",
 }
+_TWO_BIT_LOSS = (
+    "Others report the same top token at 88 to 90% (KL 0.07 to 0.18) if all layers have them, "
+    "and one test found no measurable loss from layers 1-39."
+)
+
+
+@dataclass(frozen=True)
+class TwoBitOffer:
+    """What would make room for all the experts. Nothing takes it but the user's word."""
+
+    layers: list[int]
+    site: Site  # with those layers in 2 bits
+    placement: Placement  # a full one, which lacks room if even all the layers are not enough
+
+    @property
+    def is_all(self) -> bool:
+        return self.layers == list(self.site.case.config.moe_layers)
+
+    @property
+    def token_s(self) -> float | None:
+        return None if self.site.lacking(self.placement) else self.site.forecast(self.placement).token_s
 
 
 @dataclass(frozen=True)
@@ -39,6 +64,8 @@ class Recommendation:
     placement: Placement
     drafter: DrafterOffer
     download_bytes: int
+    expert_notes: Sequence[str] = ()  # setup's own, on 2-bit layers and what a change of layers deletes
+    two_bit_offer: TwoBitOffer | None = None
 
     @cached_property
     def case(self) -> Case:
@@ -67,14 +94,16 @@ class Recommendation:
     @property
     def shortfall(self) -> str:
         """What to free, and where, for it to fit. Empty if it does."""
-        return self._to_free(self.placement)
+        return _to_free(self.site, self.placement)
 
     @property
     def lossy(self) -> list[str]:
         """Besides the spine, these are the user's own choices."""
         config, settings, spine = self.case.config, self.case.settings, self.placement.spine
+        two_bit = self.location.two_bit_layers
         choices = {
             f"the {spine} spine": spine.is_lossy,
+            f"2-bit experts in {in_words(two_bit)}": bool(two_bit),
             f"your K3_EXPERTS={settings.experts}": 0 < (settings.experts or 0) < config.experts_per_token,
             "your K3_APPROX=1": settings.approx,
         }
@@ -86,7 +115,8 @@ class Recommendation:
         folder = self.site.adopted if placement.spine is SpineKind.BF16 and self.site.adopted else placement.spine_dir
         return {
             "Spine": f"{_SPINE_WORDS[placement.spine]}, in {folder} ({size(rates[folder].bytes_per_s)}/s).",
-            "Experts": self._experts(),
+            "Experts": " ".join([self._experts(), *(f"{note.rstrip('.')}." for note in self.expert_notes)]),
+            **({"2-bit": self._two_bit(self.two_bit_offer)} if self.two_bit_offer else {}),
             "Drafter": self._drafter(),
             "Space": self._space(),
             "Download": self._download(),
@@ -103,6 +133,9 @@ class Recommendation:
             "spine_dir": str(placement.spine_dir),
             "expert_dirs": list(map(str, placement.expert_dirs)),
             "drafter": placement.drafter,
+            "two_bit_layers": self.location.two_bit_layers,
+            "two_bit_offer": (offer := self.two_bit_offer)
+            and {"layers": offer.layers, "token_s": offer.token_s, "advice": self._two_bit(offer)},
             "lossy": self.lossy,
             "download_bytes": self.download_bytes,
             "download_s": self.download_bytes / LINK_BYTES_PER_S,
@@ -114,17 +147,9 @@ class Recommendation:
             "drives": [
                 {"folder": str(folder), "bytes_per_s": drive.bytes_per_s, "free_bytes": filesystem.free_bytes(folder)}
                 | {"needed_bytes": growth.get(drive, 0), "lacking_bytes": lacking.get(drive, 0)}
-                for drive, folder in self._folders(placement).items()
+                for drive, folder in _folders(self.site, placement).items()
             ],
         }
-
-    def _folders(self, placement: Placement) -> dict[DriveRate, Path]:
-        """One of its folders for each of its drives."""
-        return {self.site.rates[folder]: folder for folder in (*placement.expert_dirs, placement.spine_dir)}
-
-    def _to_free(self, placement: Placement) -> str:
-        folders, lacking = self._folders(placement), self.site.lacking(placement)
-        return " and ".join(f"{size(nbytes)} on the drive of {folders[drive]}" for drive, nbytes in lacking.items())
 
     def _experts(self) -> str:
         site, folders = self.site, self.placement.expert_dirs
@@ -139,9 +164,24 @@ class Recommendation:
             return f"all of them, in {where}."
         if self.location.is_in_pool:
             return f"this machine's, in {where}."
-        nearest = min(site.placements(is_full=True), key=lambda each: sum(site.lacking(each).values()))
-        more = f" To hold them all, free {to_free}, or add a drive." if (to_free := self._to_free(nearest)) else ""
+        to_free = _to_free(site, site.nearest_full)
+        more = f" To hold them all, free {to_free}, or add a drive." if to_free else ""
         return f"downloaded as each token needs them, which is very slow, and cached in {where}.{more}"
+
+    def _two_bit(self, offer: TwoBitOffer) -> str:
+        where = " and ".join(map(str, offer.placement.expert_dirs))
+        if offer.token_s is None:
+            outcome = f"you would have to free only {_to_free(offer.site, offer.placement)}"
+        else:
+            outcome = f"all the experts would fit in {where}, and a token would take {duration(offer.token_s)}"
+        flags = "--two-bit" if offer.is_all else f"--two-bit {ranges(offer.layers)}"
+        if (keep_free := self.location.options.keep_free) is not None:
+            flags += f" --min-free-gb {keep_free / GB:.12g}"
+        return (
+            f"only if you ask, since they are lossy. With Unsloth's 2-bit experts in "
+            f"{'every layer' if offer.is_all else in_words(offer.layers)}, {outcome}. {_TWO_BIT_LOSS} "
+            f"To have them, run `{command_line('setup')} --recommended {flags}`."
+        )
 
     def _drafter(self) -> str:
         expected, offer = self.drafts, self.drafter
@@ -162,14 +202,16 @@ class Recommendation:
         return f"yes. It changes no answer, and a token takes {gain}; chat and prose gain less."
 
     def _space(self) -> str:
-        folders = self._folders(self.placement)
+        folders = _folders(self.site, self.placement)
         needed = [
             f"up to {size(nbytes)} of the {size(filesystem.free_bytes(folders[drive]))} free at {folders[drive]}"
             for drive, nbytes in self.site.growth(self.placement).items()
         ]
         moved = f" {size(self.moved_bytes)} is moved, and not downloaded again." * (self.moved_bytes > 0)
         lacks = f" This does not fit; free {self.shortfall}." * bool(self.shortfall)
-        return f"{', and '.join(needed) or 'no more than it has'}.{moved}{lacks}"
+        is_tight = self.location.options.keep_free is None and self.site.keep_free < DEFAULT_KEEP_FREE and bool(needed)
+        tight = f" For the 2-bit experts, the default of --min-free-gb shrinks to {size(TIGHT_KEEP_FREE)}." * is_tight
+        return f"{', and '.join(needed) or 'no more than it has'}.{moved}{tight}{lacks}"
 
     def _download(self) -> str:
         nbytes, assumed = self.download_bytes, "That speed is assumed, since your connection is not measured."
@@ -188,15 +230,22 @@ class Recommendation:
         if not self.lossy:
             return "nothing. The answers are those of the released weights."
         words, site, placement = f"{', and '.join(self.lossy)}.", self.site, self.placement
+        words += f" {_TWO_BIT_LOSS}" * bool(self.location.two_bit_layers)
         if not placement.spine.is_lossy:
             return words
-        words += f" `{command_line('perplexity')} FILE --compare bf16 {placement.spine}` measures how much."
+        words += f" `{command_line('perplexity')} FILE --compare bf16 {placement.spine}` measures the spine's loss."
         exact = (placement._replace(spine=SpineKind.PACKED, spine_dir=folder) for folder in site.spine_dirs)
         if seconds := {each: case.token_s for each in exact if (case := site.forecast(each)).fits}:
             fastest = min(seconds, key=lambda each: seconds[each])
-            room = f", if you free {to_free}" if (to_free := self._to_free(fastest)) else ""
+            room = f", if you free {to_free}" if (to_free := _to_free(site, fastest)) else ""
             words += f" The lossless packed spine would take {duration(seconds[fastest])} a token{room}."
         return words
+
+
+def published_two_bit(location: InstallLocation) -> Mapping[int, ExpertFormat]:
+    """By layer, with no network. Empty for a model that is not known to have any."""
+    layers = location.config.moe_layers if is_released_k3(location.download_target) else ()
+    return {layer: published_format(location.config, layer) for layer in layers}
 
 
 def recommend(
@@ -207,35 +256,83 @@ def recommend(
     meter: DriveMeter,
     others: Sequence[Path] = (),
     begun: Placement | None = None,
+    find_two_bit: Callable[[InstallLocation], Mapping[int, ExpertFormat]] = published_two_bit,
 ) -> Recommendation:
     """`case` has the experts that are on disk, and `full` is the plan that would fetch all the rest.
 
     `others` are further folders to consider. A placement that was `begun` is described, and none is chosen.
     """
-    beside_spine, experts, cache = list[Need](), Need(), Need()
+    beside_spine, experts, cache = list[Need](), full.need_of(ExpertsComponent), Need()
     if not location.adopted:
         beside_spine = [full.need_of(SpineComponent), full.need_of(VisionComponent)]
-        experts, cache = full.need_of(ExpertsComponent), location.download_plan(full=False).need_of(ExpertsComponent)
+        cache = location.streaming_download.need_of(ExpertsComponent)
     drives = Drives.wanted(location.settings, Manifest.load(location.settings) or Manifest())
     download = sum(need.disk.total() for need in beside_spine)
     conversions = _conversion_bytes(location)
+    keep_free = DEFAULT_KEEP_FREE if location.options.keep_free is None else location.options.keep_free
     needs = Needs(
         *drives.held_bytes(),
         {kind: download + nbytes for kind, nbytes in conversions.items()},
-        experts.disk.total(),
+        0 if location.adopted else experts.disk.total(),
         0 if location.is_in_pool else cache.disk.total() + cache.later.total(),
         drafter.need.disk.total(),
-        min(conversions[SpineKind.PACKED], int(_MOST_BORROWED * full.keep_free)) if location.is_new or begun else 0,
+        min(conversions[SpineKind.PACKED], int(_MOST_BORROWED * keep_free)) if location.is_new or begun else 0,
     )
     planned = [begun.spine_dir, *begun.expert_dirs] if begun else []
-    site = _survey(location, case, needs, drives, meter, full.keep_free, others, planned)
+    site = _survey(location, case, needs, drives, meter, keep_free, others, planned)
+    site = _tightened(location, site) if location.two_bit_layers else site
     placement = begun or _with_drafter(site, choose(site, can_be_full=not location.is_in_pool), drafter)
     fetched = [*beside_spine, experts if placement.is_full else cache, *[drafter.need] * placement.drafter]
-    return Recommendation(location, site, placement, drafter, sum(need.download for need in fetched))
+    lacks_room = not (placement.is_full or begun or location.is_in_pool)
+    offer = _offer_two_bit(location, site, find_two_bit(location)) if lacks_room else None
+    download_bytes = sum(need.download for need in fetched)
+    return Recommendation(location, site, placement, drafter, download_bytes, experts.notes, offer)
 
 
 def as_lines(rows: dict[str, str]) -> list[str]:
     return [f"  {name:<10}{text}" for name, text in rows.items()]
+
+
+def _folders(site: Site, placement: Placement) -> dict[DriveRate, Path]:
+    """One of its folders for each of its drives."""
+    return {site.rates[folder]: folder for folder in (*placement.expert_dirs, placement.spine_dir)}
+
+
+def _to_free(site: Site, placement: Placement) -> str:
+    folders, lacking = _folders(site, placement), site.lacking(placement)
+    return " and ".join(f"{size(nbytes)} on the drive of {folders[drive]}" for drive, nbytes in lacking.items())
+
+
+def _tightened(location: InstallLocation, site: Site) -> Site:
+    """As in plain setup, less stays free if 2-bit experts need the room, unless the user has said how much."""
+    if location.options.keep_free is not None or site.has_room:
+        return site
+    spare = {drive: nbytes + site.keep_free - TIGHT_KEEP_FREE for drive, nbytes in site.spare.items()}
+    return replace(site, needs=replace(site.needs, borrowed=0), spare=spare, keep_free=TIGHT_KEEP_FREE)
+
+
+def _offer_two_bit(location: InstallLocation, site: Site, formats: Mapping[int, ExpertFormat]) -> TwoBitOffer | None:
+    """The fewest layers that make room, or else all. Low layers go first, since the loss is reported in high ones."""
+    config, folder, had = location.config, site.expert_dirs[0][0], location.two_bit_layers
+    if not (exact := sorted(formats.keys() - set(had))):
+        return None
+    present = dict(zip(config.moe_layers, location.expert_formats(), strict=True))
+    before, after = (
+        [config.experts_in(layer) * filesystem.on_disk(each[layer].nbytes, folder) for layer in exact]
+        for each in (present, formats)
+    )
+
+    def shrunk(count: int) -> Site:
+        changed = present | {layer: formats[layer] for layer in exact[:count]}
+        # Exact experts that are on disk go only once their layer's new ones are there.
+        experts = max(site.needs.experts - sum(before[:count]) + sum(after[:count]), *after[:count])
+        case = replace(site.case, expert_formats=list(changed.values()))
+        return replace(site, case=case, needs=replace(site.needs, experts=experts))
+
+    count = bisect.bisect_left(range(len(exact)), True, 1, key=lambda count: shrunk(count).has_room)
+    there = _tightened(location, shrunk(count))
+    placement = chosen if (chosen := choose(there)).is_full else there.nearest_full
+    return TwoBitOffer(sorted([*had, *exact[:count]]), there, placement)
 
 
 def _conversion_bytes(location: InstallLocation) -> dict[SpineKind, int]:
@@ -283,7 +380,7 @@ def _survey(
     spine_dirs = [drives.spine_dir] if spine_stays else one_a_drive([drives.spine_dir, drives.root, *writable])
     expert_dirs = [present] if experts_stay else list(dict.fromkeys([present, *spreads(one_a_drive(writable))]))
     spare = {drive: filesystem.free_bytes(folder) - keep_free for folder, drive in rates.items()}
-    return Site(case, needs, rates, spare, spine_dirs, expert_dirs, adopted)
+    return Site(case, needs, rates, spare, spine_dirs, expert_dirs, adopted, keep_free)
 
 
 def _data_folder(settings: Settings) -> Path:

@@ -4,13 +4,16 @@ An accepted plan is kept in `k3-meta/recommended.json` until it is done. Measure
 that a run that was stopped could go on to another set-up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from deltafin import host
+from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.layout import ExpertFormat
+from deltafin.checkpoint.two_bit import why_not
 from deltafin.console import say, size, warn
 from deltafin.doctor import checks, rates
 from deltafin.doctor.checks import OK, PROBLEM, Check
@@ -20,9 +23,9 @@ from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, 
 from deltafin.doctor.recommendation import Recommendation, recommend
 from deltafin.errors import DeltafinError
 from deltafin.hub.address import HUB
-from deltafin.install import filesystem
+from deltafin.install import filesystem, two_bit
 from deltafin.install.adopt import open_folder
-from deltafin.install.component import DEFAULT_KEEP_FREE, SetupJob, SetupOptions
+from deltafin.install.component import SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.maintenance import Status, remove, verify
 from deltafin.install.manifest import FULL, STREAM, Manifest, read_record, write_record
@@ -32,6 +35,7 @@ from deltafin.install.setup import is_released_k3, preview, set_up
 from deltafin.install.spine import convert
 from deltafin.install.store import open_install
 from deltafin.kernels import native
+from deltafin.packages import import_problem
 from deltafin.settings import (
     DEFAULT_EFFORT,
     ROOT,
@@ -46,6 +50,7 @@ from deltafin.settings import (
 )
 
 PLAN_NAME = "recommended.json"
+PLAN_VERSION = 2  # with `two_bit`
 EFFORT = "low"
 
 
@@ -56,6 +61,7 @@ class SetupPlan:
     recommendation: Recommendation
     removes_bf16: bool  # only a bf16 spine that this plan downloads, once the packed one has replaced it
     is_begun: bool
+    others: Sequence[Path] = ()  # further folders that it, or its offer of 2-bit experts, considered
 
     @property
     def placement(self) -> Placement:
@@ -132,6 +138,7 @@ class Planner:
         self._settings, self._options = settings, options
         self._library = native.load(settings)
         self._meter = DriveMeter(self._library)
+        self._two_bit: dict[ModelConfig, Mapping[int, ExpertFormat]] = {}
 
     @cached_property
     def _compute(self) -> rates.ComputeRate:
@@ -145,9 +152,12 @@ class Planner:
             return plan
         least = plan.recommendation.site.needs.experts // 2
         large = [folder_on(drive) for drive in other_drives(plan) if filesystem.free_bytes(drive) >= least]
-        if unused := [folder for folder in large if not holds_install(folder)]:
-            return wider if (wider := self._plan(self._settings, unused)).holds_all else plan
-        return plan
+        if not (unused := [folder for folder in large if not holds_install(folder)]):
+            return plan
+        if (wider := self._plan(self._settings, unused)).holds_all:
+            return wider
+        offering = replace(plan.recommendation, two_bit_offer=wider.recommendation.two_bit_offer)
+        return replace(plan, recommendation=offering, others=unused)
 
     def plan_on(self, chosen: Path) -> SetupPlan:
         """A new install gets its root there. The experts go there if they fit, and else whatever gains by it."""
@@ -164,8 +174,37 @@ class Planner:
             return replace(plan, settings=settings)
         return self._plan(settings, [folder])
 
-    def _plan(self, settings: Settings, others: Sequence[Path] = (), resumes: bool = False) -> SetupPlan:
-        options, begun, removes_bf16 = self._options, None, False
+    def plan_with_two_bit(self, plan: SetupPlan) -> SetupPlan:
+        """With the layers that the plan offers."""
+        if (offer := plan.recommendation.two_bit_offer) is None:
+            raise DeltafinError("This plan offers no 2-bit experts; to have them anyway, stop, and add --two-bit.")
+        options = replace(plan.options, two_bit="all" if offer.is_all else frozenset(offer.layers))
+        return self._plan(plan.settings, plan.others, options=options)
+
+    def _find_two_bit(self, location: InstallLocation) -> Mapping[int, ExpertFormat]:
+        """The source is asked, since a mirror may lack them, and a pruned model has none."""
+        config, install = location.config, location.download_target
+        if config not in self._two_bit and not why_not(config):
+            self._two_bit[config] = {}
+            try:
+                with SetupJob(location.settings, install.manifest, SetupOptions(two_bit="all")) as job:
+                    two_bit.choose(install, job)
+                found = job.target_manifest.two_bit_wanted
+                self._two_bit[config] = {layer: each.format(config) for layer, each in found.items()}
+            except ImportError as error:
+                warn(f"2-bit experts are not offered: {import_problem(error) or error}")
+            except DeltafinError as error:
+                warn(f"2-bit experts are not offered: {error}")
+        return self._two_bit.get(config, {})
+
+    def _plan(
+        self,
+        settings: Settings,
+        others: Sequence[Path] = (),
+        resumes: bool = False,
+        options: SetupOptions | None = None,
+    ) -> SetupPlan:
+        options, begun, removes_bf16 = options or self._options, None, False
         if resumes and (stored := _stored_plan(settings, options)):
             options, begun, removes_bf16 = stored
         location, full = _locate(replace(settings, workers=()), options)
@@ -174,10 +213,11 @@ class Planner:
             raise DeltafinError(memory.detail)
         machine = self._meter.machine(location, self._compute)
         case = Case(location.config, location.expert_formats(), planned, location.spine, machine, location.local_share)
-        found = recommend(location, case, full, _offer_drafter(location, options), self._meter, others, begun)
+        drafter = _offer_drafter(location, options)
+        found = recommend(location, case, full, drafter, self._meter, others, begun, self._find_two_bit)
         if begun is None:
             removes_bf16 = found.placement.spine is SpineKind.PACKED and location.is_new
-        return SetupPlan(settings, options, found, removes_bf16, begun is not None)
+        return SetupPlan(settings, options, found, removes_bf16, begun is not None, others)
 
 
 def other_drives(plan: SetupPlan) -> list[Path]:
@@ -196,10 +236,9 @@ def carry_out(plan: SetupPlan) -> Check:
     """Every step skips what is done. Returns the final check of the install, which has passed."""
     settings, placement, found = plan.settings, plan.placement, plan.recommendation
     if found.shortfall and not plan.is_begun:
-        kept = DEFAULT_KEEP_FREE if plan.options.keep_free is None else plan.options.keep_free
         raise DeltafinError(
             f"There is not enough space for this plan; free {found.shortfall}, choose another drive, "
-            f"or lower --min-free-gb, which keeps {size(kept)} free."
+            f"or lower --min-free-gb, which keeps {size(found.site.keep_free)} free."
         )
     filesystem.prepare_root(settings)
     _store_plan(plan)
@@ -226,7 +265,8 @@ def carry_out(plan: SetupPlan) -> Check:
     found.case.cost.save()
     say("Checking the install...")
     can_run = placement.is_full and not replace(found.location, install=install).is_running
-    check = _check_by_running(chosen, is_released_k3(install)) if can_run else _check_by_reading(chosen)
+    has_known_answer = is_released_k3(install) and not install.manifest.two_bit
+    check = _check_by_running(chosen, has_known_answer) if can_run else _check_by_reading(chosen)
     if check.status == PROBLEM:
         raise DeltafinError(f"The install is complete, but failed its check: {check.detail}")
     plan.path.unlink(missing_ok=True)
@@ -241,8 +281,13 @@ def _locate(settings: Settings, options: SetupOptions) -> tuple[InstallLocation,
             f"The install in {settings.root} is part of a pool, and --recommended plans for one machine; "
             f"run `{command_line('doctor')}` on the pool's head, with K3_WORKERS."
         )
+    if options.two_bit is not None and (options.folder or manifest.folder):
+        raise DeltafinError(
+            "--recommended does not change the experts of a download that is read in place; run "
+            f"`{command_line('setup')}` with these options but without --recommended, and then with that alone."
+        )
     full = preview(settings, replace(options, mode=None if options.folder or manifest.folder else FULL))
-    location = InstallLocation(settings, full.install.config, full.install.drives)
+    location = InstallLocation(settings, full.install.config, full.install.drives, options=options)
     if options.folder and (source := open_folder(options.folder)).folder != manifest.folder:
         return replace(location, to_adopt=source), full
     install = open_install(settings)
@@ -272,16 +317,18 @@ def _store_plan(plan: SetupPlan) -> None:
         "removes_bf16": plan.removes_bf16,
         "from": options.folder and str(options.folder),
         "release": options.release,
+        "two_bit": options.two_bit if options.two_bit is None or options.two_bit == "all" else sorted(options.two_bit),
     }
-    write_record(plan.path, record)
+    write_record(plan.path, record, PLAN_VERSION)
 
 
 def _stored_plan(settings: Settings, options: SetupOptions) -> tuple[SetupOptions, Placement, bool] | None:
     """The options, the placement and `removes_bf16` of a plan that was begun, unless the user has since asked for
-    another model or other folders."""
+    another model, other folders or other 2-bit layers."""
     if not (path := settings.meta_dir / PLAN_NAME).exists():
         return None
-    record = read_record(path, "delete it, and a new plan is made")
+    record = read_record(path, "delete it, and a new plan is made", PLAN_VERSION)
+    layers = frozenset(stored) if isinstance(stored := record.get("two_bit"), list) else stored
     folder, release = record["from"] and Path(record["from"]), record["release"]
     spine_dir, expert_dirs = Path(record["spine_dir"]), tuple(map(Path, record["expert_dirs"]))
     adopted = (Manifest.load(settings) or Manifest()).folder
@@ -292,10 +339,10 @@ def _stored_plan(settings: Settings, options: SetupOptions) -> tuple[SetupOption
         (settings.spine_dir, spine_dir),
         ((adopted,) if adopted else not folder and settings.expert_dirs, expert_dirs),
     ]
-    if any(asked and asked != planned for asked, planned in asked_and_planned):
+    if any(asked and asked != planned for asked, planned in asked_and_planned) or options.two_bit not in (None, layers):
         return None
     placement = Placement(SpineKind(record["spine"]), spine_dir, expert_dirs, record["is_full"], record["drafter"])
-    return replace(options, folder=folder, release=release), placement, record["removes_bf16"]
+    return replace(options, folder=folder, release=release, two_bit=layers), placement, record["removes_bf16"]
 
 
 def _check_by_running(settings: Settings, is_k3: bool) -> Check:

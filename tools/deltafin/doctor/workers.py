@@ -60,7 +60,8 @@ def _check_pool(location: InstallLocation, weights: Weights | None) -> PoolCheck
 
     settings, config, found = location.settings, location.config, PoolCheck([])
     arithmetic, absent = _arithmetic(settings), []
-    expert_bytes = max((each.nbytes for each in location.expert_formats()), default=0)
+    formats = location.expert_formats()
+    expert_bytes = sum(each.nbytes for each in formats) // max(1, len(formats))
     for address in settings.workers:
         try:
             answer = inspect_worker(address, settings)
