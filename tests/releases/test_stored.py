@@ -58,8 +58,10 @@ def test_a_spine_gives_the_same_logits(root, commit, spine):
     assert logits_digest("logits.npy") == recorded["sha256"][spine]
 
 
-def test_a_share_and_its_worker_give_the_logits_of_a_whole_install(root, tmp_path):
+@pytest.mark.parametrize("spine", ["bf16", support.slow("int4")])
+def test_a_share_and_its_worker_give_the_logits_of_a_whole_install(root, tmp_path, spine):
     restore(root, "share")
+    restore(root / "k3-resident-int4", "full/k3-resident-int4")
     restore(tmp_path / "worker", "worker")
     recorded, log = read_json(stored() / "spines.json"), tmp_path / "worker.log"
     command = support.script_command("worker.py", "--listen", "127.0.0.1:0")
@@ -68,10 +70,10 @@ def test_a_share_and_its_worker_give_the_logits_of_a_whole_install(root, tmp_pat
         try:
             support.wait_for(lambda: "Listening at" in log.read_text() or worker.poll() is not None)
             assert (address := re.search(r"127\.0\.0\.1:\d+", log.read_text())), log.read_text()
-            run("kimi_run.py", *recorded["words"], env={"K3_WORKERS": address[0]})
+            run("kimi_run.py", *recorded["words"], env={"K3_WORKERS": address[0], "K3_SPINE": spine})
         finally:
             worker.terminate()
-    assert logits_digest("logits.npy") == recorded["sha256"]["bf16"]
+    assert logits_digest("logits.npy") == recorded["sha256"][spine]
 
 
 @pytest.mark.parametrize(("commit", "name"), SAVED)
