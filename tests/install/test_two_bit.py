@@ -42,6 +42,7 @@ from deltafin.install.weights import InstalledWeights
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, SpineKind
 from deltafin.storage.drive import Reader, window_bytes
+from deltafin.storage.experts import Experts
 from deltafin.storage.plan import Planner
 from deltafin_bench import synthetic
 from engines import add_indexer, generate
@@ -321,6 +322,7 @@ def test_a_layer_that_comes_back_is_checked_against_its_shards_sha256_before_it_
     assert verify(settings()).summary().startswith("All is well")
 
 
+@pytest.mark.slow
 def test_a_lost_manifest_costs_no_2_bit_experts(root):
     given_two_bit()
     stored = expert_files(root)
@@ -523,6 +525,18 @@ def test_each_layer_caches_its_experts_in_buffers_of_their_own_size_with_the_sam
         assert (
             sum(sizes) == pytest.approx(6 * engine.budget.planner.sizes.experts.cached, abs=6) and len(set(sizes)) > 1
         )
+
+
+def test_a_card_with_its_own_memory_caches_only_the_exact_layers(monkeypatch):
+    given_two_bit([1, 2])
+    with engine_of() as engine:
+        monkeypatch.setattr(engine.model.backend, "shares_host_memory", False)
+        experts = Experts(engine.drive, engine.model.backend)
+        experts.resize(3, 4)
+        for layer in LAYERS:
+            experts.request(layer, EXPERTS, [])
+            assert len(list(experts.ready())) == 6
+        assert [len(experts.cached(layer)) for layer in LAYERS] == [0, 0, 4] and experts.lent == 0
 
 
 @pytest.mark.parametrize("kind", [slow("foreign-metal"), gpus.INTERPRETED, *gpus.HARDWARE])

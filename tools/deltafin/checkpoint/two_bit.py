@@ -202,7 +202,7 @@ class _Cursor:
         """In numpy's order."""
         return tuple(np.frombuffer(self.take(8 * self.number("I")), "<u8")[::-1].tolist())
 
-    def value(self) -> object:
+    def value(self) -> Any:
         """An array is passed over, and counts as None."""
         if (kind := self.number("I")) != _ARRAY:
             return self.text() if kind == _STRING else self.number(_SCALARS[kind])

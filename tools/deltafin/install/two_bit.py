@@ -82,7 +82,7 @@ def require_same_model(install: Install, job: SetupJob, folder: Weights | None =
     Those are in `folder`, if that is about to be adopted, and else on disk or at the model's source.
     """
     config, manifest, wanted = install.config, install.manifest, job.target_manifest.two_bit_wanted
-    before = {} if folder else {each.tag for each in (*manifest.two_bit.values(), *manifest.two_bit_wanted.values())}
+    before = {each.tag for each in (*manifest.two_bit.values(), *manifest.two_bit_wanted.values()) if not folder}
     items = [(layer, index) for layer, each in wanted.items() if each.tag not in before for index in range(3)]
     if not items:
         return
@@ -113,10 +113,7 @@ def require_same_model(install: Install, job: SetupJob, folder: Weights | None =
             raise two_bit.other_model(span.path if each.folder else remote.address.url(str(span.path)), finding)
 
         with in_order(check, items, CONNECTIONS) as results:
-            for _ in progress(
-                "Checking the 2-bit experts", len(items), "tensor", iterable=results, delay=1, leave=False
-            ):
-                pass
+            list(progress("Checking the 2-bit experts", len(items), "tensor", iterable=results, delay=1, leave=False))
 
 
 def record_sums(install: Install, layers: dict[int, TwoBitLayer]) -> dict[int, TwoBitLayer]:
