@@ -256,7 +256,7 @@ class Store:
         """For each unfinished answer, by its id. Its tokens so far count as prompt, since no state may be saved."""
         query = """
             SELECT id, prompt_tokens + tokens,
-            CASE WHEN json_valid(item) THEN json_extract(item, '$.max_output_tokens') END, tokens
+            CASE WHEN json_valid(item) THEN json_extract(item, '$.max_output_tokens') END, tokens - capped_tokens
             FROM answers JOIN items ON items.number = fields WHERE batch IS NULL AND status IN (?, ?)
         """
         return {answer_id: Work(*work) for answer_id, *work in self.database.rows(query, *OPEN)}
@@ -299,14 +299,16 @@ class Store:
                 self.set_prompt(answer_id, prompt, [piece.token for piece in pieces if piece.token is not None])
         return True
 
-    def reopen(self, answer_id: str) -> None:
-        """Only an answer that was cancelled or has failed has more to come. It goes on from its last sound token."""
+    def reopen(self, answer_id: str, past_the_cap: bool = False) -> None:
+        """One that was cancelled or has failed goes on from its last sound token. So may one that was cut off."""
         with self.database.write() as db:
-            if (row := _row(db, answer_id))["status"] in ("cancelled", "failed"):
+            is_capped = (row := _row(db, answer_id))["status"] == "incomplete" and past_the_cap
+            if is_capped or row["status"] in ("cancelled", "failed"):
                 tokens = sum(piece.token is not None for piece in _pieces(db, row)[0])
                 db.execute("DELETE FROM pieces WHERE answer = ? AND position >= ?", (row["number"], tokens))
                 emptied = dict.fromkeys(("ended_at", "error", "text"))
-                self.database.update("answers", row["id"], status="queued", tokens=tokens, **emptied)
+                counts = {"tokens": tokens, "capped_tokens": tokens if is_capped else min(tokens, row["capped_tokens"])}
+                self.database.update("answers", row["id"], status="queued", **counts, **emptied)
 
     def delete(self, answer_id: str) -> None:
         with self.database.write() as db:

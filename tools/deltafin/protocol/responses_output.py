@@ -72,6 +72,7 @@ class KeptAnswer:
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     tokens: int = 0
+    capped_tokens: int = 0  # what it had when it last went on past the server's cap, which counts from there
     image_tokens: int | None = None  # the settings that its pictures were read with; None if its prompt has none
     image_upright: bool | None = None
     error: str | None = None

@@ -293,7 +293,9 @@ class Background:
         self._eraser.watch(kept.id, prompt)
 
     def _parse(self, kept: KeptAnswer) -> ParsedRequest:
-        return responses.parse(self._parser_for(kept), Fields(self.store.request(kept.id)), earlier=())
+        parsed = responses.parse(self._parser_for(kept), Fields(self.store.request(kept.id)), earlier=())
+        most_new = parsed.requests[0].max_new
+        return parsed.with_options(max_new=most_new and most_new + kept.capped_tokens)
 
     def _parse_row(self, kept: KeptAnswer) -> ParsedRequest:
         """With the effort and the pictures' settings that the server had when its batch was created."""

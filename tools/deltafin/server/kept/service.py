@@ -109,9 +109,9 @@ class ResponseService:
         self.store.end(answer_id, "cancelled")
         self.background.wake()
 
-    def resume(self, answer_id: str) -> None:
-        """One that was stopped or has failed goes on from its last token."""
-        self.store.reopen(answer_id)
+    def resume(self, answer_id: str, past_the_cap: bool = False) -> None:
+        """One that was stopped or has failed goes on from its last token. Only the chat page may go past the cap."""
+        self.store.reopen(answer_id, past_the_cap)
         self.background.wake()
 
     def delete(self, *answer_ids: str) -> None:

@@ -21,7 +21,6 @@ MAX_QUERY_CHARACTERS = 200
 MOST_RESULTS, MOST_OF_A_CONVERSATION = 50, 5
 BEFORE_CHARACTERS, AFTER_CHARACTERS = 24, 100  # of a snippet
 TURNS_AT_ONCE = 500  # in one transaction, so that other tabs are served while many are copied
-_FINAL = ("completed", "incomplete")  # any other answer may still grow
 _TERM = re.compile(r'["“]([^"“”]+)["”]|(\S+)')
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _TURN = "id, conversation, parent, answer"
@@ -77,9 +76,9 @@ class Search:
                 for number, copied, *columns in batch:
                     turn = Turn(*columns)
                     status = statuses.get(turn.answer)
-                    tokens = (
-                        None if status in _FINAL else self._store.status_and_tokens(turn.answer)[1] if status else 0
-                    )
+                    tokens: int | None = None  # only a completed answer can never grow
+                    if status != "completed":
+                        tokens = self._store.status_and_tokens(turn.answer)[1] if status else 0
                     is_waiting = db.execute("SELECT 1 FROM search_queue WHERE turn = ?", (number,)).fetchone()
                     if (tokens is None or tokens != copied) and is_waiting and self._conversations.find_turn(turn.id):
                         self._copy(number, turn, self._content(turn), tokens)
