@@ -71,15 +71,13 @@ class PageServer(Server):
         return response.json()
 
     def upload(self, data, name="a.png"):
-        self.do("pictures", id=(picture := new_id()), name=name, image=base64.b64encode(data).decode())
-        return picture
+        self.do("files", id=(file := new_id()), name=name, file=base64.b64encode(data).decode())
+        return file
 
-    def send(self, text, conversation=None, parent=None, pictures=(), **settings):
+    def send(self, text, conversation=None, parent=None, files=(), **settings):
         """Returns the turn's id, which is also that of a new conversation."""
         turn = new_id()
-        self.do(
-            "turns", id=turn, conversation=conversation, parent=parent, text=text, pictures=pictures, settings=settings
-        )
+        self.do("turns", id=turn, conversation=conversation, parent=parent, text=text, files=files, settings=settings)
         return turn
 
     def thread(self, conversation, **body):
@@ -88,14 +86,16 @@ class PageServer(Server):
     def last_turn(self, conversation, condition=lambda turn: turn["status"] not in ("waiting", "working")):
         return wait_for(lambda: condition(turn := self.thread(conversation)["turns"][-1]) and turn)
 
-    def plant(self, exchanges, picture=None):
+    def plant(self, exchanges, picture=None, after=None):
         """Store a conversation of (message, reasoning, answer), which the toy could never have. Returns its id.
 
-        Each message gets a copy of `picture`, if that file is given.
+        Each message gets a copy of `picture`, if that file is given. With the id of a turn as `after`, they are a new
+        branch from there.
         """
         folder = self.folder / "root" / "k3-answers"
         store, conversations = Store(Database(folder / "answers.sqlite", MIGRATIONS), 10**9), Conversations.at(folder)
-        album, first, parent = Album(conversations.database, Settings.from_env()), None, None
+        album, parent = Album(conversations.database, Settings.from_env()), after
+        first = after and conversations.find_turn(after).conversation
         with conversations.database.write(), store.database.write():
             for text, reasoning, content in exchanges:
                 answer = KeptAnswer(f"resp_{new_id()}", "planted", "planted", 0, int(time.time()), 1)

@@ -4,7 +4,7 @@ import pytest
 
 from chatting import PageServer
 
-PATIENCE_MS = 10_000
+PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ def test_version_2_opens_whole(tmp_path):
     conversations = Conversations.at(tmp_path)
     album, (summary,) = Album(conversations.database, Settings.from_env()), conversations.listing()
     (attachment,) = conversations.attachments(conversations.find_turn(summary.last))
-    assert attachment[1:] == ("赤.png", 32, 24, 24, {"width": 16, "height": 12, "limit": "the model's limits"})
+    assert attachment[1:] == ("赤.png", 32, 24, 24, {"width": 16, "height": 12, "limit": "the model's limits"}, None)
     assert album.file(attachment.id) == ("赤.png", b"file") and album.preview(attachment.id) == b"preview"
     conversations.database.close()
 

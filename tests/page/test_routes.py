@@ -49,9 +49,9 @@ def test_the_page_and_all_that_it_names_are_served_without_a_key_under_a_strict_
 
 def test_without_the_key_no_conversation_can_be_read_or_changed(toy):
     first = quickly(toy)
-    posts = ["sync", "estimate", "turns", "pictures", f"turns/{first}/stop", f"conversations/{first}/title"]
+    posts = ["sync", "estimate", "turns", "files", f"turns/{first}/stop", f"conversations/{first}/title"]
     asks = [("POST", path) for path in posts] + [("DELETE", f"conversations/{first}")]
-    asks += [(method, f"pictures/{toy.upload(plain('red'))}") for method in ("GET", "DELETE")]
+    asks += [(method, f"files/{toy.upload(plain('red'))}") for method in ("GET", "DELETE")]
     for method, path in [*asks, ("GET", f"conversations/{first}/export.md")]:
         assert_error(toy.call(method, path, {"open": first}, authorization="Bearer other"), 401, "--api-key")
     assert requests.get(f"{toy.url}/page/static/%2e%2e%2fconversations/{first}/export.md").status_code == 404
@@ -97,6 +97,8 @@ def test_a_tab_is_sent_only_what_it_lacks_and_the_end_first(toy):
     news = toy.do("sync", open=conversation)
     have = {turn["id"]: turn["stamp"] for turn in news["thread"]["turns"]}
     assert news["thread"]["more"] and list(have) == news["thread"]["order"][10:]
+    nearest = toy.thread(conversation, around=conversation)["turns"]
+    assert [turn["id"] for turn in nearest] == news["thread"]["order"][:20]
     have |= {turn["id"]: turn["stamp"] for turn in toy.thread(conversation, have=have)["turns"]}
     again = toy.do("sync", open=conversation, have=have, list_tag=news["list_tag"])
     assert again["conversations"] is None and again["thread"]["turns"] == [] and not again["thread"]["more"]
@@ -140,8 +142,27 @@ def test_editing_and_regenerating_replace_nothing(toy):
     edited = toy.send(FRANCE, first, effort="max")
     assert toy.last_turn(first)["versions"] == {"number": 2, "count": 2, "earlier": first, "later": None}
     assert (toy.thread(first)["order"], toy.thread(first)["settings"]["effort"]) == ([edited], "max")
-    toy.do(f"turns/{first}/show")
-    assert (toy.thread(first)["order"], toy.thread(first)["settings"]["effort"]) == ([first, second], "none")
+    for _ in range(2):
+        toy.do(f"turns/{first}/show")
+        assert (toy.thread(first)["order"], toy.thread(first)["settings"]["effort"]) == ([first, second], "max")
+
+
+def test_a_message_for_the_end_never_becomes_a_version_of_a_turn_that_its_author_has_not_seen(toy):
+    first = toy.plant([("One", "", "1"), ("Two", "", "2")])
+    order = toy.thread(first)["order"]
+    body = {"id": new_id(), "conversation": first, "parent": first, "text": "Three", "at_end": True}
+    assert_error(toy.call("POST", "turns", body), 409, "send your message again")
+    for _ in range(2):
+        toy.do("turns", **body | {"parent": order[-1]})
+    toy.do(f"turns/{first}/show")  # as a search does, while the answer is being written
+    assert toy.thread(first)["order"] == [*order, body["id"]]
+
+
+def test_the_list_has_the_newest_and_the_open_one_and_a_tab_hears_which_drafts_have_lost_their_conversation(toy):
+    ids = [toy.plant([(f"Message {number}", "", "")]) for number in range(4)]
+    news = toy.do("sync", listed=2, open=ids[0], drafts=[ids[1], "0" * 16, "\ud800"])
+    assert [each["id"] for each in news["conversations"]] == [ids[3], ids[2], ids[0]] and news["has_more"]
+    assert news["gone"] == ["0" * 16, "\ud800"] and not toy.do("sync", listed=4)["has_more"]
 
 
 def test_a_stopped_answer_goes_on_and_the_queue_is_counted(toy):
@@ -206,6 +227,37 @@ def test_exports_hold_the_text_exactly_and_the_command_line_reads_the_json(toy, 
     assert markdown.startswith("# Moons") and "土星" in markdown and turn["content"] in markdown
 
 
+def test_exports_mark_an_answer_that_is_running_or_was_stopped(toy):
+    toy.hold_after(24)
+    first = toy.send(FRANCE, system="Answer at length.")
+    toy.last_turn(first, lambda turn: turn["reasoning"])
+    for status, words in (("in_progress", "was still being written"), ("cancelled", "was stopped here")):
+        assert toy.call("GET", f"conversations/{first}/export.json").json()[-1]["status"] == status
+        assert toy.call("GET", f"conversations/{first}/export.md").text.endswith(f"not complete: it {words}.**\n")
+        toy.do(f"turns/{first}/stop")
+
+
+@pytest.mark.slow
+def test_continue_goes_past_the_servers_cap_also_after_a_restart_and_a_full_store_speaks_of_conversations(tmp_path):
+    env = {"K3_SERVER_MAX_TOKENS": "6"}
+    with PageServer(tmp_path, "--demo", env=env) as server:
+        first = quickly(server.ready(), text=SATURN)
+        assert (server.last_turn(first)["tokens"], server.last_turn(first)["status"]) == (6, "incomplete")
+        assert server.do("search", query="Iapetus")["results"] == []
+        server.hold_after(0)
+        server.do(f"turns/{first}/continue")
+    server.release()
+    with PageServer(tmp_path, "--demo", env=env | {"K3_ANSWERS_GB": "0.000001"}) as server:
+        assert server.ready().last_turn(first)["tokens"] == 12
+        for _ in range(10):
+            if server.last_turn(first)["can_continue"]:
+                server.do(f"turns/{first}/continue")
+        assert (server.last_turn(first)["content"], server.last_turn(first)["status"]) == (MOONS, "completed")
+        assert [result["turn"] for result in server.do("search", query="Iapetus")["results"]] == [first]
+        refusal = server.call("POST", "turns", {"id": new_id(), "text": "Hi"})
+        assert refusal.status_code == 507 and "delete some conversations" in refusal.text and "/v1" not in refusal.text
+
+
 def test_deleting_stops_the_answer_and_leaves_no_text_in_the_files(toy):
     secret = "my-very-own-secret"
     first = quickly(toy, text=secret)
@@ -234,9 +286,9 @@ def test_a_conversation_outlives_an_answer_that_was_deleted_through_the_api(toy)
     [
         ({"text": " \n"}, "text"),
         ({"id": "../x"}, "id"),
-        ({"pictures": "0" * 16}, "pictures"),
-        ({"pictures": [{"id": 1}]}, "pictures"),
-        ({"pictures": ["0" * 16] * 501}, "pictures"),
+        ({"files": "0" * 16}, "files"),
+        ({"files": [{"id": 1}]}, "files"),
+        ({"files": ["0" * 16] * 501}, "files"),
         ({"parent": "0" * 16}, "parent"),
         ({"settings": {"effort": "huge"}}, "settings.effort"),
         ({"settings": {"temperature": 3}}, "settings.temperature"),

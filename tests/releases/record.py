@@ -358,10 +358,10 @@ def record_conversation(url):
     """Three turns: one with a picture, and two versions of the turn after it."""
     first, picture = "1" * 16, "a" * 16
     image = base64.b64encode(PICTURE.read_bytes()).decode()
-    call(url, "POST", "/page/pictures", {"id": picture, "name": "環.png", "image": image})
+    call(url, "POST", "/page/files", {"id": picture, "name": "環.png", "file": image})
     later = {"conversation": first, "parent": first}
     turns = [
-        {"id": first, "text": "What is this?", "pictures": [picture]},
+        {"id": first, "text": "What is this?", "files": [picture]},
         {"id": "2" * 16, "text": "Why?", **later},
         {"id": "3" * 16, "text": "Why not?", **later},
     ]

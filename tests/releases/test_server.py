@@ -81,12 +81,12 @@ def test_a_conversation_keeps_its_title_picture_and_both_branches(server, record
     conversation, page = recorded["conversation"], partial(call, f"{server.url}/page/", headers=server.authorization)
     export = f"conversations/{conversation['id']}/export"
     assert [each["title"] for each in page("POST", "sync", {})["conversations"]] == ["土星"]
-    assert page("GET", f"{export}.json") == conversation["export"]
+    assert_holds(page("GET", f"{export}.json"), conversation["export"])
     assert "2" * 16 in [each["turn"] for each in page("POST", "search", {"query": "why?"})["results"]]
     (found, *_) = page("POST", "search", {"query": "土"})["results"]
     assert (found["conversation"], found["snippet"][1]) == (conversation["id"], "土")
     assert "![Picture 1]" in page("GET", f"{export}.md")
-    preview = requests.get(f"{server.url}/page/pictures/{'a' * 16}", headers=server.authorization)
+    preview = requests.get(f"{server.url}/page/files/{'a' * 16}", headers=server.authorization)
     assert preview.content.startswith(b"\xff\xd8")
     page("POST", f"turns/{'2' * 16}/show", {})
     assert page("GET", f"{export}.json")[-2] == {"role": "user", "content": "Why?"}

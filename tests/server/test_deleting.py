@@ -104,11 +104,11 @@ def test_a_conversation_that_is_deleted_in_the_middle_of_a_pass_leaves_no_text_a
     def states_with_pictures():
         return {name for name in files_with(server.root, b'"pictures": 1') if name.endswith(".state")}
 
-    twin = server.send(COLOUR, pictures=[server.upload(plain("red"))], effort="none")
+    twin = server.send(COLOUR, files=[server.upload(plain("red"))], effort="none")
     server.last_turn(twin)
     wait_for(lambda: len(states_with_pictures()) >= 4)
     picture = plain("blue")
-    first = server.send(COLOUR, pictures=[server.upload(picture)], effort="none")
+    first = server.send(COLOUR, files=[server.upload(picture)], effort="none")
     server.last_turn(first)
     server.hold_after(2)
     server.send("My password is Zq7 xylophone", first, first, effort="none")

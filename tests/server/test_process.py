@@ -78,7 +78,7 @@ def test_the_key_is_required_everywhere_but_health(flagged):
 
 
 def test_with_no_key_only_the_token_opens_the_conversations_and_the_list(demo):
-    asks = [("GET", "/v1/responses"), ("GET", "/v1/responses%0A"), ("POST", "/page/sync"), ("GET", "/page/pictures/a")]
+    asks = [("GET", "/v1/responses"), ("GET", "/v1/responses%0A"), ("POST", "/page/sync"), ("GET", "/page/files/a")]
     for method, path in asks:
         for wrong in ({}, {"authorization": "Bearer none"}, {"cookie": f"token={demo.token}"}):
             assert_error(requests.request(method, demo.url + path, headers=wrong), 401, "k3-meta/server-token")

@@ -203,9 +203,9 @@ def test_only_a_picture_in_a_messages_parts_is_spared_the_limit_on_text(monkeypa
     block = {"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}}
     document = {"type": "document", "source": {"type": "content", "content": [block]}}
     result = {"messages": user([{"type": "tool_result", "content": [block, document]}]), "system": [block]}
-    for body in (as_chat("tool", lambda _: url), as_responses("tool", lambda _: url), result, {"image": url}):
+    for body in (as_chat("tool", lambda _: url), as_responses("tool", lambda _: url), result, {"file": url}):
         assert parse_body(to_json(body)).values == body
-    for arguments in ({"image": url}, {"url": url}, block, {"content": [image_part(url)]}):
+    for arguments in ({"file": url}, {"url": url}, block, {"content": [image_part(url)]}):
         call = {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": arguments}]}
         for body in ({"messages": [call]}, {"tools": [{"name": "f", "input_schema": arguments}]}):
             with pytest.raises(InputError, match="beside its pictures"):

@@ -55,7 +55,7 @@ def parse_body(raw: bytes) -> "Fields":
         raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
     for name, value in document.items():
         _check_tree(name[:80], value)
-    encoded = [*map(_encoded, file_parts(document)), document.get("image"), document.get("file")]  # or the page's
+    encoded = [*map(_encoded, file_parts(document)), document.get("file")]  # or the page's
     files = sum(len(text) for text in encoded if isinstance(text, str))
     if len(raw) > MAX_TEXT_BYTES and _text_length(document) - files > MAX_TEXT_BYTES:
         raise InputError(_TOO_LARGE, code=TOO_LARGE)

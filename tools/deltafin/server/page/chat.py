@@ -4,6 +4,7 @@ Only the last turn of the shown branch is ever being answered: until that ends o
 """
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +18,13 @@ from deltafin.server.page.conversations import Album, Attachment, Conversations,
 from deltafin.server.page.search import Search
 from deltafin.settings import EFFORTS, Settings
 from deltafin.text.conversation import Conversation, Image, Message
+from deltafin.text.documents import input_file
 from deltafin.text.images import to_data_url
 
 # Moonshot's own evaluations of K3 sample so.
 TEMPERATURE = 1.0
 TOP_P = 0.95
-PICTURE_COPIES = 5  # of a file while a request is made of it: in base64, as JSON, and decoded again
+FILE_COPIES = 5  # of a file while a request is made of it: in base64, as JSON, and decoded again
 
 
 class Chat:
@@ -37,44 +39,61 @@ class Chat:
         self.album = Album(self.conversations.database, settings)
         self.search = Search(self.conversations, self.store)
         kept.before_deletion = self.search.forget
+        self._measured = functools.lru_cache(256)(self._measure)  # the estimate asks at each pause in typing
 
-    def attach(self, picture_id: str) -> Attachment:
-        """How the model takes a picture of the album. Raises InputError if it cannot."""
+    def attach(self, file_id: str) -> Attachment:
+        """How the model takes a file of the album. Raises InputError if it cannot."""
+        return self._measured(file_id, self.album.is_document(file_id))
+
+    def _measure(self, file_id: str, is_document: bool) -> Attachment:
         model = self.kept.dispatcher.model
-        with self.room_for_pictures([picture_id]):
-            name, data = self.album.file(picture_id)
-            picture = model.images.picture(image := Image(data, "pictures"), name)
+        with self.room_for_files([file_id]):
+            name, data = self.album.file(file_id)
+            if is_document:
+                summary = model.parser.measure(name, data)
+                details = {"pages": summary.pages, "pictures": summary.picture_pages, "notice": summary.notice}
+                return Attachment(file_id, name, 0, 0, summary.tokens, None, details)
+            picture = model.images.picture(image := Image(data, "files"), name)
         holding, empty = (model.parser.tokens(Conversation([Message("user", "", parts)])) for parts in ([image], []))
         shrunk = picture.resized._asdict() | {"limit": picture.limit} if picture.shrunk else None
-        return Attachment(picture_id, name, picture.width, picture.height, len(holding) - len(empty), shrunk)
+        return Attachment(file_id, name, picture.width, picture.height, len(holding) - len(empty), shrunk)
 
-    def ask(self, turn_id: str, question: Question, attachments: Sequence[Attachment] = ()) -> Turn:
-        """A turn that exists is not asked again: the browser repeats a request whose reply was lost."""
-        room = self.room_for_pictures(question.pictures, question.conversation, question.parent)
+    def ask(
+        self, turn_id: str, question: Question, attachments: Sequence[Attachment] = (), at_end: bool = False
+    ) -> Turn:
+        """A turn that exists is not asked again: the browser repeats a request whose reply was lost.
+
+        `at_end` says that its author took the parent for the last turn, and meant to make no version of another.
+        """
+        room = self.room_for_files(question.files, question.conversation, question.parent)
         with room, contextlib.ExitStack() as on_failure:
             with self.conversations.database.write():
                 if known := self.conversations.find_turn(turn_id):
                     return known
                 if question.conversation is not None:
+                    if at_end and self.conversations.get(question.conversation).last != question.parent:
+                        problem = "This conversation has changed in another tab or on another device"
+                        raise ApiError(409, f"{problem}; read what is new, and send your message again.", "conflict")
                     self._require_idle(question.conversation)
                 answer_id = f"resp_{hashlib.sha256(turn_id.encode()).hexdigest()[:32]}"
                 if not self.store.statuses([answer_id]):  # a kill may have come between the two commits
+                    self._require_room()
                     self.kept.start(self.request(question), answer_id)
                 on_failure.callback(self._delete_answers, [answer_id])
                 turn = self.conversations.add(turn_id, question, answer_id, attachments)
             on_failure.pop_all()
         return turn
 
-    def room_for_pictures(
-        self, pictures: Sequence[str], conversation: str | None = None, last: str | None = None
+    def room_for_files(
+        self, files: Sequence[str], conversation: str | None = None, last: str | None = None
     ) -> memory.Reservation:
-        """The memory to read these pictures in, and those of the branch that ends at `last`."""
+        """The memory to read these files in, and those of the branch that ends at `last`."""
         with self.conversations.database.read():
             tree = self.conversations.tree(conversation)
             turns = tree.branch(last if last in tree.turns else None)
             earlier = [each.id for turn in turns for each in self.conversations.attachments(turn)]
-            nbytes = self.conversations.picture_bytes([*earlier, *pictures])
-        return memory.reserve(PICTURE_COPIES * nbytes, "Reading this conversation's pictures")
+            nbytes = self.conversations.file_bytes([*earlier, *files])
+        return memory.reserve(FILE_COPIES * nbytes, "Reading this conversation's files")
 
     def stop(self, turn_id: str) -> None:
         self.kept.stop(self._turn(turn_id).answer)
@@ -85,64 +104,72 @@ class Chat:
             self._require_idle(turn.conversation)
             if self.conversations.tree(turn.conversation).children[turn.id]:
                 raise ApiError(409, "Later messages rest on this answer as it is; regenerate it instead.", "conflict")
-            self.kept.resume(turn.answer)
+            self.kept.resume(turn.answer, past_the_cap=True)
             self.conversations.mark_asked(turn)
 
     def show(self, turn_id: str) -> None:
-        """Show the branch of this version of a turn, down to its newest message."""
+        """Show the branch of this version of a turn, unless the shown branch has it."""
         with self.conversations.database.write():
             turn = self._turn(turn_id)
+            tree = self.conversations.tree(turn.conversation)
+            if turn in tree.branch(self.conversations.get(turn.conversation).last):
+                return
             self._require_idle(turn.conversation)
-            self.conversations.show(turn.conversation, self.conversations.tree(turn.conversation).newest_end(turn.id))
+            self.conversations.show(turn.conversation, tree.newest_end(turn.id))
 
     def delete(self, conversation: str) -> None:
         """The answers go first, so that a kill in between leaves none that the page does not list."""
         with self.conversations.database.write():
             turns = self.conversations.tree(conversation).turns.values()
-            pictures = {each.id for turn in turns for each in self.conversations.attachments(turn)}
+            files = {each.id for turn in turns for each in self.conversations.attachments(turn)}
             self._delete_answers([turn.answer for turn in turns])
             self.conversations.delete(conversation)
-            self.album.discard(pictures)
+            self.album.discard(files)
 
     def answer(self, turn: Turn) -> KeptAnswer | None:
         """None if it was deleted through the API."""
         with self.store.database.read():
             return self.store.get(turn.answer) if self.store.statuses([turn.answer]) else None
 
-    def request(self, question: Question, earlier_pictures: bool = True) -> dict[str, Any]:
+    def request(self, question: Question, with_files: bool = True) -> dict[str, Any]:
         """The body for the Responses API. The store keeps the history that it shares with earlier ones only once."""
         items: list[dict[str, Any]] = []
-        for message in self._history(question.conversation, question.parent):
+        for message in filter(is_said, self._history(question.conversation, question.parent)):
             if reasoning := message.get("reasoning_content"):
                 items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": reasoning}]})
-            pictures = message.get("pictures", ()) if earlier_pictures else ()
-            items.append(self._item(message["role"], message["content"], pictures))
+            items.append(
+                self._item(message["role"], message["content"], message.get("files", ()) if with_files else ())
+            )
         settings = question.settings
         return {
             "background": True,
             "instructions": settings.system or None,
-            "input": [*items, self._item("user", question.text, question.pictures)],
+            "input": [*items, self._item("user", question.text, question.files if with_files else ())],
             "reasoning": {"effort": settings.effort},
             "temperature": self.temperature if settings.temperature is None else settings.temperature,
             "top_p": TOP_P,
         }
 
     def messages(self, conversation: str) -> list[dict[str, Any]]:
-        """The shown branch as OpenAI's messages, with the system prompt of its last turn.
+        """The shown branch as OpenAI's messages, with the conversation's system prompt.
 
-        A user's message also has `pictures`, which are ids in the album.
+        A user's message also has `files`, which are ids in the album, and an answer has its `status`.
         """
         with self.conversations.database.read():
-            last = self._turn(self.conversations.get(conversation).last)
-            system = self.conversations.question(last).settings.system
-            return [*([{"role": "system", "content": system}] if system else []), *self._history(conversation, last.id)]
+            last, system = self.conversations.get(conversation).last, self.conversations.settings(conversation).system
+            return [*([{"role": "system", "content": system}] if system else []), *self._history(conversation, last)]
 
-    def _item(self, role: str, text: str, pictures: Sequence[str]) -> dict[str, Any]:
-        parts = [{"type": "input_image", "image_url": to_data_url(self.album.file(each)[1])} for each in pictures]
-        return {"role": role, "content": [*parts, {"type": "input_text", "text": text}] if parts else text}
+    def _item(self, role: str, text: str, files: Sequence[str]) -> dict[str, Any]:
+        parts = [*map(self._part, files), {"type": "input_text", "text": text}]
+        return {"role": role, "content": parts if files else text}
+
+    def _part(self, file_id: str) -> dict[str, Any]:
+        name, data = self.album.file(file_id)
+        if self.album.is_document(file_id):
+            return input_file(name, data)
+        return {"type": "input_image", "image_url": to_data_url(data)}
 
     def _history(self, conversation: str | None, last: str | None) -> list[dict[str, Any]]:
-        """An answer that was stopped counts as far as it got, and one with no text not at all."""
         messages = []
         with self.conversations.database.read():
             tree = self.conversations.tree(conversation)
@@ -150,9 +177,10 @@ class Chat:
                 raise InputError("`parent` is not a turn of this conversation; reload the page.", "parent")
             for turn in tree.branch(last):
                 question = self.conversations.question(turn)
-                messages.append({"role": "user", "content": question.text, "pictures": question.pictures})
-                if (kept := self.answer(turn)) and (kept.reasoning or kept.content):
-                    messages.append({"role": "assistant", "content": kept.content, "reasoning_content": kept.reasoning})
+                messages.append({"role": "user", "content": question.text, "files": question.files})
+                if kept := self.answer(turn):
+                    written = {"content": kept.content, "reasoning_content": kept.reasoning, "status": kept.status}
+                    messages.append({"role": "assistant", **written})
         return messages
 
     def _turn(self, turn_id: str) -> Turn:
@@ -165,6 +193,20 @@ class Chat:
         if self.store.statuses([answer]).get(answer) in OPEN:
             raise ApiError(409, "An answer is still being written here; wait for it, or stop it first.", "conflict")
 
+    def _require_room(self) -> None:
+        try:
+            self.store.require_room()
+        except ApiError as error:
+            if error.code != "answers_full":
+                raise
+            problem = str(error).partition(";")[0]  # the store's own fix is for users of the API
+            raise ApiError(error.status, f"{problem}; raise that, or delete some conversations.", error.code) from None
+
     def _delete_answers(self, answer_ids: list[str]) -> None:
         if existing := self.store.statuses(answer_ids):
             self.kept.delete(*existing)
+
+
+def is_said(message: dict[str, Any]) -> bool:
+    """To the model, an answer that was stopped counts as far as it got, and one with no text not at all."""
+    return message["role"] != "assistant" or bool(message["content"] or message["reasoning_content"])

@@ -1,4 +1,4 @@
-"""Conversations and their pictures in a database. Users' text is stored as JSON, which can hold a lone surrogate.
+"""Conversations and their files in a database. Users' text is stored as JSON, which can hold a lone surrogate.
 
 A conversation is a tree of turns: editing or regenerating adds a version beside a turn and replaces nothing, since an
 answer may have taken hours. The branch that every device shows is the one that ends at the conversation's `last` turn.
@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deltafin.answers.database import Database
-from deltafin.pictures.reader import preview
+from deltafin.documents.reader import read_document
+from deltafin.pictures.reader import format_of, preview
 from deltafin.protocol.errors import ApiError
 from deltafin.settings import Settings
 
@@ -70,13 +71,13 @@ MIGRATIONS = [
     ],
 ]
 TITLE_CHARACTERS = 60
-UNSENT_DAYS = 30  # a picture that no message has is kept for so long, since a draft may have it
+UNSENT_DAYS = 30  # a file that no message has is kept for so long, since a draft may have it
 _UNSENT = "NOT EXISTS (SELECT 1 FROM attachments WHERE picture = pictures.id)"
 _QUEUE = "REPLACE INTO search_queue SELECT number, NULL FROM turns WHERE id = ?"
 _TURNS = "SELECT id, conversation, parent, answer FROM turns"
 _LISTING = "SELECT conversations.*, answer FROM conversations JOIN turns ON turns.id = last"
 _ATTACHMENTS = """
-    SELECT id, name, width, height, tokens, shrunk FROM attachments JOIN pictures ON id = picture
+    SELECT id, name, width, height, tokens, shrunk, document FROM attachments JOIN pictures ON id = picture
     WHERE turn = ? ORDER BY place
 """
 
@@ -94,18 +95,19 @@ class Question:
     parent: str | None
     text: str
     settings: TurnSettings
-    pictures: tuple[str, ...] = ()  # their ids in the album; they stand before the text
+    files: tuple[str, ...] = ()  # the ids in the album of its pictures and documents; they stand before the text
 
 
 class Attachment(NamedTuple):
-    """A picture of a turn, as the model took it."""
+    """A picture or a document of a turn, as the model took it."""
 
     id: str
     name: str
-    width: int
+    width: int  # 0 for a document, as is its height
     height: int
     tokens: int  # with the markup around it
     shrunk: dict[str, Any] | None  # the `width` and `height` that it was given, and the `limit` that asked for it
+    document: dict[str, Any] | None = None  # its `pages`, how many of them are `pictures`, and a `notice` for the user
 
 
 class Turn(NamedTuple):
@@ -188,19 +190,19 @@ class Conversations:
     def question(self, turn: Turn) -> Question:
         with self.database.read() as db:
             text, settings = db.execute("SELECT text, settings FROM turns WHERE id = ?", (turn.id,)).fetchone()
-            pictures = tuple(attachment.id for attachment in self.attachments(turn))
+            files = tuple(attachment.id for attachment in self.attachments(turn))
         chosen = TurnSettings(**json.loads(settings))
-        return Question(turn.conversation, turn.parent, json.loads(text), chosen, pictures)
+        return Question(turn.conversation, turn.parent, json.loads(text), chosen, files)
 
     def attachments(self, turn: Turn) -> list[Attachment]:
         return [
-            Attachment(picture, json.loads(name), width, height, tokens, shrunk and json.loads(shrunk))
-            for picture, name, width, height, tokens, shrunk in self.database.rows(_ATTACHMENTS, turn.id)
+            Attachment(file, json.loads(name), width, height, tokens, *(each and json.loads(each) for each in details))
+            for file, name, width, height, tokens, *details in self.database.rows(_ATTACHMENTS, turn.id)
         ]
 
-    def picture_bytes(self, picture_ids: Sequence[str]) -> int:
+    def file_bytes(self, file_ids: Sequence[str]) -> int:
         query = "SELECT total(length(file)) FROM json_each(?) AS wanted JOIN pictures ON pictures.id = wanted.value"
-        return int(self.database.rows(query, json.dumps(picture_ids))[0][0])
+        return int(self.database.rows(query, json.dumps(file_ids))[0][0])
 
     def add(self, turn_id: str, question: Question, answer: str, attachments: Sequence[Attachment] = ()) -> Turn:
         """A new conversation takes the id of its first turn."""
@@ -213,9 +215,9 @@ class Conversations:
             db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
             db.execute(_QUEUE, (turn_id,))
             for place, each in enumerate(attachments):
-                taken = each.width, each.height, each.tokens, each.shrunk and json.dumps(each.shrunk)
-                query = "INSERT INTO attachments VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
-                db.execute(query, (turn_id, place, each.id, *taken))
+                details = (detail and json.dumps(detail) for detail in (each.shrunk, each.document))
+                taken = turn_id, place, each.id, each.width, each.height, each.tokens, *details
+                db.execute("INSERT INTO attachments VALUES (?, ?, ?, ?, ?, ?, ?, ?)", taken)
             self.mark_asked(turn)
         return turn
 
@@ -240,41 +242,55 @@ class Conversations:
 
 
 class Album:
-    """A picture is stored as soon as it is put in the message box, so that a draft needs only its id. The file goes to
-    the model and into the JSON export. A browser is shown a preview, a JPEG that the server made from the pixels alone.
+    """A file is stored as soon as it is put in the message box, so that a draft needs only its id. It goes to the model
+    and into the JSON export. A browser is shown only a picture's preview, a JPEG that the server made from its pixels.
     """
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database, self._settings = database, settings
 
-    def add(self, picture_id: str, name: str, data: bytes) -> None:
-        """Raises InputError for a file that is no picture. An id that exists stays as it is: browsers try again."""
-        row = picture_id, json.dumps(name), time.time(), preview(data, name, self._settings, "image"), data
+    def add(self, file_id: str, name: str, data: bytes) -> None:
+        """Raises InputError for a file that cannot be read. An id that exists stays as it is: browsers try again."""
+        shown = preview(data, name, self._settings, "file") if is_picture(name, data) else b""
+        if not shown:
+            read_document(data, name, "file")
         with self._database.write() as db:
+            row = file_id, json.dumps(name), time.time(), shown, data
             db.execute("INSERT OR IGNORE INTO pictures VALUES (?, ?, ?, ?, ?)", row)
             query = f"SELECT id FROM pictures WHERE added_at < ? AND {_UNSENT}"
             self.discard([old for (old,) in db.execute(query, (time.time() - UNSENT_DAYS * 86400,))])
 
-    def file(self, picture_id: str) -> tuple[str, bytes]:
+    def file(self, file_id: str) -> tuple[str, bytes]:
         """Its name and its bytes."""
-        name, data = self._select("name, file", picture_id)
+        name, data = self._select("name, file", file_id)
         return json.loads(name), data
 
-    def preview(self, picture_id: str) -> bytes:
-        return self._select("preview", picture_id)[0]
+    def name(self, file_id: str) -> str:
+        return json.loads(self._select("name", file_id)[0])
 
-    def discard(self, picture_ids: Iterable[str]) -> None:
+    def is_document(self, file_id: str) -> bool:
+        return self._select("length(preview)", file_id)[0] == 0
+
+    def preview(self, file_id: str) -> bytes:
+        """Empty for a document."""
+        return self._select("preview", file_id)[0]
+
+    def discard(self, file_ids: Iterable[str]) -> None:
         """Delete those that no message has."""
         with self._database.write() as db:
-            for picture_id in picture_ids:
-                if db.execute(f"DELETE FROM pictures WHERE id = ? AND {_UNSENT}", (picture_id,)).rowcount:
+            for file_id in file_ids:
+                if db.execute(f"DELETE FROM pictures WHERE id = ? AND {_UNSENT}", (file_id,)).rowcount:
                     self._database.scrub()
 
-    def _select(self, columns: str, picture_id: str) -> sqlite3.Row:
-        if rows := self._database.rows(f"SELECT {columns} FROM pictures WHERE id = ?", picture_id):
+    def _select(self, columns: str, file_id: str) -> sqlite3.Row:
+        if rows := self._database.rows(f"SELECT {columns} FROM pictures WHERE id = ?", file_id):
             return rows[0]
-        message = "A picture of this message is not on the server; remove it, and add it again."
-        raise ApiError(404, message, "no_picture")
+        raise ApiError(404, "A file of this message is not on the server; remove it, and add it again.", "no_file")
+
+
+def is_picture(name: str, data: bytes) -> bool:
+    """Or was meant as one: a web page that was saved as cat.jpg must be refused, and not read as text."""
+    return format_of(data) is not None or name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".heic"))
 
 
 def _summary(row: sqlite3.Row) -> ConversationSummary:

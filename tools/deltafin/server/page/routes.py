@@ -11,17 +11,18 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from deltafin.errors import InputError
-from deltafin.pictures.reader import base64_bytes, check_count
+from deltafin.pictures.reader import MOST_PICTURES, base64_bytes
 from deltafin.protocol.body import Fields, parse_body
 from deltafin.protocol.errors import ApiError
 from deltafin.server.bodies import with_body
 from deltafin.server.page import PREFIX, STATIC_PREFIX, views
 from deltafin.server.page.chat import Chat
-from deltafin.server.page.conversations import Question, TurnSettings
+from deltafin.server.page.conversations import Question, TurnSettings, is_picture
 from deltafin.server.replies import json_response
 
+LISTED = 100  # conversations, unless the tab asks for more
 MAX_TITLE_CHARACTERS = 200
-MAX_NAME_CHARACTERS = 100  # of a picture; the rest is dropped
+MAX_NAME_CHARACTERS = 100  # of a file; the rest is dropped
 _ID = re.compile(r"[0-9a-f]{16}")
 _EFFORTS = ("none", "low", "high", "max")
 # These keep a browser from running or fetching anything but the page's own files.
@@ -52,9 +53,10 @@ def add_page_routes(app: FastAPI, chat: Chat) -> None:
         "POST turns/{id}/stop": lambda body, turn: chat.stop(turn),
         "POST turns/{id}/continue": lambda body, turn: chat.resume(turn),
         "POST turns/{id}/show": lambda body, turn: chat.show(turn),
-        "POST pictures": partial(_add_picture, chat),
-        "GET pictures/{id}": lambda body, picture: _file(chat.album.preview(picture), "image/jpeg"),
-        "DELETE pictures/{id}": lambda body, picture: chat.album.discard([picture]),
+        "POST files": partial(_add_file, chat),
+        "GET files/{id}": lambda body, file: _file(chat.album.preview(file), "image/jpeg"),
+        "GET files/{id}/about": lambda body, file: chat.album.is_document(file) and chat.attach(file)._asdict(),
+        "DELETE files/{id}": lambda body, file: chat.album.discard([file]),
         "POST conversations/{id}/title": partial(_rename, chat),
         "GET conversations/{id}/export.md": lambda body, key: _file(views.markdown_export(chat, key), "text/markdown"),
         "GET conversations/{id}/export.json": partial(_export_json, chat),
@@ -89,38 +91,47 @@ def _in_the_pool(handle: Callable[..., Any]) -> Callable[[Request], Awaitable[Re
 
 
 def _sync(chat: Chat, body: Fields) -> dict[str, Any]:
-    """Everything that a tab shows. The list is left out if it still has the tab's `list_tag`."""
+    """Everything that a tab shows. The list is left out if it still has the tab's `list_tag`.
+
+    `gone` has those that no longer exist, of the open conversation and the ones for which the browser has `drafts`.
+    """
     conversations, open_id = chat.conversations, body.text("open")
+    drafts = body.get("drafts") or []
+    if not isinstance(drafts, list) or not all(isinstance(each, str) for each in drafts):
+        body.refuse("drafts", "a list of conversations' ids")
     with conversations.database.read():
-        listing = views.listing(chat)
+        gone = (asked := {*drafts, *filter(None, [open_id])}) - conversations.existing(asked)
+        listed = body.integer("listed", 1, 2**31) or LISTED
+        listing, has_more = views.listing(chat, listed, None if open_id in gone else open_id)
         entry = next((entry for entry in listing if entry["id"] == open_id), None)
-        thread = entry and views.thread(chat, entry["id"], body.child("have").values)
+        thread = entry and views.thread(chat, entry["id"], body.child("have").values, body.text("around"))
     if entry and entry["unread"] and body.flag("watching"):
         with contextlib.suppress(ApiError):  # on a full disk, the answer can still be read
             conversations.mark_read(entry["id"])
             entry["unread"] = False
     tag = views.tag(listing)
     changed = listing if tag != body.text("list_tag") else None
-    return {"model": views.model(chat), "list_tag": tag, "conversations": changed, "thread": thread}
+    news = {"list_tag": tag, "conversations": changed, "has_more": has_more, "gone": sorted(gone)}
+    return {"model": views.model(chat), "thread": thread, **news}
 
 
 def _ask(chat: Chat, body: Fields) -> dict[str, Any]:
     turn_id = _id(body, "id") or body.refuse("id", "the new turn's id")
     question = _question(chat, body)
-    attachments = [chat.attach(picture) for picture in question.pictures]
-    return {"conversation": chat.ask(turn_id, question, attachments).conversation}
+    attachments = [chat.attach(file) for file in question.files]
+    return {"conversation": chat.ask(turn_id, question, attachments, body.flag("at_end")).conversation}
 
 
-def _add_picture(chat: Chat, body: Fields) -> None:
-    """It needs no model, so a picture is safe while that loads."""
-    picture_id = _id(body, "id") or body.refuse("id", "the new picture's id")
+def _add_file(chat: Chat, body: Fields) -> None:
+    """It needs no model, so a file is safe while that loads."""
+    file_id = _id(body, "id") or body.refuse("id", "the new file's id")
     words = "".join(char if char.isprintable() else " " for char in (body.text("name") or "")[:MAX_NAME_CHARACTERS])
-    name, loaded = " ".join(words.split()) or "The picture", chat.kept.dispatcher.loaded
-    if loaded and (problem := loaded.images.problem):
-        raise InputError(problem, "image")
-    data, database = base64_bytes(body.text("image") or "", name, "image"), chat.conversations.database
+    name, loaded = " ".join(words.split()) or "The file", chat.kept.dispatcher.loaded
+    data, database = base64_bytes(body.text("file") or "", name, "file"), chat.conversations.database
+    if loaded and is_picture(name, data) and (problem := loaded.images.problem):
+        raise InputError(problem, "file")
     room = database.reserve(len(data))
-    chat.album.add(picture_id, name, data)
+    chat.album.add(file_id, name, data)
     database.settle(room)
 
 
@@ -132,7 +143,7 @@ def _rename(chat: Chat, body: Fields, conversation: str) -> None:
 
 
 def _export_json(chat: Chat, body: Fields, conversation: str) -> Response:
-    room = chat.room_for_pictures((), conversation, chat.conversations.get(conversation).last)
+    room = chat.room_for_files((), conversation, chat.conversations.get(conversation).last)
     room.tie(response := _file(views.json_export(chat, conversation), "application/json"))
     return response
 
@@ -143,15 +154,16 @@ def _file(data: bytes, media_type: str) -> Response:
 
 def _question(chat: Chat, body: Fields) -> Question:
     text, chosen = body.text("text") or "", body.child("settings")
-    pictures = body.get("pictures") or []
-    if not isinstance(pictures, list) or not all(isinstance(each, str) and _ID.fullmatch(each) for each in pictures):
-        body.refuse("pictures", "a list of pictures' ids")
-    check_count(len(pictures), "pictures")
-    if not text.strip() and not pictures:
+    files = body.get("files") or []
+    if not isinstance(files, list) or not all(isinstance(each, str) and _ID.fullmatch(each) for each in files):
+        body.refuse("files", "a list of files' ids")
+    if len(files) > MOST_PICTURES:
+        raise InputError(f"The message has more than {MOST_PICTURES} files; leave some out.", "files")
+    if not text.strip() and not files:
         body.refuse("text", "a message that is not blank")
     temperature = None if chosen.get("temperature") is None else chosen.number("temperature", 0, 2, default=0)
     settings = TurnSettings(chosen.text("system") or "", chosen.choice("effort", _EFFORTS) or chat.effort, temperature)
-    return Question(_id(body, "conversation"), _id(body, "parent"), text, settings, tuple(pictures))
+    return Question(_id(body, "conversation"), _id(body, "parent"), text, settings, tuple(files))
 
 
 def _id(body: Fields, name: str) -> str | None:

@@ -11,12 +11,14 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from deltafin.errors import InputError
 from deltafin.pictures.reader import MOST_BYTES
 from deltafin.protocol.body import to_json
 from deltafin.protocol.responses_output import OPEN, KeptAnswer
 from deltafin.server.page import markdown
-from deltafin.server.page.chat import Chat
+from deltafin.server.page.chat import Chat, is_said
 from deltafin.server.page.conversations import ConversationSummary, Question, Tree, Turn
+from deltafin.text.documents import file_part
 from deltafin.text.images import picture_part, to_data_url
 from deltafin.text.message_files import as_markdown
 
@@ -32,6 +34,7 @@ TURNS_AT_ONCE = 20  # so that the end of a long conversation shows before the re
 _MISSING = "missing"  # the status of an answer that was deleted through the API
 _STATUSES = {"queued": "waiting", "in_progress": "working"}
 _NEWSWORTHY = ("completed", "incomplete", "failed")
+_UNFINISHED = {"cancelled": "was stopped here", "incomplete": "was cut off here", "failed": "failed here"}
 
 
 def model(chat: Chat) -> dict[str, Any]:
@@ -49,7 +52,7 @@ def model(chat: Chat) -> dict[str, Any]:
         "toy": chat.toy,
         "questions": TOY_QUESTIONS if chat.toy else (),
         "picture_question": TOY_PICTURE_QUESTION if chat.toy else None,
-        "most_picture_bytes": MOST_BYTES,
+        "most_file_bytes": MOST_BYTES,
         "effort": chat.effort,
         "greedy": chat.greedy,
         "temperature": chat.temperature,
@@ -58,18 +61,25 @@ def model(chat: Chat) -> dict[str, Any]:
     }
 
 
-def listing(chat: Chat) -> list[dict[str, Any]]:
-    summaries = chat.conversations.listing()
+def listing(chat: Chat, most: int, open_id: str | None) -> tuple[list[dict[str, Any]], bool]:
+    """The newest conversations and the open one, and whether there are older ones."""
+    newest = chat.conversations.listing(most + 1)
+    summaries = newest[:most]
+    if open_id and all(summary.id != open_id for summary in summaries):
+        summaries.append(chat.conversations.get(open_id))
     statuses = chat.store.statuses(summary.answer for summary in summaries)
-    return [_entry(summary, statuses.get(summary.answer, _MISSING)) for summary in summaries]
+    return [_entry(summary, statuses.get(summary.answer, _MISSING)) for summary in summaries], len(newest) > most
 
 
 def tag(view: object) -> str:
     return hashlib.sha256(to_json(view)).hexdigest()[:16]
 
 
-def thread(chat: Chat, conversation: str, have: Mapping[str, object]) -> dict[str, Any]:
-    """`have` has the stamp of each turn that the tab holds. Call it within one read of the conversations."""
+def thread(chat: Chat, conversation: str, have: Mapping[str, object], around: str | None) -> dict[str, Any]:
+    """Call it within one read of the conversations.
+
+    `have` has the stamp of each turn that the tab holds. It gets those nearest to the turn `around`, or to the end.
+    """
     summary, tree = chat.conversations.get(conversation), chat.conversations.tree(conversation)
     branch, store = tree.branch(summary.last), chat.store
     with store.database.read():
@@ -77,14 +87,16 @@ def thread(chat: Chat, conversation: str, have: Mapping[str, object]) -> dict[st
         tokens = store.status_and_tokens(summary.answer)[1] if summary.answer in statuses else 0
     stamps = {turn.id: _stamp(tree, turn, statuses.get(turn.answer, _MISSING)) for turn in branch}
     stamps[summary.last] += f" {tokens}"
-    changed = [turn for turn in branch if have.get(turn.id) != stamps[turn.id]]
+    changed = [place for place, turn in enumerate(branch) if have.get(turn.id) != stamps[turn.id]]
+    middle = list(stamps).index(around if around in stamps else summary.last)
+    nearest = [branch[at] for at in sorted(sorted(changed, key=lambda at: abs(at - middle))[:TURNS_AT_ONCE])]
     return {
         "id": summary.id,
         "title": summary.title,
         "order": list(stamps),
-        "turns": [_turn(chat, tree, turn) | {"stamp": stamps[turn.id]} for turn in changed[-TURNS_AT_ONCE:]],
+        "turns": [_turn(chat, tree, turn) | {"stamp": stamps[turn.id]} for turn in nearest],
         "more": len(changed) > TURNS_AT_ONCE,
-        "settings": asdict(chat.conversations.question(branch[-1]).settings),
+        "settings": asdict(chat.conversations.settings(conversation)),
         "progress": _progress(chat, summary, statuses.get(summary.answer)),
     }
 
@@ -104,10 +116,10 @@ def _turn(chat: Chat, tree: Tree, turn: Turn) -> dict[str, Any]:
         "id": turn.id,
         "parent": turn.parent,
         "text": chat.conversations.question(turn).text,
-        "pictures": [attachment._asdict() for attachment in chat.conversations.attachments(turn)],
+        "files": [attachment._asdict() for attachment in chat.conversations.attachments(turn)],
         "versions": _versions(tree.children[turn.parent], turn.id),
         "status": _STATUSES.get(answer.status, answer.status),
-        "can_continue": answer.status in ("cancelled", "failed") and not tree.children[turn.id],
+        "can_continue": _has_more_to_come(chat, answer) and not tree.children[turn.id],
         "error": answer.error,
         "reasoning": answer.reasoning,
         "content": answer.content,
@@ -116,6 +128,12 @@ def _turn(chat: Chat, tree: Tree, turn: Turn) -> dict[str, Any]:
         "cached_tokens": answer.cached_tokens,
         "seconds": answer.ended_at and answer.ended_at - answer.created_at,
     }
+
+
+def _has_more_to_come(chat: Chat, answer: KeptAnswer) -> bool:
+    loaded = chat.kept.dispatcher.loaded
+    fills_the_context = loaded and answer.prompt_tokens + answer.tokens > loaded.engine.max_context
+    return answer.status in ("cancelled", "failed") or (answer.status == "incomplete" and not fills_the_context)
 
 
 def _versions(siblings: list[str], turn_id: str) -> dict[str, Any]:
@@ -131,10 +149,13 @@ def _progress(chat: Chat, summary: ConversationSummary, status: str | None) -> d
 
 def estimate(chat: Chat, question: Question) -> dict[str, Any]:
     """Raises InputError, as sending would, for a prompt that the context cannot hold."""
-    attachments = [chat.attach(picture) for picture in question.pictures]
-    with chat.room_for_pictures(question.pictures):  # not the earlier ones: this runs at each pause in typing
-        tokens = chat.kept.parse(chat.request(question, earlier_pictures=False)).prompt_tokens
-    tokens += _earlier_picture_tokens(chat, question)
+    attachments = [chat.attach(file) for file in question.files]
+    tokens = chat.kept.parse(chat.request(question, with_files=False)).prompt_tokens  # it runs at each pause in typing
+    tokens += sum(attachment.tokens for attachment in attachments) + _earlier_file_tokens(chat, question)
+    if tokens > (most := chat.kept.dispatcher.model.engine.max_context):
+        raise InputError(
+            f"With its files the prompt has {tokens:,} tokens, but the context holds {most:,}; leave one out."
+        )
     saved, rereads = _saved_tokens(chat, question)
     new_tokens = max(1, tokens - saved)
     return {
@@ -142,11 +163,11 @@ def estimate(chat: Chat, question: Question) -> dict[str, Any]:
         "seconds": chat.kept.background.wait_of_next(new_tokens),
         "rereads": rereads,
         "is_long": new_tokens >= LONG_TOKENS,
-        "pictures": [attachment._asdict() for attachment in attachments],
+        "files": [attachment._asdict() for attachment in attachments],
     }
 
 
-def _earlier_picture_tokens(chat: Chat, question: Question) -> int:
+def _earlier_file_tokens(chat: Chat, question: Question) -> int:
     with chat.conversations.database.read():
         branch = chat.conversations.tree(question.conversation).branch(question.parent)
         return sum(attachment.tokens for turn in branch for attachment in chat.conversations.attachments(turn))
@@ -167,25 +188,36 @@ def _saved_tokens(chat: Chat, question: Question) -> tuple[int, bool]:
 
 
 def json_export(chat: Chat, conversation: str) -> bytes:
-    """What `--messages` reads. It has each picture's own file, so the model sees the same again."""
-    messages = chat.messages(conversation)
+    """What `--messages` reads. It has each file itself, so the model sees the same again."""
+    messages = list(filter(is_said, chat.messages(conversation)))
     for message in messages:
-        if pictures := message.pop("pictures", ()):
+        if message.get("status") == "completed":
+            del message["status"]
+        if files := message.pop("files", ()):
             words = [{"type": "text", "text": message["content"]}] if message["content"] else []
-            message["content"] = [picture_part(chat.album.file(each)[1]) for each in pictures] + words
+            message["content"] = [_part(chat, file) for file in files] + words
     text = json.dumps(messages, ensure_ascii=False, indent=2) + "\n"
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes JSON's own escape
 
 
+def _part(chat: Chat, file: str) -> dict[str, Any]:
+    name, data = chat.album.file(file)
+    return file_part(name, data) if chat.album.is_document(file) else picture_part(data)
+
+
 def markdown_export(chat: Chat, conversation: str) -> bytes:
     """It has the previews, since few viewers show HEIC. They stand at the end, so that the text can still be read."""
-    messages, previews = chat.messages(conversation), list[str]()
-    for message in messages:
-        links = []
-        for picture in message.pop("pictures", ()):
-            label = f"Picture {len(previews) + 1}"
-            previews.append(f"\n[{label}]: {to_data_url(chat.album.preview(picture))}\n")
-            links.append(f"![{label}]\n\n")
-        message["content"] = "".join(links) + message["content"]
-    text = as_markdown(messages, chat.conversations.get(conversation).title) + "".join(previews)
-    return text.encode(errors="replace")
+    blocks, previews = [as_markdown([], chat.conversations.get(conversation).title)], list[str]()
+    for message in chat.messages(conversation):
+        parts = []
+        for file in message.pop("files", ()):
+            if preview := chat.album.preview(file):
+                label = f"Picture {len(previews) + 1}"
+                previews.append(f"[{label}]: {to_data_url(preview)}\n")
+            parts.append({"text": f"![{label}]\n\n"} if preview else file_part(chat.album.name(file), b""))
+        blocks.append(as_markdown([message | {"content": [*parts, {"text": message["content"]}]}]))
+        if (status := message.get("status", "completed")) != "completed":
+            blocks.append(
+                f"**This answer is not complete: it {_UNFINISHED.get(status, 'was still being written')}.**\n"
+            )
+    return "\n".join(blocks + previews).encode(errors="replace")

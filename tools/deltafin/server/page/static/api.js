@@ -11,9 +11,10 @@ export class RequestFailed extends Error {
     Object.assign(this, { status, code });
   }
 
-  // The server is away, loading or stopping, so the same request will work later. A proxy says 502 or 504.
+  // The server is away, loading, stopping or waiting for its key, so the same request will work later. A proxy says
+  // 502 or 504.
   get isPassing() {
-    return [0, 502, 503, 504].includes(this.status);
+    return [0, 401, 502, 503, 504].includes(this.status);
   }
 }
 
@@ -51,7 +52,7 @@ function refusal({ status }, text) {
   }
 }
 
-// A turn's or a picture's id is made here, so that sending it again after a lost reply cannot add it twice.
+// A turn's or a file's id is made here, so that sending it again after a lost reply cannot add it twice.
 export function newId() {
   return Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -1,8 +1,8 @@
-// The pictures of the message in the box: it keeps the draft, the thumbnails and the server in step.
+// The pictures and documents of the message in the box: it keeps the draft, the tray and the server in step.
 
 import { newId } from "./api.js";
 import { announce } from "./dom.js";
-import { Draft } from "./draft.js";
+import { Draft, draftKeys } from "./draft.js";
 import { Tray } from "./tray.js";
 import { Uploads } from "./uploads.js";
 import { tooLarge } from "./words.js";
@@ -13,7 +13,7 @@ export class Attachments {
   #uploads;
   #tray;
   #mostBytes = Infinity;
-  #refusals = []; // since pictures were last added
+  #refusals = []; // since files were last added
 
   // The hooks are the composer's.
   constructor(composer, hooks) {
@@ -21,22 +21,22 @@ export class Attachments {
     this.#uploads = new Uploads(hooks.onChange);
     this.#tray = new Tray(
       (files) => this.add(files),
-      (removed) => composer.change({ pictures: composer.draft.pictures.filter(({ id }) => id !== removed) }),
+      (removed) => composer.change({ files: composer.draft.files.filter(({ id }) => id !== removed) }),
     );
   }
 
   update(model) {
-    this.#mostBytes = model?.most_picture_bytes ?? Infinity;
-    this.#tray.update(this.#composer.draft.pictures, this.#uploads);
+    this.#mostBytes = model?.most_file_bytes ?? Infinity;
+    this.#tray.update(this.#composer.draft.files, this.#uploads);
   }
 
   add(files) {
     this.#refusals = [];
     this.#hooks.onProblem(null);
     for (const file of files) {
-      const picture = { id: newId(), name: file.name || "The picture" };
-      if (file.size > this.#mostBytes) this.#refuse(tooLarge(picture.name, this.#mostBytes));
-      else this.#take(picture, file);
+      const name = file.name || "The file";
+      if (file.size > this.#mostBytes) this.#refuse(tooLarge(name, this.#mostBytes));
+      else this.#take({ id: newId(), name }, file);
     }
     this.#composer.focus();
   }
@@ -50,20 +50,18 @@ export class Attachments {
     if (this.areOnTheirWay(ids)) await this.#uploads.flush();
   }
 
-  discard(pictures) {
-    for (const { id } of pictures) this.#uploads.discard(id);
+  discard(ids) {
+    for (const id of ids) this.#uploads.discard(id);
   }
 
-  #take(picture, file) {
-    const { conversationId, pictures } = this.#composer.draft;
-    this.#uploads.add(picture, file, (sentence) => {
-      const openId = this.#composer.draft.conversationId; // the user may have left, or the draft may have moved here
-      for (const id of [conversationId, openId]) new Draft(id).drop(picture.id);
-      this.#composer.open(openId);
+  #take(entry, file) {
+    this.#uploads.add(entry, file, (sentence) => {
+      for (const key of draftKeys()) new Draft(key).drop(entry.id); // the user may have left, or the draft moved
+      this.#composer.open();
       this.#refuse(sentence);
     });
-    this.#composer.change({ pictures: [...pictures, picture] });
-    announce(`Added ${picture.name}`);
+    this.#composer.change({ files: [...this.#composer.draft.files, entry] });
+    announce(`Added ${entry.name}`);
   }
 
   #refuse(sentence) {

@@ -9,7 +9,8 @@ export const askToNotify = () => Notification.requestPermission();
 export class Attention {
   #statuses = new Map();
 
-  update({ conversations, openId }) {
+  update({ conversations, openId, isLocked }) {
+    if (isLocked) announce("");
     for (const conversation of conversations) {
       const { id, status, title } = conversation;
       if (!this.#statuses.has(id) || isWorking(this.#statuses.get(id)) === isWorking(status)) continue;

@@ -1,7 +1,8 @@
 // The modal dialogs.
 
 import { byId, setText, show } from "./dom.js";
-import { recall, remember } from "./storage.js";
+import { Draft, draftKeys } from "./draft.js";
+import { forgetEverything, onChangeElsewhere, recall, remember } from "./storage.js";
 
 let wanted = "key"; // or "token", on a server that has no key
 
@@ -24,9 +25,15 @@ export function setUpDialogs(onKey) {
     setText(byId("key-wrong"), "");
     onKey();
   });
-  byId("forget-key").addEventListener("click", () => {
-    for (const name of ["key", "token"]) remember(name, null);
+  byId("forget-key").addEventListener("click", async () => {
+    if (draftKeys().some((key) => new Draft(key).summary) && !(await ask("forget-dialog"))) return;
+    forgetEverything();
     location.reload();
+  });
+  onChangeElsewhere((name) => {
+    if (!["key", "token"].includes(name)) return;
+    if (recall(name)) onKey();
+    else location.reload(); // which clears this tab too, even if the server is away
   });
 }
 
@@ -40,14 +47,20 @@ export function ask(id) {
   );
 }
 
-export function showLock(failure) {
+export function showLock({ isLocked, failure }) {
   const dialog = byId("key-dialog");
-  const isLocked = failure?.status === 401;
-  if (isLocked) wanted = failure.code === "invalid_token" ? "token" : "key";
+  if (failure?.status === 401) wanted = failure.code === "invalid_token" ? "token" : "key";
   setText(byId("key-title"), wanted === "key" ? "This server needs its API key" : "This page needs the server's token");
   setText(byId("key-label"), wanted === "key" ? "API key" : "Token");
   for (const name of ["key", "token"]) show(byId(`about-${name}`), name === wanted);
-  if (isLocked && !dialog.open) dialog.showModal();
+  if (isLocked && !dialog.open) {
+    for (const each of document.querySelectorAll("dialog")) {
+      each.close();
+      each.querySelector("form").reset();
+    }
+    setText(byId("delete-text"), "");
+    dialog.showModal();
+  }
   if (!isLocked && dialog.open) {
     dialog.close();
     byId("key").value = "";

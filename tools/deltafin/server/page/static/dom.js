@@ -4,6 +4,10 @@
 export const byId = (id) => document.getElementById(id);
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 export const hasTouchKeyboard = () => matchMedia("(pointer: coarse)").matches;
+export const isInDialog = () => document.querySelector("dialog[open]") !== null;
+
+// The key belongs to an input method. The code 229 is Safari's only sign that an Enter confirmed its text.
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
 export function setText(element, text) {
   const node = element.firstChild;

@@ -1,32 +1,49 @@
-// What has been typed or chosen in one conversation and not yet sent. It survives a reload, and tabs share it.
+// What has been typed or chosen in one conversation and not yet sent. It survives a reload, and the tabs that show
+// that conversation share it. Its key is the conversation's id, or starts with "new" if the server has none yet.
 
 import { newId } from "./api.js";
-import { recall, remember } from "./storage.js";
+import { recall, remember, rememberedNames } from "./storage.js";
+
+const PREFIX = "draft.";
+const EMPTY = {
+  text: "",
+  files: [], // {id, name} of each picture and document; the server has their bytes
+  choices: {}, // those of `system`, `effort` and `temperature` that were changed since the last turn
+  editing: null, // the edited turn's {id, parent}, with the draft it replaced as `before` and `filesBefore`
+  paused: [], // {id, parent, text, files} of each edit that was changed and then left
+  turnId: null, // once Send was pressed. It stays while the text does, so that a second try asks nothing twice
+};
+
+export const isNew = (key) => key.startsWith("new");
+export const newKey = (id = newId()) => `new-${id}`;
+export const draftKeys = () =>
+  rememberedNames().flatMap((name) => (name.startsWith(PREFIX) ? [name.slice(PREFIX.length)] : []));
 
 export class Draft {
-  text = "";
-  pictures = []; // {id, name} of each; the server has the files
-  choices = {}; // those of `system`, `effort` and `temperature` that were changed since the last turn
-  editing = null; // the edited turn's {id, parent}, with the draft it replaced as `before` and `picturesBefore`
-  turnId = null; // once Send was pressed. It stays while the text does, so that a second try asks nothing twice
-
-  constructor(conversationId) {
-    this.conversationId = conversationId;
-    this.name = `draft.${conversationId ?? "new"}`;
-    const { text = "", pictures = [], choices = {}, editing = null, turnId = null } = recall(this.name) ?? {};
-    Object.assign(this, { text, pictures, choices, editing, turnId });
+  constructor(key) {
+    Object.assign(this, { key, name: PREFIX + key, conversationId: isNew(key) ? null : key });
+    Object.assign(this, EMPTY, recall(this.name));
   }
 
-  // Its pictures, including those that an edit has put aside.
-  get allPictures() {
-    return [...(this.editing?.picturesBefore ?? []), ...this.pictures];
+  // Including those that are put aside.
+  get allFiles() {
+    return [...(this.editing?.filesBefore ?? []), ...this.files, ...this.paused.flatMap(({ files }) => files)];
+  }
+
+  get allText() {
+    return paragraphs(this.editing?.before, this.text, ...this.paused.map(({ text }) => text));
+  }
+
+  // Its start, to name it by. Empty if it has nothing that anybody would miss.
+  get summary() {
+    return (this.allText.trim() || this.allFiles[0]?.name || this.choices.system?.trim() || "").slice(0, 80);
   }
 
   // Returns whether the browser stored it.
   change(fields) {
-    const { text, pictures, choices, editing, turnId } = Object.assign(this, { turnId: null }, fields);
-    const isEmpty = !text && !pictures.length && !editing && Object.keys(choices).length === 0;
-    return remember(this.name, isEmpty ? null : { text, pictures, choices, editing, turnId });
+    const { text, files, choices, editing, paused, turnId } = Object.assign(this, { turnId: null }, fields);
+    const isEmpty = !text && !files.length && !editing && !paused.length && Object.keys(choices).length === 0;
+    return remember(this.name, isEmpty ? null : { text, files, choices, editing, paused, turnId });
   }
 
   // Returns the id that it is sent with, which is made at the first try.
@@ -35,28 +52,50 @@ export class Draft {
     return this.turnId;
   }
 
-  drop(pictureId) {
-    if (!this.allPictures.some(({ id }) => id === pictureId)) return;
-    const without = (pictures) => pictures?.filter(({ id }) => id !== pictureId);
-    const editing = this.editing && { ...this.editing, picturesBefore: without(this.editing.picturesBefore) };
-    this.change({ pictures: without(this.pictures), editing });
+  // Its fields once no message is being edited. The edit is paused, unless it still equals its turn in `turns`.
+  withoutEdit(turns) {
+    const { editing, text, files, paused } = this;
+    if (!editing) return { text, files, paused };
+    const { id, parent, before, filesBefore = [] } = editing;
+    const original = turns.get(id);
+    const isSame = text === original?.text && String(idsOf(files)) === String(idsOf(original.files));
+    const more = isSame || (!text.trim() && !files.length) ? [] : [{ id, parent, text, files }];
+    return { text: before, files: filesBefore, paused: [...paused, ...more], editing: null };
   }
 
-  // The server has this text, and the pictures with these ids. Whatever was added while they were on their way stays.
-  sent({ text, pictures: ids }) {
-    const pictures = this.allPictures.filter(({ id }) => !ids.includes(id));
+  drop(fileId) {
+    if (!idsOf(this.allFiles).includes(fileId)) return;
+    const without = (files) => files?.filter(({ id }) => id !== fileId);
+    const editing = this.editing && { ...this.editing, filesBefore: without(this.editing.filesBefore) };
+    const paused = this.paused.map((edit) => ({ ...edit, files: without(edit.files) }));
+    this.change({ files: without(this.files), editing, paused });
+  }
+
+  // The server has this message. Whatever was added while it was on its way stays.
+  sent({ text, files: ids, settings }) {
+    const files = [...(this.editing?.filesBefore ?? []), ...this.files.filter(({ id }) => !ids.includes(id))];
     const typedSince = this.text.startsWith(text) ? this.text.slice(text.length) : this.text;
-    this.change({ text: (this.editing?.before ?? "") + typedSince, pictures, choices: {}, editing: null });
+    this.change({ text: paragraphs(this.editing?.before, typedSince), files, editing: null });
+    this.settle(settings);
   }
 
-  moveTo(conversationId) {
-    const other = new Draft(conversationId);
-    if (this.text) other.change({ text: [other.text, this.text].filter(Boolean).join("\n\n") });
-    if (this.allPictures.length) other.change({ pictures: [...other.pictures, ...this.allPictures] });
-    this.discard();
+  // These are now the conversation's settings.
+  settle(settings) {
+    const pending = Object.entries(this.choices).filter(([name, value]) => value !== settings[name]);
+    this.change({ choices: Object.fromEntries(pending) });
+  }
+
+  moveTo(key) {
+    const other = new Draft(key);
+    const files = [...new Map([...other.files, ...this.allFiles].map((file) => [file.id, file])).values()];
+    other.change({ text: paragraphs(other.text, this.allText), files, choices: { ...other.choices, ...this.choices } });
+    this.change(EMPTY);
   }
 
   discard() {
-    this.change({ text: "", pictures: [], choices: {}, editing: null });
+    this.change(EMPTY);
   }
 }
+
+export const idsOf = (files) => files.map(({ id }) => id);
+const paragraphs = (...texts) => texts.filter(Boolean).join("\n\n");

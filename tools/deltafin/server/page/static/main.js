@@ -6,67 +6,75 @@ import { copy } from "./clipboard.js";
 import { Composer } from "./composer.js";
 import { setUpDialogs, showLock, takeToken } from "./dialogs.js";
 import { byId, setText, setUsable, show } from "./dom.js";
-import { Draft } from "./draft.js";
+import { Draft, idsOf, isNew, newKey } from "./draft.js";
+import { setUpKeys } from "./keys.js";
 import { Menu } from "./menu.js";
 import { showModel } from "./model.js";
 import { Sidebar } from "./sidebar.js";
 import { Sync } from "./sync.js";
 import { Thread } from "./thread.js";
 
-const sync = new Sync(draw);
-const sidebar = new Sidebar();
+const READING_MS = 3000;
+let problemPassesAt = Infinity; // if the problem is only that the server is away, it goes once that is back
+
+const sync = new Sync(draw, rescueDrafts);
+const sidebar = new Sidebar({ onOpen: go, onFound: showMatch, onMore: () => sync.listMore() });
 const attention = new Attention();
 const menu = new Menu(attempt, (id) => {
-  const draft = new Draft(id);
-  composer.attachments.discard(draft.allPictures);
-  draft.discard();
-  go(null);
+  for (const draft of [new Draft(id), new Draft(newKey(id))]) {
+    composer.attachments.discard(idsOf(draft.allFiles));
+    draft.discard();
+  }
+  go("");
 });
 const composer = new Composer(sync, {
   onChange: draw,
   onProblem: showProblem,
   onStop: () => attempt(() => call("POST", `turns/${sync.lastTurn.id}/stop`, {})),
-  async onSent(conversationId, sentFrom) {
-    if (sentFrom === null && sync.openId === null) {
-      composer.draft.moveTo(conversationId);
-      return go(conversationId);
-    }
+  async onSent(conversationId, key) {
+    if (isNew(key)) new Draft(key).moveTo(conversationId);
+    if (isNew(key) && key === composer.draft.key) return go(conversationId);
     await sync.refresh();
-    if (sentFrom === sync.openId) thread.scrollToEnd();
+    if (key === sync.openId) thread.scrollToEnd();
   },
 });
 const thread = new Thread({
   "copy-question": (turn, button) => copy(turn.text, button),
   "copy-answer": (turn, button) => copy(turn.content, button),
   "copy-code": (turn, button) => copy(button.closest(".code").querySelector("pre").textContent, button),
+  raw: (turn, button, view) => view.toggleRaw(),
   edit: (turn) => composer.edit(turn),
-  regenerate({ parent, text, pictures }, button) {
-    const message = { parent, text, pictures: pictures.map(({ id }) => id), settings: composer.settings };
-    askAgain("turns", { id: newId(), conversation: sync.openId, ...message }, button);
+  regenerate({ parent, text, files }, button) {
+    const [conversation, settings] = [sync.openId, composer.settings];
+    askAgain(button, async () => {
+      await call("POST", "turns", { id: newId(), conversation, parent, text, files: idsOf(files), settings });
+      new Draft(conversation).settle(settings);
+    });
   },
-  resume: (turn, button) => askAgain(`turns/${turn.id}/continue`, {}, button),
-  earlier: (turn) => showVersion(turn.versions.earlier, "earlier"),
-  later: (turn) => showVersion(turn.versions.later, "later"),
+  resume: (turn, button) => askAgain(button, () => call("POST", `turns/${turn.id}/continue`, {})),
+  earlier: (turn, button) => showVersion(turn.versions.earlier, button),
+  later: (turn, button) => showVersion(turn.versions.later, button),
   notify: () => askToNotify().then(draw),
 });
 
 function draw() {
-  if (sync.isGone) return leaveDeleted();
-  showLock(sync.failure);
+  if (sync.isLocked || (!sync.failure && sync.model?.ready && Date.now() > problemPassesAt)) showProblem(null);
+  showLock(sync);
   showModel(sync, (question, files) => {
     composer.attachments.add(files);
     composer.change({ text: question });
     composer.send();
     composer.focus();
   });
-  sidebar.update(sync);
-  menu.update(sync);
   composer.update();
+  sidebar.update(sync, composer.draft.key);
+  menu.update(sync);
   thread.update(sync, composer.draft.editing?.id);
   attention.update(sync);
 }
 
-function showProblem(sentence) {
+function showProblem(sentence, isPassing = false) {
+  problemPassesAt = isPassing ? Date.now() + READING_MS : Infinity;
   setText(byId("problem-text"), sentence ?? "");
   show(byId("problem"), sentence);
 }
@@ -76,51 +84,79 @@ async function attempt(change) {
   try {
     await change();
   } catch (error) {
-    showProblem(error.message);
+    showProblem(error.message, error.isPassing);
   }
   await sync.refresh();
 }
 
-async function askAgain(path, body, button) {
-  setUsable(button, false); // against a double click
-  await attempt(() => call("POST", path, body));
+async function askAgain(button, change) {
+  setUsable(button, false);
+  await attempt(change);
   setUsable(button, true);
+  composer.open();
+  if (!byId("problem").hidden) return;
   thread.scrollToEnd();
   composer.focus();
 }
 
-async function showVersion(turnId, button) {
-  await attempt(() => call("POST", `turns/${turnId}/show`, {}));
-  thread.focusButton(turnId, button);
+function showTurn(turnId) {
+  sync.wantedTurn = turnId;
+  attempt(() => call("POST", `turns/${turnId}/show`, {}));
 }
 
-// What was being written in it moves to the new conversation's box.
-function leaveDeleted() {
-  composer.draft.moveTo(null);
-  history.replaceState(null, "", "#");
-  follow();
-  showProblem("That conversation is no longer on the server.");
+function showVersion(turnId, arrow) {
+  thread.awaitVersion(turnId, arrow);
+  showTurn(turnId);
 }
 
-function go(id) {
-  history.pushState(null, "", `#${id ?? ""}`);
-  return follow();
+function showMatch({ conversation, turn, part, snippet }) {
+  go(conversation, true);
+  if (part === "title") return;
+  thread.awaitMatch(turn, part, snippet[1]);
+  showTurn(turn);
+  sync.refresh(); // in place of the one that asks for the conversation's end
 }
 
-function follow() {
+// These conversations have been deleted. What was being written in each becomes a new one.
+function rescueDrafts(ids) {
+  const hadText = ids.some((id) => new Draft(id).summary);
+  for (const id of ids) new Draft(id).moveTo(newKey(id));
+  if (ids.includes(sync.openId)) {
+    history.replaceState(newKey(sync.openId), "", "#");
+    follow();
+    showProblem("That conversation is no longer on the server.");
+  } else if (hadText) {
+    showProblem("A conversation is no longer on the server. What you had typed in it is now a draft in the list.");
+  }
+}
+
+function go(key, keepsFocus = false) {
+  if (key !== sync.openId) history.pushState(null, "", `#${key}`);
+  return follow(keepsFocus);
+}
+
+// A new conversation's key is in the tab's history and not in its address, which a bookmark would give to every tab.
+function follow(keepsFocus = false) {
   takeToken();
-  const id = location.hash.slice(1) || null;
+  const key = location.hash.slice(1) || history.state || newKey();
+  if (isNew(key)) history.replaceState(key, "", "#");
   showProblem(null);
-  const opened = sync.open(id);
-  composer.open(id);
-  composer.focus();
+  thread.reset();
+  const opened = sync.open(isNew(key) ? null : key);
+  composer.open(key);
+  if (!keepsFocus) composer.focus();
   return opened;
 }
 
 setUpDialogs(() => sync.refresh());
+setUpKeys({
+  onSearch: () => sidebar.focusSearch(),
+  onNew: () => byId("new").click(),
+  onLastTurn: () => thread.focusLast(),
+});
 byId("dismiss").addEventListener("click", () => {
   showProblem(null);
   composer.focus();
 });
-addEventListener("hashchange", follow);
+addEventListener("popstate", () => follow());
 follow();

@@ -3,6 +3,8 @@
 import { call, fetchFile } from "./api.js";
 import { ask } from "./dialogs.js";
 import { byId, setText, show } from "./dom.js";
+import { Draft } from "./draft.js";
+import { stepAmong } from "./keys.js";
 
 const EXPORT_MS = 600_000; // it may hold many photos
 
@@ -25,16 +27,22 @@ export class Menu {
     }
     const holder = byId("menu-holder");
     byId("open-menu").addEventListener("click", () => setOpen(byId("menu").hidden));
-    holder.addEventListener("keydown", ({ key }) => key === "Escape" && close());
+    holder.addEventListener("keydown", (event) => {
+      if (byId("menu").hidden) return;
+      stepAmong([...byId("menu").children], event.target, event)?.focus();
+      if (event.key !== "Escape") return;
+      event.preventDefault();
+      close();
+    });
     for (const name of ["pointerdown", "focusin"]) {
       addEventListener(name, ({ target }) => holder.contains(target) || setOpen(false));
     }
   }
 
-  update({ thread, openId, conversations }) {
+  update({ thread, openId, conversations, isLocked }) {
     this.#thread = thread;
     const listed = conversations.find(({ id }) => id === openId);
-    setText(byId("title"), openId === null ? "New conversation" : (listed?.title ?? "Opening…"));
+    setText(byId("title"), openId === null ? "New conversation" : (listed?.title ?? (isLocked ? "" : "Opening…")));
     show(byId("menu-holder"), thread);
   }
 }
@@ -51,14 +59,20 @@ function close() {
 
 async function rename({ id, title }) {
   const field = byId("new-title");
-  field.value = title;
+  if (field.dataset.unsavedFor !== id || !field.value) field.value = title;
   const confirmed = ask("rename-dialog");
   field.select();
-  if (await confirmed) await call("POST", `conversations/${id}/title`, { title: field.value });
+  const isConfirmed = await confirmed;
+  field.dataset.unsavedFor = field.value === title ? "" : id; // so that Escape or a lost connection loses no title
+  if (!isConfirmed) return;
+  await call("POST", `conversations/${id}/title`, { title: field.value });
+  field.dataset.unsavedFor = "";
 }
 
 async function remove({ id, title }, onDeleted) {
-  setText(byId("delete-text"), `“${title}” and all its answers will be deleted from the server, for every device.`);
+  const draft = new Draft(id).summary ? " So will what you have typed in it and not sent." : "";
+  const sentence = `“${title}” and all its answers will be deleted from the server, for every device.`;
+  setText(byId("delete-text"), sentence + draft);
   if (!(await ask("delete-dialog"))) return;
   await call("DELETE", `conversations/${id}`);
   onDeleted(id);

@@ -27,8 +27,9 @@ export function showModel({ model, failure, openId }, onQuestion) {
 }
 
 function describeTrouble(model, failure) {
+  if (failure?.status === 401) return "";
   if (failure?.isPassing) return "The connection to the server is lost. Your text is safe, and this page keeps trying.";
-  if (failure) return failure.status === 401 ? "" : failure.message;
+  if (failure) return failure.message;
   if (model && !model.ready)
     return `The model is still loading (${model.stage}). You can write your message meanwhile.`;
   return model?.in_memory ? "The server runs with K3_STATE_GB=0, so conversations are lost when it stops." : "";

@@ -13,7 +13,7 @@ const watcher = new IntersectionObserver(
   { scrollMargin: "400px" },
 );
 
-// The canvas's `data-state` becomes "shown", or "missing" if the server has no such picture.
+// The canvas's `data-state` becomes "shown".
 export function showPreview(canvas, id) {
   canvas.dataset.id = id;
   watcher.observe(canvas);
@@ -27,7 +27,7 @@ export function forgetPreviews(element) {
 async function paint(canvas) {
   watcher.unobserve(canvas);
   try {
-    const bitmap = await createImageBitmap(await fetchFile(`pictures/${canvas.dataset.id}`));
+    const bitmap = await createImageBitmap(await fetchFile(`files/${canvas.dataset.id}`));
     const cover = Math.max(canvas.clientWidth / bitmap.width, canvas.clientHeight / bitmap.height);
     const scale = Math.min(1, cover * SHARPNESS || 1); // a phone's browser has little memory for canvases
     Object.assign(canvas, { width: Math.ceil(bitmap.width * scale), height: Math.ceil(bitmap.height * scale) });
@@ -35,8 +35,7 @@ async function paint(canvas) {
     context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
     bitmap.close();
     canvas.dataset.state = "shown";
-  } catch (error) {
-    if (error.status === 404) canvas.dataset.state = "missing"; // for now: another tab may still be sending it
+  } catch {
     setTimeout(() => canvas.isConnected && watcher.observe(canvas), RETRY_MS);
   }
 }

@@ -10,8 +10,10 @@ export function usualSettings(model) {
   return { system: "", effort: recall("effort") ?? model?.effort ?? "low", temperature: null };
 }
 
-// `onChoice` takes the settings that changed, as they are typed, so closing the dialog in any way loses nothing.
-export function setUpSettings(onChoice) {
+// `current` gives the settings. `onChoice` takes those that changed, as they are typed, so closing the dialog in any
+// way loses nothing.
+export function setUpSettings(current, onChoice) {
+  let temperatureBefore = null; // it holds while the field is wrong, and not the 2 that was typed on the way to 2.5
   const [effort, system, temperature] = ["effort", "system", "temperature"].map(byId);
   effort.addEventListener("change", () => {
     remember("effort", effort.value);
@@ -19,22 +21,23 @@ export function setUpSettings(onChoice) {
   });
   system.addEventListener("input", () => onChoice({ system: system.value }));
   temperature.addEventListener("input", () => {
-    if (temperature.validity.valid) onChoice({ temperature: temperature.value ? temperature.valueAsNumber : null });
+    const typed = temperature.value ? temperature.valueAsNumber : null;
+    onChoice({ temperature: temperature.validity.valid ? typed : temperatureBefore });
   });
-  byId("open-settings").addEventListener("click", () => ask("settings-dialog"));
+  byId("open-settings").addEventListener("click", () => {
+    temperatureBefore = current().temperature;
+    temperature.value = temperatureBefore ?? "";
+    system.value = current().system;
+    ask("settings-dialog");
+  });
 }
 
 export function showSettings({ system, effort, temperature }, model) {
   if (byId("effort").value !== effort) byId("effort").value = effort;
   setText(byId("effort-cost"), effortCost(effort, model));
   show(byId("settings-changed"), system || temperature !== null);
-  if (byId("settings-dialog").open || !model) return;
-  byId("system").value = system;
-  Object.assign(byId("temperature"), {
-    value: temperature ?? "",
-    placeholder: model.temperature,
-    disabled: model.greedy,
-  });
+  if (!model) return;
+  Object.assign(byId("temperature"), { placeholder: model.temperature, disabled: model.greedy });
   setText(byId("temperature-help"), temperatureHelp(model));
 }
 

@@ -1,7 +1,8 @@
 // What this browser remembers: the key or token, drafts, and the last effort chosen. Where the browser refuses to
 // store them, they last as long as the tab.
 
-const PREFIX = "deltafin.1."; // the number is the version of what is stored
+const PREFIX = "deltafin.2."; // the number is the version of what is stored
+const FIRST_PREFIX = "deltafin.1.";
 const unstored = new Map();
 
 export function recall(name) {
@@ -26,6 +27,34 @@ export function remember(name, value) {
   }
 }
 
+export const rememberedNames = () => [...new Set([...storedNames(PREFIX), ...unstored.keys()])];
+
+export function forgetEverything() {
+  unstored.clear();
+  for (const prefix of [FIRST_PREFIX, PREFIX]) {
+    for (const name of storedNames(prefix)) localStorage.removeItem(prefix + name);
+  }
+}
+
 export function onChangeElsewhere(listener) {
   addEventListener("storage", ({ key }) => key?.startsWith(PREFIX) && listener(key.slice(PREFIX.length)));
 }
+
+function storedNames(prefix) {
+  try {
+    return Object.keys(localStorage).flatMap((key) => (key.startsWith(prefix) ? [key.slice(prefix.length)] : []));
+  } catch {
+    return [];
+  }
+}
+
+// In version 1 a draft's files were its `pictures`. A tab of that version may still be open and writing, so a name
+// that is taken waits for a later visit.
+for (const name of storedNames(FIRST_PREFIX).filter((name) => recall(name) === null)) {
+  const json = localStorage.getItem(FIRST_PREFIX + name).replace(/([{,])"pictures(Before)?":/g, '$1"files$2":');
+  if (remember(name, JSON.parse(json))) localStorage.removeItem(FIRST_PREFIX + name);
+}
+
+addEventListener("beforeunload", (event) => {
+  if ([...unstored].some(([name, value]) => name.startsWith("draft.") && value)) event.preventDefault();
+});

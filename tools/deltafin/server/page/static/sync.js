@@ -2,26 +2,33 @@
 // seldom otherwise.
 
 import { call } from "./api.js";
+import { draftKeys, isNew } from "./draft.js";
 import { isWorking } from "./words.js";
 
 const DELAYS_MS = { following: 400, visible: 1500, hidden: 4000 };
+const LISTED_AT_ONCE = 100;
 
 export class Sync {
   model = null; // what is loaded; null until the server has answered once
-  conversations = [];
+  conversations = []; // the newest, and the open one
+  hasMore = false;
   openId = null; // null: a new conversation
   thread = null; // the open conversation, once it is known: its title, its turns' order, and its answer's progress
-  turns = new Map(); // by id; the newest arrive first
-  isGone = false; // the server has no conversation of the open id
+  turns = new Map(); // by id; the newest arrive first, or those around the wanted one
+  wantedTurn = null;
+  isLocked = false; // the server wants its key or token, so nothing of the user's may be shown
   failure = null; // of the last request
 
   #onChange;
+  #onGone;
+  #listed = LISTED_AT_ONCE;
   #listTag = null;
   #timer;
   #latest = 0;
 
-  constructor(onChange) {
-    this.#onChange = onChange;
+  // `onGone` takes the ids of conversations that are open or have a draft, and that the server no longer has.
+  constructor(onChange, onGone) {
+    [this.#onChange, this.#onGone] = [onChange, onGone];
     for (const name of ["visibilitychange", "focus", "online"]) addEventListener(name, () => this.refresh());
   }
 
@@ -34,9 +41,13 @@ export class Sync {
   }
 
   open(id) {
-    Object.assign(this, { openId: id, thread: null, turns: new Map(), isGone: false });
-    this.#onChange();
+    Object.assign(this, { openId: id, thread: null, turns: new Map(), wantedTurn: null });
     return this.refresh();
+  }
+
+  listMore() {
+    this.#listed += LISTED_AT_ONCE;
+    this.refresh();
   }
 
   // The answer to an earlier request is dropped, since it may be older than a change that this tab has just made.
@@ -45,6 +56,9 @@ export class Sync {
     const number = ++this.#latest;
     const question = {
       open: this.openId,
+      around: this.wantedTurn,
+      drafts: draftKeys().filter((key) => !isNew(key)),
+      listed: this.#listed,
       list_tag: this.#listTag,
       have: Object.fromEntries(Array.from(this.turns.values(), (turn) => [turn.id, turn.stamp])),
       watching: !document.hidden && document.hasFocus(),
@@ -57,17 +71,20 @@ export class Sync {
     }
     if (number !== this.#latest) return;
     this.failure = failure ?? null;
+    this.isLocked = failure?.status === 401 || (this.isLocked && Boolean(failure?.isPassing));
+    if (this.isLocked) this.#take({ model: this.model, list_tag: null, conversations: [], thread: null });
     if (news) this.#take(news);
     this.#timer = setTimeout(() => this.refresh(), this.#delayMs());
+    if (news?.gone.length) this.#onGone(news.gone);
     this.#onChange();
   }
 
-  #take({ model, list_tag, conversations, thread }) {
+  #take({ model, list_tag, conversations, has_more = false, thread }) {
     this.model = model;
     this.#listTag = list_tag;
     this.conversations = conversations ?? this.conversations;
     this.thread = thread;
-    this.isGone = this.openId !== null && thread === null;
+    this.hasMore = has_more;
     const known = new Map([...this.turns, ...(thread?.turns ?? []).map((turn) => [turn.id, turn])]);
     this.turns = new Map((thread?.order ?? []).filter((id) => known.has(id)).map((id) => [id, known.get(id)]));
   }

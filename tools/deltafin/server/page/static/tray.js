@@ -1,13 +1,17 @@
-// The pictures in the message box, and the three ways to put one there: choosing, pasting and dropping.
+// The pictures and documents in the message box, and the three ways to put one there: choosing, pasting and dropping.
 
-import { announce, arrange, byId, fromTemplate, setText, show } from "./dom.js";
+import { call } from "./api.js";
+import { announce, arrange, byId, fromTemplate, isInDialog, setText, show } from "./dom.js";
 import { forgetPreviews, showPreview } from "./preview.js";
+import { documentFacts } from "./words.js";
+
+const RETRY_MS = 3000;
 
 export class Tray {
   #tiles = new Map();
   #onRemove;
 
-  // `onFiles` takes a list of files, and `onRemove` a picture's id.
+  // `onFiles` takes a list of files, and `onRemove` a file's id.
   constructor(onFiles, onRemove) {
     this.#onRemove = onRemove;
     const chooser = byId("chooser");
@@ -24,16 +28,16 @@ export class Tray {
     watchDrops(onFiles);
   }
 
-  update(pictures, uploads) {
+  update(files, uploads) {
     const before = this.#tiles;
-    this.#tiles = new Map(pictures.map((each) => [each.id, before.get(each.id) ?? this.#tile(each)]));
+    this.#tiles = new Map(files.map((each) => [each.id, before.get(each.id) ?? this.#tile(each)]));
     for (const [id, tile] of before) if (!this.#tiles.has(id)) forgetPreviews(tile);
     arrange(byId("tray"), [...this.#tiles.values()]);
-    show(byId("tray"), pictures.length);
+    show(byId("tray"), files.length);
     for (const [id, tile] of this.#tiles) {
-      const canvas = tile.querySelector("canvas");
-      show(tile.querySelector(".adding"), uploads.has(id));
-      if (!uploads.has(id) && !canvas.dataset.id) showPreview(canvas, id);
+      if (uploads.has(id) || !tile.classList.contains("adding")) continue;
+      tile.classList.remove("adding");
+      describe(tile, id);
     }
   }
 
@@ -41,6 +45,7 @@ export class Tray {
     const tile = fromTemplate("tile-template");
     tile.title = name;
     tile.querySelector("canvas").setAttribute("aria-label", name);
+    setText(tile.querySelector(".name"), name);
     setText(tile.querySelector("button span"), `Remove ${name}`);
     tile.querySelector("button").addEventListener("click", () => {
       const neighbour = tile.nextElementSibling ?? tile.previousElementSibling;
@@ -52,7 +57,20 @@ export class Tray {
   }
 }
 
-const isInDialog = () => document.querySelector("dialog[open]") !== null;
+// Only the server can tell a picture from a document, and it needs the model for a document's tokens.
+async function describe(tile, id) {
+  const [canvas, facts] = [tile.querySelector("canvas"), tile.querySelector(".facts")];
+  try {
+    const file = await call("GET", `files/${id}/about`);
+    if (file.document) return setText(facts, documentFacts(file));
+    show(tile.querySelector(".document"), false);
+    show(canvas, true);
+    showPreview(canvas, id);
+  } catch (error) {
+    setText(facts, { 400: "Cannot be sent", 404: "Missing" }[error.status] ?? "Not counted yet");
+    if (error.status !== 400) setTimeout(() => tile.isConnected && describe(tile, id), RETRY_MS);
+  }
+}
 
 // Office programs put a picture of the copied text beside that text.
 const isRichText = ({ types }) => types.includes("text/plain") && types.includes("text/html");

@@ -15,6 +15,7 @@ const STATES = {
   cancelled: "Stopped",
   failed: "Failed",
   missing: "Answer deleted",
+  draft: "Not sent",
 };
 const ENDINGS = {
   incomplete: "The answer was cut off, by the end of the context or by the server's limit on a reply.",
@@ -60,25 +61,37 @@ export function effortCost(effort, model) {
 }
 
 export const tooLarge = (name, mostBytes) =>
-  `${name} is over the limit of ${number(mostBytes / 1e6)} MB for a picture; save a smaller copy of it.`;
+  `${name} is over the limit of ${number(mostBytes / 1e6)} MB for a file; add a smaller one.`;
 
 export const shrinking = (picture) => (picture.shrunk ? `Shrunk from ${size(picture)} to ${size(picture.shrunk)}` : "");
 
+export function documentFacts({ tokens, document: { pages, pictures } }) {
+  const scanned = pictures ? ` (${number(pictures)} as ${pictures === 1 ? "a picture" : "pictures"})` : "";
+  return joined(pages && count(pages, "page") + scanned, count(tokens, "token"));
+}
+
+export function searchOutcome({ results, more }) {
+  if (more) return `The newest ${count(results.length, "result")}. Add a word to find others.`;
+  return results.length ? count(results.length, "result") : "Nothing was found.";
+}
+
 // Empty for a short text that will hardly wait.
-export function expectedWait({ new_tokens, rereads, seconds, is_long, pictures }) {
-  if (!is_long && !rereads && !pictures.length && (seconds ?? 0) < WORTH_SAYING_S) return "";
-  const pictureTokens = pictures.reduce((sum, { tokens }) => sum + tokens, 0);
-  const share = pictures.length ? ` (${number(pictureTokens)} for the picture${pictures.length > 1 ? "s" : ""})` : "";
+export function expectedWait({ new_tokens, rereads, seconds, is_long, files }) {
+  if (!is_long && !rereads && !files.length && (seconds ?? 0) < WORTH_SAYING_S) return "";
+  const fileTokens = files.reduce((sum, { tokens }) => sum + tokens, 0);
+  const kind = files.length > 1 ? "files" : files[0]?.document ? "document" : "picture";
+  const share = files.length ? ` (${number(fileTokens)} for the ${kind})` : "";
+  const notices = files.map(({ document }) => (document?.notice ? ` ${document.notice}` : "")).join("");
   const reason = rereads ? ", since the effort or system prompt changed" : "";
   const wait =
     seconds === null
       ? ". The wait is unknown until this model has been timed."
       : `: about ${duration(seconds)} until the answer starts.`;
-  return `${count(new_tokens, "token")} to read${share}${reason}${wait}${willShrink(pictures)}`;
+  return `${count(new_tokens, "token")} to read${share}${reason}${wait}${willShrink(files)}${notices}`;
 }
 
-function willShrink(pictures) {
-  const shrunk = pictures.filter((picture) => picture.shrunk);
+function willShrink(files) {
+  const shrunk = files.filter((file) => file.shrunk);
   if (!shrunk.length) return "";
   const limits = [...new Set(shrunk.map((picture) => picture.shrunk.limit))].join(" and ");
   if (shrunk.length > 1) return ` ${shrunk.length} pictures will be shrunk to fit ${limits}.`;

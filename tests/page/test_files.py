@@ -1,4 +1,4 @@
-"""Pictures through the page's routes, on a real server."""
+"""Pictures and documents through the page's routes, on a real server."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 import support
 from chatting import COLOUR, FRANCE, PARIS, PageServer, new_id, plain
+from documentkit import DRAWING, pdf, words
 from serving import assert_error
 from visionkit import encoded, noise
 
@@ -22,7 +23,7 @@ def opened(data):
 @pytest.mark.parametrize("format_name", ["PNG", "JPEG", "WEBP", "GIF", "HEIF"])
 def test_a_browser_gets_only_a_jpeg_that_the_server_made(toy, format_name):
     data = plain("red", format_name, (96, 64)) + b"<script>after the end</script>" * (format_name in ("PNG", "JPEG"))
-    response = toy.call("GET", f"pictures/{toy.upload(data, 'page.html')}")
+    response = toy.call("GET", f"files/{toy.upload(data, 'page.html')}")
     assert (response.headers["content-type"], response.headers["x-content-type-options"]) == ("image/jpeg", "nosniff")
     preview = opened(response.content)
     assert (preview.format, preview.size) == ("JPEG", (96, 64)) and b"script" not in response.content
@@ -33,7 +34,7 @@ def test_a_photo_is_previewed_small_and_upright_without_its_tags(toy):
     tags = Image.Exif()
     tags.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Artist: "somebody"})
     photo = encoded(Image.new("RGB", (2000, 1500)), "JPEG", exif=tags)
-    preview = opened(toy.call("GET", f"pictures/{toy.upload(photo)}").content)
+    preview = opened(toy.call("GET", f"files/{toy.upload(photo)}").content)
     assert preview.width < preview.height < 800 and not preview.getexif()
 
 
@@ -49,9 +50,9 @@ def test_a_photo_is_previewed_small_and_upright_without_its_tags(toy):
 )
 def test_a_bad_file_is_refused_by_its_name_and_is_not_stored(toy, data, cause):
     picture = new_id()
-    refusal = toy.call("POST", "pictures", {"id": picture, "name": "my\ncat", "image": data})
-    assert_error(refusal, 400, f"my cat {cause}", param="image")
-    assert_error(toy.call("POST", "turns", {"id": new_id(), "pictures": [picture]}), 404, "add it again")
+    refusal = toy.call("POST", "files", {"id": picture, "name": "my\ncat.png", "file": data})
+    assert_error(refusal, 400, f"my cat.png {cause}", param="file")
+    assert_error(toy.call("POST", "turns", {"id": new_id(), "files": [picture]}), 404, "add it again")
     assert toy.do("sync")["conversations"] == []
 
 
@@ -61,11 +62,11 @@ def test_the_estimate_counts_new_and_earlier_pictures_as_the_engine_does(toy):
         return newest["usage"]["input_tokens"]
 
     picture = toy.upload(plain("red"), "red.png")
-    estimate, without = (toy.do("estimate", text=COLOUR, pictures=each) for each in ([picture], []))
-    first = toy.send(COLOUR, pictures=[picture])
+    estimate, without = (toy.do("estimate", text=COLOUR, files=each) for each in ([picture], []))
+    first = toy.send(COLOUR, files=[picture])
     turn = toy.last_turn(first)
-    (shown,) = turn["pictures"]
-    assert turn["content"] == "It is red." and estimate["pictures"] == [shown]
+    (shown,) = turn["files"]
+    assert turn["content"] == "It is red." and estimate["files"] == [shown]
     assert shown["shrunk"] == {"width": 16, "height": 12, "limit": "the model's limits"}
     assert estimate["new_tokens"] == prompt_tokens() == without["new_tokens"] + shown["tokens"]
 
@@ -76,7 +77,7 @@ def test_the_estimate_counts_new_and_earlier_pictures_as_the_engine_does(toy):
 
 def test_both_exports_hold_the_pictures_and_the_command_line_sees_the_same(toy, tmp_path):
     photo = plain("green", "HEIF", (96, 64))
-    first = toy.send("", pictures=[toy.upload(photo, "lawn.heic")])
+    first = toy.send("", files=[toy.upload(photo, "lawn.heic")])
     assert toy.last_turn(first)["content"] == "It is green." and toy.thread(first)["title"] == "lawn.heic"
     asked, _ = toy.call("GET", f"conversations/{first}/export.json").json()
     assert [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in asked["content"]] == [photo]
@@ -92,12 +93,12 @@ def test_both_exports_hold_the_pictures_and_the_command_line_sees_the_same(toy, 
 def test_a_picture_lasts_as_long_as_a_message_has_it_and_is_never_polled(toy):
     data = encoded(noise(200, 200))
     sent, unsent = toy.upload(data), toy.upload(data)
-    first, other = (toy.send(COLOUR, pictures=[sent], effort="none") for _ in range(2))
+    first, other = (toy.send(COLOUR, files=[sent], effort="none") for _ in range(2))
     toy.last_turn(other)
     assert len(toy.call("POST", "sync", {"open": first}).content) < 3000
-    for path in (f"pictures/{sent}", f"pictures/{unsent}", f"conversations/{first}"):
+    for path in (f"files/{sent}", f"files/{unsent}", f"conversations/{first}"):
         assert toy.call("DELETE", path).ok
-    assert [toy.call("GET", f"pictures/{each}").status_code for each in (sent, unsent)] == [200, 404]
+    assert [toy.call("GET", f"files/{each}").status_code for each in (sent, unsent)] == [200, 404]
     assert toy.call("DELETE", f"conversations/{other}").ok
     traces = data[3000:3060], base64.b64encode(data[3000:3060])
     for file in (toy.folder / "root" / "k3-answers").iterdir():
@@ -110,7 +111,7 @@ def test_a_picture_and_its_answer_outlive_a_killed_server(tmp_path):
         sent, unsent = server.upload(plain("blue")), server.upload(plain("yellow"))
         server.release()
         server.ready().hold_the_tower()
-        first = server.send(COLOUR, pictures=[sent])
+        first = server.send(COLOUR, files=[sent])
         server.last_turn(first, lambda turn: server.thread(first)["progress"].get("phase") == "picture")
     server.release()
     with PageServer(tmp_path, "--demo") as server:
@@ -122,6 +123,27 @@ def test_a_picture_and_its_answer_outlive_a_killed_server(tmp_path):
 @pytest.mark.slow
 def test_a_model_with_no_tower_refuses_a_picture_and_says_what_is_lossy(tmp_path):
     with PageServer(tmp_path, "--model", support.MINI, env={"K3_EXPERTS": "2"}) as server:
-        body = {"id": new_id(), "image": base64.b64encode(plain("red")).decode()}
-        assert_error(server.ready().call("POST", "pictures", body), 400, "no vision tower", param="image")
+        body = {"id": new_id(), "file": base64.b64encode(plain("red")).decode()}
+        assert_error(server.ready().call("POST", "files", body), 400, "no vision tower", param="file")
         assert server.do("sync")["model"]["setup"].endswith("lossy: 2 of 4 experts a token (K3_EXPERTS)")
+
+
+def test_a_document_is_counted_before_it_is_sent_exported_whole_and_deleted_with_its_conversation(toy):
+    secret = b"Notes on my-very-own-secret"
+    files = [toy.upload(pdf(words("Titan"), DRAWING), "paper.pdf"), toy.upload(secret, "notes.txt")]
+    about = [toy.call("GET", f"files/{file}/about").json() for file in files]
+    assert [each["document"]["pages"] for each in about] == [2, None]
+    assert about[0]["document"]["pictures"] == 1 and "paper.pdf" in about[0]["document"]["notice"]
+    estimate = toy.do("estimate", text=FRANCE, files=files)
+    toy.hold_after(0)
+    first = toy.send(FRANCE, files=files)
+    toy.do(f"turns/{first}/stop")
+    assert toy.last_turn(first)["files"] == estimate["files"] == about
+    exported = toy.call("GET", f"conversations/{first}/export.json").json()
+    assert base64.b64decode(exported[0]["content"][1]["file"]["file_data"].partition(",")[2]) == secret
+    body = {"messages": exported, "reasoning_effort": "low"}
+    assert toy.post("/tokenize", body, **{"x-api-key": toy.key}).json()["count"] == estimate["new_tokens"]
+    assert "notes.txt" in toy.call("GET", f"conversations/{first}/export.md").text
+    assert toy.call("DELETE", f"conversations/{first}").ok
+    for file in (toy.folder / "root" / "k3-answers").iterdir():
+        assert not any(trace in file.read_bytes() for trace in (secret, base64.b64encode(secret), b"notes.txt"))
