@@ -108,7 +108,7 @@ def test_claude_code(tmp_path):
 def test_codex(tmp_path):
     """Its patience is cut to seconds, so that only the keep-alives get it through the first prompt."""
     agent = Agent("codex", "@openai/codex", tmp_path)
-    recipe = re.search(r"```toml\n(.*?)```", (support.REPO / "docs" / "responses.md").read_text(), re.DOTALL)[1]
+    recipe = re.search(r"```toml\n(.*?)```", (support.REPO / "docs" / "clients.md").read_text(), re.DOTALL)[1]
     with scripted_server(tmp_path, turns("exec_command", {"cmd": "cat note.txt"})) as server:
         provider = f'{server.ready().url}/v1"\nstream_idle_timeout_ms = 6000\nstream_max_retries = 0'
         (tmp_path / "codex").mkdir()

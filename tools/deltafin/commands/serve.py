@@ -1,7 +1,7 @@
 """Serve a chat page at the address that start-up prints, and OpenAI's and Anthropic's APIs under /v1.
 
 Requests share each pass over the weights, and may take hours.
-docs/server.md has the routes, the limits and settings for clients; docs/chat.md describes the page.
+docs/server.md has the routes and the limits, docs/clients.md settings for clients, and docs/chat.md the page.
 """
 
 import argparse
