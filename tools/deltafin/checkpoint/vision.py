@@ -14,7 +14,9 @@ from deltafin.files import read_json_object
 
 PREPROCESSOR_NAME = "preprocessor_config.json"
 PREFIXES = TOWER_PREFIX, PROJECTOR_PREFIX = "vision_tower.", "mm_projector."
-TOWER_NORM_EPS = 2.0**-23  # Moonshot's code leaves it to torch.nn.RMSNorm, which takes fp32's
+# Moonshot's code leaves it to torch.nn.RMSNorm, which takes fp32's. Some other engines take 2**-7, PyTorch's older
+# choice for bf16. Which one K3 was trained with has not been published.
+TOWER_NORM_EPS = 2.0**-23
 ROPE_BASE = 10000
 CHANNELS = 3
 
