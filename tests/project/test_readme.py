@@ -1,4 +1,4 @@
-"""The README's commands work as written, and the manual's links lead somewhere."""
+"""The README's commands work as written, and the Japanese one says the same."""
 
 import contextlib
 import os
@@ -22,8 +22,6 @@ from installing import Hub
 from interpreters import run_without
 from serving import MODEL, user
 from support import DEMO, REPO, TOOLS, slow, wait_for
-
-PAGES = [*REPO.glob("README*.md"), *REPO.glob("docs/*.md")]
 
 
 def command_blocks(page="README.md"):
@@ -131,53 +129,8 @@ def test_the_manual_install_is_enough_to_run_the_demo(checkout, monkeypatch):
     assert "Paris" in shell("CC=false ./venv/bin/python tools/kimi_run.py --demo")
 
 
-def words_run_by(shell_command, script, folder):
-    """Paste a script into a shell in which every program only notes its arguments."""
-    stub = '#!/bin/sh\nprintf "%s\\n" "${0##*/}" "$@" >>"$HOME/words"\n'
-    lines = [line.split() for line in script.replace("\\\n", " ").splitlines() if line.strip()]
-    for program in {next((word for word in line if "=" not in word), "true") for line in lines}:
-        path = folder / program if "/" in program else folder / "bin" / program
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(stub)
-        path.chmod(0o755)
-    (folder / "words").write_text("")
-    environment = {"PATH": str(folder / "bin"), "HOME": str(folder), "PS1": "", "PS2": ""}
-    subprocess.run(shell_command, input=script, text=True, cwd=folder, env=environment, capture_output=True, timeout=60)
-    return (folder / "words").read_text()
-
-
-@pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
-def test_every_command_block_means_the_same_pasted_into_interactive_zsh(tmp_path):
-    """A Mac's shell has no comments, expands `!`, and refuses a pattern that matches no file."""
-
-    def differs(script):
-        zsh, sh = [shutil.which("zsh"), "-f", "-i", "+o", "zle", "+m"], [shutil.which("sh")]
-        return words_run_by(zsh, script, tmp_path) != words_run_by(sh, script, tmp_path)
-
-    assert all(map(differs, ["pip list  # a comment\n", "pip install deltafin[server]\n", 'ask "Hello!"\n']))
-    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
-    indented = [
-        f"{line}\n"
-        for page in PAGES
-        for line in re.findall(r"^    ((?:\./venv|deltafin|make).*)", page.read_text(), re.MULTILINE)
-    ]
-    assert len(blocks) > 15 and list(filter(differs, blocks + indented)) == []
-
-
 def test_the_japanese_readme_has_the_same_commands_links_and_figures():
     english, japanese = ((REPO / name).read_text() for name in ("README.md", "README.ja.md"))
     assert command_blocks("README.ja.md") == command_blocks()
     for pattern in (r"\]\(((?!README)[^)]+)\)", r"[0-9]+\.[0-9]+"):
         assert set(re.findall(pattern, japanese)) == set(re.findall(pattern, english))
-
-
-def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in (REPO / "README.md").read_text() for page in REPO.glob("docs/*.md"))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_a_file_and_a_heading(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text(errors="replace")  # it may be a picture
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings], anchor

@@ -21,7 +21,7 @@ from deltafin.settings import Settings, command_line
 
 MANIFEST_NAME = "manifest.json"
 FULL, STREAM, FOLDER = "full", "stream", "folder"
-VERSION = 1  # of everything in docs/install-format.md, except for the manifests below
+VERSION = 1  # of the install in docs/formats.md, except for the manifests below
 SHARED_VERSION = 2  # of a share or a worker, which a release that knows only version 1 would fill up
 TWO_BIT_VERSION = 3  # of one with 2-bit layers, whose exact experts an earlier release would download
 
