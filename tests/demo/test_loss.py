@@ -1,4 +1,4 @@
-"""What each lossy choice costs the toy, as docs/spines.md gives it."""
+"""What each lossy choice costs the toy, as docs/setups.md gives it."""
 
 import argparse
 import json
@@ -46,6 +46,6 @@ def test_the_documented_loss_is_what_perplexity_measures(tmp_path, monkeypatch, 
         for side, name in enumerate(("bf16", setup)):
             kl, same = (report["comparison"][key] for key in ("mean_kl", "top_token_agreement")) if side else (0, 1)
             rows[name] = f"| {report['setups'][side]['perplexity']:.3f} | {kl:.2g} | {same:.1%} |"
-    page = (support.REPO / "docs" / "spines.md").read_text()
+    page = (support.REPO / "docs" / "setups.md").read_text()
     assert f"{report['tokens']:,} tokens" in page
     assert "\n".join(f"{name} {row}" for name, row in rows.items() if row not in page) == ""

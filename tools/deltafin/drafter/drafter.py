@@ -2,7 +2,12 @@
 
 A sequence's *block* is its anchor and six mask tokens. Each layer attends to the block and to the *context*: a
 projection of K3's taps at the earlier positions, which is the same for every layer. The attention has the shapes of
-K3's MLA but differs from it: it rotates, it has no gate, and the block's rows all see each other.
+K3's MLA but differs from it: it rotates, it has no gate, and the block's rows all see each other. So all
+seven rows always run, however few are checked.
+
+The *anchor* is the token that K3 has chosen and not yet been fed. A *tap* is the output of one of K3's layers, counted
+from 0, and not the AttnRes mix that the next layer reads: no config records that, but it is what vLLM gave the drafter
+in training. The goldens in tests/data/mini-drafter/ are from TorchSpec's unmodified `K3DSparkModel`, in fp32.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""One worker as the head sees it: what it has, whether the two may work together, its link and its current job."""
+"""One worker as the head sees it: what it has, whether the two may work together, its link and its current job.
+
+The two compare a hash of the checkpoint and their backends' arithmetic. The identity that saved states carry would not
+do, because it names one machine's files, spine and layer class, and a worker has no spine or layers.
+"""
 
 import contextlib
 import platform
