@@ -35,15 +35,15 @@
  *  1. The row is padded with zeros to a multiple of 64 columns, and cut into slabs of 1,024.
  *  2. A slab has 16 chains, each `sum = fma(w, x, sum)` from zero over its columns in rising order. Of every 32
  *     columns a chain takes two; `column_in` in kernel/formats.h says which. In a 2-bit format, chain i takes the
- *     columns 16 i to 16 i + 15 of each block.
+ *     columns 16 i to 16 i + 15 of each block at once, as `sum = fma(p, their scale, sum)`. There p is a chain of its
+ *     own, `p = fma(±g, x, p)` from zero.
  *  3. Chain i is added to chain i + 8, then i to i + 4; the four that are left give (0 + 1) + (2 + 3).
  *  4. The slabs' sums are added to zero, from the first to the last.
  *
  * K3_APPROX has one result too, for the formats whose weights are integers times a scale. Each block of 32 activations
  * is rounded to integers up to 127, times a scale. A block's dot product d is then exact, and an output is one chain
  * `sum = fma(d, the weights' scale * the activations' scale, sum)` from zero over the blocks in rising order.
- * A 2-bit format rounds the activations alike, but keeps the four steps above, and a chain takes the 16 columns of a
- * block in one such fma.
+ * A 2-bit format rounds the activations alike, but keeps the four steps above, with such a dot product for p.
  */
 
 /* Only the FMAs that are written out may happen, whatever flags the file is built with. */
@@ -158,8 +158,8 @@ EXPORT void df_close(context *c) {
 EXPORT int df_matmul(context *c, int format, const uint8_t *data, const uint8_t *extra, size_t rows, size_t columns,
                      const float *x, size_t x_stride, size_t tokens, float *out, size_t out_stride) {
     matrix m = described(format, data, extra, rows, columns);
-    matmul *integers = is_two_bit(format) ? c->kernel->multiply_two_bit_integers : c->kernel->multiply_integers;
-    matmul *multiply = c->approx && FORMAT[format].largest ? integers : c->kernel->multiply;
+    matmul *multiply = c->approx && FORMAT[format].largest ? c->kernel->multiply_integers : c->kernel->multiply;
+    if (is_two_bit(format)) multiply = c->kernel->multiply_two_bit;
     return multiply(c, &m, x, x_stride, tokens, out, out_stride);
 }
 

@@ -27,7 +27,7 @@ from support import TOOLS
 COMPILER = shutil.which("clang") or "cc"
 # What the scalar kernel computes: the first release's operations, then with more formats, then with the vision
 # tower's, then with the 2-bit formats. Saved states rely on these bits, so if one changes, so must cpu.ARITHMETIC.
-DIGESTS = {6: "33fc4259-f928306e-c6815b6e-38d26fb3"}
+DIGESTS = {6: "33fc4259-f928306e-c6815b6e-6bdf31ae"}
 MACH_O_CPU_TYPES = {"aarch64": 0x0100000C, "x86_64": 0x01000007}
 
 needs_zig = pytest.mark.skipif(

@@ -47,7 +47,7 @@ def every_code(stored_as):
 @each_format
 def test_every_code_has_the_value_that_gguf_gives_it(stored_as):
     weights, values = two_bit_matrix(stored_as, every_code(stored_as))
-    for tokens in (1, IQ_BLOCK):
+    for tokens in (1, 2, IQ_BLOCK):
         decoded = torch.cat([backend().matmul(x, weights) for x in torch.eye(IQ_BLOCK).split(tokens)])
         assert torch.equal(decoded.T.double(), values)
     assert torch.equal(backend(approx=True).matmul(127 * torch.eye(IQ_BLOCK), weights).T, 127 * values.float())

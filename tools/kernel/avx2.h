@@ -138,28 +138,39 @@ INLINE words pick_bytes(words a, uint32_t pattern) {
     return (words)_mm256_shuffle_epi8((__m256i)a, (__m256i)((words){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + pattern));
 }
 
-/* The sum carries a set bit into its byte's sign, and leaves no byte zero. */
-INLINE words negate_where(words a, words flags, uint32_t bits) {
-    words signs = (flags & bits) + (0x80808080 - bits + (bits >> 7 & 0x01010101));
-    return (words)_mm256_sign_epi8((__m256i)a, (__m256i)signs);
+/* The sum carries each byte's two bits to the tops of its nibbles, and leaves no nibble zero. */
+INLINE words negate_where(words a, words flags, int high) {
+    words signs = (flags & 0x88442211) + 0x11446677;
+    OPAQUE(signs);
+    return (words)_mm256_sign_epi8((__m256i)a, (__m256i)(high ? signs : signs << 4));
 }
 
-/* The entries for the lanes 0, 1, 4 and 5, which is where a shuffle of two such registers puts the first one's. */
-INLINE __m256i four_entries(const grid_entry *grid, const uint16_t *offsets) {
-    const uint8_t *table = (const uint8_t *)grid;
-    __m256i four = _mm256_load_si256((const void *)(table + offsets[0]));
-    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[2])), 0x0c);
-    OPAQUE(four); /* or clang loads halves and inserts them */
-    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[8])), 0x30);
-    OPAQUE(four);
-    four = _mm256_blend_epi32(four, _mm256_load_si256((const void *)(table + offsets[10])), 0xc0);
-    OPAQUE(four);
-    return four;
+/* Of eight lanes, four[2 h + i] gets entry h of the lanes 2 i, 2 i + 1, 2 i + 4 and 2 i + 5. A shuffle of two such
+ * registers then puts them in order. */
+INLINE void blend_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, __m256i *four) {
+    UNROLL for (int pair = 0; pair < 4; pair++) {
+        const uint8_t *entries[4];
+        find_entries(grid, codes + 8 * pair, shift, mask, entries);
+        UNROLL for (int k = 0; k < 4; k++) {
+            __m256i entry = _mm256_load_si256((const void *)entries[k]), *to = four + k % 2 * 2 + pair % 2;
+            switch (pair / 2 * 2 + k / 2) {
+            case 0: *to = entry; break;
+            case 1: *to = _mm256_blend_epi32(*to, entry, 0x0c); break;
+            case 2: *to = _mm256_blend_epi32(*to, entry, 0x30); break;
+            default: *to = _mm256_blend_epi32(*to, entry, 0xc0);
+            }
+            OPAQUE(*to); /* or clang loads halves and inserts them */
+        }
+    }
 }
 
-INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
-    reg a = (reg)four_entries(grid, offsets), b = (reg)four_entries(grid, offsets + 4);
-    out[0] = (words)_mm256_shuffle_ps(a, b, 0x88), out[1] = (words)_mm256_shuffle_ps(a, b, 0xdd);
+INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
+    __m256i four[4];
+    blend_entries(grid, codes, shift, mask, four);
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        out[i] = (words)_mm256_shuffle_ps((reg)four[i], (reg)four[i + 1], 0x88);
+        out[i + 1] = (words)_mm256_shuffle_ps((reg)four[i], (reg)four[i + 1], 0xdd);
+    }
 }
 
 #include "x86_dots.h"

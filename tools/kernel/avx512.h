@@ -152,20 +152,21 @@ INLINE words pick_bytes(words a, uint32_t pattern) {
     return (words)_mm512_shuffle_epi8((__m512i)a, (__m512i)(lanes * 0x01010101 + pattern));
 }
 
-INLINE words negate_where(words a, words flags, uint32_t bits) {
-    uint64_t negative = _mm512_test_epi8_mask((__m512i)flags, _mm512_set1_epi32((int32_t)bits));
+INLINE words negate_where(words a, words flags, int high) {
+    uint64_t negative = _mm512_test_epi8_mask((__m512i)flags, (__m512i)((words){0} + (0x08040201u << 4 * high)));
     return (words)_mm512_mask_sub_epi8((__m512i)a, negative, _mm512_setzero_si512(), (__m512i)a);
 }
 
 /* By AVX2's blends. A gather is slow on AMD's CPUs and Intel's patched ones, and broadcasts need every mask. */
-INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
-    reg both[2];
-    UNROLL for (int i = 0; i < 2; i++) {
-        __m512i low = _mm512_castsi256_si512(four_entries(grid, offsets + 4 * i));
-        both[i] = (reg)_mm512_inserti64x4(low, four_entries(grid, offsets + 16 + 4 * i), 1);
+INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
+    __m256i low[4], high[4];
+    blend_entries(grid, codes, shift, mask, low), blend_entries(grid, codes + 32, shift, mask, high);
+    reg both[4];
+    UNROLL for (int i = 0; i < 4; i++) both[i] = (reg)_mm512_inserti64x4(_mm512_castsi256_si512(low[i]), high[i], 1);
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        out[i] = (words)_mm512_shuffle_ps(both[i], both[i + 1], 0x88);
+        out[i + 1] = (words)_mm512_shuffle_ps(both[i], both[i + 1], 0xdd);
     }
-    out[0] = (words)_mm512_shuffle_ps(both[0], both[1], 0x88);
-    out[1] = (words)_mm512_shuffle_ps(both[0], both[1], 0xdd);
 }
 
 #include "x86_dots.h"

@@ -76,6 +76,12 @@ ALWAYS_INLINE uint32_t to_bits(float value) {
     return bits;
 }
 
+ALWAYS_INLINE uint16_t read_uint16(const uint8_t *p) {
+    uint16_t value;
+    memcpy(&value, p, 2);
+    return value;
+}
+
 ALWAYS_INLINE int32_t read_int32(const uint8_t *p) {
     int32_t value;
     memcpy(&value, p, 4);
@@ -88,11 +94,7 @@ ALWAYS_INLINE uint64_t read_word(const uint8_t *p) {
     return word;
 }
 
-ALWAYS_INLINE float read_bf16(const uint8_t *p) {
-    uint16_t bits;
-    memcpy(&bits, p, 2);
-    return from_bits((uint32_t)bits << 16);
-}
+ALWAYS_INLINE float read_bf16(const uint8_t *p) { return from_bits((uint32_t)read_uint16(p) << 16); }
 
 /* The instruction itself, so that the library needs no libm. */
 ALWAYS_INLINE float square_root(float x) {

@@ -65,7 +65,13 @@ typedef struct {
     int fast;
 } integer_job;
 
-/* A token's activations for a block of a 2-bit format. They lie as in `looked_up`, and are rounded as `quantized`. */
+/* A slab of a 2-bit row, looked up. Word i of codes[4 b + j] has columns 16 i + 4 j to 16 i + 4 j + 3 of block b. */
+typedef struct {
+    int8_t codes[SLAB / GROUP][4 * LANES];
+    float scales[SLAB / IQ_BLOCK][LANES];
+} ALIGNED looked_up;
+
+/* A token's activations for one such block. They lie alike, and are rounded as a `quantized` is. */
 typedef struct {
     int8_t codes[4][4 * LANES];
     float scales[LANES];
@@ -75,10 +81,9 @@ typedef struct {
 typedef struct {
     const matrix *weights;
     const float *x;
-    lane_block *blocks;
-    float *out;
+    float *packed, *out;
     size_t x_stride, out_stride, tokens;
-    int fast;
+    enum { EXACTLY, BY_INTEGERS, BY_FAST_DOTS } way;
 } two_bit_job;
 
 typedef struct {
@@ -148,7 +153,7 @@ typedef struct {
 typedef int matmul(context *, const matrix *, const float *, size_t, size_t, float *, size_t);
 
 typedef struct kernel {
-    matmul *multiply, *multiply_integers, *multiply_two_bit_integers;
+    matmul *multiply, *multiply_integers, *multiply_two_bit;
     int (*has_fast_dots)(void);
     int (*attend)(context *, attention_job);
     int (*index)(context *, index_job);

@@ -12,16 +12,6 @@ INLINE void place_pair(placement to, size_t step, const vec *pair) {
             store(to.base + (step + i) * to.step_stride + p * to.part_stride, pair[i].part[p]);
 }
 
-/* The row for open_group to take the groups `first` to `end` from, which start a slab and do not leave it. That is
- * `row` itself, unless it has to be looked up into `room`. decode_reg puts such a code at the top of its lane. */
-INLINE stored_row open_slab(int format, const matrix *m, stored_row row, size_t first, size_t end, ptrdiff_t ahead,
-                            looked_up *room) {
-    if (!is_two_bit(format)) return row;
-    look_up_slab(m->format, row.codes + first * GROUP / IQ_BLOCK * FORMAT[m->format].block_bytes,
-                 (end - first) * GROUP / IQ_BLOCK, ahead, 0, 0x1p-24f, room);
-    return (stored_row){(const uint8_t *)room->codes, (const uint8_t *)room->scales};
-}
-
 /* A group that is ready for decode_reg. Whatever is not multiplied as it is stored has been expanded into `made`:
  * a packed group's bf16, or the last 16 codes of an INT6 group. The compiler keeps that in registers. */
 typedef struct {
@@ -31,10 +21,7 @@ typedef struct {
 
 INLINE void open_group(int format, const matrix *m, stored_row row, size_t group, opened *g) {
     g->at = from_group(format, row, group);
-    if (is_two_bit(format)) {
-        group %= SLAB / GROUP;
-        g->at = (stored_row){row.codes + group * GROUP, row.scales + group * GROUP / IQ_BLOCK * sizeof(vec)};
-    } else if (format == PACKED) {
+    if (format == PACKED) {
         if (__builtin_expect(*g->at.scales < ESCAPED, 1)) unpack_group(g->at.codes, high_bytes[*g->at.scales], g->made);
         else copy_group(escaped_group(m, g->at.codes), g->made);
     } else if (format == INT6) {
@@ -56,9 +43,6 @@ INLINE reg decode_reg(int format, const opened *g, int step, int part) {
     case INT8: return decode_int8(codes + 16 * step, part) * splat_bf16(scales);
     case INT6: return decode_int8(step < 3 ? codes + 16 * step : g->made, part) * splat_bf16(scales);
     case INT4: return decode_nibbles(codes + 16 * pair, INT4_TABLE, splat_bf16(scales), step % 2, part);
-    case IQ2_XS:
-        return to_floats(pick_bytes(load_words(codes + part * sizeof(words)), (uint32_t)step << 24 | 0x808080)) *
-               load((const float *)scales + part * WIDTH);
     default: return decode_nibbles(codes + 16 * pair, scales[pair], splat(1), step % 2, part);
     }
 }
@@ -69,8 +53,6 @@ INLINE void decode_pair(int format, const opened *g, int step, vec *pair) {
 }
 
 INLINE void decode_groups(int format, const matrix *m, stored_row row, size_t groups, placement to) {
-    looked_up room;
-    row = open_slab(format, m, row, 0, groups, 0, &room);
     ROLLED for (size_t group = 0; group < groups; group++) {
         opened g;
         open_group(format, m, row, group, &g);

@@ -2,10 +2,10 @@
 
 enum { BF16, INT8, MXFP4, PACKED, INT6, INT4, IQ2_XS, IQ3_XXS, FORMATS };
 
-/* Calls X(format, ...) for each format, so that the code for it is compiled with the format as a constant.
- * The 2-bit formats are not among them. They differ only in how they are looked up, and then IQ2_XS stands for both. */
+/* Calls X(format, ...) for each format, so that the code for it is compiled with the format as a constant. */
 #define EACH_INTEGER_FORMAT(X, ...) X(INT8, __VA_ARGS__) X(MXFP4, __VA_ARGS__) X(INT6, __VA_ARGS__) X(INT4, __VA_ARGS__)
 #define EACH_FORMAT(X, ...) X(BF16, __VA_ARGS__) X(PACKED, __VA_ARGS__) EACH_INTEGER_FORMAT(X, __VA_ARGS__)
+#define EACH_TWO_BIT_FORMAT(X, ...) X(IQ2_XS, __VA_ARGS__) X(IQ3_XXS, __VA_ARGS__) /* these have code of their own */
 
 enum {
     IQ_BLOCK = 256,     /* columns in a block of a 2-bit format */
@@ -135,11 +135,16 @@ typedef uint64_t grid_entry[4];
 static grid_entry grids[2][512] ALIGNED;
 static float fp16_values[1 << 16]; /* NaN for those that are not finite */
 
-/* A slab of a 2-bit row, looked up. Word i of codes[4 b + j] has columns 16 i + 4 j to 16 i + 4 j + 3 of block b. */
-typedef struct {
-    int8_t codes[SLAB / GROUP][4 * LANES];
-    float scales[SLAB / IQ_BLOCK][LANES];
-} ALIGNED looked_up;
+/* The entries that the four uint16 at `codes` pick with their bits `mask << shift`. Loads bound the lookups, so all
+ * four come with one, and the compiler is kept from undoing that. */
+ALWAYS_INLINE void find_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask,
+                                const uint8_t **entries) {
+    uint64_t all = (read_word(codes) >> shift & mask * 0x0001000100010001) * sizeof(grid_entry);
+    UNROLL for (int i = 0; i < 4; i++, all >>= 16) {
+        __asm__("" : "+r"(all));
+        entries[i] = (const uint8_t *)grid + (i < 3 ? (uint16_t)all : all);
+    }
+}
 
 static void fill_two_bit_tables(const uint8_t *iq2_grid, const uint8_t *iq3_grid) {
     for (int copy = 0; copy < 4; copy++) {

@@ -3,7 +3,7 @@
  * Direct, for a few tokens: weights are decoded into registers and used at once. Where that is much the faster route,
  * up to TWICE_TOKENS take it twice.
  * By panels, for more tokens or a ragged row: a slab of PANEL_ROWS rows is decoded into the L1 cache, and all tokens
- * pass over it, four at a time.
+ * pass over it, four at a time. The 2-bit formats' route for a few tokens is in two_bit_matmul.h.
  *
  * Chains are independent, so a narrow instruction set can take one reg of each vec at a time, and keep a tile as large
  * as a wide one's. For both routes the activations are packed as [tile, slab, part, step, token, WIDTH]. */
@@ -17,12 +17,13 @@
 #define PREFETCH_BYTES 2048
 #define TILES_AHEAD 3 /* are fetched where tiles take turns, since one turn is over before memory has answered */
 #define PART_FLOATS (SLAB / PARTS) /* of one token in a slab */
+#define ROW_SCALES (SLAB / 16)     /* of a 2-bit row in a panel; they follow all the rows' weights */
 
 /* The tokens of a direct tile, or 0 for panels. In the rarer formats five and seven run as six and eight, which keeps
  * the build short. */
 INLINE size_t direct_tokens(const matmul_job *job) {
-    if (job->tokens > DIRECT_TOKENS || job->weights->columns % GROUP) return 0;
     int format = job->weights->format;
+    if (job->tokens > DIRECT_TOKENS || job->weights->columns % GROUP || is_two_bit(format)) return 0;
     return job->tokens <= 4 || format == INT8 || format == MXFP4 ? job->tokens : round_up(job->tokens, 2);
 }
 
@@ -66,21 +67,17 @@ INLINE void direct_group(int format, int rows, int tokens, int first, int parts,
 INLINE void direct_sweep(int format, int rows, int tokens, int first, const matrix *m, const stored_row *row, sweep s,
                          vec *kept, float *sums) {
     int parts = DIRECT_PARTS(tokens), count = (rows * tokens + 3) / 4 * 4;
-    looked_up room[MOST_ROWS];
-    stored_row from[MOST_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) from[r] = open_slab(format, m, row[r], s.group, s.end, s.ahead, room + r);
-    int fetches = !first && !is_two_bit(format);
     vec chains[MOST_SUMS];
     clear(chains, count);
     ptrdiff_t scales_ahead = format == MXFP4 ? 4 * LINE : row_bytes(format, m->columns);
     UNROLL for (int r = 0; r < rows; r++)
-        if (fetches && format != BF16) prefetch_near(from_group(format, row[r], s.group).scales, scales_ahead);
+        if (!first && format != BF16) prefetch_near(from_group(format, row[r], s.group).scales, scales_ahead);
     ROLLED for (size_t group = s.group; group < s.end; group++, s.x += 4 * tokens * WIDTH) {
         opened g[MOST_ROWS];
         UNROLL for (int r = 0; r < rows; r++) {
-            open_group(format, m, from[r], group, g + r);
+            open_group(format, m, row[r], group, g + r);
             UNROLL for (size_t line = 0; line < code_bytes(format, GROUP); line += LINE)
-                if (fetches) prefetch_near(g[r].at.codes, s.ahead + line);
+                if (!first) prefetch_near(g[r].at.codes, s.ahead + line);
         }
         direct_group(format, rows, tokens, first, parts, g, s.x, chains);
     }
@@ -98,8 +95,7 @@ INLINE void direct_sweep(int format, int rows, int tokens, int first, const matr
 INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job, size_t begin, size_t end) {
     const matrix *m = job->weights;
     size_t spread = end - begin, groups = m->columns / GROUP;
-    int stored = is_two_bit(format) ? m->format : format;
-    ptrdiff_t stride = row_bytes(stored, m->columns), group_bytes = code_bytes(stored, GROUP);
+    ptrdiff_t stride = row_bytes(format, m->columns), group_bytes = code_bytes(format, GROUP);
     size_t most_tiles = tokens <= STREAM_TOKENS ? 1 : CHUNK_ROWS / rows;
     for (size_t chunk = 0; chunk < spread; chunk += most_tiles) {
         size_t tiles = most_tiles == 1 ? 1 : least(most_tiles, spread - chunk);
@@ -109,7 +105,7 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         for (size_t tile = 0; tile < tiles; tile++) {
             size_t first = begin * rows + chunk + tile;
             UNROLL for (int r = 0; r < rows; r++)
-                row[tile * rows + r] = row_at(stored, m, least(first + r * spread, m->rows - 1), 0);
+                row[tile * rows + r] = row_at(format, m, least(first + r * spread, m->rows - 1), 0);
             memset(sums[tile], 0, round_up(rows * tokens, 4) * sizeof(float));
         }
         ROLLED for (size_t group = 0; group < groups; group += SLAB / GROUP) {
@@ -141,48 +137,69 @@ INLINE void direct_tiles(int format, int rows, int tokens, const matmul_job *job
         if (tokens <= DIRECT_TOKENS) direct_tiles(format, DIRECT_ROWS(format, tokens), tokens, job, begin, end);   \
     }
 #define DIRECT_ENTRY(format, tokens) [format][tokens] = ISA(direct_##format##_##tokens),
-#define IQ3_ENTRY(format, tokens) [IQ3_XXS][tokens] = ISA(direct_##format##_##tokens),
-#define EACH_COUNT(format, X) X(format, 1) X(format, 2) X(format, 3) X(format, 4) X(format, 6) X(format, 8)
-#define EACH_DIRECT(X) EACH_FORMAT(EACH_COUNT, X) EACH_COUNT(IQ2_XS, X) X(INT8, 5) X(INT8, 7) X(MXFP4, 5) X(MXFP4, 7)
+#define EACH_DIRECT(X)                                                                                             \
+    EACH_FORMAT(X, 1) EACH_FORMAT(X, 2) EACH_FORMAT(X, 3) EACH_FORMAT(X, 4) EACH_FORMAT(X, 6) EACH_FORMAT(X, 8)    \
+    X(INT8, 5) X(INT8, 7) X(MXFP4, 5) X(MXFP4, 7)
 
 EACH_DIRECT(DIRECT_TASK)
-static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY) EACH_COUNT(IQ2_XS, IQ3_ENTRY)};
+static task *const ISA(direct_tasks)[FORMATS][9] = {EACH_DIRECT(DIRECT_ENTRY)};
 
-/* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS]. */
-INLINE void panel_tile(int tokens, const float *panel, const float *x, size_t steps, float *sums) {
+/* panel [part, step, row, WIDTH] times x [part, step, token, WIDTH], added to sums [row, TILE_TOKENS].
+ * In a 2-bit format, each 16 steps are summed apart and then scaled. */
+INLINE void panel_tile(int tokens, int two_bit, const float *panel, const float *x, size_t steps, float *sums) {
     vec chains[PANEL_ROWS][TILE_TOKENS];
     int run = tokens == TILE_TOKENS ? 4 : 1;
+    UNROLL for (int r = 0; r < PANEL_ROWS; r++) clear(chains[r], two_bit ? TILE_TOKENS : 0);
     ROLLED for (int p = 0; p < PARTS; p++) {
         reg tile[PANEL_ROWS][TILE_TOKENS];
         UNROLL for (int i = 0; i < PANEL_ROWS * TILE_TOKENS; i++) tile[i / TILE_TOKENS][i % TILE_TOKENS] = splat(0);
         const float *w = panel + p * PART_FLOATS * PANEL_ROWS, *a = x + p * PART_FLOATS * tokens;
-        ROLLED for (size_t step = 0; step < steps; step += run)
+        ROLLED for (size_t step = 0; step < steps; step += run) {
             UNROLL for (int i = 0; i < run; i++, w += PANEL_ROWS * WIDTH, a += tokens * WIDTH) {
                 UNROLL for (int t = 0; t < tokens; t++)
                     UNROLL for (int r = 0; r < PANEL_ROWS; r++)
                         tile[r][t] = fused(load(w + r * WIDTH), load(a + t * WIDTH), tile[r][t]);
             }
+            if (!two_bit || (step + run) % 16) continue;
+            const float *scales = panel + PANEL_ROWS * SLAB + step / 16 * LANES + p * WIDTH;
+            UNROLL for (int r = 0; r < PANEL_ROWS; r++)
+                UNROLL for (int t = 0; t < tokens; t++) {
+                    chains[r][t].part[p] = fused(tile[r][t], load(scales + r * ROW_SCALES), chains[r][t].part[p]);
+                    tile[r][t] = splat(0);
+                }
+        }
         UNROLL for (int r = 0; r < PANEL_ROWS; r++)
-            UNROLL for (int t = 0; t < TILE_TOKENS; t++) chains[r][t].part[p] = tile[r][t];
+            UNROLL for (int t = 0; t < TILE_TOKENS; t++)
+                if (!two_bit) chains[r][t].part[p] = tile[r][t];
     }
     UNROLL for (int r = 0; r < PANEL_ROWS; r++) add_sums(chains[r], sums + r * TILE_TOKENS);
 }
 
-FUNCTION void panel_tile_of(size_t tokens, const float *panel, const float *x, size_t steps, float *sums) {
+INLINE void panel_tile_as(int two_bit, size_t tokens, const float *panel, const float *x, size_t steps, float *sums) {
     switch (tokens) {
-        CASE(1, panel_tile, panel, x, steps, sums)
-        CASE(2, panel_tile, panel, x, steps, sums)
-        CASE(3, panel_tile, panel, x, steps, sums)
-        CASE(4, panel_tile, panel, x, steps, sums)
+        CASE(1, panel_tile, two_bit, panel, x, steps, sums)
+        CASE(2, panel_tile, two_bit, panel, x, steps, sums)
+        CASE(3, panel_tile, two_bit, panel, x, steps, sums)
+        CASE(4, panel_tile, two_bit, panel, x, steps, sums)
     }
+}
+
+FUNCTION void panel_tile_of(size_t tokens, const float *panel, const float *x, size_t steps, float *sums) {
+    panel_tile_as(0, tokens, panel, x, steps, sums);
+}
+
+FUNCTION void two_bit_tile_of(size_t tokens, const float *panel, const float *x, size_t steps, float *sums) {
+    panel_tile_as(1, tokens, panel, x, steps, sums);
 }
 
 /* A slab's whole groups, with the panel's strides as constants. */
 INLINE void decode_panel_as(int format, const matrix *m, size_t first, size_t slab, size_t groups, float *panel) {
-    int stored = is_two_bit(format) ? m->format : format;
     ROLLED for (size_t r = 0; r < PANEL_ROWS; r++) {
         placement to = {panel + r * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
-        decode_groups(format, m, row_at(stored, m, least(first + r, m->rows - 1), slab), groups, to);
+        stored_row row = row_at(format, m, least(first + r, m->rows - 1), slab);
+        float *scales = panel + PANEL_ROWS * SLAB + r * ROW_SCALES;
+        if (is_two_bit(format)) decode_blocks(format, row.codes, groups * GROUP / IQ_BLOCK, to, scales);
+        else decode_groups(format, m, row, groups, to);
     }
 }
 
@@ -190,7 +207,7 @@ FUNCTION void decode_panel(const matrix *m, size_t first, size_t slab, size_t co
     size_t groups = columns / GROUP;
     switch (m->format) {
         EACH_FORMAT(CASE, decode_panel_as, m, first, slab, groups, panel)
-    default: decode_panel_as(IQ2_XS, m, first, slab, groups, panel);
+        EACH_TWO_BIT_FORMAT(CASE, decode_panel_as, m, first, slab, groups, panel)
     }
     for (size_t r = 0; columns % GROUP && r < PANEL_ROWS; r++) {
         placement to = {panel + (4 * groups * PANEL_ROWS + r) * WIDTH, PANEL_ROWS * WIDTH, PART_FLOATS * PANEL_ROWS};
@@ -207,7 +224,7 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
     size_t padded = round_up(m->columns, SLAB), tiles = ceil_div(job->tokens, TILE_TOKENS);
     size_t stride = row_bytes(m->format, m->columns), scales = scale_stride(m->format, m->columns);
     size_t slab_bytes = code_bytes(m->format, SLAB);
-    float panel[PANEL_ROWS * SLAB] ALIGNED;
+    float panel[PANEL_ROWS * (SLAB + ROW_SCALES)] ALIGNED;
     float sums[CHUNK_PANELS * PANEL_ROWS * PANEL_TOKENS] ALIGNED; /* [tile, row, token] */
     memset(sums, 0, tiles * rows * TILE_TOKENS * sizeof(float));
     for (size_t slab = 0; slab < m->columns; slab += SLAB) {
@@ -226,7 +243,8 @@ FUNCTION void panel_task(const void *argument, size_t begin, size_t end, int wor
                 }
                 size_t token = tile * TILE_TOKENS, tokens = least(TILE_TOKENS, job->tokens - token);
                 const float *x = job->packed + token * padded + slab * tokens;
-                panel_tile_of(tokens, panel, x, steps, sums + (tile * rows + row) * TILE_TOKENS);
+                float *to = sums + (tile * rows + row) * TILE_TOKENS;
+                (is_two_bit(m->format) ? two_bit_tile_of : panel_tile_of)(tokens, panel, x, steps, to);
             }
         }
     }
@@ -255,7 +273,7 @@ FUNCTION void multiply_block(pool *p, const matmul_job *job) {
         pool_run(p, pack_task, job, direct, ANY, floats * 4);
         size_t tiles = ceil_div(m->rows, DIRECT_ROWS(m->format, direct));
         pool_run(p, ISA(direct_tasks)[m->format][direct], job, tiles, ANY, cost);
-    } else if (job->tokens <= TWICE_TOKENS && m->columns % GROUP == 0) {
+    } else if (job->tokens <= TWICE_TOKENS && m->columns % GROUP == 0 && !is_two_bit(m->format)) {
         matmul_job jobs[2] = {*job, *job};
         jobs[0].tokens = DIRECT_TOKENS;
         jobs[1].tokens -= DIRECT_TOKENS;

@@ -62,18 +62,10 @@
 #define sigmoid_of ISA(sigmoid_of)
 #define tanh_of ISA(tanh_of)
 
-/* two_bit.h */
-#define load_words ISA(load_words)
-#define shared_words ISA(shared_words)
-#define with_eighth_signs ISA(with_eighth_signs)
-#define look_up_blocks ISA(look_up_blocks)
-#define look_up_slab ISA(look_up_slab)
-
 /* decode.h */
 #define placement ISA(placement)
 #define place_pair ISA(place_pair)
 #define opened ISA(opened)
-#define open_slab ISA(open_slab)
 #define open_group ISA(open_group)
 #define decode_reg ISA(decode_reg)
 #define decode_pair ISA(decode_pair)
@@ -85,6 +77,18 @@
 #define pack_block ISA(pack_block)
 #define pack_row ISA(pack_row)
 
+/* two_bit.h */
+#define found ISA(found)
+#define load_words ISA(load_words)
+#define shared_words ISA(shared_words)
+#define look_up_part ISA(look_up_part)
+#define with_signs ISA(with_signs)
+#define prefetch_block ISA(prefetch_block)
+#define look_up_rows ISA(look_up_rows)
+#define look_up_slab ISA(look_up_slab)
+#define column_of ISA(column_of)
+#define decode_blocks ISA(decode_blocks)
+
 /* matmul.h */
 #define direct_tokens ISA(direct_tokens)
 #define pack_task ISA(pack_task)
@@ -94,7 +98,9 @@
 #define decode_panel_as ISA(decode_panel_as)
 #define decode_panel ISA(decode_panel)
 #define panel_tile ISA(panel_tile)
+#define panel_tile_as ISA(panel_tile_as)
 #define panel_tile_of ISA(panel_tile_of)
+#define two_bit_tile_of ISA(two_bit_tile_of)
 #define panel_task ISA(panel_task)
 #define twice_task ISA(twice_task)
 #define multiply_block ISA(multiply_block)
@@ -124,10 +130,16 @@
 #define integer_task ISA(integer_task)
 #define run_integer_matmul ISA(run_integer_matmul)
 
-/* two_bit_dots.h */
-#define quantize_lanes_task ISA(quantize_lanes_task)
+/* two_bit_matmul.h */
+#define quantize_lanes ISA(quantize_lanes)
+#define slab_floats ISA(slab_floats)
+#define prepare_lanes_task ISA(prepare_lanes_task)
+#define add_exactly ISA(add_exactly)
+#define add_by_integers ISA(add_by_integers)
 #define add_lanes ISA(add_lanes)
-#define add_tokens ISA(add_tokens)
+#define dot_once ISA(dot_once)
+#define add_lanes_once ISA(add_lanes_once)
+#define add_slab ISA(add_slab)
 #define two_bit_task ISA(two_bit_task)
 #define run_two_bit_matmul ISA(run_two_bit_matmul)
 

@@ -134,16 +134,21 @@ INLINE words pick_bytes(words a, uint32_t pattern) {
     return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(a), indices));
 }
 
-INLINE words negate_where(words a, words flags, uint32_t bits) {
-    uint8x16_t negative = vtstq_u8(vreinterpretq_u8_u32(flags), vreinterpretq_u8_u32(vdupq_n_u32(bits)));
+INLINE words negate_where(words a, words flags, int high) {
+    words bits = vdupq_n_u32(0x08040201u << 4 * high);
+    uint8x16_t negative = vtstq_u8(vreinterpretq_u8_u32(flags), vreinterpretq_u8_u32(bits));
     return vreinterpretq_u32_u8(vsubq_u8(veorq_u8(vreinterpretq_u8_u32(a), negative), negative));
 }
 
-INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
-    words a[4];
-    UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u8(vld1q_u8((const uint8_t *)grid + offsets[2 * i]));
-    words even = vzip1q_u32(a[0], a[2]), odd = vzip1q_u32(a[1], a[3]);
-    out[0] = vzip1q_u32(even, odd), out[1] = vzip2q_u32(even, odd);
+INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
+    const uint8_t *entries[8];
+    find_entries(grid, codes, shift, mask, entries), find_entries(grid, codes + 8, shift, mask, entries + 4);
+    UNROLL for (int half = 0; half < 2; half++) {
+        words a[4];
+        UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u8(vld1q_u8(entries[2 * i + half]));
+        words even = vzip1q_u32(a[0], a[2]), odd = vzip1q_u32(a[1], a[3]);
+        out[2 * half] = vzip1q_u32(even, odd), out[2 * half + 1] = vzip2q_u32(even, odd);
+    }
 }
 
 #include "operations.h"

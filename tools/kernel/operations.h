@@ -1,11 +1,11 @@
 /* Every operation, compiled once for each instruction set. */
 
 #include "lanes.h"
-#include "two_bit.h"
 #include "decode.h"
+#include "two_bit.h"
 #include "matmul.h"
 #include "integer.h"
-#include "two_bit_dots.h"
+#include "two_bit_matmul.h"
 #include "rowwise.h"
 #include "kda.h"
 #include "attention.h"
@@ -17,7 +17,7 @@
 static const kernel ISA(operations) = {
     .multiply = run_matmul,
     .multiply_integers = run_integer_matmul,
-    .multiply_two_bit_integers = run_two_bit_matmul,
+    .multiply_two_bit = run_two_bit_matmul,
     .has_fast_dots = FAST_DOTS,
     .attend = run_attention,
     .index = run_index,

@@ -122,7 +122,7 @@ INLINE words dot_step(int largest, int fast, words w, const quantized *x, int st
 
 /* For the 2-bit formats. */
 
-/* The same with each lane's own four activations. Where UNSIGNED_DOTS biases the weights, they stay under 128. */
+/* dot_step with each lane's own four activations. Where UNSIGNED_DOTS biases the weights, they stay under 128. */
 INLINE words dot_lanes(int fast, words w, words x, words sum) {
     (void)fast;
     ROLLED for (int i = 0; i < 32; i += 8) sum += (words)((int8_t)(w >> i) * (int8_t)(x >> i));
@@ -136,16 +136,17 @@ INLINE words pick_bytes(words a, uint32_t pattern) {
     return picked;
 }
 
-/* Negates each byte of `a` whose byte of `flags` has the one bit that its byte of `bits`, a constant, names. */
-INLINE words negate_where(words a, words flags, uint32_t bits) {
+/* A lane's bytes of `flags` are all alike. Negates its byte i of `a` if they have the bit 4 * high + i. */
+INLINE words negate_where(words a, words flags, int high) {
     words result = 0;
-    ROLLED for (int i = 0; i < 32; i += 8) result |= ((flags & bits) >> i & 255 ? -(a >> i) : a >> i) % 256 << i;
+    ROLLED for (int i = 0; i < 4; i++)
+        result |= (flags >> (4 * high + i) & 1 ? -(a >> 8 * i) : a >> 8 * i) % 256 << 8 * i;
     return result;
 }
 
-/* Lane r of out[0] and out[1] gets the two words of the entry that lies offsets[2 r] bytes into the grid. */
-INLINE void look_up_entries(const grid_entry *grid, const uint16_t *offsets, words *out) {
-    memcpy(out, (const uint8_t *)grid + *offsets, 8);
+/* Each lane has two uint16 at `codes`, whose bits `mask << shift` pick two entries. out gets their four words. */
+INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
+    for (int i = 0; i < 2; i++) memcpy(out + 2 * i, grid[read_uint16(codes + 2 * i) >> shift & mask], 8);
 }
 
 #include "operations.h"
