@@ -26,7 +26,7 @@ from deltafin_bench.synthetic import random_rows
 from deltafin_bench.workbench import Workbench, require_memory
 from deltafin_bench.worker import Worker
 
-PASSES = 5  # in a side's turn, which counts as their median
+TURNS = 5  # of each side in a round, which counts their median
 SETTLING_S = 0.05  # before a turn, so that the other side's threads have stopped spinning
 MOST_ERROR = 0.02  # rounding the activations to 8 bits gives about 0.007
 
@@ -51,12 +51,13 @@ def measure(bench: Workbench) -> Findings:
             theirs.call("add", stored)
             matrices.append(Matrix(Format.IQ2_XS, rows, columns, exact.upload(stored.ravel())))
         results = {name: torch.empty(count, 1, rows) for name in ours}
+        passes: dict[str, Callable[[], float]]
         passes = {name: functools.partial(_our_pass, ours[name], x, matrices, results[name]) for name in ours}
         passes["ggml"] = functools.partial(theirs.call, "run")
-        turns = {name: functools.partial(_turn, run) for name, run in passes.items()}
-        seconds = bench.race("Against ggml", 20, turns, prompt_tokens=0)
+        rounds = [_round(passes) for _ in bench.sizes.rounds("Against ggml", 25)]
         others = {"approx": results["approx"][:, 0], "ggml": torch.from_numpy(theirs.call("results"))}
         findings = Findings({"kernel": exact.kernel, "threads": exact.threads, "llama_cpp": theirs.call("describe")})
+    seconds = {name: [each[name] for each in rounds] for name in passes}
     for name, each in seconds.items():
         findings.figures[f"{name}_gweights_s"] = [count * rows * columns / s / 1e9 for s in each]
     for name, result in others.items():
@@ -79,6 +80,10 @@ def _our_pass(backend: CpuBackend, x: np.ndarray, matrices: list[Matrix], result
     return time.perf_counter() - started
 
 
-def _turn(run: Callable[[], float], _prompt: object) -> float:
-    time.sleep(SETTLING_S)
-    return statistics.median(run() for _ in range(PASSES))
+def _round(passes: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """The sides alternate after every pass, since a shared machine's speed changes within a second."""
+    seconds: dict[str, list[float]] = {name: [] for name in passes}
+    for name in TURNS * list(passes):
+        time.sleep(SETTLING_S)
+        seconds[name].append(passes[name]())
+    return {name: statistics.median(each) for name, each in seconds.items()}
