@@ -137,6 +137,7 @@ INLINE words pick_bytes(words a, uint32_t pattern) {
 INLINE words negate_where(words a, words flags, int high) {
     words bits = vdupq_n_u32(0x08040201u << 4 * high);
     uint8x16_t negative = vtstq_u8(vreinterpretq_u8_u32(flags), vreinterpretq_u8_u32(bits));
+    __asm__("" : "+w"(negative)); /* or clang compares twice */
     return vreinterpretq_u32_u8(vsubq_u8(veorq_u8(vreinterpretq_u8_u32(a), negative), negative));
 }
 

@@ -135,9 +135,8 @@ INLINE void add_slab(int way, int format, size_t tokens, const uint8_t *const *r
     }
     looked_up w[LANE_ROWS];
     look_up_slab(format, way == EXACTLY, rows, LANE_ROWS, blocks, w);
-    size_t t = 0;
-    ROLLED for (; WIDTH > 1 && (WIDTH != 8 || way == EXACTLY) && t + 2 <= tokens; t += 2)
-        add_lanes(way, 2, w, blocks, x + t * slab_floats(way), sums + t * LANE_ROWS);
+    size_t t = 0, paired = WIDTH > 1 && (WIDTH != 8 || way == EXACTLY) ? tokens - tokens % 2 : 0;
+    ROLLED for (; t < paired; t += 2) add_lanes(way, 2, w, blocks, x + t * slab_floats(way), sums + t * LANE_ROWS);
     ROLLED for (; t < tokens; t++) add_lanes(way, 1, w, blocks, x + t * slab_floats(way), sums + t * LANE_ROWS);
 }
 
