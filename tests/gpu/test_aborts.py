@@ -107,7 +107,7 @@ def test_a_whole_layer_is_redone_in_smaller_pieces_with_the_same_bits(metal, mps
     with pytest.raises(DeviceAborted):
         metal.to_host(trial(metal, 3))
     metal.recover()
-    metal.batch_work = 10_000  # so that this small layer is cut as K3's would be
+    metal.batch_work = 30_000  # so that this small layer is cut as K3's would be
     assert same_bits(metal.to_host(trial(metal, 3)), expected)
 
 
@@ -134,4 +134,4 @@ def test_a_pinned_layers_long_prefill_goes_to_the_gpu_in_short_batches(mps, monk
         metal.kda(q, q, q, q, torch.empty(7000, 96), *gate, state, torch.empty_like(state))
         metal.confirm()
     assert sum(batches) == 7000 * 12288 * (7168 + 4 * 128)
-    assert max(batches) <= 0.05 * 200e9
+    assert max(batches) <= 0.05 * 600e9

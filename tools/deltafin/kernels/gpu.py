@@ -31,10 +31,10 @@ TRANSPOSED_BYTES = 64 << 20  # of a matmul's inputs at once
 FP16_WEIGHTS = 32 << 20  # weights that are expanded at once
 FP16_COLUMNS = 16384  # MPS on M1 and M2 multiplies wrongly from 32,767 columns on
 
-# Work is counted in a matmul's multiply-adds. These are estimates of what other things cost in that unit.
-WEIGHT_WORK = 16  # decoding a weight for the narrow tile, which is the least that a matmul pays for it
-VALUE_WORK = 64  # reading and writing an activation, and as much again for torch's own operations on it
-STATE_WORK = 16  # taking one value of a KDA state through one token
+# Work is counted in a wide matmul's multiply-adds. These are estimates of what other things cost in that unit.
+WEIGHT_WORK = 48  # decoding a weight for the narrow tile, which is the least that a matmul pays for it
+VALUE_WORK = 192  # reading and writing an activation, and as much again for torch's own operations on it
+STATE_WORK = 48  # taking one value of a KDA state through one token
 
 
 class MatmulSpeed(NamedTuple):

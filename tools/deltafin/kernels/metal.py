@@ -25,9 +25,9 @@ from deltafin.kernels.gpu import MAX_KDA_DIM, NARROW_TOKENS, Argument, Extent, G
 # Saved states carry this. Change it when any bit of a kernel's result changes, so that they are computed again.
 ARITHMETIC = "2"
 
-# The work of a batch, at first and after each abort. The first is 50 ms at 200 billion multiply-adds a second, which
-# is our estimate for the slowest M1.
-BATCH_WORK = (10e9, 2.5e9, 0.6e9)
+# The work of a batch, at first and after each abort. The first is 50 ms at 600 billion multiply-adds a second, which
+# is about half the peak of the slowest M1.
+BATCH_WORK = (30e9, 5e9, 0.8e9)
 COUNTER_MODULUS = 1 << 32
 
 LANES = 32  # threads in a simdgroup
