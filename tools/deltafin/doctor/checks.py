@@ -27,6 +27,7 @@ class Check:
 @dataclass(frozen=True)
 class GpuCheck(Check):
     speeds: dict[str, dict[str, float]] = field(default_factory=dict)  # each format's MatmulSpeed, if a GPU is used
+    card_bytes: int | None = None  # what an engine could keep in that GPU's own memory
 
 
 def python() -> Check:
@@ -86,8 +87,8 @@ def device() -> GpuCheck:
         cause = said[-1] if said and result.returncode > 0 else f"it ended its process with status {result.returncode}"
         return GpuCheck("gpu", PROBLEM, f"torch or the device does not start: {cause}")
     warnings = [line.removeprefix("warning: ") for line in said if line.startswith("warning: ")]
-    detail, speeds = json.loads(result.stdout.splitlines()[-1])  # a driver may print lines of its own
-    return GpuCheck("gpu", WARNING if warnings else OK, " ".join([detail, *warnings]), speeds)
+    detail, *figures = json.loads(result.stdout.splitlines()[-1])  # a driver may print lines of its own
+    return GpuCheck("gpu", WARNING if warnings else OK, " ".join([detail, *warnings]), *figures)
 
 
 def may_use_gpu(settings: Settings) -> bool:
@@ -105,22 +106,23 @@ def print_device() -> None:
         sys.exit(packages.import_problem(error) or str(error))
 
 
-def _describe_device(settings: Settings) -> tuple[str, dict[str, dict[str, float]]]:
+def _describe_device(settings: Settings) -> list[object]:
+    """The fields of a GpuCheck, from its detail on."""
     from deltafin.kernels.gpu import GpuBackend
     from deltafin.kernels.select import find_gpu, open_backend
 
     if find_gpu(settings.device) is None:
         if present := find_gpu("auto"):
-            return f"K3_DEV=cpu leaves {present} unused.", {}
+            return [f"K3_DEV=cpu leaves {present} unused."]
         if shutil.which("nvidia-smi"):
-            return "An NVIDIA driver is installed, but this torch finds no card, so the CPU does the work.", {}
-        return "None, so the CPU does the work.", {}
+            return ["An NVIDIA driver is installed, but this torch finds no card, so the CPU does the work."]
+        return ["None, so the CPU does the work."]
 
     from deltafin.model.trial import TrialLayer
 
     with contextlib.closing(open_backend(settings, TrialLayer())) as backend:
         detail = f"An engine would run on: {backend.description}."
-        speeds = backend.speeds if isinstance(backend, GpuBackend) else {}
+        speeds, card_bytes = (backend.speeds, backend.card_bytes) if isinstance(backend, GpuBackend) else ({}, None)
     if shares := [f"{stored_as.name.lower()} {speed.share_of_torch:.0%}" for stored_as, speed in speeds.items()]:
         detail += f" On a prompt, its matmuls have this share of the speed of torch's own: {', '.join(shares)}."
-    return detail, {stored_as.value: speed._asdict() for stored_as, speed in speeds.items()}
+    return [detail, {stored_as.value: speed._asdict() for stored_as, speed in speeds.items()}, card_bytes]

@@ -60,10 +60,12 @@ class Case:
         """The memory plan while decoding."""
         config, spine, drafter, formats = self.config, self.spine, self.drafter, tuple(self.expert_formats)
         plan = make_plan(config, spine, self.settings, drafter=drafter, expert_formats=formats)
-        if not self.child_bytes:
+        compute = self.machine.compute
+        on_gpu, card_bytes = (compute.is_gpu, compute.card_bytes) if compute else (False, None)
+        if not (self.child_bytes or on_gpu):
             return plan
-        memory = plan.budget_bytes, USUAL_PROCESS_BYTES + self.child_bytes
-        planner = Planner(config, spine, self.settings, *memory, drafter=drafter, expert_formats=formats)
+        memory = plan.budget_bytes, USUAL_PROCESS_BYTES + self.child_bytes, card_bytes
+        planner = Planner(config, spine, self.settings, *memory, drafter=drafter, on_gpu=on_gpu, expert_formats=formats)
         planner.check()
         return planner.plan()
 

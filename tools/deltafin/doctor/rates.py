@@ -15,6 +15,7 @@ import numpy as np
 from deltafin import host
 from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.weights import Span
+from deltafin.doctor.checks import GpuCheck
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem
 from deltafin.kernels import native
@@ -50,14 +51,16 @@ class ComputeRate:
     many_tokens_s: dict[str, float]  # the same for MANY_TOKENS at once
     first_touch_s: float = 0.0  # for each byte of fresh memory, which a virtual machine is slow to hand over
     is_gpu: bool = False
+    card_bytes: int | None = None  # of a GPU that has memory of its own
 
-    def with_gpu(self, speeds: Mapping[str, Mapping[str, float]]) -> "ComputeRate":
+    def with_gpu(self, gpu: GpuCheck | None) -> "ComputeRate":
         """With the matmuls at the rates of the GPU's first-use check, if there are any."""
-        if not speeds:
+        if gpu is None or not (speeds := gpu.speeds):
             return self
         one = {name: speed["one_token_s"] for name, speed in speeds.items()}
         many = {name: one[name] + (MANY_TOKENS - 1) * speed["further_token_s"] for name, speed in speeds.items()}
-        return replace(self, one_token_s=self.one_token_s | one, many_tokens_s=self.many_tokens_s | many, is_gpu=True)
+        one, many = self.one_token_s | one, self.many_tokens_s | many
+        return replace(self, one_token_s=one, many_tokens_s=many, is_gpu=True, card_bytes=gpu.card_bytes)
 
 
 @dataclass(frozen=True)

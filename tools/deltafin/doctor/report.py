@@ -73,7 +73,7 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
 
     location, install_check = find_location(settings)
     planned, memory_check = check_memory(location)
-    compute = rates.compute_rate(library, settings).with_gpu(gpu.speeds if gpu else {}) if library else None
+    compute = rates.compute_rate(library, settings).with_gpu(gpu) if library else None
     meter, unmeasured = DriveMeter(library), []
     try:
         findings.machine = meter.machine(location, compute)
@@ -89,8 +89,12 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
         if settings.workers and software_works:
             findings.pool_check = workers.check_pool(location)
         findings.checks += findings.pool_check.checks or [_unchecked("pool")] * bool(settings.workers)
+        full = None
         if findings.machine and planned:
             full = Case(location.config, location.expert_formats(), planned, location.spine, findings.machine)
+        if full and compute and compute.is_gpu and not full.fits:
+            findings.checks.append(Check("gpu", PROBLEM, "It has too little memory for this model; set K3_DEV=cpu."))
+        elif full:
             current = _add_forecasts(findings, location, full)
             if location.has_weights and compute:  # an engine's first waits and drafts start from this
                 current.cost.use_store(settings, current.spine)

@@ -142,8 +142,8 @@ class Planner:
 
     @cached_property
     def _compute(self) -> rates.ComputeRate:
-        speeds = checks.device().speeds if checks.may_use_gpu(self._settings) else {}
-        return rates.compute_rate(self._library, self._settings).with_gpu(speeds)
+        gpu = checks.device() if checks.may_use_gpu(self._settings) else None
+        return rates.compute_rate(self._library, self._settings).with_gpu(gpu)
 
     def first_plan(self, may_take_drives: bool) -> SetupPlan:
         """With `may_take_drives`, a model that does not fit otherwise may go on large drives that are mounted."""

@@ -63,6 +63,7 @@ class CudaBackend(GpuBackend):
         self._ahead: deque[Any] = deque()  # for each recent upload, an event after the kernels queued before it
         self._pinning = True
         self.model = cuda.get_device_name(index)
+        self.card_bytes = cuda.mem_get_info()[1] - RESERVED_BYTES
         source = Path(triton_kernels.__file__).read_bytes()
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
         self._identify(source + repr((INT4_VALUES, TILES, DEPTHS)).encode(), ARITHMETIC, versions)

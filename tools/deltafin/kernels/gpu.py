@@ -48,6 +48,7 @@ class MatmulSpeed(NamedTuple):
 class GpuBackend(Backend):
     model: str  # the chip or card
     identity: str  # all that the probe's results depend on
+    card_bytes: int | None = None  # what an engine could keep in a card's own memory, if nothing else used it
     batch_work = math.inf  # the most that may be queued between two waits
     transposes_inputs = False  # whether the matmul kernels take x with its tokens last
 
