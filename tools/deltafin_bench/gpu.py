@@ -1,6 +1,9 @@
-"""The GPU's matmuls beside its memory read rate and torch's own matmul, and the rate at which weights reach it."""
+"""The GPU's matmuls beside its memory read rate and torch's own matmul, the rate at which weights reach it, and
+a long prompt on it beside the CPU.
+"""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +14,9 @@ from deltafin.kernels.probe import GpuProbe, best_seconds, stored_bytes
 from deltafin.kernels.probe_cases import MATMULS, SeededInputs, Shapes
 from deltafin.kernels.select import open_backend
 from deltafin.settings import GB, Settings
+from deltafin_bench.findings import Findings, by_round
+from deltafin_bench.runner import Runner
+from deltafin_bench.workbench import Workbench, model_bytes, require_memory
 
 WEIGHT_BYTES = 512 << 20  # several times any GPU's cache
 
@@ -45,6 +51,27 @@ def measure_backend(gpu: GpuBackend, shapes: Shapes, weight_bytes: int) -> dict[
         "prompt_share_of_torch": prompts,
         "upload_gb_s": None if gpu.shares_host_memory else _upload_rate(gpu, shapes.block_bytes),  # None: no copy
     }
+
+
+def measure_prefill(bench: Workbench) -> Findings:
+    """Three engines that each hold the whole slice take turns at the same prompts."""
+    if not bench.gpu_figures:
+        return Findings({"skipped": "no GPU is in use"})
+    require_memory(3 * model_bytes(bench.config, bench.spine))
+    tokens, sides = bench.sizes.long_tokens, {}
+    with contextlib.ExitStack() as engines:
+        for name in ("cpu", "gpu", "gpu_approx"):
+            device = "cpu" if name == "cpu" else bench.settings.device
+            settings = bench.installed(device=device, approx=name == "gpu_approx", state_gb=0)
+            runner = engines.enter_context(contextlib.closing(Runner(settings)))
+            bench.require_whole(runner.engine.plan)
+            runner.load(bench.prompt(bench.sizes.loading_tokens if name == "cpu" else tokens))  # compiles its kernels
+            sides[name] = functools.partial(runner.run, tokens=1)
+        runs = bench.race("Long prompts, on the CPU and the GPU", 30, sides, tokens)
+        figures = {"prompt_tokens": tokens, "modeling": runner.engine.setup.modeling}
+    rates = {name: [tokens / run.seconds[0] for run in done] for name, done in runs.items()}
+    ratios = {f"{name}_prefill_of_cpu": by_round(rates[name], rates["cpu"]) for name in ("gpu", "gpu_approx")}
+    return Findings(figures | {f"{name}_tokens_per_s": rate for name, rate in rates.items()}, ratios)
 
 
 def _read_rate(gpu: GpuBackend, nbytes: int) -> float:

@@ -43,6 +43,8 @@ TARGETS = {
     "attention_of_fma": Target("attention on latents, 16 tokens at position 1,024 / FMA peak"),
     "kda_of_fma": Target("the KDA recurrence, 64 tokens / FMA peak"),
     **{f"gpu_{stored}_t1_of_read": Target("one-token kernel / the GPU's read rate", 0.75) for stored in _FORMATS},
+    "gpu_prefill_of_cpu": Target("speed of 2,048 tokens, on the GPU / on the CPU"),
+    "gpu_approx_prefill_of_cpu": Target("the same with K3_APPROX on the GPU"),
     "download_of_400_mb_s": Target("hashed download from the stand-in / 400 MB/s", 1.0),
     "uneven_download_of_even": Target("download rate, 1 connection of 12 at a tenth / none", 0.85),
     "resident_decode_of_floor": Target("matmuls alone / whole token, in RAM", 0.92),

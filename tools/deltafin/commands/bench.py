@@ -10,6 +10,7 @@ sections:
   resident      decode with everything in RAM, against its matmuls alone
   approx        K3_APPROX on against off, for a prompt and in decode
   prefill       a prompt of 2,048 tokens, against its matmuls and attention; two threads against one
+  gpu-prefill   that prompt on the GPU against the CPU, when a GPU is in use
   vision        the vision tower, against the prefill of its picture
   streamed      decode with nothing in RAM, against the drive
   prefetch      K3_PREFETCH on against off
