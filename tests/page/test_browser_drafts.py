@@ -193,3 +193,17 @@ def test_what_the_first_version_stored_in_the_browser_opens_whole(toy, visit):
     expect(box(page)).to_have_value(text)
     expect(page.get_by_role("img", name="red.png")).to_be_visible()
     expect(page.get_by_label("Effort")).to_have_value("high")
+
+
+def test_settings_that_have_not_arrived_cannot_be_replaced(toy, visit):
+    toy.last_turn(toy.send(FRANCE, system="Be exact.", effort="none"))
+    page = visit(toy)
+    expect(page.locator("#conversations a")).to_have_count(1)
+    page.route("**/sync", lambda route: route.abort())
+    page.locator("#conversations a").click()
+    expect(page.locator("#effort")).to_be_disabled()
+    page.locator("#open-settings").dispatch_event("click")
+    expect(page.locator("#system")).to_be_hidden()
+    page.unroute("**/sync")
+    page.locator("#open-settings").click()
+    expect(page.locator("#system")).to_have_value("Be exact.")

@@ -157,3 +157,21 @@ def test_a_phone_on_its_side_gives_most_of_its_height_to_the_messages(toy, visit
     expect(box(page)).to_have_value("")
     page.set_viewport_size({"width": 320, "height": 740})
     assert page.evaluate("[document.body, scroller, composer].map(element => element.scrollWidth)") == [320] * 3
+
+
+def test_search_survives_a_tablets_keyboard_and_drops_an_old_conversation_that_is_deleted(toy, visit):
+    old = toy.plant([("Wombat", "", "A **stout** marsupial.")])
+    for number in range(101):
+        toy.plant([(f"Topic {number}", "", "")])
+    page = visit(toy, viewport={"width": 1280, "height": 700})
+    page.get_by_role("searchbox").focus()
+    page.set_viewport_size({"width": 1280, "height": 350})
+    expect(page.locator("#scrim")).to_be_visible()
+    page.keyboard.type('"stout marsupial"')
+    press(page, "Enter")
+    page.wait_for_function("() => String(getSelection()).startsWith('stout')")
+    press(page, "ControlOrMeta+Shift+O", "ControlOrMeta+k")
+    expect(page.locator("#conversations a")).to_have_count(100)
+    expect(page.locator("#results a")).to_have_count(1)
+    toy.call("DELETE", f"conversations/{old}")
+    expect(page.locator("#results a")).to_have_count(0)

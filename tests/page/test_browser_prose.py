@@ -62,7 +62,8 @@ def test_a_growing_code_block_keeps_its_scroll_position_and_selection(toy, visit
     }""")
     for length in range(start, answer.index("\n", answer.index("return")) + 5):
         prose.evaluate(
-            "async (it, html) => (await import('/page/static/prose.js')).showProse(it, html)", render(answer[:length])
+            "async (it, html) => (await import('/page/static/prose.js')).showProse(it, html)",
+            render(answer[:length]).html,
         )
         state = block.evaluate("(it) => [it.scrollLeft, String(getSelection()), document.activeElement === it]")
         assert state == [200, "Select me", True], answer[start:length]

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chatting import ANSWERS
-from deltafin.server.page import formulas
-from deltafin.server.page.markdown import MOST_HIGHLIGHTED, MOST_NESTING, render
+from deltafin.server.page import formulas, markdown
+from deltafin.server.page.markdown import MOST_HIGHLIGHTED, MOST_NESTING
 
 PLAIN_TAGS = "p br hr em strong s b i u code blockquote ol h3 h4 h5 h6 table thead tbody tr".split()  # noqa: SIM905
 ALLOWED = dict.fromkeys(PLAIN_TAGS, ()) | dict.fromkeys(("ul", "td", "th"), ("class",))
@@ -67,6 +67,10 @@ MARKS = st.sampled_from(
     ["\n", "\n\n", "    ", "> ", "- ", "7. ", "# ", "`", "```", "*", "~~", "[", "](", ")", "<!--", "\\"]
 )
 PIECES = st.builds(str.replace, st.sampled_from(SHAPES), st.just("@"), st.sampled_from(ADDRESSES)) | MARKS | st.text()
+
+
+def render(text):
+    return markdown.render(text).html
 
 
 def parsed(text):
@@ -192,6 +196,8 @@ def test_the_librarys_output_is_not_trusted(monkeypatch, markup):
         (r"$\Large \gcd(a, \pmb{b}) \mbox{ or } \widetilde{c}$", "gcd\u2061(a,b)orc~"),
         (r"\begin{eqnarray*} a &=& b \end{eqnarray*}", "a=b"),
         (r"$$\text{if $x>0$ then}$$", "ifx>0then"),
+        (r"$x \in \{1, 2\} $ and $ a_{i} + b_{j}$", "x∈{1,2}andai+bj"),
+        (r"$x = 1,$ so $]0, \pi[$", "x=1,so]0,π["),
     ],
 )
 def test_formulas_are_typeset_with_every_sign(text, expected):
@@ -236,12 +242,29 @@ def test_a_formula_that_would_change_or_is_unfinished_shows_as_its_source(text):
         "2*3*4, x**2 + y**2, (a+b)*c*(d), x^* or y^*, (*) and (*), *.py,*.js, 縦*横*高さ, __init__",
         "x\n=\ny",
         ">= 5",
+        "Cost ($) = Price ($) × n, or $/kg + $/h",
+        r"C:\Users\me\.ssh, \\server\share, \d+\.\d+ and make \\" + "\ncc \\\n-o",
+        r"Set $HOME\bin $PATH",
         "calls[0]() and &amp; and &#60;",
         "In 2020[3].\n[3]: https://other.example/a_b_c*d*e",
     ],
 )
 def test_prices_variables_and_plain_signs_stay_as_they_are(text):
     assert shown(text) == text and "<span" not in render(text)
+
+
+@pytest.mark.parametrize("item", ["- >= 90: A", "1. >80 ms is slow", "> - > 80 ms", "- - >$5"])
+def test_a_threshold_after_a_list_marker_keeps_its_sign(item):
+    assert shown(item) == item[item.rindex(">") :]
+
+
+def test_a_backslash_goes_only_before_a_mark_that_would_act():
+    assert shown(r"\*a\* \_b\_ \$5 \`c\`" + "\n1969\\. d\n\\- e") == "*a* _b_ $5 `c`\n1969. d\n- e"
+
+
+def test_units_in_a_header_leave_the_table_whole():
+    page = parsed("| Revenue ($) | +/- ($) |\n|---|---|\n| 1 | 2 |")
+    assert [cell.text for cell in page.iter("th")] == ["Revenue ($)", "+/- ($)"]
 
 
 def test_code_is_never_a_formula():
@@ -261,9 +284,8 @@ def test_code_is_never_a_formula():
     ],
     ids=["long", "deep", "deeper", "endless"],
 )
-def test_a_hostile_formula_shows_as_its_source_and_spoils_no_other_answer(latex):
-    assert shown(rf"$a$ \({latex}\)") == rf"a \({latex}\)"
-    assert shown(f"$b + {len(latex)}$") == f"b+{len(latex)}"
+def test_a_hostile_formula_shows_as_its_source_and_spoils_no_other(latex):
+    assert shown(rf"$a$ \({latex}\) $b + {len(latex)}$") == rf"a \({latex}\) b+{len(latex)}"
 
 
 def test_an_answer_has_only_so_many_formulas_typeset():

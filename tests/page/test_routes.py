@@ -160,7 +160,7 @@ def test_a_message_for_the_end_never_becomes_a_version_of_a_turn_that_its_author
 
 def test_the_list_has_the_newest_and_the_open_one_and_a_tab_hears_which_drafts_have_lost_their_conversation(toy):
     ids = [toy.plant([(f"Message {number}", "", "")]) for number in range(4)]
-    news = toy.do("sync", listed=2, open=ids[0], drafts=[ids[1], "0" * 16, "\ud800"])
+    news = toy.do("sync", listed=2, open=ids[0], known=[ids[1], "0" * 16, "\ud800"])
     assert [each["id"] for each in news["conversations"]] == [ids[3], ids[2], ids[0]] and news["has_more"]
     assert news["gone"] == ["0" * 16, "\ud800"] and not toy.do("sync", listed=4)["has_more"]
 

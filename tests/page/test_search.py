@@ -53,19 +53,23 @@ def shelf():
         ('"very big"', "very big"),
         ("50%", "50%"),
         ("a_b", "a_b"),
+        ("重要：これ", "重要：**これ"),
+        ('"run make now"', "run `make` now"),
         ('"big very"', None),
         ("titan rhea", None),
         ("カス", None),
         ("%%", None),
         ("t_tan", None),
-        ("tit*", None),
+        ("t*n", None),
         ("' OR 1=1 --", None),
         ("reasoning", None),
         (' "  " ', None),
     ],
 )
 def test_words_are_found_in_any_language_and_a_query_is_only_text(shelf, query, match):
-    turn = shelf.add("?", "ﬁ… 土星はｶﾞｽ惑星で、衛星は Titan. Café Straße is very\n big, 50% of a_b.")
+    turn = shelf.add(
+        "?", "ﬁ… 土星はｶﾞｽ惑星で、衛星は Titan. Café Straße is very\n big, 50% of a_b. **重要：**これ run `make` now"
+    )
     assert shelf.found(query) == ([(turn, "content", match)] if match else [])
 
 

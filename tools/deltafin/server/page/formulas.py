@@ -26,7 +26,6 @@ _CALL_CHARACTERS = 40  # what each formula counts as, besides its own
 _MOST_DEPTH = 120  # of elements
 _CHILD_BYTES = 48 << 20
 _MOST_CACHED_CHARACTERS = 2_000_000
-_PAST_THE_LIMITS = "!"  # in place of its MathML
 # A definition could change what any command means, and a bare % would hide the rest of its line.
 _REFUSED = re.compile(r"\\(?:[egx]?def|(?:future)?let|global|[a-z]*command|newenv[a-z]*|Declare[A-Za-z]*)|%")
 _TOKEN = re.compile(r"\\[A-Za-z]+|\\.|.", re.S)
@@ -94,8 +93,8 @@ class Typesetter:
         self._children, self._cached_characters = bounded.Children(1), 0
         self._cache: dict[Formula, str] = {}
 
-    def typeset(self, formulas: Iterable[Formula]) -> list[str]:
-        """What `convert` gives for each of an answer's formulas, up to the first that passes a limit."""
+    def typeset(self, formulas: Iterable[Formula]) -> tuple[list[str], bool]:
+        """What `convert` gives for an answer's first formulas, and False if a later try may get further."""
         done, child, left = list[str](), None, MOST_OF_AN_ANSWER
         with contextlib.suppress(bounded.Ended, memory.NoMemory), contextlib.ExitStack() as stack:
             for formula in formulas:
@@ -104,12 +103,11 @@ class Typesetter:
                 if (math := self._cache.get(formula)) is None:
                     if child is None:
                         child = stack.enter_context(self._children.one(MOST_SECONDS))
-                        stack.enter_context(memory.reserve(_CHILD_BYTES, "Typesetting", wait_s=1, child=True))
+                        stack.enter_context(memory.reserve(_CHILD_BYTES, "Typesetting", wait_s=0, child=True))
                     math = self._convert(child, formula)
-                if math == _PAST_THE_LIMITS:
-                    break
                 done.append(math)
-        return done
+            return done, True
+        return done, False
 
     def _convert(self, child: bounded.Child, formula: Formula) -> str:
         try:
@@ -117,7 +115,7 @@ class Typesetter:
         except bounded.Ended as ended:
             if ended.cause in ("clock", "stopped"):  # which need not be this formula's fault
                 raise
-            math = _PAST_THE_LIMITS
+            math = ""
         if self._cached_characters > _MOST_CACHED_CHARACTERS:
             self._cache, self._cached_characters = {}, 0
         self._cache[formula] = math

@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import pygments
 from markdown_it import MarkdownIt, rules_block, rules_inline
@@ -28,13 +28,20 @@ MOST_NESTING = 60  # a list takes two levels
 _SHORT_CELL = 12  # characters that stay on one line
 _LINK = re.compile(r"https?://[^/\s]|mailto:", re.IGNORECASE)
 _PLACEHOLDER = re.compile("\0([0-9]+)\0")
+# A backslash before a mark that would act there. Those of lists and quotations act only at a line's start.
+_ESCAPE = re.compile(r"\\[*_$|#\[\]`~]|(?<![^\n])\\[-+>]|(?:(?<=^\d)|(?<=^\d\d)|(?<=^\d{3})|(?<=^\d{4}))\\[.)]", re.M)
 _PAGE_HEADINGS = 2  # the conversation's title and each turn's label stand above an answer's own headings
 _typesetter = Typesetter()
 
 
-def render(text: str) -> str:
+class Rendered(NamedTuple):
+    html: str
+    is_final: bool  # False if some formulas show as their source only because time or memory was short
+
+
+def render(text: str) -> Rendered:
     answer = _Answer(re.sub(r"\r\n?", "\n", text).replace("\0", "\ufffd"))
-    return _parser().render(answer.markdown, {"answer": answer})
+    return Rendered(_parser().render(answer.markdown, {"answer": answer}), answer.is_final)
 
 
 class _Answer:
@@ -43,7 +50,7 @@ class _Answer:
     def __init__(self, text: str) -> None:
         self._text, self._parts = text, list(verbatim.find(text))
         closed = [part for part in self._parts if part.latex]
-        typeset = _typesetter.typeset(Formula(part.latex, part.kind == "display") for part in closed)
+        typeset, self.is_final = _typesetter.typeset(Formula(part.latex, part.kind == "display") for part in closed)
         self._math = dict(zip(closed, typeset, strict=False))
         self.links = 0  # that are open
         pieces, end = [], 0
@@ -109,7 +116,8 @@ class _Renderer(RendererHTML):
     def fence(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         return _code_block(*map(env["answer"].source, (tokens[index].content, tokens[index].info.strip())))
 
-    code_block = fence
+    def code_block(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+        return self.fence(tokens, index, options, env)
 
     def bullet_list_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         return '<ul class="plus">' if tokens[index].markup == "+" else "<ul>"
@@ -147,6 +155,7 @@ def _parser() -> MarkdownIt:
     parser.disable(["normalize", "reference", "lheading", "entity"])
     parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
     parser.block.ruler.before("table", "too_deep", _too_deep)
+    parser.inline.ruler.at("escape", _escape)
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.parse("*a*")  # the first use compiles its rules, which is not safe on two threads at once
     return parser
@@ -172,6 +181,15 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
             if len(cells) > (columns := (index - row) // 3):  # a cell is three tokens
                 tokens[index - 2].content = "|".join(cells[columns - 1 :]).strip()
     return True
+
+
+def _escape(state: StateInline, silent: bool) -> bool:
+    """The backslashes of paths and regular expressions stay."""
+    if state.src.startswith("\\\\", state.pos, state.posMax):  # the second escapes nothing
+        state.pending += "" if silent else "\\\\"
+        state.pos += 2
+        return True
+    return bool(_ESCAPE.match(state.src, state.pos)) and rules_inline.escape(state, silent)
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:

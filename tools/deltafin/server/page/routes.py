@@ -93,18 +93,20 @@ def _in_the_pool(handle: Callable[..., Any]) -> Callable[[Request], Awaitable[Re
 def _sync(chat: Chat, body: Fields) -> dict[str, Any]:
     """Everything that a tab shows. The list is left out if it still has the tab's `list_tag`.
 
-    `gone` has those that no longer exist, of the open conversation and the ones for which the browser has `drafts`.
+    `gone` has those that no longer exist, of the open conversation and the ones that the tab names as `known`.
     """
     conversations, open_id = chat.conversations, body.text("open")
-    drafts = body.get("drafts") or []
-    if not isinstance(drafts, list) or not all(isinstance(each, str) for each in drafts):
-        body.refuse("drafts", "a list of conversations' ids")
+    known = body.get("known") or []
+    if not isinstance(known, list) or not all(isinstance(each, str) for each in known):
+        body.refuse("known", "a list of conversations' ids")
     with conversations.database.read():
-        gone = (asked := {*drafts, *filter(None, [open_id])}) - conversations.existing(asked)
+        gone = (asked := {*known, *filter(None, [open_id])}) - conversations.existing(asked)
         listed = body.integer("listed", 1, 2**31) or LISTED
         listing, has_more = views.listing(chat, listed, None if open_id in gone else open_id)
         entry = next((entry for entry in listing if entry["id"] == open_id), None)
         thread = entry and views.thread(chat, entry["id"], body.child("have").values, body.text("around"))
+    for turn in thread["turns"] if thread else ():
+        views.add_html(turn)
     if entry and entry["unread"] and body.flag("watching"):
         with contextlib.suppress(ApiError):  # on a full disk, the answer can still be read
             conversations.mark_read(entry["id"])

@@ -125,7 +125,11 @@ class Search:
 
 
 def fold(text: str) -> str:
-    """Without differences of case, width and accent. The voicing marks of kana stay, since they make another word."""
+    """Without differences of case, width and accent. The voicing marks of kana stay, since they make another word.
+
+    The marks of bold text and code go, since the page does not show them.
+    """
+    text = text.replace("*", "").replace("`", "")
     if text.isascii():
         return text.lower()
     return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()))

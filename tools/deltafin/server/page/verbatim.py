@@ -15,7 +15,8 @@ _PARTS = re.compile(
         .*+ (?s:.*?) (?:\n[ \t>]*+(?P=mark)[`~]*+[ \t]*+$|\Z) )
     | (?P<code> (?P<ticks>`++) (?:(?:[^`\n]++|(?!(?P=ticks)(?!`))`++)*+(?P=ticks))? )
     | (?P<formula> \\[(\[] | \\begin\{{[A-Za-z]+\*?\}} | \$\$?(?!\$) )
-    | (?P<text> ^[ ]*+>(?=[=\d]) | (?<=\])\((?=[ \n]*+(?:\)|<>)) )  # a sign that quotes nothing, a call that is no link
+    | (?P<text> ^[ ]*+>(?=[=\d]) | ^[ >]*+(?:(?:[-+*]|\d{{1,9}}[.)])[ ]++)++>(?=[ ]?[=\d$])  # it quotes nothing
+        | (?<=\])\((?=[ \n]*+(?:\)|<>)) )  # a call that is no link
     | (?P<address> (?<![A-Za-z])https?://(?=\w)
         (?:{_ADDRESS}|\((?:{_ADDRESS})*+\)|(?<=[/=\#_])[^\W\u3040-\u309f]\w*+)++ )
     | \]\((?:https?|mailto):[^\s)]*+ | <(?:https?|mailto):[^\s<>]*+> | \\. | \$++
@@ -28,6 +29,8 @@ _LINE_START = re.compile(r"(?:\A|\n)([ \t>]*)(?:(?:[-+*]|\d+[.)]) +)?\Z")
 _LINE_END = re.compile(r"[ \t]*+(?:\n|\Z)")
 _SIGN = re.compile(r"[\\^=<>+]|_[{\d]|\b[A-Za-z]_|\s- ")
 _PROSE = re.compile(r'[a-z]{2} | [a-z]{2}|["\n\u3000-\u9fff]|\A[)\],;/]|[(\[,/:-]\Z|\A\W{2,}\Z')
+_COMMAND_OR_GROUP = re.compile(r"\\[A-Za-z]{2}|[_^]\{")
+_BETWEEN_UNITS = re.compile(r"\A[)\]/]|[(\[/]\Z")  # as in Cost ($) = Price ($)
 _NAME_OR_NUMBER = re.compile(r"(?!(?:th|st|nd|rd|s)\b)[\w\\{]", re.ASCII)
 
 
@@ -102,7 +105,10 @@ def _closing(text: str, opening: str, inside: int, is_block: bool) -> tuple[int,
 
 def _is_between_dollars(before: str, latex: str, after: str) -> bool:
     """Whether two dollar signs hold a formula, and are not those of prices or of a shell's variables."""
-    if not latex.strip() or latex[0].isspace() != latex[-1].isspace():
+    is_latex = _COMMAND_OR_GROUP.search(latex)
+    if not latex.strip() or (_BETWEEN_UNITS.search(latex) and not is_latex and "^" not in latex):
+        return False
+    if latex[0].isspace() != latex[-1].isspace() and (not is_latex or _NAME_OR_NUMBER.match(after)):
         return False
     if latex[0] in "\\^_" and not re.search(r"(?<!\^)[-(\[/,.:]\Z", latex):  # as in H$_2$O or 5 $\mu$m
         return True

@@ -32,6 +32,7 @@ TOY_PICTURE_QUESTION = "What colour is this?"
 LONG_TOKENS = 500  # from here on a message's wait is shown even if it is short or unknown
 TURNS_AT_ONCE = 20  # so that the end of a long conversation shows before the rest is rendered
 _MISSING = "missing"  # the status of an answer that was deleted through the API
+_FOR_NOW = "?"  # ends the stamp of a turn with formulas that could not be typeset just then
 _STATUSES = {"queued": "waiting", "in_progress": "working"}
 _NEWSWORTHY = ("completed", "incomplete", "failed")
 _UNFINISHED = {"cancelled": "was stopped here", "incomplete": "was cut off here", "failed": "failed here"}
@@ -76,7 +77,7 @@ def tag(view: object) -> str:
 
 
 def thread(chat: Chat, conversation: str, have: Mapping[str, object], around: str | None) -> dict[str, Any]:
-    """Call it within one read of the conversations.
+    """Call it within one read of the conversations, and `add_html` for each of its turns afterwards.
 
     `have` has the stamp of each turn that the tab holds. It gets those nearest to the turn `around`, or to the end.
     """
@@ -88,6 +89,8 @@ def thread(chat: Chat, conversation: str, have: Mapping[str, object], around: st
     stamps = {turn.id: _stamp(tree, turn, statuses.get(turn.answer, _MISSING)) for turn in branch}
     stamps[summary.last] += f" {tokens}"
     changed = [place for place, turn in enumerate(branch) if have.get(turn.id) != stamps[turn.id]]
+    retries = {place for place in changed if have.get(branch[place].id) == stamps[branch[place].id] + _FOR_NOW}
+    changed = [place for place in changed if place not in retries] or sorted(retries)[-1:]
     middle = list(stamps).index(around if around in stamps else summary.last)
     nearest = [branch[at] for at in sorted(sorted(changed, key=lambda at: abs(at - middle))[:TURNS_AT_ONCE])]
     return {
@@ -99,6 +102,12 @@ def thread(chat: Chat, conversation: str, have: Mapping[str, object], around: st
         "settings": asdict(chat.conversations.settings(conversation)),
         "progress": _progress(chat, summary, statuses.get(summary.answer)),
     }
+
+
+def add_html(turn: dict[str, Any]) -> None:
+    """It may wait for a child process, so hold no lock."""
+    turn["html"], is_final = markdown.render(turn["content"])
+    turn["stamp"] += "" if is_final else _FOR_NOW
 
 
 def _entry(summary: ConversationSummary, status: str) -> dict[str, Any]:
@@ -123,7 +132,6 @@ def _turn(chat: Chat, tree: Tree, turn: Turn) -> dict[str, Any]:
         "error": answer.error,
         "reasoning": answer.reasoning,
         "content": answer.content,
-        "html": markdown.render(answer.content),
         "tokens": answer.tokens,
         "cached_tokens": answer.cached_tokens,
         "seconds": answer.ended_at and answer.ended_at - answer.created_at,

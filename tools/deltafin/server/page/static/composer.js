@@ -118,7 +118,7 @@ export class Composer {
     show(byId("outbox"), this.#retries.has(this.draft.key) || (isUploading && this.draft.turnId));
     show(byId("not-yet"), isBusy && !this.#isSending && hasContent);
     byId("questions").inert = hasContent; // one of them would replace it
-    showSettings(this.settings, model);
+    showSettings(this.settings, model, this.#sync.openId === null || Boolean(this.#sync.thread));
     this.#estimate.update(this.#canSend() && model?.ready && !failure && !isUploading ? message : null);
   }
 

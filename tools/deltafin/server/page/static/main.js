@@ -17,7 +17,7 @@ import { Thread } from "./thread.js";
 const READING_MS = 3000;
 let problemPassesAt = Infinity; // if the problem is only that the server is away, it goes once that is back
 
-const sync = new Sync(draw, rescueDrafts);
+const sync = new Sync(draw, rescueDrafts, () => sidebar.foundIds);
 const sidebar = new Sidebar({ onOpen: go, onFound: showMatch, onMore: () => sync.listMore() });
 const attention = new Attention();
 const menu = new Menu(attempt, (id) => {
@@ -112,7 +112,7 @@ function showVersion(turnId, arrow) {
 function showMatch({ conversation, turn, part, snippet }) {
   go(conversation, true);
   if (part === "title") return;
-  thread.awaitMatch(turn, part, snippet[1]);
+  thread.awaitMatch(turn, part, snippet[1].split(/\*\*|`/)[0]); // bold text and code are elements of their own
   showTurn(turn);
   sync.refresh(); // in place of the one that asks for the conversation's end
 }

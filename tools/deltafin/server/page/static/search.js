@@ -23,14 +23,20 @@ export class Search {
     });
   }
 
+  // Of the conversations that the results are in.
+  get foundIds() {
+    return Array.from(this.#items.values(), (item) => this.resultOf(item.firstElementChild).conversation);
+  }
+
   resultOf(link) {
     return this.#results.get(link);
   }
 
-  // It searches again when a conversation has changed, or the server is back.
-  update({ conversations, failure, isLocked }) {
-    if (conversations === this.#seen[0] && !failure === this.#seen[1]) return;
-    this.#seen = [conversations, !failure];
+  // It searches again when a conversation has changed or one that it found has gone, or the server is back.
+  update({ conversations, gone, failure, isLocked }) {
+    const seen = [conversations, !failure, this.foundIds.filter((id) => gone.includes(id)).join()];
+    if (seen.every((each, index) => each === this.#seen[index])) return;
+    this.#seen = seen;
     if (isLocked) this.clear();
     else if (this.#field.value && !failure) this.run();
   }

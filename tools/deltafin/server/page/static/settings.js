@@ -1,7 +1,7 @@
 // The effort beside the message box, and the dialog with the system prompt and the temperature.
 
 import { ask } from "./dialogs.js";
-import { byId, setText, show } from "./dom.js";
+import { byId, isUsable, setText, setUsable, show } from "./dom.js";
 import { recall, remember } from "./storage.js";
 import { effortCost } from "./words.js";
 
@@ -25,6 +25,7 @@ export function setUpSettings(current, onChoice) {
     onChoice({ temperature: temperature.validity.valid ? typed : temperatureBefore });
   });
   byId("open-settings").addEventListener("click", () => {
+    if (!isUsable(byId("open-settings"))) return;
     temperatureBefore = current().temperature;
     temperature.value = temperatureBefore ?? "";
     system.value = current().system;
@@ -32,7 +33,10 @@ export function setUpSettings(current, onChoice) {
   });
 }
 
-export function showSettings({ system, effort, temperature }, model) {
+// Until a conversation's own settings are known, a change would replace what the user has not seen.
+export function showSettings({ system, effort, temperature }, model, areKnown) {
+  setUsable(byId("open-settings"), areKnown);
+  byId("effort").disabled = !areKnown;
   if (byId("effort").value !== effort) byId("effort").value = effort;
   setText(byId("effort-cost"), effortCost(effort, model));
   show(byId("settings-changed"), system || temperature !== null);

@@ -19,7 +19,8 @@ export class Sidebar {
   constructor({ onOpen, onFound, onMore }) {
     byId("open-sidebar").addEventListener("click", () => this.#setOpen(true));
     for (const id of ["close-sidebar", "scrim"]) byId(id).addEventListener("click", () => this.#setOpen(false));
-    DRAWER.addEventListener("change", () => this.#setOpen(false));
+    // A tablet's keyboard leaves so little height that the sidebar becomes a drawer while its field has the focus.
+    DRAWER.addEventListener("change", () => this.#setOpen(DRAWER.matches && document.activeElement === byId("search")));
     byId("more").addEventListener("click", () => {
       this.#more.previousElementSibling.firstElementChild.focus();
       onMore();
@@ -40,6 +41,10 @@ export class Sidebar {
       if (byId("main").inert) event.preventDefault();
       this.#setOpen(false);
     });
+  }
+
+  get foundIds() {
+    return this.#search.foundIds;
   }
 
   focusSearch() {
@@ -97,7 +102,8 @@ export class Sidebar {
     byId("open-sidebar").setAttribute("aria-expanded", String(open));
     byId("main").inert = byId("skip").inert = open;
     show(byId("scrim"), open);
-    byId(open ? "close-sidebar" : "open-sidebar").focus();
+    if (!open) byId("open-sidebar").focus();
+    else if (document.activeElement !== byId("search")) byId("close-sidebar").focus();
   }
 }
 

@@ -12,6 +12,7 @@ export class Sync {
   model = null; // what is loaded; null until the server has answered once
   conversations = []; // the newest, and the open one
   hasMore = false;
+  gone = []; // the ids that were last asked about, and that the server no longer has
   openId = null; // null: a new conversation
   thread = null; // the open conversation, once it is known: its title, its turns' order, and its answer's progress
   turns = new Map(); // by id; the newest arrive first, or those around the wanted one
@@ -21,14 +22,16 @@ export class Sync {
 
   #onChange;
   #onGone;
+  #otherIds;
   #listed = LISTED_AT_ONCE;
   #listTag = null;
   #timer;
   #latest = 0;
 
   // `onGone` takes the ids of conversations that are open or have a draft, and that the server no longer has.
-  constructor(onChange, onGone) {
-    [this.#onChange, this.#onGone] = [onChange, onGone];
+  // `otherIds` gives more conversations to ask about.
+  constructor(onChange, onGone, otherIds) {
+    [this.#onChange, this.#onGone, this.#otherIds] = [onChange, onGone, otherIds];
     for (const name of ["visibilitychange", "focus", "online"]) addEventListener(name, () => this.refresh());
   }
 
@@ -54,10 +57,11 @@ export class Sync {
   async refresh() {
     clearTimeout(this.#timer);
     const number = ++this.#latest;
+    const drafts = draftKeys().filter((key) => !isNew(key));
     const question = {
       open: this.openId,
       around: this.wantedTurn,
-      drafts: draftKeys().filter((key) => !isNew(key)),
+      known: [...drafts, ...this.#otherIds()],
       listed: this.#listed,
       list_tag: this.#listTag,
       have: Object.fromEntries(Array.from(this.turns.values(), (turn) => [turn.id, turn.stamp])),
@@ -75,7 +79,9 @@ export class Sync {
     if (this.isLocked) this.#take({ model: this.model, list_tag: null, conversations: [], thread: null });
     if (news) this.#take(news);
     this.#timer = setTimeout(() => this.refresh(), this.#delayMs());
-    if (news?.gone.length) this.#onGone(news.gone);
+    this.gone = news?.gone ?? [];
+    const lost = this.gone.filter((id) => id === question.open || drafts.includes(id));
+    if (lost.length) this.#onGone(lost);
     this.#onChange();
   }
 
