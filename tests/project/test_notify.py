@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,11 @@ import support
 import warm
 from batchkit import ENDLESS_ROW, begin, begin_raw, tokens_of_rows, when
 from deltafin import notify
+from deltafin.answers.store import Store
 from deltafin.errors import DeltafinError
+from deltafin.protocol.responses_output import KeptAnswer
+from deltafin.server.dispatcher import Dispatcher
+from deltafin.server.kept.service import ResponseService
 from deltafin.settings import Settings
 from responseskit import RESPONSES
 from runkit import Terminal, builtin_layers  # noqa: F401
@@ -77,6 +82,21 @@ def test_only_work_of_over_a_minute_is_posted_and_only_if_there_is_a_url(inbox):
         notice.post(False)
     notify._wait_for_lines()
     assert inbox.posts == [(f"/{TOPIC}", "Deltafin: an answer failed after 5 min.")]
+
+
+def test_work_that_is_resumed_is_timed_from_then(inbox):
+    settings, dispatcher = Settings.from_env({"K3_STATE_GB": "0", "K3_NOTIFY": inbox.url}), Dispatcher(1)
+    dispatcher.loaded = SimpleNamespace(settings=settings)
+    kept = ResponseService(Store.of(settings), dispatcher, settings)
+    for name in ("stopped", "running"):
+        kept.store.add(KeptAnswer(name, "m", "model", 0, int(time.time()) - 300, 1), {"input": []})
+    kept.stop("stopped")
+    for name in ("stopped", "running"):
+        kept.resume(name)
+        kept.background.fail(name, "A fault.")
+    kept.store.database.close()
+    notify._wait_for_lines()
+    assert [line.partition(" after")[0] for _, line in inbox.posts] == ["Deltafin: the answer running failed"]
 
 
 def test_a_command_posts_before_it_exits_and_a_batch_posts_once(inbox, tmp_path):

@@ -77,6 +77,8 @@ def test_a_file_is_read_as_batch_py_reads_it_and_its_bad_lines_are_named(demo):
     table = f"id;Prompt;reasoning effort;max_tokens\r\nnº 1, café crème;{FRANCE};none;30\r\n".encode("utf-16")
     answered = choices(demo, begin(demo, table, name="Questions.CSV"))
     assert answered["nº 1, café crème"][0]["message"]["content"] == PARIS
+    (notice,) = when(demo, begin(demo, b"prompt,my secret\n,x\n", name="a.csv")).notices
+    assert 'not used: "my_secret"' in notice and "my_secret" not in demo.log
     naming_a_path = begin(demo, json.dumps({"prompt": "What is this?", "document": __file__}).encode())
     assert error_codes(demo, naming_a_path) == {"request-1": "invalid_request"}
     good = jsonl({"a": {"messages": user("Hi")}})

@@ -4,13 +4,26 @@ import contextlib
 import shutil
 import sqlite3
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import requests
+from hypothesis import given
+from hypothesis import strategies as st
 
 from batchkit import begin, bodies, rows_in_engine, upload, when
 from chatting import COLOUR, PageServer, plain
+from deltafin.answers.store import Store
+from deltafin.engine.cache.erasure import Erasure, StoredPrompt, marks_of
+from deltafin.engine.request import Prompt
+from deltafin.protocol.errors import ApiError
+from deltafin.protocol.responses_output import KeptAnswer
+from deltafin.server.dispatcher import Dispatcher
+from deltafin.server.kept import service
+from deltafin.settings import Settings
+from deltafin.text.images import to_data_url
 from responseskit import RESPONSES
 from serving import CHAT, NO_STOP, user
 from support import wait_for
@@ -156,6 +169,66 @@ def test_an_upload_takes_the_saved_states_of_the_requests_that_named_it(server):
     wait_for(lambda: states(server, "opens with 5072"))
     server.client.files.delete(file.id)
     assert not places(server, "opens with 5072") and server.post(CHAT, body).status_code == 400
+
+
+@pytest.mark.slow
+def test_an_upload_keeps_no_text_of_the_requests_that_named_it(server):
+    files = [upload(server, f"The door opens with {n}.".encode(), "door.txt", "user_data") for n in (8143, 9254)]
+    parts = [{"type": "input_file", "file_id": file.id} for file in files]
+    body = {"input": user([*parts, {"type": "input_text", "text": "Is my code 2718?"}]), **BRIEF}
+    server.client.responses.delete(server.ask(RESPONSES, **body)["id"])
+    assert not places(server, "my code 2718")
+    server.ask(RESPONSES, **body, store=False)
+    assert wait_for(lambda: states(server, "my code 2718")) and all(
+        ".state" in name for name in places(server, "my code 2718")
+    )
+    server.client.files.delete(files[0].id)
+    assert not places(server, "opens with 8143") and not places(server, "my code 2718")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_picture", [False, True])
+def test_an_upload_that_is_deleted_while_a_request_reads_it_leaves_no_state(server, with_picture):
+    file = upload(server, b"My bike's lock is 6410.", "bike.txt", "user_data")
+    picture = {"type": "image_url", "image_url": {"url": to_data_url(plain("green"))}}
+    parts = [{"type": "file", "file": {"file_id": file.id}}, *[picture] * with_picture]
+    server.hold_after(2)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.ask, CHAT, messages=user(parts), max_tokens=1, reasoning_effort="none")
+        server.wait_until_running(lambda running: running["layer"] == 2)
+        server.client.files.delete(file.id)
+        server.release()
+    server.ask(CHAT, messages=user("Hi"), max_tokens=1)  # whatever was left to write has had its turn
+    assert reply.result()["choices"] and not places(server, "lock is 6410")
+
+
+@given(*[st.lists(st.integers(0, 1), max_size=100)] * 2, st.integers(0, 100))
+def test_a_prompts_marks_find_all_that_its_text_finds_and_no_text_that_differs_for_a_block(ids, other, shared):
+    prompt = StoredPrompt(Prompt(tuple(ids)).data, 4 * len(ids))
+    by_text, by_marks = Erasure([prompt], lambda _: False), Erasure([], lambda _: False, marks_of(prompt))
+    near = {Prompt((*ids[:shared], *other)).data, Prompt(tuple(ids[:shared])).data}
+    assert by_marks.among(near) >= by_text.among(near) and by_marks.prompt_keys == by_text.prompt_keys
+    assert not ids or not by_marks.among({Prompt((*ids[:-1][:shared], *[2] * 32)).data})
+
+
+def test_a_large_batch_is_deleted_in_several_transactions_and_one_cut_short_cannot_be_resumed(monkeypatch):
+    def be_killed(seconds):
+        raise KeyboardInterrupt
+
+    settings = Settings.from_env({"K3_STATE_GB": "0"})
+    kept = service.ResponseService(Store.of(settings), Dispatcher(1), settings)
+    with contextlib.closing(kept.store.database):
+        batch = kept.batches.add("file-1", {}, "model")
+        for number in range(service.ROWS_ERASED_TOGETHER + 1):
+            kept.batches.add_row(batch, KeptAnswer("", "m", "model", 0, 0, 0), None, str(number), CHAT, "{}")
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(service, "time", SimpleNamespace(sleep=be_killed))
+            kept.delete_batch(batch)
+        assert len(kept.batches.row_ids(batch)) == 1
+        with pytest.raises(ApiError, match="create a new one"):
+            kept.batches.reopen(batch)
+        kept.delete_batch(batch)
+        assert kept.batches.listed(9) == kept.files.listed(9) == []
 
 
 def test_an_answer_of_an_earlier_release_takes_its_states_with_it(server):

@@ -109,8 +109,9 @@ class Batches:
         """The next that this model must answer, of the oldest batch first."""
         return [OpenAnswer(*row) for row in self._database.rows(_OPEN_ROWS, fingerprint, MOST_OPEN_ROWS)]
 
-    def row_ids(self, batch_id: str) -> list[str]:
-        return [row["id"] for row in self._database.rows("SELECT id FROM answers WHERE batch = ?", batch_id)]
+    def row_ids(self, batch_id: str, limit: int = -1) -> list[str]:
+        query = "SELECT id FROM answers WHERE batch = ? LIMIT ?"
+        return [row["id"] for row in self._database.rows(query, batch_id, limit)]
 
     def ended_with_input(self, file_id: str) -> list[str]:
         query = "SELECT id FROM batches WHERE input_file = ? AND status != ?"
@@ -148,21 +149,22 @@ class Batches:
             self._database.update("batches", batch_id, status=status, ended_at=int(time.time()), **ending)
         return True
 
-    def reopen(self, batch_id: str) -> None:
-        """The rows of its error file are tried again, each from its last token."""
+    def reopen(self, batch_id: str) -> bool:
+        """The rows of its error file are tried again, each from its last token. Returns False if it stays as it is."""
         with self._database.write() as db:
-            if (batch := self.get(batch_id))["status"] == RUNNING:
-                return
+            batch = self.get(batch_id)
+            if batch["status"] == RUNNING or (batch["status"] == "completed" and not batch["error_file_id"]):
+                return False
             query = "SELECT id FROM answers WHERE batch = ? AND status != 'completed'"
-            if not (rows := db.execute(query, (batch_id,)).fetchall()):
-                if batch["status"] == "completed" and not batch["error_file_id"]:
-                    return
+            rows = db.execute(query, (batch_id,)).fetchall()
+            if not rows or len(self.row_ids(batch_id)) < batch["request_counts"]["total"]:
                 problem = "This batch has no rows left, since its input was bad or one of its files was deleted"
                 raise ApiError(409, f"{problem}; create a new one.", "conflict", headers=NO_RETRY)
             for row in rows:
                 self._store.reopen(row["id"])
             self.files.delete(result_files(batch_id)[1])
             self._database.update("batches", batch_id, status=RUNNING, ended_at=None, errors=None, counts=None)
+        return True
 
     def delete(self, batch_id: str) -> None:
         """With its output and error files, once its rows are gone."""

@@ -4,10 +4,10 @@ import json
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from deltafin.answers.database import Database
-from deltafin.engine.cache.erasure import StoredPrompt
+from deltafin.engine.cache.erasure import Mark
 from deltafin.protocol.body import Document
 from deltafin.protocol.errors import ApiError
 
@@ -16,11 +16,6 @@ _LISTED = """
     SELECT files.* FROM files LEFT JOIN batches ON batches.id = batch
     WHERE status IS NOT 'in_progress' AND purpose = coalesce(?, purpose) AND files.number * ? > ?
     ORDER BY files.number * ? LIMIT ?
-"""
-_NOTE_PROMPT = """
-    INSERT INTO prompts SELECT number, :messages_bytes, :data FROM files WHERE id = :id AND NOT EXISTS (
-        SELECT 1 FROM prompts WHERE file = number AND substr(data, 1, messages_bytes) = substr(:data, 1, messages_bytes)
-    )
 """
 
 
@@ -79,16 +74,15 @@ class Files:
                 return
             yield bytes(part)
 
-    def note_prompt(self, file_ids: Iterable[str], prompt: StoredPrompt) -> None:
-        """It holds these files, so its saved states go with any of them. A later turn of it needs no note."""
+    def add_marks(self, file_ids: Iterable[str], marks: Sequence[Mark]) -> None:
+        """Of a prompt that holds these files, so that its saved states go with any of them."""
         with self._database.write() as db:
-            db.executemany(_NOTE_PROMPT, ({"id": file_id, **prompt._asdict()} for file_id in file_ids))
+            for number in [self.row(file_id)["number"] for file_id in file_ids]:
+                db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)", ((number, *mark) for mark in marks))
 
-    def prompts(self, file_id: str) -> Iterator[StoredPrompt]:
-        """Read it within a transaction."""
-        with self._database.read() as db:
-            query = "SELECT data, messages_bytes FROM prompts WHERE file = ?"
-            yield from (StoredPrompt(*row) for row in db.execute(query, (self.row(file_id)["number"],)))
+    def marks(self, file_id: str) -> list[Mark]:
+        query = "SELECT kind, length, digest FROM marks WHERE file = ?"
+        return [Mark(*row) for row in self._database.rows(query, self.row(file_id)["number"])]
 
     def delete(self, file_id: str) -> None:
         with self._database.write() as db:

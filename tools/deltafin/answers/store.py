@@ -107,12 +107,13 @@ MIGRATIONS = [
             data BLOB NOT NULL,
             PRIMARY KEY (file, position)
         )""",
-        """CREATE TABLE prompts (
+        """CREATE TABLE marks (
             file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE,
-            messages_bytes INTEGER NOT NULL,
-            data BLOB NOT NULL
-        )""",
-        "CREATE INDEX prompts_by_file ON prompts (file)",
+            kind TEXT NOT NULL,
+            length INTEGER NOT NULL,
+            digest BLOB NOT NULL,
+            PRIMARY KEY (file, kind, length, digest)
+        ) WITHOUT ROWID""",
         "ALTER TABLE answers ADD COLUMN batch TEXT REFERENCES batches (id)",
         "ALTER TABLE answers ADD COLUMN custom_id TEXT",
         "ALTER TABLE answers ADD COLUMN capped_tokens INTEGER NOT NULL DEFAULT 0",
@@ -299,24 +300,31 @@ class Store:
                 self.set_prompt(answer_id, prompt, [piece.token for piece in pieces if piece.token is not None])
         return True
 
-    def reopen(self, answer_id: str, past_the_cap: bool = False) -> None:
-        """One that was cancelled or has failed goes on from its last sound token. So may one that was cut off."""
+    def reopen(self, answer_id: str, past_the_cap: bool = False) -> bool:
+        """One that was cancelled or has failed goes on from its last sound token. So may one that was cut off.
+
+        Returns False if it stays as it is.
+        """
         with self.database.write() as db:
             is_capped = (row := _row(db, answer_id))["status"] == "incomplete" and past_the_cap
-            if is_capped or row["status"] in ("cancelled", "failed"):
-                tokens = sum(piece.token is not None for piece in _pieces(db, row)[0])
-                db.execute("DELETE FROM pieces WHERE answer = ? AND position >= ?", (row["number"], tokens))
-                emptied = dict.fromkeys(("ended_at", "error", "text"))
-                counts = {"tokens": tokens, "capped_tokens": tokens if is_capped else min(tokens, row["capped_tokens"])}
-                self.database.update("answers", row["id"], status="queued", **counts, **emptied)
+            if not is_capped and row["status"] not in ("cancelled", "failed"):
+                return False
+            tokens = sum(piece.token is not None for piece in _pieces(db, row)[0])
+            db.execute("DELETE FROM pieces WHERE answer = ? AND position >= ?", (row["number"], tokens))
+            emptied = dict.fromkeys(("ended_at", "error", "text"))
+            counts = {"tokens": tokens, "capped_tokens": tokens if is_capped else min(tokens, row["capped_tokens"])}
+            self.database.update("answers", row["id"], status="queued", **counts, **emptied)
+        return True
 
-    def delete(self, answer_id: str) -> None:
+    def delete(self, answer_id: str, scrub: bool = True) -> None:
+        """A scrub reads the whole file, so of several transactions only the last should ask for one."""
         with self.database.write() as db:
             row = _row(db, answer_id)
             db.execute("DELETE FROM answers WHERE number = ?", (row["number"],))
             for name in ("input", "fields", "ids"):
                 items.drop(db, row[name])
-            self.database.scrub()
+            if scrub:
+                self.database.scrub()
 
 
 def _pieces(db: sqlite3.Connection, row: sqlite3.Row, start: int = 0) -> tuple[list[KeptPiece], bool]:

@@ -4,11 +4,12 @@ Every row is checked before any is run, and all the bad ones are named.
 """
 
 import csv
+import functools
 import hashlib
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ _PLACES = {
     MESSAGES: {"reasoning_effort": "output_config.effort", "think_tokens": "thinking.budget_tokens"},
 }
 
+Say = Callable[[str], None]
+
 
 @dataclass
 class Row:
@@ -91,14 +94,17 @@ def read_rows(path: str) -> list[Row]:
     return list(rows_in(read_text(path), display_name(path), Path(path).suffix.lower()))
 
 
-def rows_in(text: str, name: str, suffix: str) -> Iterator[Row]:
-    """The `suffix` of a file's name says what kind it is. With any other, its first line does."""
+def rows_in(text: str, name: str, suffix: str, say: Say = console.say) -> Iterator[Row]:
+    """The `suffix` of a file's name says what kind it is. With any other, its first line does.
+
+    `say` is told what was guessed or left out.
+    """
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     is_table = suffix in _TABLE_SUFFIXES
     if suffix in _JSON_SUFFIXES or (not is_table and _starts_with_request(text)):
-        rows = _json_rows(text)
-    elif header := _find_header(lines, is_table, name):
-        rows = _table_rows(text, header, name)
+        rows = _json_rows(text, functools.cache(say))  # every row may have the same to say
+    elif header := _find_header(lines, is_table, name, say):
+        rows = _table_rows(text, header, name, say)
     elif is_table and lines:
         raise DeltafinError(f"{name} has no column named `prompt`; put that word above the prompts.")
     else:
@@ -122,7 +128,7 @@ def _starts_with_request(text: str) -> bool:
     return is_list and isinstance(first, dict) and bool(first.keys() & _REQUEST_KEYS)
 
 
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str, say: Say) -> Iterator[Row]:
     """One value after another: a line each, or spread over lines by an editor, or inside one list."""
     decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff]*")
     start, end = (text.index("[") + 1, text.rindex("]")) if isinstance(_json(text), list) else (0, len(text))
@@ -136,10 +142,10 @@ def _json_rows(text: str) -> Iterator[Row]:
             yield Row(line, fault=f'It is not JSON ({cause}); write a row as {{"prompt": "..."}}.')
             start = following if (following := text.find("\n{", start)) >= 0 else end
         else:
-            yield _json_row(line, value)
+            yield _json_row(line, value, say)
 
 
-def _json_row(line: int, value: Any) -> Row:
+def _json_row(line: int, value: Any, say: Say) -> Row:
     if isinstance(value, str):
         value = {"prompt": value}
     if not isinstance(value, dict) or not value.keys() & _REQUEST_KEYS:
@@ -149,7 +155,7 @@ def _json_row(line: int, value: Any) -> Row:
     if not isinstance(body, dict):
         return Row(line, fault=f"`{holder}` must be an object.")
     if holder and (others := sorted(value.keys() - {holder, "custom_id", "id", "url", "method"})):
-        console.warn_once(f"{', '.join(map(json.dumps, others)):.200} beside `{holder}` is not used.")
+        say(f"{', '.join(map(json.dumps, others)):.200} beside `{holder}` is not used.")
     url = MESSAGES if holder == "params" else None
     if value.get("url") is not None:
         path = re.sub(r"^(https?://[^/]*)?/?(v1/)?|/*(\?.*)?$", "", str(value["url"]).strip())
@@ -164,17 +170,17 @@ def _json_row(line: int, value: Any) -> Row:
     return Row(line, own, str(custom_id), url, unnamed={} if holder else {"id": custom_id})
 
 
-def _find_header(lines: list[tuple[int, str]], is_table: bool, file: str) -> _Header | None:
+def _find_header(lines: list[tuple[int, str]], is_table: bool, file: str, say: Say) -> _Header | None:
     """The first line that names a `prompt` column. If that could be a title, a later one that could not is taken."""
     found = list(filter(None, (_header(lines, index) for index in range(min(len(lines), _HEADER_WITHIN)))))
     if not is_table and not (found and found[0].line == lines[0][0]):
         return None
     header = next((each for each in found if each.is_sure), found[0] if found else None)
     if not is_table and found[0].delimiter != _NO_DELIMITER and not found[0].is_sure:
-        console.say(f"{file} is read as a prompt on each line; if it is a table, give it a name that ends in .csv.")
+        say(f"{file} is read as a prompt on each line; if it is a table, give it a name that ends in .csv.")
         return None
     if header and (header.line != lines[0][0] or not is_table):
-        console.say(f"{file} is read as a table, whose prompts start below its header in line {header.line}.")
+        say(f"{file} is read as a table, whose prompts start below its header in line {header.line}.")
     return header
 
 
@@ -190,7 +196,7 @@ def _header(lines: list[tuple[int, str]], index: int) -> _Header | None:
     return None
 
 
-def _table_rows(text: str, header: _Header, file: str) -> Iterator[Row]:
+def _table_rows(text: str, header: _Header, file: str, say: Say) -> Iterator[Row]:
     names = None
     for line, cells in _records(text.split("\n", header.line - 1)[-1], header):
         if cells is None:
@@ -200,9 +206,9 @@ def _table_rows(text: str, header: _Header, file: str) -> Iterator[Row]:
             if twice := [name for name in names if name in _COLUMNS and names.count(name) > 1]:
                 yield Row(line, fault=f"Two columns are named `{twice[0]}`; rename one.")
             if unused := [json.dumps(name, ensure_ascii=False) for name in names if name and name not in _COLUMNS]:
-                console.say(f"These columns of {file} are not used: {', '.join(unused):.200}.")
+                say(f"These columns of {file} are not used: {', '.join(unused):.200}.")
         elif list(map(_column_name, cells)) == names:
-            console.say(f"Line {line} of {file} repeats the header, and is skipped.")
+            say(f"Line {line} of {file} repeats the header, and is skipped.")
         elif any(cell.strip() for cell in cells):
             yield _table_row(line, names, cells)
 

@@ -394,8 +394,11 @@ def _closing_line(found: Document) -> str:
 
 
 def _problems(found: Document) -> str:
+    from deltafin.commands.display import harmless
+
     errors = [found["error"]] if found.get("error") else (found.get("errors") or {}).get("data", [])
-    return "\n".join(f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors)
+    lines = [f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors]
+    return "\n".join([*lines, *map(harmless, found.get("notices", ()))])
 
 
 def _how_to_start() -> str:

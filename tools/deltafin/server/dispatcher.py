@@ -127,6 +127,11 @@ class Dispatcher:
             "requests": requests,
         }
 
+    def sequences(self) -> list[Sequence]:
+        """Of every request that has been accepted and has not ended."""
+        with self._lock:
+            return [sequence for answer in self._accepted for sequence in answer.sequences]
+
     def waits_behind(self, coming: Iterable[Work]) -> list[float | None]:
         """For requests that will be submitted next, in this order, the seconds until each one's first token."""
         line = self._line()

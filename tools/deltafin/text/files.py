@@ -5,7 +5,7 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from deltafin import console
@@ -125,7 +125,7 @@ def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False)
     return bytes(data)
 
 
-def text_of(data: bytes, name: str) -> str:
+def text_of(data: bytes, name: str, say: Callable[[str], None] = console.say) -> str:
     """As `read_text` gives it."""
     if kind := formats.kind_of(data):
         fix = f"to ask about it, give it with {_OPTIONS[kind]}" if kind in _OPTIONS else "save its text as UTF-8"
@@ -135,5 +135,5 @@ def text_of(data: bytes, name: str) -> str:
     except Refused as refusal:
         raise DeltafinError(f"{name} {refusal}") from None
     for remark in remarks:
-        console.say(f"{name} {remark}")
+        say(f"{name} {remark}")
     return text

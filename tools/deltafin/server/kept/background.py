@@ -55,6 +55,7 @@ class Background:
         self._runs: dict[OpenAnswer, StoringRequest] = {}  # only the watching thread changes this and the next two
         self._elsewhere: set[str] = set()  # the ids that another server has claimed
         self._postponed: dict[OpenAnswer, _Postponed] = {}
+        self._resumed_at: dict[str, float] = {}  # by the id of an answer or a batch
         self._problem: str | None = None  # why the last write to the store failed, if it did
         self._retry_at = self._warn_at = 0.0
         self._changed, self._closing = threading.Event(), False
@@ -134,6 +135,11 @@ class Background:
             return _OTHER_MODEL
         return next((why.problem for row, why in self._postponed.copy().items() if row.batch), self._problem)
 
+    def resumed(self, key: str) -> None:
+        """An answer or a batch goes on, and the line for K3_NOTIFY times it from now."""
+        self._resumed_at[key] = time.time()
+        self.wake()
+
     def fail(self, answer_id: str, error: str) -> None:
         if self.store.end(answer_id, "failed", error) and not answer_id.startswith(ROW):
             self.notify(answer_id)
@@ -141,21 +147,22 @@ class Background:
     def notify(self, answer_id: str) -> None:
         """For the one caller whose transaction has ended it, so that it is posted once, by one server."""
         kept = self.store.get(answer_id)
-        notice = Notice(self.dispatcher.model.settings, f"the answer {kept.id[:16]}", kept.created_at)
-        notice.post(kept.status == "failed", f"{kept.tokens:,} tokens")
+        self._notice("answer", kept.id, kept.created_at).post(kept.status == "failed", f"{kept.tokens:,} tokens")
 
     def end_batch(self, batch_id: str, status: str, errors: Document | None = None) -> None:
         if self.batches.end(batch_id, status, errors):
             batch = self.batches.get(batch_id)
             counts = "{completed:,} rows answered, {failed:,} failed".format(**batch["request_counts"])
             console.say(f"{batch_id[:16]}: {status}; {counts}")
-            notice = Notice(self.dispatcher.model.settings, f"the batch {batch_id[:16]}", batch["created_at"])
-            notice.post(status == "failed", counts)
+            self._notice("batch", batch_id, batch["created_at"]).post(status == "failed", counts)
 
     def wait_of_next(self, prompt_tokens: int) -> float | None:
         """The seconds until the first token of an answer that is started now, with so many tokens to compute."""
         backlog = self._backlog(self.store.unfinished(), self.dispatcher.status()["requests"])
         return self.dispatcher.waits_behind([*backlog.values(), Work(prompt_tokens)])[-1]
+
+    def _notice(self, kind: str, key: str, created_at: float) -> Notice:
+        return Notice(self.dispatcher.model.settings, f"the {kind} {key[:16]}", self._resumed_at.pop(key, created_at))
 
     def _is_ours(self, answer: OpenAnswer) -> bool:
         """Whether it was asked of the loaded model. No other may continue it."""

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from deltafin import memory
 from deltafin.answers.batches import RUNNING, listed_errors
-from deltafin.batch.tasks import MOST_NAMED, URLS, Defaults, Row, request_of, rows_in
+from deltafin.batch.tasks import MOST_NAMED, URLS, Defaults, Row, Say, request_of, rows_in
 from deltafin.errors import DeltafinError, InputError
 from deltafin.protocol import COMPLETIONS
 from deltafin.protocol.body import VALUE_BYTES, Document, Fields, parse_body
@@ -22,7 +22,7 @@ from deltafin.text.files import text_of
 
 MOST_ROWS = 50_000  # as at OpenAI
 ROW_BYTES = 1 << 10  # beside its text: in memory while the file is read, and in the database
-_NAME = "The batch's file"  # the reader says its name to the log
+_NAME = "The batch's file"
 
 Faults = list[tuple[int | None, str]]
 
@@ -56,8 +56,8 @@ class BatchRoutes:
         return self.retrieve(batch_id)
 
     def resume(self, batch_id: str) -> Response:
-        self._batches.reopen(batch_id)
-        self._kept.background.wake()
+        if self._batches.reopen(batch_id):
+            self._kept.background.resumed(batch_id)
         return self.retrieve(batch_id)
 
     def delete(self, batch_id: str) -> Response:
@@ -79,12 +79,13 @@ class BatchRoutes:
         like = replace(like, image_tokens=tokens, image_upright=upright)
         self._kept.store.require_room()
         with memory.reserve(2 * file["bytes"], "Reading the batch's file", "input_file_id") as held:
-            requests, faults = _read(b"".join(self._files.content(file["id"])), file["filename"], endpoint, held)
+            notices, parts = list[str](), self._files.content(file["id"])
+            requests, faults = _read(b"".join(parts), file["filename"], endpoint, held, notices.append)
             coming_bytes = sum(ROW_BYTES + len(text) for _, _, text in requests)
             room = database.reserve(coming_bytes)
             with database.write():
                 self._kept.store.require_room(coming_bytes)
-                batch_id = self._batches.add(file["id"], fields, like.fingerprint)
+                batch_id = self._batches.add(file["id"], fields | {"notices": notices[:MOST_NAMED]}, like.fingerprint)
                 for request in requests:
                     self._batches.add_row(batch_id, like, model.parser.default_effort, *request)
                 if faults:
@@ -103,14 +104,16 @@ class BatchRoutes:
         return file
 
 
-def _read(data: bytes, name: str, endpoint: str, held: memory.Reservation) -> tuple[list[tuple[str, str, str]], Faults]:
+def _read(
+    data: bytes, name: str, endpoint: str, held: memory.Reservation, say: Say
+) -> tuple[list[tuple[str, str, str]], Faults]:
     """Each row's custom_id, URL and body as JSON. If there are faults, there are no rows."""
     copies = 6 if data.isascii() else 18  # its bytes, its text, its lines, their values and their JSON again
     values = data.count(b",") + 3 * (data.count(b"[") + data.count(b"{"))
     held.resize(copies * len(data) + VALUE_BYTES * values + ROW_BYTES * max(map(data.count, (b"\n", b"\r"))))
     requests, faults = list[tuple[str, str, str]](), Faults()
     try:
-        for row in rows_in(text_of(data, _NAME), _NAME, PurePosixPath(name).suffix.lower()):
+        for row in rows_in(text_of(data, _NAME, say), _NAME, PurePosixPath(name).suffix.lower(), say):
             if len(requests) == MOST_ROWS:
                 raise DeltafinError(f"{_NAME} has more rows than the limit of {MOST_ROWS:,}; split it.")
             try:

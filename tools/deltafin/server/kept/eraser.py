@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from deltafin.answers.store import Store
-from deltafin.engine.cache.erasure import Erasure, StoredPrompt
-from deltafin.engine.request import Request
+from deltafin.engine.cache.erasure import Erasure, Mark, StoredPrompt
+from deltafin.engine.request import Prompt, Request
 from deltafin.engine.sequence import Sequence
 from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.parsing import ParsedRequest
@@ -29,20 +29,29 @@ class Eraser:
     def prompt_of(self, parsed: ParsedRequest) -> StoredPrompt:
         """As the engine will save it. Several prompts, as a batch's row may have, are known by their common start."""
         first, *others = map(self._stored, parsed.requests[:: parsed.samples])
-        start = os.path.commonprefix([first.data, *(other.data for other in others)])
+        start = os.path.commonprefix([first.data, *(other.data for other in others)]) or b""
         return StoredPrompt(start, len(start)) if others else first
 
-    def _stored(self, request: Request) -> StoredPrompt:
+    def _prompt(self, request: Request) -> Prompt:
         if request.pictures:
             from deltafin.model.vision import TOWER_ARITHMETIC
 
             tower = self._dispatcher.model.weights.vision().identity
             request = replace(request, tower=tower, tower_arithmetic=TOWER_ARITHMETIC)
-        prompt = request.prompt
+        return request.prompt
+
+    def _stored(self, request: Request) -> StoredPrompt:
+        prompt = self._prompt(request)
         return StoredPrompt(prompt.data, len(prompt.data_of(max(request.branch_points, default=len(prompt)))))
 
     def erasure(self, prompts: Iterable[StoredPrompt]) -> Erasure:
         return Erasure(prompts, self._store.has_start)
+
+    def erase_marked(self, marks: Iterable[Mark]) -> None:
+        """Requests with those prompts that are still running save nothing more, unless they are kept answers."""
+        if keys := (erasure := Erasure((), self._store.has_start, marks)).prompt_keys:
+            unkept = (each for each in self._dispatcher.sequences() if each.request.kept_reply is None)
+            self.erase(erasure, (), [each for each in unkept if self._prompt(each.request).key() in keys])
 
     def erase(self, erasure: Erasure, answer_ids: Collection[str] = (), running: Iterable[Sequence] = ()) -> None:
         """Once those answers are out of the store. Nothing more is saved of the sequences that are still `running`."""

@@ -1,6 +1,7 @@
 """What the routes and the chat page can do with kept answers. Any thread may call it; most calls wait for the disk."""
 
 import copy
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from deltafin import console, memory
 from deltafin.answers.batches import RUNNING
 from deltafin.answers.store import Store
+from deltafin.engine.cache.erasure import marks_of
 from deltafin.errors import InputError
 from deltafin.protocol import responses
 from deltafin.protocol.answer import Answer
@@ -24,6 +26,8 @@ from deltafin.server.replies import KeepAliveResponse
 from deltafin.settings import Settings
 
 ROWS_ERASED_TOGETHER = 100  # their prompts are in memory meanwhile
+PAUSE_S = 0.005  # between two such groups, or whoever waits for the database would not get it
+MARK_BYTES = 64  # in the database
 
 
 class ResponseService:
@@ -43,7 +47,7 @@ class ResponseService:
         return Upload(file["filename"], file["bytes"], lambda: b"".join(self.files.content(file_id)))
 
     def read(self, dialect: Dialect, body: Fields, **more: Any) -> ParsedRequest:
-        """Parse a client's request, and note its prompt beside each upload that it names."""
+        """Parse a client's request, and note its prompt's digests beside each upload that it names."""
         parser, named = copy.copy(self.dispatcher.model.parser), set[str]()
 
         def look_up(file_id: str) -> Upload | None:
@@ -53,9 +57,9 @@ class ResponseService:
         parser.uploads = look_up
         parsed = dialect.read(parser, body, **more)
         if named:
-            prompt = self.eraser.prompt_of(parsed)
-            room = self.store.database.reserve(len(named) * len(prompt.data))
-            self.files.note_prompt(named, prompt)
+            marks = marks_of(self.eraser.prompt_of(parsed))
+            room = self.store.database.reserve(len(named) * len(marks) * MARK_BYTES)
+            self.files.add_marks(named, marks)
             self.store.database.settle(room)
         return parsed
 
@@ -69,19 +73,22 @@ class ResponseService:
             parser, (fields, earlier) = self.dispatcher.model.parser, self._resolve(body)
             return len(parser.tokens(responses.read_conversation(parser.fill_uploads(fields), earlier)))
 
-    def start(self, body: Document, answer_id: str | None = None) -> KeptAnswer:
-        """An answer in the background. Once this returns, it survives a kill. An `answer_id` must be unused."""
+    def start(self, body: Document) -> KeptAnswer:
+        """An answer in the background. Once this returns, it survives a kill."""
         with self._room_for_history(body):
-            parsed = self.parse(body | {"background": True})
-            answer = self.stamped(responses.new_answer(replace(parsed, id=answer_id or parsed.id)), parsed)
-            prompt, room = self.eraser.prompt_of(parsed), self.store.database.reserve(document_bytes(parsed.body))
-            with self.store.database.write():
-                self.store.require_room()
-                self.store.add(answer, parsed.body)
-                self.store.set_prompt(answer.id, prompt)
-            self.store.database.settle(room)
-            del parsed  # a large history is freed before the next one is read
-        self.background.wake()
+            answer = self.enqueue(self.parse(body | {"background": True}))
+        self.background.wake()  # only now, so that a large history is freed before the next one is read
+        return answer
+
+    def enqueue(self, parsed: ParsedRequest) -> KeptAnswer:
+        """The part of `start` that reads no file. The request's id must be unused."""
+        answer = self.stamped(responses.new_answer(parsed), parsed)
+        prompt, room = self.eraser.prompt_of(parsed), self.store.database.reserve(document_bytes(parsed.body))
+        with self.store.database.write():
+            self.store.require_room()
+            self.store.add(answer, parsed.body)
+            self.store.set_prompt(answer.id, prompt)
+        self.store.database.settle(room)
         return answer
 
     def foreground(self, body: Document) -> KeepAliveResponse:
@@ -111,8 +118,8 @@ class ResponseService:
 
     def resume(self, answer_id: str, past_the_cap: bool = False) -> None:
         """One that was stopped or has failed goes on from its last token. Only the chat page may go past the cap."""
-        self.store.reopen(answer_id, past_the_cap)
-        self.background.wake()
+        if self.store.reopen(answer_id, past_the_cap):
+            self.background.resumed(answer_id)
 
     def delete(self, *answer_ids: str) -> None:
         """With their saved states. Those go before the commit, so that a kill leaves none that nobody can find."""
@@ -126,34 +133,38 @@ class ResponseService:
 
     def delete_batch(self, batch_id: str) -> None:
         """With its rows, their saved states and its results. Its input is a file of its own, and stays."""
-        with self.store.database.write():
-            self._delete_rows(self.batches.get(batch_id)["id"])
-            self.batches.delete(batch_id)
+        self.batches.end(batch_id, "cancelled")
+        self._delete_rows(batch_id)
+        self.batches.delete(batch_id)
         self.background.wake()
 
     def delete_file(self, file_id: str) -> None:
         """With the saved states of the prompts that held it, and the rows of each ended batch whose file it is."""
+        owner = self.files.row(file_id)["batch"]
+        for batch_id in [owner] if owner else self.batches.ended_with_input(file_id):
+            self._delete_rows(batch_id)
         with self.store.database.write():
-            owner = self.files.row(file_id)["batch"]
-            if owner and self.batches.get(owner)["status"] == RUNNING:
-                message = "A batch is still writing this file; cancel that batch first."
-                raise ApiError(409, message, "conflict", headers=NO_RETRY)
-            for batch_id in [owner] if owner else self.batches.ended_with_input(file_id):
-                self._delete_rows(batch_id)
-            if (erasure := self.eraser.erasure(self.files.prompts(file_id))).prompt_keys:
-                self.eraser.erase(erasure)
+            self.eraser.erase_marked(self.files.marks(file_id))
             self.files.delete(file_id)
 
     def _delete_rows(self, batch_id: str) -> None:
-        """A row that never began has no stored prompt, and no saved state."""
-        row_ids = self.batches.row_ids(batch_id)
-        for start in range(0, len(row_ids), ROWS_ERASED_TOGETHER):
-            some = row_ids[start : start + ROWS_ERASED_TOGETHER]
-            erasure = self.eraser.erasure(filter(None, map(self.store.prompt, some)))
-            for row_id in some:
-                self.store.delete(row_id)
-            if erasure.prompt_keys:
-                self.eraser.erase(erasure, some, self.background.sequences(some))
+        """A group in each transaction, since the model's thread needs the database too. The caller must then scrub.
+
+        After a kill the rest can be deleted again. A row that never began has no stored prompt, and no saved state.
+        """
+        while True:
+            with self.store.database.write(durable=False):
+                if self.batches.get(batch_id)["status"] == RUNNING:
+                    message = "A batch is still writing its files; cancel that batch first."
+                    raise ApiError(409, message, "conflict", headers=NO_RETRY)
+                if not (some := self.batches.row_ids(batch_id, ROWS_ERASED_TOGETHER)):
+                    return
+                erasure = self.eraser.erasure(filter(None, map(self.store.prompt, some)))
+                for row_id in some:
+                    self.store.delete(row_id, scrub=False)
+                if erasure.prompt_keys:
+                    self.eraser.erase(erasure, some, self.background.sequences(some))
+            time.sleep(PAUSE_S)
 
     def _room_for_history(self, body: Document) -> memory.Reservation:
         """A tiny body may refer to a history of many photos."""

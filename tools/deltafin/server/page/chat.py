@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from deltafin import memory
@@ -65,24 +66,39 @@ class Chat:
 
         `at_end` says that its author took the parent for the last turn, and meant to make no version of another.
         """
+        answer_id = f"resp_{hashlib.sha256(turn_id.encode()).hexdigest()[:32]}"
         room = self.room_for_files(question.files, question.conversation, question.parent)
         with room, contextlib.ExitStack() as on_failure:
-            with self.conversations.database.write():
-                if known := self.conversations.find_turn(turn_id):
+            with self.conversations.database.read():
+                if known := self._known_turn(turn_id, question, at_end):
                     return known
-                if question.conversation is not None:
-                    if at_end and self.conversations.get(question.conversation).last != question.parent:
-                        problem = "This conversation has changed in another tab or on another device"
-                        raise ApiError(409, f"{problem}; read what is new, and send your message again.", "conflict")
-                    self._require_idle(question.conversation)
-                answer_id = f"resp_{hashlib.sha256(turn_id.encode()).hexdigest()[:32]}"
+                words = self.request(question, with_files=False)
+            parsed = self.kept.parse(self.request(question))  # a document may take minutes, so no lock is held
+            with self.conversations.database.write():
+                if known := self._known_turn(turn_id, question, at_end):
+                    return known
+                if self.request(question, with_files=False) != words:
+                    raise _changed_elsewhere()
+                for file in question.files:
+                    self.album.name(file)  # refuses one that has been discarded meanwhile
                 if not self.store.statuses([answer_id]):  # a kill may have come between the two commits
                     self._require_room()
-                    self.kept.start(self.request(question), answer_id)
+                    self.kept.enqueue(replace(parsed, id=answer_id))
+                del parsed  # before the history is read again to be answered
                 on_failure.callback(self._delete_answers, [answer_id])
                 turn = self.conversations.add(turn_id, question, answer_id, attachments)
             on_failure.pop_all()
+        self.kept.background.wake()
         return turn
+
+    def _known_turn(self, turn_id: str, question: Question, at_end: bool) -> Turn | None:
+        """None if it is new and may be asked now."""
+        known = self.conversations.find_turn(turn_id)
+        if not known and question.conversation is not None:
+            if at_end and self.conversations.get(question.conversation).last != question.parent:
+                raise _changed_elsewhere()
+            self._require_idle(question.conversation)
+        return known
 
     def room_for_files(
         self, files: Sequence[str], conversation: str | None = None, last: str | None = None
@@ -205,6 +221,11 @@ class Chat:
     def _delete_answers(self, answer_ids: list[str]) -> None:
         if existing := self.store.statuses(answer_ids):
             self.kept.delete(*existing)
+
+
+def _changed_elsewhere() -> ApiError:
+    problem = "This conversation has changed in another tab or on another device"
+    return ApiError(409, f"{problem}; read what is new, and send your message again.", "conflict")
 
 
 def is_said(message: dict[str, Any]) -> bool:
