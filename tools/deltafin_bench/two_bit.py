@@ -26,7 +26,7 @@ from deltafin_bench.synthetic import random_rows
 from deltafin_bench.workbench import Workbench, require_memory
 from deltafin_bench.worker import Worker
 
-TURNS = 5  # of each side in a round, which counts their median
+TURNS = 3  # of each side in a round, which counts their median
 SETTLING_S = 0.05  # before a turn, so that the other side's threads have stopped spinning
 MOST_ERROR = 0.02  # rounding the activations to 8 bits gives about 0.007
 
@@ -81,9 +81,10 @@ def _our_pass(backend: CpuBackend, x: np.ndarray, matrices: list[Matrix], result
 
 
 def _round(passes: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The sides alternate after every pass, since a shared machine's speed changes within a second."""
+    """The sides alternate often, since a shared machine's speed changes within a second."""
     seconds: dict[str, list[float]] = {name: [] for name in passes}
     for name in TURNS * list(passes):
         time.sleep(SETTLING_S)
+        passes[name]()  # wakes its threads
         seconds[name].append(passes[name]())
     return {name: statistics.median(each) for name, each in seconds.items()}

@@ -149,12 +149,13 @@ INLINE words negate_where(words a, words flags, int high) {
  * registers then puts them in order. */
 INLINE void blend_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, __m256i *four) {
     UNROLL for (int pair = 0; pair < 4; pair++) {
-        const uint8_t *entries[4];
+        const grid_entry *entries[4];
         find_entries(grid, codes + 8 * pair, shift, mask, entries);
         UNROLL for (int k = 0; k < 4; k++) {
-            __m256i entry = _mm256_load_si256((const void *)entries[k]), *to = four + k % 2 * 2 + pair % 2;
-            switch (pair / 2 * 2 + k / 2) {
-            case 0: *to = entry; break;
+            int place = pair / 2 * 2 + k / 2; /* a load that starts so many entries early has this one there */
+            __m256i entry = _mm256_loadu_si256((const void *)(entries[k] - place)), *to = four + k % 2 * 2 + pair % 2;
+            switch (place) {
+            case 0: *to = _mm256_castsi128_si256(_mm_loadl_epi64((const void *)entries[k])); break;
             case 1: *to = _mm256_blend_epi32(*to, entry, 0x0c); break;
             case 2: *to = _mm256_blend_epi32(*to, entry, 0x30); break;
             default: *to = _mm256_blend_epi32(*to, entry, 0xc0);

@@ -129,28 +129,26 @@ static void fill_format_tables(void) {
     memset(group_of_nan, 0xff, sizeof group_of_nan);
 }
 
-/* The grids of IQ2_XS and IQ3_XXS, which the caller supplies. An entry's 8 or 4 bytes are there four times, so that a
- * blend can take them from memory into any quarter of a register. */
-typedef uint64_t grid_entry[4];
-static grid_entry grids[2][512] ALIGNED;
+/* The grids of IQ2_XS and IQ3_XXS, which the caller supplies. A register may be loaded around any entry. */
+typedef uint64_t grid_entry;
+enum { IQ2_GRID = 3, IQ3_GRID = IQ2_GRID + 512, GRIDS_END = IQ3_GRID + 256 + 3 };
+static grid_entry grids[GRIDS_END];
 static float fp16_values[1 << 16]; /* NaN for those that are not finite */
 
 /* The entries that the four uint16 at `codes` pick with their bits `mask << shift`. Loads bound the lookups, so all
  * four come with one, and the compiler is kept from undoing that. */
 ALWAYS_INLINE void find_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask,
-                                const uint8_t **entries) {
-    uint64_t all = (read_word(codes) >> shift & mask * 0x0001000100010001) * sizeof(grid_entry);
+                                const grid_entry **entries) {
+    uint64_t all = read_word(codes) >> shift & mask * 0x0001000100010001;
     UNROLL for (int i = 0; i < 4; i++, all >>= 16) {
         __asm__("" : "+r"(all));
-        entries[i] = (const uint8_t *)grid + (i < 3 ? (uint16_t)all : all);
+        entries[i] = grid + (i < 3 ? (uint16_t)all : all);
     }
 }
 
 static void fill_two_bit_tables(const uint8_t *iq2_grid, const uint8_t *iq3_grid) {
-    for (int copy = 0; copy < 4; copy++) {
-        for (int i = 0; i < 512; i++) grids[0][i][copy] = read_word(iq2_grid + 8 * i);
-        for (int i = 0; i < 256; i++) grids[1][i][copy] = (uint32_t)read_int32(iq3_grid + 4 * i);
-    }
+    for (int i = 0; i < 512; i++) grids[IQ2_GRID + i] = read_word(iq2_grid + 8 * i);
+    for (int i = 0; i < 256; i++) grids[IQ3_GRID + i] = (uint32_t)read_int32(iq3_grid + 4 * i);
     for (uint32_t bits = 0; bits < 1 << 16; bits++) {
         uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
         float size = (float)(exponent ? fraction + 1024 : 2 * fraction) * from_bits((exponent + 127 - 25) << 23);

@@ -142,11 +142,11 @@ INLINE words negate_where(words a, words flags, int high) {
 }
 
 INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
-    const uint8_t *entries[8];
+    const grid_entry *entries[8];
     find_entries(grid, codes, shift, mask, entries), find_entries(grid, codes + 8, shift, mask, entries + 4);
     UNROLL for (int half = 0; half < 2; half++) {
         words a[4];
-        UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u8(vld1q_u8(entries[2 * i + half]));
+        UNROLL for (int i = 0; i < 4; i++) a[i] = vreinterpretq_u32_u64(vld1q_u64(entries[2 * i + half]));
         words even = vzip1q_u32(a[0], a[2]), odd = vzip1q_u32(a[1], a[3]);
         out[2 * half] = vzip1q_u32(even, odd), out[2 * half + 1] = vzip2q_u32(even, odd);
     }

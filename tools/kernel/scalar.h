@@ -146,7 +146,7 @@ INLINE words negate_where(words a, words flags, int high) {
 
 /* Each lane has two uint16 at `codes`, whose bits `mask << shift` pick two entries. out gets their four words. */
 INLINE void look_up_entries(const grid_entry *grid, const uint8_t *codes, int shift, uint64_t mask, words *out) {
-    for (int i = 0; i < 2; i++) memcpy(out + 2 * i, grid[read_uint16(codes + 2 * i) >> shift & mask], 8);
+    for (int i = 0; i < 2; i++) memcpy(out + 2 * i, grid + (read_uint16(codes + 2 * i) >> shift & mask), 8);
 }
 
 #include "operations.h"

@@ -35,11 +35,12 @@ INLINE found look_up_part(int format, const uint8_t *block, size_t part, float u
     words sevens, levels, second[4];
     found f;
     if (format == IQ2_XS) {
-        look_up_entries(grids[0], codes, 0, 511, f.sizes);
+        look_up_entries(grids + IQ2_GRID, codes, 0, 511, f.sizes);
         sevens = (words)((halves)load_words(codes) >> 9);
         levels = shared_words(block + 66, 8, 4, part) & 15;
     } else {
-        look_up_entries(grids[1], codes, 0, 255, f.sizes), look_up_entries(grids[1], codes, 8, 255, second);
+        look_up_entries(grids + IQ3_GRID, codes, 0, 255, f.sizes);
+        look_up_entries(grids + IQ3_GRID, codes, 8, 255, second);
         f.sizes[1] = second[0], f.sizes[3] = second[2];
         words fourteen = shared_words(block + 66, 2, 14, part);
         sevens = (fourteen & 0x7f) | (fourteen << 9 & 0x007f0000);
