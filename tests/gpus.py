@@ -101,7 +101,6 @@ def require_interpreter():
         pytest.skip("Triton was imported before its interpreter could be chosen; run tests/gpu alone")
 
 
-@np.errstate(all="ignore")  # the room after the last token holds any bits
 def compiled_dot(builder, left, right, sums, precision, *_):
     """`tl.dot` as Triton compiles it. The interpreter's ignores the precision, and sums in BLAS's changing order."""
     assert precision.name == "IEEE"
@@ -109,21 +108,6 @@ def compiled_dot(builder, left, right, sums, precision, *_):
     for k in range(len(b)):
         chain = (a[:, k, None] * b[k] + chain).astype(np.float32)  # the product is exact in fp64
     return type(sums)(chain, sums.dtype)
-
-
-def quicker_calls():
-    """At each call of one kernel function by another, the interpreter patches the language anew. Once is enough."""
-    from triton.runtime.interpreter import InterpretedFunction
-
-    call, called = InterpretedFunction.__call__, set()
-
-    def quick(function, *arguments, **keywords):
-        if function.fn in called:
-            return function.rewrite()(*arguments, **keywords)
-        called.add(function.fn)
-        return call(function, *arguments, **keywords)
-
-    return mock.patch.object(InterpretedFunction, "__call__", quick)
 
 
 @contextlib.contextmanager
@@ -141,7 +125,6 @@ def opened(kind, mps=None):
         elif kind == "interpreted-triton":
             require_interpreter()
             stack.enter_context(mock.patch("triton.runtime.interpreter.InterpreterBuilder.create_dot", compiled_dot))
-            stack.enter_context(quicker_calls())
             yield CudaBackend(cpu, 0, EmulatedCuda(), "cpu")
         else:
             yield MetalBackend(cpu) if kind == "mps" else CudaBackend(cpu, 0)

@@ -4,7 +4,6 @@ Run as a script with the architecture (80, 90), because Triton cannot compile in
 It needs no GPU and no driver, and prints a line of JSON for each variant.
 """
 
-import itertools
 import json
 import re
 import subprocess
@@ -17,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import gpus
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
-from deltafin.kernels.probe_cases import MATMULS, SeededInputs, Shapes
+from deltafin.kernels.probe_cases import Shapes
 from deltafin.kernels.triton_kernels import DECODERS
 from deltafin.settings import Settings
 
@@ -49,13 +48,9 @@ def main(architecture):
     backend = CudaBackend(CpuBackend(Settings.from_env()), 0, gpus.EmulatedCuda(), "cpu")
     for shapes in (Shapes(block_bytes=1 << 20), gpus.SMALL):
         gpus.launch_everything(backend, shapes)
-    inputs = SeededInputs(backend)
-    for stored_as, (tokens, columns) in itertools.product(MATMULS, [(2, 7168), (2, 96), (65, 7168)]):  # other tiles
-        backend.use_fp16_from(None)
-        backend.matmul(inputs.floats(tokens, columns), inputs.matrix(stored_as, 64, columns))
     formats = {decoder: stored_as.name for stored_as, decoder in DECODERS.items()}
     for kernel, options in compiled.values():
-        tile = [options.get(name) for name in ("ACROSS", "DOWN", "num_warps")]
+        tile = [options.get(name) for name in ("ACROSS", "DOWN", "DEPTH")]
         facts = {"name": kernel.name, "format": formats.get(options.get("DECODE")), "tile": tile}
         print(json.dumps(facts | {"spilled_bytes": spilled_bytes(kernel.asm["cubin"]), "ptx": kernel.asm["ptx"]}))
 

@@ -9,8 +9,6 @@ import gpus
 # Triton chooses between its interpreter and its compiler once, when it is imported, and torch may import it any time.
 if not torch.cuda.is_available() and "triton" not in sys.modules:
     os.environ["TRITON_INTERPRET"] = "1"
-# Triton keeps its compiled kernels in the home folder, which is a new one for each test.
-os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["XDG_CACHE_HOME"], "triton"))
 
 
 @pytest.fixture(scope="module", params=gpus.GPUS)

@@ -1,6 +1,7 @@
 """What is particular to CUDA: compiling for real cards, pinned buffers and the order of copies and kernels."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 import gpus
 from deltafin.kernels.cpu import CpuBackend
-from deltafin.kernels.cuda import MATMUL_TILES, TILES, UPLOADS_AHEAD, CudaBackend
+from deltafin.kernels.cuda import DEPTHS, TILES, UPLOADS_AHEAD, CudaBackend
 from deltafin.settings import Settings
 from support import REPO, TOOLS
 
@@ -39,20 +40,16 @@ def test_every_kernel_compiles_in_fp32_and_fits_in_registers(architecture, tmp_p
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == {*TILES, "matmul", "matmul_narrow"}
-    assert {tuple(k["tile"]) for k in kernels if k["name"].startswith("matmul")} == set(MATMUL_TILES.values())
+    assert {kernel["name"] for kernel in kernels} == set(TILES) - {"matmul_narrow"}
     assert [(k["name"], k["format"], k["tile"], k["spilled_bytes"]) for k in kernels if k["spilled_bytes"]] == []
     for kernel in kernels:
         assert f".target sm_{architecture}" in kernel["ptx"]
         assert not re.findall(r"tf32|\.f64|\batom\.|mma\.", kernel["ptx"]), kernel["name"]
-        if kernel["name"] in ("matmul", "combine"):  # each thread does its share of a step as fma, like `compiled_dot`
-            across, down, warps = kernel["tile"]
-            assert 1 <= kernel["ptx"].count("fma.rn.f32") / (across * down * 16 / (32 * warps)) < 1.15
-    for stored_as in ("BF16", "PACKED", "INT8", "INT6", "INT4", "MXFP4"):
-        # At K3's shapes a token's weights come by vector loads, and only the last sums pass between threads.
-        ptx = next(k["ptx"] for k in kernels if (k["format"], tuple(k["tile"])) == (stored_as, MATMUL_TILES[1]))
-        loop = ptx[ptx.index("ld.global") : ptx.index(" bra ", ptx.rindex("ld.global"))]
-        assert re.search(r"ld\.global\.v[24]", loop) and not re.search(r"shfl|shared|matrix", loop), stored_as
+        if kernel["name"] in DEPTHS:  # each of 128 threads does its share of a step as fma, as `compiled_dot` assumes
+            assert 1 <= kernel["ptx"].count("fma.rn.f32") / (math.prod(kernel["tile"]) / 128) < 1.1
+    for stored_as in ("BF16", "INT8", "INT6", "INT4", "MXFP4"):  # decoding reads its weights with vector loads
+        narrow = [k["ptx"] for k in kernels if (k["format"], k["tile"][2]) == (stored_as, DEPTHS["matmul_narrow"])]
+        assert any(re.search(r"ld\.global\.v[24]|cp\.async\S* .*, (0x10|0x8)\b", ptx) for ptx in narrow), stored_as
 
 
 @gpus.without_cuda

@@ -151,8 +151,8 @@ def test_fp16_meets_the_lossy_bound(gpu):
 def test_interpreted_triton_matches_the_goldens_with_any_tiles_and_passes(gpu, modeling):
     """The interpreter's time goes by programs, so these tiles are far larger than a GPU's."""
     rowwise = dict.fromkeys(("row_sum", "rms_norm", "softmax", "kda_inputs", "kda"), (32, 1))
-    gpu.tiles |= rowwise | {"combine": (32, 32)}
-    gpu.matmul_tiles |= {1: (256, 1, 1), 8: (128, 8, 1), 64: (128, 16, 4)}
+    gpu.tiles |= rowwise | {"matmul_narrow": (256, 2), "matmul": (128, 16), "combine": (32, 32)}
+    gpu.depths |= {"matmul_narrow": 32, "matmul": 64, "combine": 32}
     with engine_on(gpu, modeling=modeling) as engine:
         logits, golden = forced(engine, "len5", steps=1)
     assert np.abs(logits - golden).max() < LOGIT_TOLERANCE

@@ -48,7 +48,7 @@ def test_metal_shares_each_load_across_its_tile(tokens, decodes, inputs, monkeyp
 
 
 @pytest.mark.parametrize("any_gpu", [gpus.INTERPRETED], indirect=True)
-@pytest.mark.parametrize(("tokens", "decodes", "inputs"), [(1, 1, 1 / 4), (8, 1 / 2, 1 / 4), (256, 1 / 64, 1 / 64)])
+@pytest.mark.parametrize(("tokens", "decodes", "inputs"), [(1, 1, 1 / 16), (8, 1 / 8, 1 / 16), (256, 1 / 64, 1 / 64)])
 def test_triton_shares_each_load_across_its_tile(gpu, tokens, decodes, inputs, monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 

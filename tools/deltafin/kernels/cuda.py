@@ -22,14 +22,14 @@ from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.gpu import NARROW_TOKENS, Argument, Extent, GpuBackend, host_tensor, owner
 
 # Saved states carry this. Change it when any bit of a kernel's result changes, so that they are computed again.
-ARITHMETIC = "3"
+ARITHMETIC = "2"
 UPLOADS_AHEAD = 8  # of the kernels; each holds a block of VRAM until they have run
 RESERVED_BYTES = 1 << 30  # of free VRAM: those blocks, the kernels' code and the allocator's slack
 
 # Results for each program along a grid's x and y. A tile changes the speed only, never a bit.
-# A matmul's go by the most tokens that they are for, and end with their warps. Small ones give a card more programs.
-MATMUL_TILES = {1: (4, 1, 1), NARROW_TOKENS: (4, 2, 1), 64: (32, 32, 2), math.inf: (64, 64, 4)}
 TILES = {
+    "matmul_narrow": (16, NARROW_TOKENS),
+    "matmul": (64, 64),
     "combine": (64, 32),  # with 64 tokens, some formats spill registers
     "expand": (512, 4),
     "kda": (16, 1),
@@ -37,6 +37,8 @@ TILES = {
     **dict.fromkeys(("row_sum", "rms_norm", "softmax"), (1, 1)),
     **dict.fromkeys(("sigmoid", "situ", "weighted_sum", "conv"), (512, 1)),
 }
+# The inputs that a product takes at a step: a power of two from 16 to 256. A deeper wide tile spills registers.
+DEPTHS = {"matmul_narrow": 128, "matmul": 16, "combine": 16}
 
 
 class CudaBackend(GpuBackend):
@@ -52,8 +54,8 @@ class CudaBackend(GpuBackend):
 
         self.name = f"cuda:{index}"
         super().__init__(cpu, torch.device(device or self.name))
-        self.tiles, self.matmul_tiles = dict(TILES), dict(MATMUL_TILES)
-        self._kernels = vars(triton_kernels)
+        self.tiles, self.depths = dict(TILES), dict(DEPTHS)
+        self._kernels = vars(triton_kernels) | {"matmul_narrow": triton_kernels.matmul}
         self._decoders = triton_kernels.DECODERS
         self._cuda = cuda
         cuda.set_device(index)  # Triton launches on the thread's current device
@@ -64,22 +66,21 @@ class CudaBackend(GpuBackend):
         self.card_bytes = cuda.mem_get_info()[1] - RESERVED_BYTES
         source = Path(triton_kernels.__file__).read_bytes()
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
-        self._identify(source + repr((INT4_VALUES, MATMUL_TILES, TILES)).encode(), ARITHMETIC, versions)
+        self._identify(source + repr((INT4_VALUES, TILES, DEPTHS)).encode(), ARITHMETIC, versions)
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
-        if kernel.startswith("matmul"):
-            across, down, warps = next(tile for most, tile in self.matmul_tiles.items() if extent[1] <= most)
-        else:
-            (across, down), warps = self.tiles[kernel], 4
+        across, down = self.tiles[kernel]
         counts = math.ceil(extent[0] / across), math.ceil(extent[1] / down)
         constants: dict[str, Any] = {"ACROSS": across}
         if stored_as is not None:
             constants |= {"DOWN": down, "DECODE": self._decoders[stored_as]}
+        if kernel in self.depths:
+            constants["DEPTH"] = self.depths[kernel]
         if kernel.startswith("kda"):
             dim = next(a for a in reversed(arguments) if isinstance(a, int))
             constants["KEYS"] = 1 << (dim - 1).bit_length()
         grid = (counts[0] * counts[1] * extent[2],)  # flat, because CUDA's other two axes end at 65,535
-        self._kernels[kernel][grid](*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
+        self._kernels[kernel][grid](*arguments, **constants, enable_fp_fusion=False)
 
     # Memory
 

@@ -50,7 +50,7 @@ class GpuBackend(Backend):
     identity: str  # all that the probe's results depend on
     card_bytes: int | None = None  # what an engine could keep in a card's own memory, if nothing else used it
     batch_work = math.inf  # the most that may be queued between two waits
-    transposes_inputs = False  # whether the wide matmul takes x with its tokens last
+    transposes_inputs = False  # whether the matmul kernels take x with its tokens last
 
     def __init__(self, cpu: CpuBackend, device: torch.device) -> None:
         self._cpu = cpu
@@ -98,10 +98,7 @@ class GpuBackend(Backend):
         x = x.contiguous()
         tokens = max(WEIGHT_WORK, min(len(x), 4 * WHOLE_TILES))  # a batch has room for several tiles of tokens
         for rows in self._split(weights.rows, tokens * weights.columns):
-            if rows.stop - rows.start == weights.rows:
-                self._product("matmul", out, x, weights)
-            else:
-                self._product("matmul", out[:, rows], x, row_slice(weights, rows.start, rows.stop))
+            self._product("matmul", out[:, rows], x, row_slice(weights, rows.start, rows.stop))
         return out
 
     def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
@@ -243,14 +240,11 @@ class GpuBackend(Backend):
         heads, transposing = x.shape[1] if head_rows else 1, self.transposes_inputs and kernel == "matmul"
         most = TRANSPOSED_BYTES / (4 * heads * inputs) if transposing else math.inf
         for part in self._pieces(len(x), heads * inputs * outputs, WEIGHT_WORK, most):
-            tokens, values = part.stop - part.start, _rows_of(x, part)
+            tokens, values = part.stop - part.start, x[part].transpose(0, -1).contiguous() if transposing else x[part]
             name = "matmul_narrow" if kernel == "matmul" and tokens <= NARROW_TOKENS else kernel
-            if transposing and name == "matmul":  # with room to read 16 tokens at a time
-                padded = self._empty(*values.shape[:0:-1], tokens + -tokens % 16)
-                values = padded[..., :tokens].copy_(values.transpose(0, -1))
             steps = (out.stride(1), values.stride(1), head_rows) if head_rows else (0, 0, 0)
             sizes = tokens, inputs, outputs, out.stride(0), values.stride(0), *steps
-            arguments = _rows_of(out, part), values, *sizes, *_stored(weights)
+            arguments = out[part], values, *sizes, *_stored(weights)
             self.launch(name, (outputs, tokens, heads), *arguments, stored_as=weights.format)
 
     def _matmul_fp16(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
@@ -292,7 +286,7 @@ class GpuBackend(Backend):
     def _by_rows(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
         """The tensors cut alike along their first dimension."""
         for part in self._pieces(len(tensors[0]), VALUE_WORK * max(x.shape[1:].numel() for x in tensors)):
-            yield [_rows_of(x, part) for x in tensors]
+            yield [x[part] for x in tensors]
 
 
 def _kept_apart(weights: Matrix) -> Tensor | None:
@@ -320,11 +314,6 @@ def owner(array: np.ndarray) -> np.ndarray:
 def host_tensor(array: np.ndarray) -> Tensor:
     """The same bytes as a tensor, or a copy if they are read-only, which torch cannot express."""
     return torch.from_numpy(array if array.flags.writeable else array.copy())
-
-
-def _rows_of(x: Tensor, part: slice) -> Tensor:
-    """`x[part]`. It is usually all of x, and a view takes longer to make than a token's kernel takes to run."""
-    return x if part.stop - part.start == x.shape[0] else x[part]
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -8,17 +8,17 @@ A program takes ACROSS results along its grid's x and DOWN along y. Importing th
 # Triton reads an annotation as a kernel's signature, so only compile-time parameters have one.
 # mypy: allow-untyped-defs
 
+import struct
+
 import triton
 import triton.language as tl
 
 from deltafin.checkpoint.layout import INT4_VALUES, Format
 
 GROUP = tl.constexpr(16)  # columns that share a scale in every format
-CHAINS = tl.constexpr(32)  # of a matmul's sum, one for each thread of a warp: group g is in chain g % CHAINS
-SLAB = tl.constexpr(256)  # rows of `combine` that are summed as one chain
+SLAB = tl.constexpr(256)  # inputs of a product that are summed as one chain
 SPAN = tl.constexpr(512)  # chains of a row-wise sum of activations: column c is in chain c % SPAN
-# Four bits for each code: how far its value lies above the line 8 * code - 70.
-INT4_BENDS = tl.constexpr(sum((value - 8 * code + 70) << 4 * code for code, value in enumerate(INT4_VALUES)))
+INT4_A, INT4_B, INT4_C, INT4_D = map(tl.constexpr, struct.unpack("<4i", struct.pack("16b", *INT4_VALUES)))  # 4 in each
 
 
 @triton.jit
@@ -40,59 +40,33 @@ def tile_indices(inner, outer, INNER: tl.constexpr, OUTER: tl.constexpr):
     return inners.to(tl.int64), outers.to(tl.int64), (program // (inner_tiles * outer_tiles)).to(tl.int64)
 
 
-# These work along the last of three axes. No load there is wider than 16 bytes, so it stays in one thread's registers
-# and they cost no instruction.
-
-
-@triton.jit
-def within(WIDTH: tl.constexpr):
-    return tl.arange(0, WIDTH)[None, None, :]
-
-
-@triton.jit
-def halves(x):
-    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], x.shape[1], 2, x.shape[2] // 2]), (0, 1, 3, 2)))
-
-
-@triton.jit
-def concatenate(a, b):
-    return tl.reshape(tl.permute(tl.join(a, b), (0, 1, 3, 2)), [a.shape[0], a.shape[1], 2 * a.shape[2]])
-
-
-@triton.jit
-def interleave(a, b, c, d):
-    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
-
-
-@triton.jit
-def words(address, live, COUNT: tl.constexpr):
-    """uint32s from any even address. Where it is known to be aligned, they are one load."""
-    pairs = tl.load(address.to(tl.pointer_type(tl.uint16)) + within(2 * COUNT), live, 0)
-    low, high = tl.split(tl.reshape(pairs, [pairs.shape[0], pairs.shape[1], COUNT, 2]))
-    return low.to(tl.uint32) | high.to(tl.uint32) << 16
-
-
 @triton.jit
 def from_bf16(bits):
     return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def from_fp16(word):
-    return tl.interleave(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(tl.float16, bitcast=True).to(tl.float32)
+def from_fp4(code):
+    """An MXFP4 code's bits, moved into an fp16, are its value times 2^-14."""
+    bits = code.to(tl.uint16)
+    return (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def from_fp4(word):
-    """The top four bits of each half. Moved into an fp16, an MXFP4 code's bits are its value times 2^-14."""
-    return from_fp16(word & 0x80008000 | word >> 3 & 0x0E000E00)
+def from_int8(bits):
+    return bits.to(tl.uint8).to(tl.int8, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def from_int8(word, scale):
-    """A card converts integers slowly, so each byte is moved into the fp16 1,152 + q. The product is still exact."""
-    even, odd = from_fp16(word & 0x00FF00FF ^ 0x64806480), from_fp16(word >> 8 & 0x00FF00FF ^ 0x64806480)
-    return tl.fma(tl.interleave(even, odd), scale, -1152.0 * scale)
+def from_int4(code):
+    code = code.to(tl.int32)
+    four = tl.where(code < 8, tl.where(code < 4, INT4_A, INT4_B), tl.where(code < 12, INT4_C, INT4_D))
+    return from_int8(four >> (code % 4 * 8))
+
+
+@triton.jit
+def within(WIDTH: tl.constexpr):
+    return tl.arange(0, WIDTH)[None, None, :]
 
 
 @triton.jit
@@ -113,55 +87,47 @@ def decode_f32(codes, apart, columns, row, group, live):
 
 @triton.jit
 def decode_bf16(codes, apart, columns, row, group, live):
-    column, values = group * GROUP + within(8), codes.to(tl.pointer_type(tl.uint16))
-    first = tl.load(values + column, live & (column < columns), 0)
-    return from_bf16(concatenate(first, tl.load(values + column + 8, live & (column + 8 < columns), 0)))
-
-
-@triton.jit
-def unpack(stored, plain, group, top, live):
-    """Eight packed weights, or those at `plain` if they have escaped."""
-    stored += group % 4 // 2 * 8
-    low, nibbles = words(stored + group % 2 * 32, live, 2), words(stored + 64, live, 2) >> (group % 2 * 4).to(tl.uint32)
-    high = (nibbles & 0x08080808) << 4 | ((top | 128) * 0x01010101 - (nibbles & 0x07070707)) & 0x7F7F7F7F
-    even, odd = (high & 0x00FF00FF) << 8 | low & 0x00FF00FF, high & 0xFF00FF00 | low >> 8 & 0x00FF00FF
-    weights = interleave(even << 16, odd << 16, even & 0xFFFF0000, odd & 0xFFFF0000).to(tl.float32, bitcast=True)
-    return tl.where(top == 128, from_bf16(tl.load(plain + within(8), top == 128, 0)), weights)
+    column = group * GROUP + within(GROUP)
+    return from_bf16(tl.load(codes.to(tl.pointer_type(tl.uint16)) + column, live & (column < columns), 0))
 
 
 @triton.jit
 def decode_packed(codes, apart, columns, row, group, live):
     """The very values of `decode_bf16`, so every product has its bits."""
-    stored = codes + group // 4 * 96
-    top = tl.load(codes + (columns + 63) // 64 * 96 + group // 4, live, 0).to(tl.uint32)
-    plain = apart.to(tl.pointer_type(tl.uint16)) + words(stored, top == 128, 1).to(tl.int64) * 64 + group % 4 * GROUP
-    weights = concatenate(unpack(stored, plain, group, top, live), unpack(stored + 16, plain + 8, group, top, live))
-    return tl.where(group * GROUP + within(GROUP) < columns, weights, 0.0)
+    stored, column = codes + group // 4 * 96, within(GROUP)
+    top = tl.load(codes + (columns + 63) // 64 * 96 + group // 4, live, 0).to(tl.int32)
+    place = group % 4 // 2 * 8 + column // 8 * 16 + column % 8
+    low = tl.load(stored + group % 2 * 32 + place, live, 0).to(tl.int32)
+    nibble = tl.load(stored + 64 + place, live, 0).to(tl.int32) >> (group % 2 * 4)
+    bits = (nibble & 8) << 12 | ((top - (nibble & 7)) & 127) << 8 | low
+    escaped, halves = top == 128, stored.to(tl.pointer_type(tl.uint16))
+    number = tl.load(halves, escaped, 0).to(tl.int64) | tl.load(halves + 1, escaped, 0).to(tl.int64) << 16
+    plain = tl.load(apart.to(tl.pointer_type(tl.uint16)) + number * 64 + group % 4 * GROUP + column, escaped, 0)
+    return from_bf16(tl.where(group * GROUP + column < columns, tl.where(escaped, plain.to(tl.int32), bits), 0))
 
 
 @triton.jit
 def decode_int8(codes, apart, columns, row, group, live):
-    stored = words(codes + group * GROUP, live & (group * 8 + within(8) < columns - columns // 2), 4)
-    return from_int8(stored, scale_of(codes + columns + columns % 2, group, live))
+    column = group * GROUP + within(GROUP)
+    scale = scale_of(codes + columns + columns % 2, group, live)
+    return from_int8(tl.load(codes + column, live & (column < columns), 0)) * scale
 
 
 @triton.jit
 def decode_int6(codes, apart, columns, row, group, live):
-    stored, last = codes + group // 4 * 48, group % 4 == 3  # the last codes are the two lowest bits of the others
-    first = words(stored + group % 4 % 3 * GROUP, live, 4)
-    second, third = words(stored + 16, live, 4), words(stored + 32, live, 4)
-    gathered = first << 6 & 0xC0C0C0C0 | second << 4 & 0x30303030 | third << 2 & 0x0C0C0C0C
-    return from_int8(tl.where(last, gathered, first), scale_of(codes + (columns + 63) // 64 * 48, group, live))
+    stored = codes + group // 4 * 48 + within(GROUP)
+    last = group % 4 == 3  # these codes are made of the two lowest bits of the others
+    first = tl.load(stored + group % 4 % 3 * GROUP, live, 0).to(tl.int32)
+    second, third = tl.load(stored + 16, live & last, 0).to(tl.int32), tl.load(stored + 32, live & last, 0).to(tl.int32)
+    code = tl.where(last, (first & 3) << 6 | (second & 3) << 4 | (third & 3) << 2, first)
+    return from_int8(code) * scale_of(codes + (columns + 63) // 64 * 48, group, live)
 
 
 @triton.jit
 def decode_int4(codes, apart, columns, row, group, live):
-    word = words(codes + group * 8, live, 2)
-    even = interleave(word << 2, word >> 6, word >> 14, word >> 22)
-    place = tl.interleave(even, interleave(word >> 2, word >> 10, word >> 18, word >> 26)) & 60  # 4 * code
-    bend = (tl.full([1, 1, 1], INT4_BENDS, tl.uint64) >> place.to(tl.uint64)).to(tl.uint32) & 15
-    value = (0x4B000000 + 2 * place + bend).to(tl.float32, bitcast=True) - (2.0**23 + 70)
-    return value * scale_of(codes + (columns + 63) // 64 * 32, group, live)
+    pairs = tl.load(codes + group * (GROUP // 2) + within(GROUP // 2), live, 0)
+    scale = scale_of(codes + (columns + 63) // 64 * 32, group, live)
+    return tl.interleave(from_int4(pairs & 15), from_int4(pairs >> 4)) * scale
 
 
 @triton.jit
@@ -169,8 +135,8 @@ def decode_mxfp4(codes, apart, columns, row, group, live):
     exponent = tl.load(apart + row * (columns // 32) + group // 2, live, 0).to(tl.int32)
     # The scale makes up for from_fp4. Bytes above 240 (weights beyond 2^113) are damage, like 255, and give NaN.
     scale = tl.where(exponent > 240, 0x7FC00000, (exponent + 14) << 23).to(tl.float32, bitcast=True)
-    word = words(codes + group * 8, live, 2)
-    return interleave(from_fp4(word << 12), from_fp4(word << 8), from_fp4(word << 4), from_fp4(word)) * scale
+    pairs = tl.load(codes + group * (GROUP // 2) + within(GROUP // 2), live, 0)
+    return tl.interleave(from_fp4(pairs), from_fp4(pairs >> 4)) * scale
 
 
 DECODERS = {
@@ -193,100 +159,54 @@ def decode(data, apart, columns, row_bytes, row, live, start, WIDTH: tl.constexp
     return tl.reshape(weights, [row.shape[0], WIDTH])
 
 
-# In IEEE precision `tl.dot` is one chain of fma for each result, in rising order and from its accumulator, whatever the
-# tile. It keeps its operands in shared memory as they were loaded, so the right one must be contiguous along the
-# results: if not, all the threads of a warp read from one bank.
+# The products are tiled as in Triton's matmul tutorial, and take DEPTH inputs at a step. In IEEE precision `tl.dot` is
+# one chain of fma for each result, in rising order and from its accumulator, whatever the tile. It keeps its operands
+# in shared memory as they were loaded, so the right one must be contiguous along the results: if not, all the threads
+# of a warp read from one bank.
 
 
 @triton.jit
-def accumulate(left, right, chain, total, ends_chain):
-    """Each chain is summed from zero, and the chains are added in order."""
+def accumulate(left, right, chain, total, end):
+    """A step that ends before input `end`. Each slab is one chain from zero, and the slabs are added in order."""
     chain = tl.dot(left, right, chain, input_precision="ieee")
-    if ends_chain:
+    if end % SLAB.value == 0:
         total = tl.fma(chain, 1.0, total)  # the compiler may fold a plain + into the dot, which is another order
         chain = tl.zeros_like(chain)
     return chain, total
 
 
-@triton.jit(do_not_specialize=["tokens", "outputs", "out_stride", "out_step", "row_step"])
+@triton.jit(do_not_specialize=["tokens", "outputs", "out_stride", "x_stride", "x_step"])
 def matmul(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_step, row_step, data, apart, columns,
-           row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, DECODE: tl.constexpr):  # fmt: skip
-    """out[t, r] = sum over c of x[c, t] * W[r, c], for each product of a batch. x has room for 16 tokens at a time."""
+           row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, DEPTH: tl.constexpr, DECODE: tl.constexpr):  # fmt: skip
+    """out[t, r] = sum over c of x[c, t] * W[r, c], for each product of a batch."""
     token, row, batch = tile_indices(tokens, outputs, DOWN, ACROSS)  # neighbouring programs share rows in the cache
     token = token[None, :]
     x += batch * x_step + token
     chain, total = tl.zeros([ACROSS, DOWN], tl.float32), tl.zeros([ACROSS, DOWN], tl.float32)
-    group, groups = tl.full([], 0, tl.int32), (inputs + GROUP - 1) // GROUP
-    for _ in range(groups):  # one loop through all the chains, so that loads run ahead from each into the next
-        start, ends_chain = group * GROUP, group + CHAINS >= groups
-        column = start + tl.arange(0, GROUP)[:, None]
-        weights = decode(data, apart, columns, row_bytes, batch * row_step + row, row < outputs, start, GROUP, DECODE)
-        values = tl.load(x + column * x_stride, (token < (tokens + 15) // 16 * 16) & (column < inputs), 0.0)
-        chain, total = accumulate(weights, values, chain, total, ends_chain)
-        group = tl.where(ends_chain, group % CHAINS + 1, group + CHAINS)
+    for start in range(0, inputs, DEPTH):
+        column = start + tl.arange(0, DEPTH)[:, None]
+        weights = decode(data, apart, columns, row_bytes, batch * row_step + row, row < outputs, start, DEPTH, DECODE)
+        values = tl.load(x + column * x_stride, (token < tokens) & (column < inputs), 0.0)
+        chain, total = accumulate(weights, values, chain, total, start + DEPTH)
     out += batch * out_step + token * out_stride
-    tl.store(out + row[:, None], total, (token < tokens) & (row[:, None] < outputs))
+    tl.store(out + row[:, None], total + chain, (token < tokens) & (row[:, None] < outputs))
 
 
-@triton.jit
-def load_inputs(x, column, inputs, WIDTH: tl.constexpr):
-    if WIDTH == 4:
-        values = tl.load(x + column + within(4), column + within(4) < inputs, 0.0)
-    else:
-        first = load_inputs(x, column, inputs, WIDTH // 2)
-        values = concatenate(first, load_inputs(x, column + WIDTH // 2, inputs, WIDTH // 2))
-    return values
-
-
-@triton.jit
-def multiply_add(weights, values, chains):
-    """In order: weights [1, rows * CHAINS, n], values [1, tokens * CHAINS, n], chains [tokens, rows, CHAINS]"""
-    if weights.shape[2] == 1:
-        weight = tl.reshape(weights, [1, chains.shape[1], CHAINS])
-        chains = tl.fma(weight, tl.reshape(values, [chains.shape[0], 1, CHAINS]), chains)
-    else:
-        first, second = halves(weights)
-        earlier, later = halves(values)
-        chains = multiply_add(second, later, multiply_add(first, earlier, chains))
-    return chains
-
-
-@triton.jit(do_not_specialize=["tokens", "outputs", "out_stride", "out_step", "row_step"])
-def matmul_narrow(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_step, row_step, data, apart,
-                  columns, row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, DECODE: tl.constexpr):  # fmt: skip
-    """`matmul` of x[t, c], for one warp. Each thread has a chain, so together they read a row straight through."""
-    token, row, batch = tile_indices(tokens, outputs, DOWN, ACROSS)
-    # Rows and chains share an axis. Given one each, Triton may deal out the rows to the threads instead.
-    weight, value = tl.arange(0, ACROSS * CHAINS)[None, :, None], tl.arange(0, DOWN * CHAINS)[None, :, None]
-    x += batch * x_step + tl.minimum(tl.min(token) + value // CHAINS, tokens - 1) * x_stride
-    stored_row = batch * row_step + tl.minimum(tl.min(row) + weight // CHAINS, outputs - 1)
-    chains = tl.zeros([DOWN, ACROSS, CHAINS], tl.float32)
-    for first in range(0, (inputs + GROUP - 1) // GROUP, CHAINS):
-        group = first + weight % CHAINS
-        weights = DECODE(data + stored_row * row_bytes, apart, columns, stored_row, group, group * GROUP < columns)
-        chains = multiply_add(weights, load_inputs(x, (first + value % CHAINS) * GROUP, inputs, GROUP), chains)
-    ones = tl.full([CHAINS, 1], 1.0, tl.float32)
-    total = tl.reshape(
-        tl.dot(tl.reshape(chains, [DOWN * ACROSS, CHAINS]), ones, input_precision="ieee"), [DOWN, ACROSS]
-    )
-    out += batch * out_step + token[:, None] * out_stride
-    tl.store(out + row[None, :], total, (token[:, None] < tokens) & (row[None, :] < outputs))
-
-
-@triton.jit(do_not_specialize=["tokens", "inputs", "x_stride", "x_step", "row_step"])
+@triton.jit(do_not_specialize=["tokens", "inputs", "x_stride"])
 def combine(out, x, tokens, inputs, outputs, out_stride, x_stride, out_step, x_step, row_step, data, apart, columns,
-            row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, DECODE: tl.constexpr):  # fmt: skip
+            row_bytes, ACROSS: tl.constexpr, DOWN: tl.constexpr, DEPTH: tl.constexpr,
+            DECODE: tl.constexpr):  # fmt: skip
     """out[t, c] = sum over r of x[t, r] * W[r, c], for each product of a batch. Zeros at x's end change no bit."""
     column, token, batch = tile_indices(outputs, tokens, ACROSS, DOWN)
     first_column = tl.program_id(0) % ((outputs + ACROSS - 1) // ACROSS) * ACROSS
     x += batch * x_step + token[:, None] * x_stride
     chain, total = tl.zeros([DOWN, ACROSS], tl.float32), tl.zeros([DOWN, ACROSS], tl.float32)
-    for start in range(0, inputs, GROUP):
-        row = start + tl.arange(0, GROUP)
+    for start in range(0, inputs, DEPTH):
+        row = start + tl.arange(0, DEPTH)
         stored_row = batch * row_step + row
         weights = decode(data, apart, columns, row_bytes, stored_row, row < inputs, first_column, ACROSS, DECODE)
         values = tl.load(x + row[None, :], (token[:, None] < tokens) & (row[None, :] < inputs), 0.0)
-        chain, total = accumulate(values, weights, chain, total, (start + GROUP) % SLAB.value == 0)
+        chain, total = accumulate(values, weights, chain, total, start + DEPTH)
     out += batch * out_step + token[:, None] * out_stride
     tl.store(out + column[None, :], total + chain, (token[:, None] < tokens) & (column[None, :] < outputs))
 
