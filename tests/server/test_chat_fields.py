@@ -164,8 +164,8 @@ def test_one_turn_sent_as_several_messages_is_one_turn():
 
 
 def test_a_multipart_post_to_a_route_that_we_lack_gets_404(mini):
-    response = mini.post("/v1/files", b"--x--", **{"content-type": "multipart/form-data; boundary=x"})
-    assert_error(response, 404, "/v1/files")
+    response = mini.post("/v1/audio/transcriptions", b"--x--", **{"content-type": "multipart/form-data; boundary=x"})
+    assert_error(response, 404, "/v1/audio/transcriptions")
 
 
 def replies(fields):
