@@ -5,10 +5,13 @@ import functools
 import itertools
 import json
 import math
+import os
+import pty
 import re
 import shlex
 import shutil
 import struct
+import subprocess
 
 import gguf
 import numpy as np
@@ -20,6 +23,8 @@ from safetensors.numpy import load_file
 import gpus
 import installing
 import support
+import warm
+from batchkit import ENDLESS_ROW, begin_raw, rows_in_engine, tokens_of_rows, when
 from deltafin import host
 from deltafin.checkpoint import layout, two_bit
 from deltafin.checkpoint.config import ModelConfig
@@ -35,7 +40,7 @@ from deltafin.install.drives import Drives
 from deltafin.install.maintenance import read_status, remove, verify
 from deltafin.install.manifest import Manifest
 from deltafin.install.plan import make_plan
-from deltafin.install.setup import preview
+from deltafin.install.setup import preview, set_up
 from deltafin.install.source import open_experts, open_weights
 from deltafin.install.store import open_install
 from deltafin.install.weights import InstalledWeights
@@ -48,6 +53,7 @@ from deltafin_bench import synthetic
 from engines import add_indexer, generate
 from installing import NO_FLOOR, expert_files, given_install, install, read_span, settings, setup_script
 from poolkit import WorkerProcess, head_settings
+from serving import Server
 from support import slow
 
 pytestmark = pytest.mark.usefixtures("two_bit_source")
@@ -329,6 +335,94 @@ def test_a_lost_manifest_costs_no_2_bit_experts(root):
     (root / "k3-meta/manifest.json").unlink()
     install("stream")
     assert expert_files(root) == stored
+
+
+def at_a_terminal(*arguments, typed="", typed_ahead=""):
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
+        keys.write(typed_ahead.encode())
+        command, said = support.script_command("setup_k3.py", *arguments, *NO_FLOOR), b""
+        with warm.start(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            while b"[y/N]" not in said and (more := os.read(process.stderr.fileno(), 4096)):
+                said += more
+            keys.write(f"{typed}\n".encode())
+            rest = process.communicate(timeout=60)[1]
+    return process.returncode, said.decode() + rest
+
+
+@pytest.mark.slow
+def test_a_terminal_is_asked_before_experts_are_deleted_and_an_old_recommended_plan_goes(root):
+    given_two_bit([1])
+    (stale := root / "k3-meta/recommended.json").write_text("{}")
+    code, said = at_a_terminal("--two-bit", "2", typed_ahead="y\n")
+    assert code == 1 and "Back to exact experts: layer 1," in said and "stay as they were" in said and stale.exists()
+    assert_settled(root, [1])
+    assert at_a_terminal("--two-bit", "2", typed="y")[0] == 0 and not stale.exists()
+    assert_settled(root, [2])
+    code, said = at_a_terminal("--two-bit-from", GGUF, "--yes")
+    assert code == 0 and "[y/N]" not in said
+    assert_settled(root, [2], files=12)
+
+
+def interrupt(*_):
+    raise InterruptedError
+
+
+def begin_change(**options):
+    with pytest.raises(InterruptedError):
+        set_up(settings(), SetupOptions(keep_free=0, **options), on_begun=interrupt)
+
+
+@pytest.mark.slow
+def test_an_unfinished_change_is_left_by_a_fetch_of_some_layers_and_can_be_cancelled(root):
+    given_two_bit([1, 2], "stream")
+    begin_change(two_bit_from=GGUF)
+    with installing.weights() as weights:
+        assert "--two-bit 1-2` instead" in weights.notices()[0]
+        install(None, layers=[1])
+    assert len(expert_files(root)) == 6 and not any(each.folder for each in Manifest.load(settings()).two_bit.values())
+    assert any(line.endswith("--two-bit 1-2") for line in read_status(settings()).lines())
+    install("full", two_bit=[1, 2], confirm=interrupt)
+    assert_settled(root, [1, 2])
+    begin_change(two_bit=[])
+    install(None, confirm=interrupt)  # it was agreed to before
+    assert_settled(root, [])
+
+
+@pytest.mark.slow
+def test_after_a_lost_manifest_the_question_covers_the_2_bit_experts_that_it_forgot(root, capfd):
+    given_two_bit([1])
+    stored, asked = expert_files(root), []
+    (root / "k3-meta/manifest.json").unlink()
+    with pytest.raises(InterruptedError):
+        install(two_bit=[2], confirm=lambda nbytes: interrupt(asked.append(nbytes)))
+    assert asked == [6 * (len(rounded(1, 0)) + EXACT_BYTES)] and expert_files(root) == stored
+    assert "Back to exact experts: layer 1," in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_servers_batch_waits_for_the_layers_that_it_began_with(root, tmp_path):
+    def serving(name, layers):
+        install(None, two_bit=layers)
+        (tmp_path / name).mkdir()
+        return Server(tmp_path / name, env={"DELTAFIN_ROOT": str(root), "K3_MODELING": "builtin"})
+
+    def assert_waits(server, batch, layers):
+        assert "1 waiting for another model" in server.ready().log
+        assert f"`--two-bit {layers}`" in server.client.batches.retrieve(batch.id).errors.data[0].message
+
+    given_install()
+    with serving("exact", []) as server:
+        exact = begin_raw(server.ready(), {"a": ENDLESS_ROW})
+    with serving("lossy", [1]) as server:
+        assert_waits(server, exact, "none")
+        lossy = begin_raw(server, {"b": ENDLESS_ROW | {"max_tokens": 2}, "c": ENDLESS_ROW})
+        when(server, lossy, lambda batch: batch.request_counts.completed)
+        support.wait_for(lambda: tokens_of_rows(server))
+        assert len(rows_in_engine(server)) == 1
+    with serving("exact again", []) as server:
+        assert_waits(server, lossy, "1")
+        support.wait_for(lambda: tokens_of_rows(server))
 
 
 # In place

@@ -24,6 +24,7 @@ _PARTIAL_ENDINGS = (".part", ".partial", ".crdownload", ".download", ".incomplet
 _NOTES_FOLDER = ".cache/huggingface/download"  # `hf download --local-dir` notes each file's commit and hash here
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 _MOST_NAMED = 12
+_REPLACES = "which deletes any installed experts that these lossy ones replace"
 _GGUF_BUILD = "a GGUF build, of which Deltafin uses only the 2-bit experts, with Moonshot's spine"
 
 
@@ -103,7 +104,9 @@ def refuse_gguf_files(path: Path) -> None:
             found = any(path.glob("*.gguf")) or any(path.glob("*/*.gguf"))
         if found:
             command = f"{command_line('setup')} --two-bit-from {shlex.quote(str(path))}"
-            raise DeltafinError(f"{path} is {_GGUF_BUILD}; run `{command}`, and afterwards leave out --model.")
+            raise DeltafinError(
+                f"{path} is {_GGUF_BUILD}; run `{command}`, {_REPLACES}, and afterwards leave out --model."
+            )
 
 
 def refuse_gguf_address(url: str) -> None:
@@ -111,7 +114,7 @@ def refuse_gguf_address(url: str) -> None:
     if re.search(r"\bgguf\b", url.replace("_", "-"), re.IGNORECASE):
         raise DeltafinError(
             f"{url} is, by its name, {_GGUF_BUILD}; set K3_HF_PATH to {RELEASES['k3'].path}, "
-            f"and run `{command_line('setup')} --two-bit`."
+            f"and run `{command_line('setup')} --two-bit`, {_REPLACES}."
         )
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from deltafin.commands.setup import add_download_arguments, show_plan
+from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
 
 
@@ -27,6 +28,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     keeps_mode = layers is not None or manifest.share != WHOLE  # a share that streams the others goes on doing so
     options = SetupOptions(None if keeps_mode else FULL, layers, arguments.min_free_gb)
     if manifest.folder:  # only its 2-bit experts are downloaded, and always all of them
+        if layers is not None and manifest.two_bit_next is not None:
+            raise DeltafinError("A change of the 2-bit layers is unfinished; leave out --layers to finish all of it.")
         options = SetupOptions(keep_free=arguments.min_free_gb)
     if arguments.dry_run:
         return show_plan(settings, options)

@@ -6,6 +6,9 @@ It remembers --share, --worker and the 2-bit layers too.
 """
 
 import argparse
+import sys
+import termios
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     best = parser.add_argument_group("the best set-up for this machine").add_argument
     best("--recommended", action="store_true", help="choose the drives, the spine and the drafter, and install them")
-    best("--yes", action="store_true", help="carry out its plan without asking")
+    best("--yes", action="store_true", help="carry out its plan, or a change of 2-bit layers, without asking")
     best("--json", action="store_true", help="with --dry-run, print its plan as one JSON object")
     one = parser.add_mutually_exclusive_group().add_argument
     one("--full", dest="mode", action="store_const", const="full", help="fetch everything (1.56 TB)")
@@ -75,6 +78,7 @@ def add_download_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.install.component import SetupOptions
     from deltafin.install.maintenance import remove
+    from deltafin.install.plan import PLAN_NAME
     from deltafin.install.setup import set_up
     from deltafin.install.shares import Share
 
@@ -106,10 +110,24 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         return recommended.run(settings, options, arguments.yes, arguments.dry_run, arguments.json)
     if arguments.dry_run:
         return show_plan(settings, options)
-    install = set_up(settings, options, on_begun=lambda: _record_first_root(settings))
+
+    def on_begun() -> None:
+        if options.names_two_bit:  # or --recommended would go back to the layers of its unfinished plan
+            (settings.meta_dir / PLAN_NAME).unlink(missing_ok=True)
+        _record_first_root(settings)
+
+    asks = not arguments.yes and sys.stdin is not None and sys.stdin.isatty()
+    install = set_up(settings, replace(options, confirm=_confirm_deletion if asks else None), on_begun)
     _show_status(settings)
     _show_next_steps(install, arguments.meta_only and not arguments.folder)
     return 0
+
+
+def _confirm_deletion(nbytes: int) -> None:
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the plan was shown is no answer to it
+    print(f"This deletes {size(nbytes)} of experts. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise DeltafinError("The layers stay as they were; to change them, answer y, or add --yes.")
 
 
 def _two_bit_layers(text: str | None) -> frozenset[int] | Literal["all"] | None:
@@ -141,8 +159,8 @@ def _refuse_contradictions(arguments: argparse.Namespace) -> None:
             "--recommended chooses what to install; it goes only with --from, --release, --two-bit, --min-free-gb, "
             "--yes, --dry-run and --json."
         )
-    if arguments.yes and not arguments.recommended:
-        raise DeltafinError("--yes answers the question of --recommended; add that, or leave --yes out.")
+    if arguments.yes and not (arguments.recommended or arguments.two_bit is not None or arguments.two_bit_from):
+        raise DeltafinError("--yes answers the question of --recommended or --two-bit; add one, or leave --yes out.")
     if arguments.json and not (arguments.recommended and arguments.dry_run):
         raise DeltafinError("--json prints the plan of --recommended --dry-run; add those, or leave --json out.")
     if has_install_flag and (arguments.verify or arguments.remove is not None):

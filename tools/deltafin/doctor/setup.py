@@ -29,7 +29,7 @@ from deltafin.install.component import SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.maintenance import Status, remove, verify
 from deltafin.install.manifest import FULL, STREAM, Manifest, read_record, write_record
-from deltafin.install.plan import Plan
+from deltafin.install.plan import PLAN_NAME, Plan
 from deltafin.install.remote import source_address
 from deltafin.install.setup import is_released_k3, preview, set_up
 from deltafin.install.spine import convert
@@ -49,7 +49,6 @@ from deltafin.settings import (
     remember,
 )
 
-PLAN_NAME = "recommended.json"
 PLAN_VERSION = 2  # with `two_bit`
 EFFORT = "low"
 

@@ -8,6 +8,7 @@ from deltafin.console import ranges
 from deltafin.settings import Settings
 
 ARITHMETIC_VERSION = 1  # raise it with any change outside the kernels that alters a bit of the logits
+TWO_BIT_MARK = " 2-bit "  # in a batch's key, before the layers
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ModelIdentity:
     fewer_experts: int | None  # for each token, if K3_EXPERTS changes the model
     approx: bool
     lossy: tuple[str, ...]  # the choices above that give up accuracy, in words
+    two_bit: str = ""  # those layers, as --two-bit takes them
     layer_class: str | None = None  # this and the rest are known once an engine has started
     device: str | None = None
     arithmetic: str | None = None
@@ -41,7 +43,14 @@ class ModelIdentity:
         lossy = tuple(words for words, is_made in choices.items() if is_made)
         c, fewer_experts = weights.config, routed if routed < released else None
         shape = f"{c.release} {c.layers} {c.hidden_size} {c.experts} {c.vocab_size}"
-        return cls(shape, weights.identity, weights.spine.values, fewer_experts, settings.approx, lossy)
+        return cls(
+            shape, weights.identity, weights.spine.values, fewer_experts, settings.approx, lossy, ranges(two_bit)
+        )
+
+    @property
+    def batch_key(self) -> str:
+        """For the server's batches, whose rows must all come from the same experts."""
+        return f"{self.shape_key}{TWO_BIT_MARK}{self.two_bit}" if self.two_bit else self.shape_key
 
     @property
     def model_key(self) -> str:

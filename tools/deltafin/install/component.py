@@ -54,6 +54,7 @@ class SetupOptions:
     shows_plan: bool = True  # False if the caller has shown one of its own
     two_bit: Collection[int] | Literal["all"] | None = None  # just these layers get 2-bit experts; None: as recorded
     two_bit_from: Path | None = None  # GGUF files to read those from, in place
+    confirm: Callable[[int], object] | None = None  # given the bytes that new layers would delete, it may raise
 
     @property
     def names_two_bit(self) -> bool:
@@ -112,6 +113,7 @@ class Need:
     download: int = 0
     disk: Counter[Path] = field(default_factory=Counter)  # the most that it writes to each drive's folder
     later: Counter[Path] = field(default_factory=Counter)  # for the int8 spine and a working cache, less what it frees
+    deleted: int = 0
     name: str | None = None  # if the plan is to list it by itself
     notes: list[str] = field(default_factory=list)
 

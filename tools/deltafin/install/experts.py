@@ -41,7 +41,8 @@ class ExpertsComponent(Component):
     def plan(self, job: SetupJob) -> Need:
         """It follows the order of `fetch`, to find the most that each drive holds on the way."""
         install, config, old = self.install, self.install.config, self.install.experts
-        (later := install.with_layers(job.target_manifest.two_bit_wanted)).check_folder()
+        is_changing = job.target_manifest.two_bit_next is not None and job.options.layers is None
+        (later := install.with_layers(job.target_manifest.two_bit_wanted) if is_changing else install).check_folder()
         store, folders, need = later.experts, install.drives.expert_dirs, Need()
         changes, grown, freed = self._changes(store, job), Counter[Path](), 0
 
@@ -76,14 +77,23 @@ class ExpertsComponent(Component):
         if freed:
             need.name = f"the change of {_layers(changes)}"
             need.notes.append(f"Deleted: {size(freed)} of old experts, each layer's once its new ones are whole.")
+        spare = self._spare_folders(store) if is_changing else {}
+        if spare_bytes := sum(file.stat().st_size for folder in spare for file in folder.glob("*")):
+            need.notes.append(
+                f"Deleted: {size(spare_bytes)} that an earlier setup stored for {_layers({*spare.values()})}."
+            )
+        if exact := {*old.two_bit, *spare.values()} - store.two_bit.keys():
+            need.notes.append(f"Back to exact experts: {_layers(exact)}, since --two-bit takes the whole new list.")
+        need.deleted = freed + spare_bytes
         return need
 
     def fetch(self, job: SetupJob) -> None:
         """Checking a shard can repair blocks of the spine, so the converted spines are mended only after it."""
         install, manifest = self.install, self.install.manifest
-        wanted = two_bit.record_sums(install, manifest.two_bit_wanted)
+        is_changing = manifest.two_bit_next is not None and job.options.layers is None
+        wanted = two_bit.record_sums(install, manifest.two_bit_wanted if is_changing else manifest.two_bit)
         with contextlib.closing(two_bit.open_remote(install.settings, manifest)) as gguf:
-            if manifest.two_bit_next is not None:
+            if is_changing:
                 manifest.two_bit_next = wanted
                 self._change_layers(job, gguf)
             Download(install, job, gguf, job.layers).run(install.shards)
@@ -139,6 +149,7 @@ class ExpertsComponent(Component):
             rows["2-bit"] = _described(store) + f" at {revision}" * bool(revision)
         if changing:
             rows["changing"] = f"{_layers(changing)}, to or from 2-bit experts: {command_line('setup')}"
+            rows["or stop it"] = two_bit.stop_command(install.manifest)
         if share != WHOLE:
             rows["share"] = f"{share}, {own.count:,} of its {own.total:,} experts"
         outside = {n: len(held[n] - install.own_experts(n)) for n in layers if not store.is_in_place(n)}
@@ -261,12 +272,20 @@ class ExpertsComponent(Component):
         """
         if self.install.manifest.two_bit_next is None:
             return
-        stored = self.install.stored_layers()
-        names, stems = {store.folder_name(n) for store, n in stored}, tuple(f"{store.stem(n)}." for store, n in stored)
-        for parent in self.install.drives.expert_folders():
-            for name in filesystem.names_in(parent):
-                if name.startswith(stems) and name not in names:
-                    filesystem.delete(parent / name)
+        for folder in self._spare_folders(self.install.with_layers(self.install.manifest.two_bit_wanted).experts):
+            filesystem.delete(folder)
+
+    def _spare_folders(self, new: ExpertStore) -> dict[Path, int]:
+        """The folders of experts that a layer has neither now nor in `new`, with that layer."""
+        old = self.install.experts
+        layers = {old.stem(layer): layer for layer in self.install.config.moe_layers}
+        used = {store.folder_name(layer) for store in (old, new) for layer in layers.values()}
+        return {
+            parent / name: layers[stem]
+            for parent in self.install.drives.expert_folders()
+            for name in filesystem.names_in(parent)
+            if name not in used and (stem := ".".join(name.split(".")[:2])) in layers and stem != name
+        }
 
 
 def excluding_models(install: Install) -> contextlib.ExitStack:

@@ -96,7 +96,10 @@ class Manifest:
         path = settings.meta_dir / MANIFEST_NAME
         if not path.exists():
             return None
-        fix = f"delete it and run `{command_line('setup')}` as you did at first, which keeps the weights"
+        fix = (
+            f"delete it and run `{command_line('setup')}` as you did at first, with your latest --two-bit layers if "
+            "you have any, which keeps the weights"
+        )
         record = read_record(path, fix, TWO_BIT_VERSION)
 
         def place(text: str) -> Path:

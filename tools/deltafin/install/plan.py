@@ -28,6 +28,7 @@ COMPONENTS: tuple[type[Component], ...] = (
     VisionComponent,
     DrafterComponent,
 )  # in the order of fetching
+PLAN_NAME = "recommended.json"  # an unfinished plan of --recommended, in k3-meta
 LINK_BYTES_PER_S = 100e6  # a gigabit link, for estimates
 MODE_NAMES = {FULL: "full", STREAM: "streaming", FOLDER: "adopted folder", None: "metadata only"}
 

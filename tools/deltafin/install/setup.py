@@ -126,7 +126,7 @@ def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> In
 
 def _fetch(install: Install, job: SetupJob, components: list[Component], on_begun: Callable[[], object]) -> None:
     manifest, target = install.manifest, job.target_manifest
-    if target.two_bit_wanted != manifest.two_bit:
+    if job.options.layers is None and target.two_bit_wanted != manifest.two_bit:
         excluding_models(install).close()  # now, and not only once the first layer has arrived
     two_bit.require_same_model(install, job)
     for component in components:
@@ -139,6 +139,9 @@ def _fetch(install: Install, job: SetupJob, components: list[Component], on_begu
     if job.options.shows_plan and (plan.download_bytes or is_change or any(need.download for need in plan.needs)):
         say("\n".join(plan.lines()))
     plan.require_fit()
+    deleted = plan.need_of(ExpertsComponent).deleted
+    if job.options.confirm and deleted and target.two_bit_wanted != manifest.two_bit_wanted:
+        job.options.confirm(deleted)
     if not manifest.folder or plan.need_of(ExpertsComponent).download:
         install.drives.exclude_from_backups()
     manifest.mode, manifest.share, manifest.worker = target.mode, target.share, target.worker

@@ -17,7 +17,7 @@ from typing import Any
 from deltafin.checkpoint import downloads, layout, two_bit
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Span, Weights, sample_file
-from deltafin.console import progress
+from deltafin.console import progress, ranges
 from deltafin.errors import DeltafinError
 from deltafin.hub.client import Unavailable
 from deltafin.install.component import PIECE_BYTES, SetupJob
@@ -60,7 +60,8 @@ def choose(install: Install, job: SetupJob) -> None:
     if asked and (sentence := two_bit.why_not(config)):
         raise DeltafinError(sentence)
     layers = choose_layers(config, None if isinstance(asked, str) else asked)
-    found = target.two_bit | target.two_bit_wanted
+    downloaded = {layer: each for layer, each in target.two_bit.items() if not each.folder}
+    found = target.two_bit | target.two_bit_wanted | downloaded  # so that an unfinished --two-bit-from can be cancelled
     if new := [layer for layer in layers if options.two_bit_from or layer not in found]:
         remembered = (each.folder / each.tensors[0].file for each in reversed(found.values()) if each.folder)
         given = options.two_bit_from or next(remembered, None)
@@ -68,6 +69,11 @@ def choose(install: Install, job: SetupJob) -> None:
     wanted = {layer: found[layer] for layer in layers}
     if wanted != target.two_bit_wanted:
         target.two_bit_next = wanted
+
+
+def stop_command(manifest: Manifest) -> str:
+    """The command that ends an unfinished change with the layers as they are."""
+    return f"{command_line('setup')} --two-bit {ranges(manifest.two_bit) or 'none'}"
 
 
 def planned(config: ModelConfig, layers: Iterable[int]) -> dict[int, TwoBitLayer]:

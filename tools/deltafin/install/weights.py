@@ -22,7 +22,7 @@ from deltafin.install.shares import WHOLE
 from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.spine_file import checksum_digest
 from deltafin.install.store import TEXT_FILES, Install, rerun_setup
-from deltafin.install.two_bit import open_remote
+from deltafin.install.two_bit import open_remote, stop_command
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import AUTO_ORDER, SpineKind, command_line, config_command, convert_command
 
@@ -154,7 +154,8 @@ class InstalledWeights(InstalledExperts):
         )
         if manifest.two_bit_wanted != manifest.two_bit:
             self._notices.append(
-                f"A change of the 2-bit layers is unfinished; to finish it, stop this and {rerun_setup()}."
+                f"A change of the 2-bit layers is unfinished; to finish it, stop this and {rerun_setup()}. "
+                f"To keep the layers as they are now, run `{stop_command(manifest)}` instead."
             )
         if not manifest.streams and not settings.workers and self._missing_at_start.total():
             raise DeltafinError(

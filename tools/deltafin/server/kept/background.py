@@ -18,6 +18,7 @@ from deltafin.answers.batches import ROW, Batches
 from deltafin.answers.store import DAMAGED, OpenAnswer, Store
 from deltafin.engine.cache.erasure import StoredPrompt
 from deltafin.engine.cost import Work
+from deltafin.engine.identity import TWO_BIT_MARK
 from deltafin.engine.sequence import Sequence
 from deltafin.errors import InputError
 from deltafin.notify import Notice
@@ -38,6 +39,7 @@ RETRY_S = 3.0  # after the store has failed, or a picture could not be read
 BACKOFF_FACTOR = 20  # a failed try that read many pictures is repeated only after this many times its duration
 WARN_EVERY_S = 600.0
 _OTHER_MODEL = "It was asked of another model; start the server with that one."
+_OTHER_LAYERS = "It was asked with other 2-bit layers; go back to those with setup's `--two-bit {}`, or cancel it."
 
 
 class _Postponed(NamedTuple):
@@ -91,7 +93,7 @@ class Background:
         if stored := self.store.prompt(answer_id):
             return stored
         kept, loaded = self.store.get(answer_id), self.dispatcher.loaded
-        if loaded is None or kept.fingerprint != loaded.identity.shape_key:
+        if loaded is None or kept.fingerprint not in (loaded.identity.shape_key, loaded.identity.batch_key):
             return StoredPrompt(is_foreign=loaded is not None)
         try:
             with self.store.room_for(answer_id):
@@ -131,8 +133,9 @@ class Background:
         """What keeps an unfinished batch from going on, if anything but other requests does."""
         if (loaded := self.dispatcher.loaded) is None:
             return None
-        if self.batches.unfinished().get(batch_id) not in (None, loaded.identity.shape_key):
-            return _OTHER_MODEL
+        if (key := self.batches.unfinished().get(batch_id)) and key != loaded.identity.batch_key:
+            shape, _, layers = key.partition(TWO_BIT_MARK)
+            return _OTHER_LAYERS.format(layers or "none") if shape == loaded.identity.shape_key else _OTHER_MODEL
         return next((why.problem for row, why in self._postponed.copy().items() if row.batch), self._problem)
 
     def resumed(self, key: str) -> None:
@@ -166,7 +169,8 @@ class Background:
 
     def _is_ours(self, answer: OpenAnswer) -> bool:
         """Whether it was asked of the loaded model. No other may continue it."""
-        return answer.fingerprint == self.dispatcher.model.identity.shape_key
+        identity = self.dispatcher.model.identity
+        return answer.fingerprint == (identity.batch_key if answer.batch else identity.shape_key)
 
     def _backlog(self, line: list[OpenAnswer], accepted: list[dict[str, Any]]) -> dict[str, Work]:
         """The answers that this server will write but has not given to the engine yet, by id and in order."""
@@ -181,8 +185,12 @@ class Background:
             console.say("Answers: kept in memory only, since K3_STATE_GB=0; they are gone when the server stops")
             return
         with contextlib.suppress(ApiError):  # the first look at the store reports it
-            line = [*(answer.fingerprint for answer in self.store.unfinished()), *self.batches.unfinished().values()]
-            ours = line.count(self.dispatcher.model.identity.shape_key)
+            key = self.dispatcher.model.identity.batch_key
+            line = [
+                *map(self._is_ours, self.store.unfinished()),
+                *(k == key for k in self.batches.unfinished().values()),
+            ]
+            ours = sum(line)
             counts = {"unfinished, carrying on": ours, "waiting for another model": len(line) - ours}
             console.say("; ".join([f"Answers: kept in {path}", *(f"{n} {what}" for what, n in counts.items() if n)]))
 
@@ -203,7 +211,7 @@ class Background:
             if run.ended:
                 del self._runs[answer]
                 self._claims.release(answer.number)
-        line = self.store.unfinished() + self.batches.open_rows(self.dispatcher.model.identity.shape_key)
+        line = self.store.unfinished() + self.batches.open_rows(self.dispatcher.model.identity.batch_key)
         for answer in self._runs.keys() - line:
             self._runs[answer].answer.cancel()
         self._elsewhere &= {answer.id for answer in line}

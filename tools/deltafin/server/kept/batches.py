@@ -75,7 +75,7 @@ class BatchRoutes:
         fields = {"endpoint": endpoint, "model": model.parser.model, "metadata": body.document("metadata")}
         fields["completion_window"] = body.text("completion_window") or "24h"
         tokens, upright = model.images.image_settings
-        like = KeptAnswer("", model.parser.model, model.identity.shape_key, 0, int(time.time()), 0)
+        like = KeptAnswer("", model.parser.model, model.identity.batch_key, 0, int(time.time()), 0)
         like = replace(like, image_tokens=tokens, image_upright=upright)
         self._kept.store.require_room()
         with memory.reserve(2 * file["bytes"], "Reading the batch's file", "input_file_id") as held:
