@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin import host
-from deltafin.doctor.advice import best_change
 from deltafin.doctor.choice import NEARLY_AS_FAST, UNNOTICED_S, Needs, Placement, Site, choose, spreads
-from deltafin.doctor.location import DriveMeter, find_drafter, find_location
+from deltafin.doctor.location import DriveMeter, InstallLocation, find_drafter, find_location
 from deltafin.doctor.rates import DriveRate
 from deltafin.doctor.recommendation import recommend
+from deltafin.doctor.report import best_change
 from deltafin.install import filesystem
 from deltafin.install.component import SetupOptions
 from deltafin.settings import Settings, SpineKind
-from doctoring import case
+from doctoring import case, machine
 
 GB = 10**9
 LAPTOP_16, MAC_64, MAC_128 = 10, 44.8, 89.6  # GiB: the default budgets of machines with that many GB
@@ -155,9 +155,8 @@ def on_a_mac(root, monkeypatch):
 
         monkeypatch.setattr(filesystem, "free_bytes", free_bytes)
         location, _ = find_location(replace(Settings.from_env(), ram_gb=MAC_64, **changes))
-        location = replace(location, options=options or SetupOptions())
-        now = case(drive_gb_s=3, compute_gb_s=100, local_share=0.0)
-        now = replace(now, settings=location.settings, expert_formats=location.expert_formats())
+        location = InstallLocation(location.install, options=options)
+        now = location.case(location.settings, machine(3, 100))
         return recommend(location, now, location.full_download, find_drafter(location)[0], Meter())
 
     return run
@@ -191,7 +190,7 @@ def test_a_drive_too_small_for_the_model_streams_and_is_told_what_to_free(on_a_m
     found = on_a_mac(external_gb=500, internal_gb=20)
     assert found.as_json()["mode"] == "stream" and not found.shortfall and found.download_bytes < 120 * GB
     assert "To hold them all, free 1.16 TB" in found.rows()["Experts"]
-    assert "you would have to free only" in found.rows()["2-bit"] and found.two_bit_offer.is_all
+    assert "you would have to free only" in found.rows()["2-bit"] and "in every layer" in found.rows()["2-bit"]
 
 
 def test_the_fewest_2_bit_layers_that_make_room_are_offered_with_their_loss_and_not_taken(on_a_mac):
@@ -201,7 +200,8 @@ def test_the_fewest_2_bit_layers_that_make_room_are_offered_with_their_loss_and_
     assert not found.placement.is_full and not found.lossy and found.as_json()["two_bit_layers"] == []
     assert offer.layers == list(range(1, 33)) and "--recommended --two-bit 1-32`" in words and "88 to 90%" in words
     taken, fewer = (on_a_mac(1500, 0, SetupOptions(two_bit=layers)) for layers in (offer.layers, offer.layers[:-1]))
-    assert taken.placement[:4] == offer.placement[:4] and taken.case.token_s == pytest.approx(offer.token_s)
+    assert f"would fit in {taken.placement.expert_dirs[0]}," in words and taken.placement.is_full
+    assert taken.case.token_s == pytest.approx(offer.token_s)
     assert taken.site.keep_free == 100 * GB > fewer.site.keep_free and "2-bit" not in taken.rows()
     assert "2-bit experts in layers 1-32" in taken.rows()["Lossy"] and "88 to 90%" in taken.rows()["Lossy"]
 

@@ -7,7 +7,6 @@ import pytest
 
 from deltafin.checkpoint.drafter import DrafterConfig
 from deltafin.checkpoint.releases import dspark_config
-from deltafin.doctor.choice import drafter_pays
 from deltafin.doctor.forecast import forecast_drafter
 from deltafin.install.adopt import adopt
 from deltafin.settings import Settings
@@ -23,7 +22,7 @@ def test_with_a_streamed_spine_it_gains_what_the_bytes_say_and_is_recommended():
     spine_gb, expert_gb = case().plan.streamed_bytes / 1e9, 25.83 / 16
     by_bytes = 2.87 * (spine_gb + 16 * expert_gb) / (spine_gb + 44 * expert_gb + 3.5)
     assert expected.plain_token_s / expected.token_s == pytest.approx(by_bytes, rel=0.03) and not expected.is_pinned
-    assert expected.guesses in (3, 4) and drafter_pays(expected)
+    assert expected.guesses in (3, 4) and expected.pays
 
 
 @pytest.mark.parametrize(
@@ -36,7 +35,7 @@ def test_it_is_not_recommended_where_a_wider_pass_costs_as_much_as_it_gives(now,
         hardware = replace(machine(*hardware), compute=replace(compute, many_tokens_s=many))
     else:
         hardware = machine(*hardware)
-    assert not drafter_pays(forecast_drafter(replace(case(**now), machine=hardware), DSPARK))
+    assert not forecast_drafter(replace(case(**now), machine=hardware), DSPARK).pays
 
 
 def test_it_is_pinned_only_after_the_spine():

@@ -211,12 +211,21 @@ def test_the_doctor_takes_each_layers_own_experts_and_reads_files_in_place_witho
     monkeypatch.setattr(rates, "scratch_spans", None)
     location, check = find_location(installing.settings())
     with installing.weights() as weights:
-        assert location.expert_formats() == list(weights.expert_formats)
-    exact, second, third = (each.nbytes for each in location.expert_formats())
+        assert list(location.expert_formats.values()) == list(weights.expert_formats)
+    exact, second, third = (each.nbytes for each in location.expert_formats.values())
     ((_, share),) = DriveMeter(None).machine(location, None).two_bit_drives
     assert second < third < exact and share == pytest.approx((second + third) / (exact + second + third))
     assert DriveMeter(None).measure(location, folder).folder == folder and "lossy, in layers 2-3" in check.detail
-    support.assert_refused(quiet(recommended("--yes", "--two-bit")), "read in place", "without --recommended")
+
+
+def test_2_bit_experts_go_beside_an_adopted_folder_and_count_against_the_space_of_the_root(two_bit_source, root):
+    words = "--from", support.MINI_2BIT / "model", "--two-bit", "2-3"
+    refused = recommended("--yes", *words, FREE_BYTES=100_000)
+    support.assert_refused(quiet(refused), "not enough space", f"on the drive of {root}")
+    assert f"The 2-bit ones are downloaded to {root}." in succeeded(recommended("--yes", *words)).stdout
+    assert two_bit_layers() == [2, 3] and read_status(new_terminal()).complete
+    again = json.loads(succeeded(recommended("--dry-run", "--json")).stdout)
+    assert (again["two_bit_layers"], again["download_bytes"], again["moved_bytes"]) == ([2, 3], 0, 0)
 
 
 def test_the_memory_of_a_running_model_counts_as_free_and_no_second_one_is_started(monkeypatch):

@@ -31,7 +31,7 @@ from deltafin.settings import Address
 from poolkit import KEY, ShareOfFolder, head_settings
 from support import wait_for
 
-NO_INSTALL = {"has_weights": False, "config": None, "expert_formats": list}
+NO_INSTALL = {"spines": set(), "config": None, "expert_formats": {}}
 
 
 def open_pool(share, *workers, weights=None, fp16_from=None, **changes):
@@ -96,7 +96,7 @@ def test_a_gpu_in_fp16(second):
 
 def test_the_doctor_refuses_a_gpu_in_fp16_too(second, monkeypatch):
     monkeypatch.setattr(CpuBackend, "fp16_from", 64, raising=False)
-    (check,) = check_pool(SimpleNamespace(has_weights=False, settings=head_settings(second), config=None)).checks
+    (check,) = check_pool(SimpleNamespace(**NO_INSTALL, settings=head_settings(second))).checks
     assert check.status == PROBLEM and "K3_APPROX=1 a GPU" in check.detail
 
 

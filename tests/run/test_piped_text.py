@@ -1,6 +1,5 @@
 """Every text that kimi_run.py is given reaches the model: piped, in files and in options."""
 
-import argparse
 import base64
 import importlib
 import json
@@ -11,8 +10,8 @@ import threading
 import pytest
 
 import support
+from deltafin.commands import Parser
 from deltafin.commands.display import Display
-from deltafin.commands.options import watch_repeats
 from deltafin.errors import DeltafinError
 from deltafin.loaded import LoadedModel
 from deltafin.text import files
@@ -109,8 +108,7 @@ def test_a_closed_input_that_is_asked_for_is_refused(monkeypatch):
     ],
 )
 def test_an_option_that_is_given_twice_loses_nothing_in_silence(capsys, verb, needed, path, number):
-    parser = argparse.ArgumentParser()
-    watch_repeats(parser)
+    parser = Parser(verb)
     importlib.import_module(f"deltafin.commands.{verb}").add_arguments(parser)
     arguments = parser.parse_args([*needed, path, "a", path, "a", number, "2", number, "3"])
     assert vars(arguments)[number[2:].replace("-", "_")] == 3 and "the later value, 3," in capsys.readouterr().err

@@ -22,8 +22,8 @@ import service_manager
 import warm
 from deltafin import host
 from deltafin.commands import service_job
+from deltafin.commands.service import Launchd, Systemd
 from deltafin.commands.service_job import Service
-from deltafin.commands.service_managers import Launchd, Systemd
 from installing import given_install
 from support import DEMO, TOOLS, assert_refused, run_script, wait_for
 
@@ -31,8 +31,8 @@ ODD = 'it\'s 100%h "$HOME" ${X} \\n ; é\nb'
 # Only the service's own code takes this for a Mac, and the real caffeinate is not needed.
 AS_ON_A_MAC = f"""
 import sys, types; sys.path.insert(0, {str(TOOLS)!r})
-from deltafin.commands import main, service, service_managers
-service_managers.host = service.host = types.SimpleNamespace(**vars(service.host) | {{"ON_MAC": True}})
+from deltafin.commands import main, service
+service.host = types.SimpleNamespace(**vars(service.host) | {{"ON_MAC": True}})
 main("service")
 """
 ONLY_ONE_LETTER = {"97": 100}  # a reply that never ends, and whose every token shows

@@ -1,7 +1,7 @@
 """Arguments in, text out. Each script in tools/, and each `deltafin <verb>`, runs one module of this package.
 
 A command module has a docstring for --help, `add_arguments(parser)` and `run(arguments, settings) -> exit status`.
-It imports anything slow inside `run`, so that --help and argument errors come back at once.
+Torch, the web framework and prompt_toolkit take seconds to import, so only `run` loads them, and never --help.
 
 This file must load on a Mac's own Python 3.9 with no package installed, so that it can say what is wrong.
 """
@@ -53,11 +53,27 @@ _REMEDIES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str | None, epilog: str | None = None) -> None:
+class _StoreOnce(argparse.Action):
+    """A later number or choice overrides an earlier one, as an alias needs. A path or a text would be lost."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("given", set())
+        if self.dest in given and value != getattr(namespace, self.dest):
+            if not (self.choices or isinstance(value, int | float)):
+                parser.error(f"{flag} is given twice, and only one can be used; leave one out")
+            print(f"{flag} is given twice, so the later value, {value}, is used.", file=sys.stderr)
+        given.add(self.dest)
+        setattr(namespace, self.dest, value)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, epilog: str | None = None) -> None:
         # An abbreviation that works today would stop working when a new flag shares its first letters.
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, description=description, epilog=epilog, formatter_class=formatter, allow_abbrev=False)
+        self.register("action", None, _StoreOnce)  # argparse by itself silently keeps an option's last value
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message.rstrip('.')}; see `{self.prog} --help`.\n")
@@ -108,7 +124,7 @@ def main(verb: str | None = None) -> NoReturn:
 
 def _choose_verb(words: list[str]) -> str:
     listing = "\n".join(f"  {verb:<12}{summary}" for verb, summary in VERBS.items())
-    parser = _Parser("deltafin", deltafin.__doc__, f"commands:\n{listing}\n\nTry `deltafin chat --demo` first.")
+    parser = Parser("deltafin", deltafin.__doc__, f"commands:\n{listing}\n\nTry `deltafin chat --demo` first.")
     parser.add_argument("--version", action="version", version=f"deltafin {deltafin.__version__}")
     parser.add_argument("command", choices=list(VERBS), metavar="COMMAND", help="one of those below; each has --help")
     return parser.parse_args(words[:1] or ["--help"]).command
@@ -116,24 +132,19 @@ def _choose_verb(words: list[str]) -> str:
 
 def _parse(verb: str | None, words: list[str]) -> tuple[str, ModuleType, argparse.Namespace]:
     """The verb, its module and its arguments. Exits if they are wrong, or if an installed package will not do."""
+    from deltafin.packages import version_problem
+
     prog = os.path.basename(sys.argv[0])
     if verb is None:
         verb, words = _choose_verb(words), words[1:]
         prog = f"deltafin {verb}"
+    needs_packages = verb not in (*_FOR_REPAIRS, "doctor") and not {"-h", "--help"} & set(words)
+    if needs_packages and (problem := version_problem(engine=verb in ENGINE_VERBS)):
+        _fail(problem)  # before the import, which such a package could break
     command = importlib.import_module(f"deltafin.commands.{verb}")
-    from deltafin.commands.options import watch_repeats
-
-    parser = _Parser(prog, command.__doc__)
-    watch_repeats(parser)
+    parser = Parser(prog, command.__doc__)
     command.add_arguments(parser)
-    arguments = parser.parse_args(words)
-
-    from deltafin.packages import version_problem
-
-    problem = None if verb in (*_FOR_REPAIRS, "doctor") else version_problem(engine=verb in ENGINE_VERBS)
-    if problem:
-        _fail(problem)
-    return verb, command, arguments
+    return verb, command, parser.parse_args(words)
 
 
 def _load_settings(verb: str, arguments: argparse.Namespace) -> Settings:

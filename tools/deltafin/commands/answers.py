@@ -21,17 +21,25 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deltafin import console
+from deltafin.answers.batches import Batches, result_files
+from deltafin.answers.store import Store
 from deltafin.client import Server, ServerError, ServerGone, find_servers
+from deltafin.commands.display import Display, harmless
 from deltafin.commands.options import Messages, whole_number
 from deltafin.errors import DeltafinError
+from deltafin.install.filesystem import refuse_unmounted_root
+from deltafin.protocol.chat import read_chat
+from deltafin.protocol.errors import ApiError
+from deltafin.protocol.events import Delta
+from deltafin.protocol.responses_output import ResponseWriter, listed_input
 from deltafin.settings import DEFAULT_EFFORT, Settings, command_line
 from deltafin.text.conversation import File, Image, Message, Part, Text
-
-if TYPE_CHECKING:
-    from deltafin.commands.display import Display
+from deltafin.text.documents import input_file
+from deltafin.text.images import to_data_url
+from deltafin.text.reply import ToolCall
 
 Document = dict[str, Any]
 FOLLOW_EVERY_S = 1.0  # for a batch
@@ -85,10 +93,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 1 if action == "show" and found["status"] == "failed" else 0
 
 
-def leave(server: Server, messages: Messages, arguments: argparse.Namespace, settings: Settings) -> int:
+def leave_with_server(server: Server, messages: Messages, arguments: argparse.Namespace, settings: Settings) -> int:
     """Hand a chat's messages, with the options of `run`, to the server as a kept answer, and print its id."""
-    from deltafin.protocol.chat import read_chat
-
     conversation = read_chat({"messages": messages})
     if conversation.continues or any(m.functions or (m.name and m.role != "tool") for m in conversation.messages):
         problem = "A kept answer cannot have tools, speakers' names or a partial reply among its messages"
@@ -121,9 +127,6 @@ def _items(message: Message) -> Iterator[Document]:
 
 
 def _content(part: Part, role: str) -> Document:
-    from deltafin.text.documents import input_file
-    from deltafin.text.images import to_data_url
-
     if isinstance(part, Text):
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part.text}
     if not isinstance(part, Image | File):
@@ -164,9 +167,6 @@ class _Stored:
     """The same from the root's database. A server that starts meanwhile shares it safely."""
 
     def __init__(self, settings: Settings) -> None:
-        from deltafin.answers.batches import Batches
-        from deltafin.answers.store import Store
-
         self.store = Store.of(settings)
         self._batches = Batches(self.store)
 
@@ -176,9 +176,6 @@ class _Stored:
         return iter((self._batches if route == _BATCHES else self._batches.files).listed(-1))
 
     def last_input(self, answer_id: str) -> list[Document]:
-        from deltafin.protocol.errors import ApiError
-        from deltafin.protocol.responses_output import listed_input
-
         with contextlib.suppress(ApiError):
             return listed_input(self.store.request(answer_id)["input"][-1:])
         return []
@@ -195,17 +192,12 @@ class _Stored:
         return self._response(key) if holder is self.store else self._batches.get(key)
 
     def _response(self, answer_id: str) -> Document:
-        from deltafin.protocol.responses_output import ResponseWriter
-
         answer, request, pieces = self.store.whole(answer_id)
         return ResponseWriter(request, answer).whole(answer, pieces)
 
 
 @contextlib.contextmanager
 def _stored(settings: Settings) -> Iterator[_Stored]:
-    from deltafin.install.filesystem import refuse_unmounted_root
-    from deltafin.protocol.errors import ApiError
-
     if not settings.answers_dir.exists() and not settings.meta_dir.exists():
         refuse_unmounted_root(settings)
     try:
@@ -245,8 +237,6 @@ def _list(kept: _Served | _Stored, limit: int, as_json: bool) -> int:
 
 def _summary(found: Document) -> str:
     """Of a batch or a file."""
-    from deltafin.commands.display import harmless
-
     if found["object"] == "file":
         return f"{console.size(found['bytes'])}, {harmless(' '.join(found['filename'].split()))}"
     counts = found["request_counts"]
@@ -254,8 +244,6 @@ def _summary(found: Document) -> str:
 
 
 def _question(items: list[Document]) -> str:
-    from deltafin.commands.display import harmless
-
     parts = [part for item in items for part in item.get("content") or [] if isinstance(part, dict)]
     text = " ".join(" ".join(str(part.get("text") or "[picture]") for part in parts).split())
     return harmless(text if len(text) <= _QUESTION_WIDTH else f"{text[: _QUESTION_WIDTH - 3]}...")
@@ -287,21 +275,16 @@ def _delete(server: Server, found: Document, as_json: bool) -> int:
 
 def _print(kept: _Served | _Stored, found: Document) -> None:
     """An answer's text, a batch's results and errors so far, or a file."""
-    from deltafin.answers.batches import result_files
-    from deltafin.commands.display import harmless
-    from deltafin.protocol.errors import ApiError
-
     if found["object"] == "response":
-        with contextlib.closing(_display()) as display:
+        with contextlib.closing(Display()) as display:
             for item in found["output"]:
                 _show(display, item)
         return
     for file_id in result_files(found["id"]) if found["object"] == "batch" else [found["id"]]:
         try:
             for data in kept.content(file_id):
-                sys.stdout.buffer.write(
-                    harmless(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data
-                )
+                shown = harmless(data.decode(errors="replace")).encode() if sys.stdout.isatty() else data
+                sys.stdout.buffer.write(shown)
         except (ServerError, ApiError) as error:
             if error.status != 404:  # a batch has only the files for which it has lines
                 raise
@@ -327,8 +310,9 @@ def _follow(server: Server, response: Document, quietly: bool) -> Document:
     again = f"`{command_line('answers')} follow {response['id']}`"
     if response["error"]:
         console.say(_closing_line(response))
+    waiting = console.progress("Waiting", None, "", bar_format="{desc} ({elapsed})", leave=False, miniters=0, delay=1.0)
     try:
-        with contextlib.closing(_display()) as display, _waiting_line() as waiting:
+        with contextlib.closing(Display()) as display, waiting:
             for event in server.events("GET", f"{_ROUTE}/{response['id']}?stream=true"):
                 kind = event["type"].removeprefix("response.")
                 if kind == "error" and event["code"] != "shutting_down":
@@ -352,10 +336,6 @@ def _follow(server: Server, response: Document, quietly: bool) -> Document:
     raise DeltafinError(f"The server has stopped, and the answer goes on when it is back; then run {again}.")
 
 
-def _waiting_line() -> Any:
-    return console.progress("Waiting", None, "", bar_format="{desc} ({elapsed})", leave=False, miniters=0, delay=1.0)
-
-
 def _doing(server: Server, answer_id: str) -> str:
     """What stands between the answer and its first token."""
     try:
@@ -367,17 +347,8 @@ def _doing(server: Server, answer_id: str) -> str:
     return ("Waiting for its turn" if entry["state"] == "waiting" else "Reading the prompt") + wait
 
 
-def _display() -> "Display":
-    from deltafin.commands.display import Display
-
-    return Display()
-
-
-def _show(display: "Display", item: Document) -> None:
+def _show(display: Display, item: Document) -> None:
     """An item of a response's output, or a piece of one."""
-    from deltafin.protocol.events import Delta
-    from deltafin.text.reply import ToolCall
-
     text, thinks = "".join(part["text"] for part in item.get("content", [])), item["type"] == "reasoning"
     arguments = item.get("arguments") or item.get("input", "")
     calls = [ToolCall(item["call_id"], item["name"], arguments)] if "call_id" in item else []
@@ -394,8 +365,6 @@ def _closing_line(found: Document) -> str:
 
 
 def _problems(found: Document) -> str:
-    from deltafin.commands.display import harmless
-
     errors = [found["error"]] if found.get("error") else (found.get("errors") or {}).get("data", [])
     lines = [f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors]
     return "\n".join([*lines, *map(harmless, found.get("notices", ()))])

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin.batch.results import open_results
     from deltafin.batch.run import BatchRun, refuse_long_rows
     from deltafin.batch.tasks import Defaults, make_tasks, read_rows
-    from deltafin.commands import sharing
+    from deltafin.commands import display
     from deltafin.commands.interrupts import Interrupts
 
     if arguments.output is None and not arguments.dry_run:
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     given = {name: value for name, value in fields.items() if value is not None}
     defaults = Defaults(options.asks_for_chat(arguments), options.earlier_messages(arguments), given)
     # `make_tasks` names shrunk pictures by their line.
-    model = sharing.open_shared(arguments, settings, say=files.ignore, parallel=arguments.parallel)
+    model = options.open_shared(arguments, settings, say=files.ignore, parallel=arguments.parallel)
     with Interrupts(impatient=True) as interrupts, model:
         copies = Copies(model)
         tasks = make_tasks(rows, arguments.input, defaults, model)
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             is_ours = partial(copies.is_this_model, may_read=False)
             so_far = arguments.output and open_results(arguments.output, tasks, is_ours, read_only=True)
             work = [task.parsed for task in tasks if not (so_far and task.id in so_far.finished)]
-            return sharing.dry_run(model, work, arguments.json, rows=len(tasks))
+            return display.dry_run(model, work, arguments.json, rows=len(tasks))
         with contextlib.closing(open_results(arguments.output, tasks, copies.is_this_model)) as results:
             pending = [task for task in tasks if task.id not in results.finished]
             if len(pending) < len(tasks):
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             if pending:
                 model.start_for(work := [task.parsed for task in pending])
                 refuse_long_rows(pending, arguments.input, model)
-                sharing.say_if_long(model, work)
+                display.say_if_long(model, work)
                 interrupts.listen()
                 batch = BatchRun(model, results, copies)
                 batch.run(pending, interrupts.cancel)

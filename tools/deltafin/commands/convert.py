@@ -12,21 +12,18 @@ K3_SPINE chooses one. By default int8 runs if it is complete, or else packed, or
 import argparse
 
 from deltafin.console import duration, size
+from deltafin.install.maintenance import read_status
+from deltafin.install.manifest import FOLDER
+from deltafin.install.spine import convert
 from deltafin.settings import Settings, SpineKind, command_line, config_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = [kind.value for kind in SpineKind]
-    parser.add_argument(
-        "--to", type=str.lower, choices=kinds, default=SpineKind.INT8, help="the spine to make (default int8)"
-    )
+    kinds, about = [kind.value for kind in SpineKind], "the spine to make (default int8)"
+    parser.add_argument("--to", type=str.lower, choices=kinds, default=SpineKind.INT8, help=about)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from deltafin.install.maintenance import read_status
-    from deltafin.install.manifest import FOLDER
-    from deltafin.install.spine import convert
-
     kind = SpineKind(arguments.to)
     done = convert(settings, kind)
     if done.bytes_read:

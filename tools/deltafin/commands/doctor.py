@@ -13,14 +13,11 @@ from deltafin.settings import Settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, fit for a bug report")
-    parser.add_argument(
-        "--known-answer",
-        metavar="FILE",
-        nargs="?",
-        const=True,
-        help="also run the installed model once, and compare it with Kimi K3's known answer, "
-        "or with this JSON file's prompt_ids, top_ids and top_logits",
+    about = (
+        "also run the installed model once, and compare it with Kimi K3's known answer, "
+        "or with this JSON file's prompt_ids, top_ids and top_logits"
     )
+    parser.add_argument("--known-answer", metavar="FILE", nargs="?", const=True, help=about)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

@@ -4,6 +4,12 @@ import argparse
 
 from deltafin.commands.setup import add_download_arguments, show_plan
 from deltafin.errors import DeltafinError
+from deltafin.install.component import SetupOptions
+from deltafin.install.maintenance import Status
+from deltafin.install.manifest import FULL
+from deltafin.install.setup import set_up
+from deltafin.install.shares import WHOLE, parse_layers
+from deltafin.install.store import require_manifest
 from deltafin.settings import Settings
 
 
@@ -13,13 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from deltafin.install.component import SetupOptions
-    from deltafin.install.maintenance import Status
-    from deltafin.install.manifest import FULL
-    from deltafin.install.setup import set_up
-    from deltafin.install.shares import WHOLE, parse_layers
-    from deltafin.install.store import require_manifest
-
     layers = None if arguments.layers is None else parse_layers(arguments.layers)
     manifest = require_manifest(settings)
     if manifest.folder and not manifest.has_two_bit:

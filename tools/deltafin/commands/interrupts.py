@@ -1,14 +1,33 @@
-"""Ctrl-C, SIGTERM and a closed terminal as a request to stop at the next layer, so that the result so far is kept."""
+"""Ctrl-C, SIGTERM and a closed terminal: each lets a command save its work before it ends."""
 
+import contextlib
 import os
 import signal
+import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 from deltafin import host
 
 _ECHO_S = 0.2  # wrappers such as `timeout` deliver one signal twice
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """SIGTERM and a closed terminal unwind the stack as Ctrl-C does, so that everything is closed in order."""
+
+    def leave(number: int, frame: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closing terminal sends it twice
+        sys.exit(128 + number)
+
+    for number in set(host.stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:  # the end of a terminal's input may come before either
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 class Interrupts:

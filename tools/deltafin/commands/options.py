@@ -1,51 +1,32 @@
-"""Arguments that several commands share, and the model and the requests that they stand for."""
+"""Arguments that several commands share, and the model and the requests that they stand for.
+
+A worker and a service import this, and must stay small, so the model's modules are imported where they are used.
+"""
 
 import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from deltafin import console
 from deltafin.errors import DeltafinError, InputError
 from deltafin.settings import EFFORTS, Settings, parse_path
 
 if TYPE_CHECKING:
     from deltafin.loaded import LoadedModel
     from deltafin.protocol.parsing import ParsedRequest
+    from deltafin.remote import SharedModel
 
 Messages = list[dict[str, Any]]
 
 
-class _StoreOnce(argparse.Action):
-    """A later number or choice overrides an earlier one, as an alias needs. A path or a text would be lost."""
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
-    ) -> None:
-        given = vars(namespace).setdefault("given", set())
-        if self.dest in given and value != getattr(namespace, self.dest):
-            if not (self.choices or isinstance(value, int | float)):
-                parser.error(f"{flag} is given twice, and only one can be used; leave one out")
-            console.say(f"{flag} is given twice, so the later value, {value}, is used.")
-        given.add(self.dest)
-        setattr(namespace, self.dest, value)
-
-
-def watch_repeats(parser: argparse.ArgumentParser) -> None:
-    """Call it before adding arguments. argparse by itself silently keeps the last value of an option."""
-    parser.register("action", None, _StoreOnce)
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds `model` (a Path or None), `demo` and `trust_remote_code`."""
+def add_model_arguments(parser: argparse.ArgumentParser, runs_layers: bool = True) -> None:
+    """Adds `model` (a Path or None) and `demo`, and `trust_remote_code` if the command runs the model's layers."""
     group = parser.add_argument_group("model (default: the install under DELTAFIN_ROOT)")
     source = group.add_mutually_exclusive_group()
     source.add_argument("--model", metavar="DIR", type=parse_path, help="a Hugging Face download, read in place")
     source.add_argument("--demo", action="store_true", help="the toy model that comes with Deltafin")
-    group.add_argument(
-        "--trust-remote-code",
-        action="store_true",
-        help="run Moonshot's modeling files even if their hashes are not the pinned ones",
-    )
+    if runs_layers:
+        about = "run Moonshot's modeling files even if their hashes are not the pinned ones"
+        group.add_argument("--trust-remote-code", action="store_true", help=about)
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = False, images: bool = False) -> None:
@@ -60,14 +41,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = Fal
         group.add_argument("--image", metavar="FILE", action="append", default=[], help=about)
         about = "a document to send with the message: text, PDF or .docx, or a folder of text files (repeatable)"
         group.add_argument("--file", metavar="PATH", action="append", default=[], help=about)
-    group.add_argument(
-        "--reasoning-effort",
-        metavar="EFFORT",
-        type=str.lower,
-        choices=list(EFFORTS),
-        help="low, high or max (default: K3_EFFORT, or else max); OpenAI's none, minimal, medium and xhigh are mapped",
-    )
-    add_think_tokens(group)
+    add_thinking_arguments(group)
 
     group = parser.add_argument_group("generation")
     add = group.add_argument
@@ -77,19 +51,24 @@ def add_reply_arguments(parser: argparse.ArgumentParser, always_chat: bool = Fal
     add("--seed", metavar="N", type=_request_field("seed", int), help="the same seed gives the same sample")
 
 
-def add_think_tokens(group: argparse._ActionsContainer) -> None:
-    group.add_argument(
-        "--think-tokens",
-        metavar="N",
-        type=whole_number(0, 10**9),
-        help="close the reasoning after N tokens and go on to the answer (default: no limit)",
-    )
+def add_thinking_arguments(group: argparse._ActionsContainer, applies_to: str = "") -> None:
+    about = f"none, low, high or max{applies_to} (default: K3_EFFORT, else max); minimal, medium and xhigh are mapped"
+    group.add_argument("--reasoning-effort", metavar="EFFORT", type=str.lower, choices=list(EFFORTS), help=about)
+    about = "close the reasoning after N tokens and go on to the answer (default: no limit)"
+    group.add_argument("--think-tokens", metavar="N", type=whole_number(0, 10**9), help=about)
 
 
 def open_model(arguments: argparse.Namespace, settings: Settings, **options: Any) -> "LoadedModel":
     from deltafin.loaded import LoadedModel
 
     return LoadedModel(settings, arguments.model, arguments.demo, arguments.trust_remote_code, **options)
+
+
+def open_shared(arguments: argparse.Namespace, settings: Settings, **options: Any) -> "SharedModel":
+    """As `open_model`, but a running server does the work if it can."""
+    from deltafin.remote import SharedModel
+
+    return SharedModel(settings, arguments.model, arguments.demo, arguments.trust_remote_code, **options)
 
 
 def asks_for_chat(arguments: argparse.Namespace) -> bool:

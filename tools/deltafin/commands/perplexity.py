@@ -22,12 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="text or JSONL; - is standard input")
     parser.add_argument("--window", type=int, default=2048, metavar="N", help="tokens in a passage (default: 2048)")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="score only the first N tokens")
-    parser.add_argument(
-        "--compare",
-        nargs=2,
-        metavar=("REFERENCE", "OTHER"),
-        help="two set-ups, each a spine, exact, approx, a setting, or several, such as int6,approx,K3_EXPERTS=12",
-    )
+    about = "two set-ups, each a spine, exact, approx, a setting, or several, such as int6,approx,K3_EXPERTS=12"
+    parser.add_argument("--compare", nargs=2, metavar=("REFERENCE", "OTHER"), help=about)
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     add_model_arguments(parser)
     group = parser.add_argument_group("recording (runs no model here)")

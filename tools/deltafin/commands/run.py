@@ -24,8 +24,13 @@ from pathlib import Path
 
 from deltafin import console
 from deltafin.commands import options
+from deltafin.commands.display import Display, LogitsFile, describe, dry_run, say_if_long
+from deltafin.commands.interrupts import Interrupts
 from deltafin.errors import DeltafinError
+from deltafin.files import ignore
 from deltafin.settings import Settings, parse_path
+from deltafin.text.attachments import AttachedFile, attach, local_path, user_message
+from deltafin.text.files import display_name, is_piped, read_piped, read_text, refuse_late_text
 
 DEFAULT_PROMPT = "The capital of France is"
 DEFAULT_QUESTION = "What is in this image?"
@@ -51,29 +56,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from deltafin.commands import answers, sharing
-    from deltafin.commands.display import Display, LogitsFile
-    from deltafin.commands.interrupts import Interrupts
-    from deltafin.text.attachments import AttachedFile, attach, user_message
-    from deltafin.text.files import refuse_late_text
-
     settings = settings.tracing_by_default()
     chat = options.asks_for_chat(arguments) or bool(arguments.image or arguments.file) or arguments.background
     if arguments.background and (arguments.save_logits or arguments.prompt_ids is not None):
         raise DeltafinError("--background keeps a chat's text, so it goes with neither --prompt-ids nor --save-logits.")
     prompt, pipe_was_silent = _prompt(arguments, chat)
+    check_pipe = refuse_late_text if pipe_was_silent else ignore  # text that comes late must not be lost in silence
     files = attach([_path("/dev/stdin" if text == "-" else text, "--file") for text in arguments.file])
     files += [AttachedFile.read(_path(text, "--image")) for text in arguments.image]
     messages = options.earlier_messages(arguments)
-    on_terminal = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
-    one_reply = prompt is not None or arguments.json or arguments.save_logits or arguments.dry_run
-    if arguments.background and prompt is None and not files and arguments.messages is None:
-        raise DeltafinError("--background needs a question; give it with --prompt TEXT.")
-    if options.asks_for_chat(arguments) and on_terminal and not (one_reply or arguments.background):
+
+    if prompt is None and _is_conversation(arguments):
         from deltafin.commands.terminal import converse
 
         return converse(messages, files, arguments, settings)
     if prompt is None and (files or arguments.messages is None):
+        if arguments.background and not files:
+            raise DeltafinError("--background needs a question; give it with --prompt TEXT.")
         prompt = DEFAULT_TASK if any(file.name for file in files) else DEFAULT_QUESTION if files else DEFAULT_PROMPT
         console.say(f'No prompt was given (--prompt TEXT), so it is "{prompt}".')
     if isinstance(prompt, str):
@@ -81,24 +80,25 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     elif messages and messages[-1]["role"] == "assistant":
         console.warn("the last message is the model's own, so it speaks again; add --prompt TEXT to ask something.")
 
-    model = sharing.open_shared(arguments, settings, needs_tokenizer=arguments.prompt_ids is None)
+    model = options.open_shared(arguments, settings, needs_tokenizer=arguments.prompt_ids is None)
     with Interrupts(impatient=True) as interrupts, model:  # closing the model finishes saving its state
-        if described := sharing.describe(model, files, pictures=False):
+        if described := describe(model, files, pictures=False):
             console.say(f"The message has {', '.join(described)}.")
         body = {"messages": messages} if chat else {"prompt": prompt}
         parsed = options.parse_request(model, arguments, body, arguments.messages)
         if arguments.dry_run:
-            return sharing.dry_run(model, [parsed], arguments.json)
+            return dry_run(model, [parsed], arguments.json)
         if arguments.background:
+            from deltafin.commands.answers import leave_with_server
+
             server = model.server_for_background(parsed)
-            if pipe_was_silent:
-                refuse_late_text()
-            return answers.leave(server, messages, arguments, settings)
+            check_pipe()
+            return leave_with_server(server, messages, arguments, settings)
+
         logits = LogitsFile(arguments.save_logits, model.config.vocab_size) if arguments.save_logits else None
         model.start_for([parsed])
-        sharing.say_if_long(model, [parsed])
-        if pipe_was_silent:
-            refuse_late_text()
+        say_if_long(model, [parsed])
+        check_pipe()
         interrupts.listen()
         display = Display("nothing" if arguments.json else "text" if model.tokenizer else "ids", logits)
         failure = display.follow(model, parsed, interrupts.cancel)
@@ -110,15 +110,18 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             raise failure
         if logits:
             logits.finish()
-        if pipe_was_silent:
-            refuse_late_text()
+        check_pipe()
     return 0 if display.reply.finish_reason else interrupts.exit_status
 
 
-def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] | None, bool]:
-    """With whether a silent pipe was given up on."""
-    from deltafin.text.files import display_name, is_piped, read_piped, read_text
+def _is_conversation(arguments: argparse.Namespace) -> bool:
+    one_reply = arguments.json or arguments.save_logits or arguments.dry_run or arguments.background
+    on_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+    return options.asks_for_chat(arguments) and on_terminal and not one_reply
 
+
+def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] | None, bool]:
+    """The text or the ids, if any were given, and whether a silent pipe was given up on."""
     if arguments.temperature == 0 and (arguments.top_p < 1 or arguments.seed is not None):
         console.warn("--top-p and --seed have no effect on a greedy run; add --temperature 1 to sample.")
     named = [*arguments.prompt_file, *filter(None, [arguments.messages]), *arguments.image, *arguments.file]
@@ -153,8 +156,6 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] 
 
 
 def _path(text: str, flag: str) -> Path:
-    from deltafin.text.attachments import local_path
-
     if (path := local_path(text, Path())) is None:
         raise DeltafinError(f"{flag} {text!r:.80} is not a file's path; download the file, and give its path.")
     return path

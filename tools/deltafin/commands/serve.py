@@ -9,53 +9,29 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from deltafin.commands.options import add_model_arguments, add_think_tokens, open_model, whole_number
+from deltafin.commands.options import add_model_arguments, add_thinking_arguments, open_model, whole_number
 from deltafin.errors import DeltafinError
-from deltafin.settings import EFFORTS, Settings
+from deltafin.settings import Settings
 
 _KEY, _KEY_WORDS = re.compile(r"[!-~]+"), "a key of ASCII letters, digits or punctuation, with no blanks"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=whole_number(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
-    parser.add_argument("--open", action="store_true", help="open the chat page in a browser")
-    parser.add_argument(
-        "--api-key",
-        type=_key,
-        metavar="KEY",
-        help="key that clients must send; K3_API_KEY keeps it out of the process list",
-    )
-    parser.add_argument(
-        "--parallel",
-        type=whole_number(1, 256),
-        metavar="N",
-        help="write up to N replies at once (default: 8, or fewer if memory is short; 1 with --queue 0)",
-    )
-    parser.add_argument(
-        "--queue", type=whole_number(0, 1024), default=64, metavar="N", help="let N more requests wait (default: 64)"
-    )
-    parser.add_argument("--greedy", action="store_true", help="accept and ignore every sampling field")
-    parser.add_argument(
-        "--reasoning-effort",
-        metavar="EFFORT",
-        type=str.lower,
-        choices=list(EFFORTS),
-        help="none, low, high or max, for requests that name no effort (default: K3_EFFORT, or else max)",
-    )
-    add_think_tokens(parser)
-    parser.add_argument(
-        "--allow-host", type=_name, action="append", default=[], metavar="NAME", help="accept this Host (repeatable)"
-    )
-    parser.add_argument(
-        "--allow-origin",
-        type=_origin,
-        action="append",
-        default=[],
-        metavar="ORIGIN",
-        help="accept web pages from this origin, such as https://chat.example (repeatable)",
-    )
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    add("--port", type=whole_number(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
+    add("--open", action="store_true", help="open the chat page in a browser")
+    about = "key that clients must send; K3_API_KEY keeps it out of the process list"
+    add("--api-key", type=_key, metavar="KEY", help=about)
+    about = "write up to N replies at once (default: 8, or fewer if memory is short; 1 with --queue 0)"
+    add("--parallel", type=whole_number(1, 256), metavar="N", help=about)
+    add("--queue", type=whole_number(0, 1024), default=64, metavar="N", help="let N more requests wait (default: 64)")
+    add("--greedy", action="store_true", help="accept and ignore every sampling field")
+    add_thinking_arguments(parser, applies_to=", for requests that name no effort")
+    add("--allow-host", type=_name, action="append", default=[], metavar="NAME", help="accept this Host (repeatable)")
+    about = "accept web pages from this origin, such as https://chat.example (repeatable)"
+    add("--allow-origin", type=_origin, action="append", default=[], metavar="ORIGIN", help=about)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

@@ -14,23 +14,26 @@ docs/service.md has the details.
 import argparse
 import contextlib
 import ipaddress
+import os
+import plistlib
 import re
 import shlex
 import socket
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from deltafin import console, host
 from deltafin.client import service_file
-from deltafin.commands import _Parser
-from deltafin.commands.options import watch_repeats
+from deltafin.commands import Parser
 from deltafin.commands.service_job import COMMANDS, Job, Service, check, service_settings
-from deltafin.commands.service_managers import STOP_S, manager
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, make_folder
-from deltafin.settings import checkout_dir, command_line, shell_variables, variables
+from deltafin.settings import checkout_dir, command_line, shell_variables, user_dir, variables
 
+STOP_S = 300  # a stop waits for the running layer and then saves the states; the defaults, 20 s and 90 s, may kill it
+_RELEASE_S = 15.0  # launchd refuses a label for some seconds after it was booted out
 NOT_RUNNING = 3  # the exit status of `status`, as systemctl has it
 _READ_AT_START = ("LD_LIBRARY_PATH", "PYTHONPATH")  # the process cannot set these for itself
 _BEGIN_S, _SETTLE_S = 5.0, 15.0  # how long `install` waits for the process, and then for it to listen
@@ -46,24 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: object) -> int:
     """It reads the settings itself, since it must work while they are wrong or their root is away."""
     action, words = arguments.action, arguments.words
-    parser = _Parser(f"deltafin service {action}", __doc__)
+    parser = Parser(f"deltafin service {action}", __doc__)
     if action == "run":
         parser.add_argument("job", type=Path)
         return Service(parser.parse_args(words).job).run()
     if action == "install":
         name = words.pop(0) if words and words[0] in COMMANDS else "server"
-        return _install(_service(name), _job(name, words, parser))
+        return _install(Service(service_file(name)), _job(name, words, parser))
     parser.add_argument("name", nargs="?", choices=list(COMMANDS), help="default: whichever are installed")
     name = parser.parse_args(words).name
-    services = [each for each in map(_service, [name] if name else COMMANDS) if _is_installed(each)]
-    if not services:
+    named = (Service(service_file(each)) for each in ([name] if name else COMMANDS))
+    if not (services := list(filter(_is_installed, named))):
         console.say(f"No {name or 'Deltafin'} service is installed; `{command_line('service')} install` makes one.")
         return 0 if action == "remove" else NOT_RUNNING
     return max([{"status": _status, "restart": _restart, "remove": _remove}[action](each) for each in services])
-
-
-def _service(name: str) -> Service:
-    return Service(service_file(name))
 
 
 def _is_installed(service: Service) -> bool:
@@ -72,12 +71,11 @@ def _is_installed(service: Service) -> bool:
 
 def _job(name: str, words: list[str], parser: argparse.ArgumentParser) -> Job:
     """Refuses now what the service would fail on later, where nobody is looking."""
-    own = _Parser(parser.prog, None)  # takes out the options that are not handed on as they were typed
+    own = argparse.ArgumentParser(allow_abbrev=False)  # takes out the options that are not handed on as they were typed
     for each in (parser, own):
         each.add_argument("--keep-awake", action="store_true", help="keep a Mac from sleeping while on mains power")
     own.add_argument("--model")
     own.add_argument("--api-key")
-    watch_repeats(parser)
     COMMANDS[name].add_arguments(parser)
     arguments, rest = parser.parse_args(words), own.parse_known_args(words)[1]
     settings, given = service_settings(arguments), shell_variables()
@@ -185,3 +183,117 @@ def _status(service: Service) -> int:
 
 def _own_settings(job: Job) -> list[str]:
     return [name for name in variables() if name in job.variables]
+
+
+class Launchd:
+    """The file that has macOS keep a command running for this user, and the calls that load it."""
+
+    def __init__(self, name: str) -> None:
+        self._label, self._domain = f"org.deltafin.{name}", f"gui/{os.getuid()}"
+        self.path = Path.home() / "Library" / "LaunchAgents" / f"{self._label}.plist"
+
+    def unit(self, command: Sequence[str], variables: Mapping[str, str], log: Path) -> bytes:
+        """Python is the program, with no shell before it, since macOS grants access to a drive to a job's program."""
+        agent = {
+            "Label": self._label,
+            "ProgramArguments": list(command),
+            "EnvironmentVariables": dict(variables),
+            "RunAtLoad": True,
+            "KeepAlive": True,
+            "StartOnMount": True,  # Python itself may be on the drive
+            "ProcessType": "Interactive",  # any other kind has its CPU and its reads throttled
+            "ExitTimeOut": STOP_S,
+            "StandardOutPath": str(log),
+            "StandardErrorPath": str(log),
+        }
+        return plistlib.dumps(agent)
+
+    def start(self) -> None:
+        _call("launchctl", "enable", f"{self._domain}/{self._label}")
+        deadline = time.monotonic() + _RELEASE_S
+        while True:
+            try:
+                return _call("launchctl", "bootstrap", self._domain, str(self.path))
+            except DeltafinError as error:
+                if "failed: 5:" not in str(error) or time.monotonic() > deadline:
+                    raise DeltafinError(f"{error}; an agent starts only while you are logged in at the Mac") from None
+            time.sleep(0.5)
+
+    def stop(self) -> None:
+        _call("launchctl", "bootout", f"{self._domain}/{self._label}", also_fine=(3, 36, 113))  # absent, or stopping
+
+    def forget(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+class Systemd:
+    """The same for Linux."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._unit = name, f"deltafin-{name}.service"
+        self.path = user_dir("config").parent / "systemd" / "user" / self._unit
+
+    def unit(self, command: Sequence[str], variables: Mapping[str, str], log: Path) -> bytes:
+        """A shell waits for Python, which may be on the drive, and whose path may be one that systemd refuses."""
+        words = ["/bin/sh", "-c", 'until [ -x "$0" ]; do sleep 5; done; exec "$0" "$@"', *command]
+        lines = [
+            "[Unit]",
+            f"Description=Deltafin {self._name}",
+            "StartLimitIntervalSec=0",  # the command slows its own restarts, and never gives up
+            "",
+            "[Service]",
+            f"ExecStart={' '.join(_quoted(word.replace('$', '$$')) for word in words)}",
+            *(f"Environment={_quoted(f'{name}={text}')}" for name, text in variables.items()),
+            "Restart=always",
+            "RestartSec=5",
+            "SuccessExitStatus=143",  # a worker's, after SIGTERM
+            "KillMode=mixed",  # the children stay until it has saved its work
+            f"TimeoutStopSec={STOP_S}",
+            "OOMPolicy=continue",  # it survives the loss of a child
+            "",
+            "[Install]",
+            "WantedBy=default.target\n",
+        ]
+        return "\n".join(lines).encode()
+
+    def start(self) -> None:
+        _call("systemctl", "--user", "daemon-reload")
+        _call("systemctl", "--user", "enable", str(self.path))  # by its path: systemd may not share XDG_CONFIG_HOME
+        _call("systemctl", "--user", "restart", self._unit)
+        try:
+            _call("loginctl", "--no-ask-password", "enable-linger")
+        except DeltafinError as error:
+            console.warn(f"it runs only while you are logged in ({error}); run `sudo loginctl enable-linger $USER`.")
+
+    def stop(self) -> None:
+        _call("systemctl", "--user", "stop", self._unit, also_fine=(5,))  # not loaded
+
+    def forget(self) -> None:
+        with contextlib.suppress(DeltafinError):  # without its file the unit cannot start
+            _call("systemctl", "--user", "disable", self._unit)
+        self.path.unlink(missing_ok=True)
+        with contextlib.suppress(DeltafinError):
+            _call("systemctl", "--user", "daemon-reload")
+
+
+def manager(name: str) -> Launchd | Systemd:
+    return Launchd(name) if host.ON_MAC else Systemd(name)
+
+
+def _quoted(text: str) -> str:
+    """One word of a unit file. Bytes beyond printable ASCII are escaped, so that any file's name stays as it is."""
+    plain = re.sub(r'["\\]', r"\\\g<0>", os.fsencode(text).decode("latin-1")).replace("%", "%%")
+    return '"' + re.sub(r"[^ -~]", lambda match: f"\\x{ord(match[0]):02x}", plain) + '"'
+
+
+def _call(*command: str, also_fine: Sequence[int] = ()) -> None:
+    """Its error is a clause, for the caller to make a sentence of."""
+    try:
+        result = host.run(command, timeout_s=STOP_S + 30)
+    except FileNotFoundError:
+        raise DeltafinError(f"this system has no {command[0]}") from None
+    except host.TimeoutExpired:
+        raise DeltafinError(f"{command[0]} did not answer") from None
+    if result.returncode not in (0, *also_fine):
+        said = (result.stderr.strip() or f"status {result.returncode}").splitlines()[0]
+        raise DeltafinError(f"{command[0]} says: {said.rstrip('.')}")

@@ -10,18 +10,17 @@ import re
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings
 
-from deltafin import console, host
-from deltafin.commands.display import Display, harmless
-from deltafin.commands.interrupts import Interrupts
-from deltafin.commands.options import parse_request
-from deltafin.commands.sharing import describe, open_shared, say_if_long
+from deltafin import console
+from deltafin.commands.display import Display, describe, harmless, say_if_long
+from deltafin.commands.interrupts import Interrupts, exiting_on_signals
+from deltafin.commands.options import open_shared, parse_request
 from deltafin.documents.formats import kind_of, may_be_text
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, keep_newest_lines, make_folder
@@ -62,13 +61,10 @@ def converse(messages: Messages, files: list[AttachedFile], arguments: argparse.
         model.start_for()
         folder = _private_folder(settings)
         chat = TerminalChat(model, arguments, messages, folder and folder / "last.json")
-        history = _ForgivingHistory(folder / "history") if folder else InMemoryHistory()
-        session: PromptSession[str] = PromptSession(
-            "> ", history=history, key_bindings=_keys(), multiline=True, prompt_continuation="  "
-        )
+        session = _prompt_session(folder)
         console.say(HELP)
         chat.attach(files)
-        with _leaving_on_signals(), contextlib.suppress(EOFError):
+        with exiting_on_signals(), contextlib.suppress(EOFError):  # which takes the terminal out of raw mode
             line = "/retry" if chat.asked else ""
             while True:
                 with contextlib.suppress(KeyboardInterrupt):
@@ -77,22 +73,6 @@ def converse(messages: Messages, files: list[AttachedFile], arguments: argparse.
         if chat.copy_is_current:
             console.say(f"To go on later, use --messages {shlex.quote(str(chat.copy))}")
     return 0
-
-
-@contextlib.contextmanager
-def _leaving_on_signals() -> Iterator[None]:
-    """Unwinding takes the terminal out of raw mode and lets the engine finish saving its state."""
-
-    def leave(number: int, frame: object) -> None:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closing terminal sends it twice
-        sys.exit(128 + number)
-
-    for number in set(host.stop_signals()) - {signal.SIGINT}:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:  # the end of its input may come before either
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 class TerminalChat:
@@ -151,9 +131,8 @@ class TerminalChat:
             fix = f"write /{command} {example}, or /{command} none to take {what}s back"
             raise DeltafinError(f"/{command} needs a file; {fix}.")
         path, rest = leading_path(argument)
-        self._send(
-            with_dragged_files(rest) if rest else [], [AttachedFile.read(path)] if is_picture else attach([path])
-        )
+        named = [AttachedFile.read(path)] if is_picture else attach([path])
+        self._send(with_dragged_files(rest) if rest else [], named)
 
     def _command(self, name: str, argument: str) -> None:
         if name == "save":
@@ -217,19 +196,19 @@ class TerminalChat:
     def _save(self, path: Path) -> None:
         """A file is replaced only if this session wrote it as it is, or if all that it holds is written again."""
         target, is_markdown = Path(os.path.realpath(path)), path.suffix.lower() in _MARKDOWN_SUFFIXES
-        markdown = as_markdown(self.messages).encode(errors="replace") if is_markdown else b""
         with writing(path):
-            if target.exists() and not (target.is_file() and _digest(target) == self._saved.get(target)):
-                earlier = None if is_markdown else _saved_messages(path)
-                if is_markdown and not (target.is_file() and markdown.startswith(target.read_bytes())):
-                    raise DeltafinError(f"{path} exists and holds other text; choose another name.")
-                if not is_markdown and earlier != self.messages[: len(earlier or ())]:
-                    holds = "is not a saved conversation" if earlier is None else "holds messages that this one lacks"
-                    raise DeltafinError(f"{path} exists and {holds}; choose another name.")
+            is_foreign = target.exists() and not (target.is_file() and _digest(target) == self._saved.get(target))
             if is_markdown:
+                markdown = as_markdown(self.messages).encode(errors="replace")
+                if is_foreign and not (target.is_file() and markdown.startswith(target.read_bytes())):
+                    raise DeltafinError(f"{path} exists and holds other text; choose another name.")
                 with atomic_write(target, private=True) as file:
                     file.write(markdown)
             else:
+                earlier = _saved_messages(path) if is_foreign else []
+                if earlier is None or earlier != self.messages[: len(earlier)]:
+                    holds = "is not a saved conversation" if earlier is None else "holds messages that this one lacks"
+                    raise DeltafinError(f"{path} exists and {holds}; choose another name.")
                 write_messages(path, self.messages)
             self._saved[target] = _digest(target)
         console.say(f"Saved {len(self.messages)} messages to {path}.")
@@ -264,11 +243,11 @@ def _read(session: PromptSession[str]) -> str:
         return ""
 
 
-def _keys() -> KeyBindings:
-    keys = KeyBindings()
+def _prompt_session(folder: Path | None) -> PromptSession[str]:
+    keys, history = KeyBindings(), _ForgivingHistory(folder / "history") if folder else None
     keys.add("enter")(lambda event: event.current_buffer.validate_and_handle())
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    return keys
+    return PromptSession("> ", history=history, key_bindings=keys, multiline=True, prompt_continuation="  ")
 
 
 def _path(command: str, argument: str) -> Path:
@@ -353,13 +332,11 @@ def _is_picture(path: Path) -> bool:
 
 def _start_of(path: Path) -> bytes | None:
     """None unless it is a plain file. One that may not be read gives no bytes."""
-    start = None
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_file():
-            start = b""
-            with open(path, "rb") as file:
-                start = file.read(HEAD_BYTES)
-    return start
+    if not os.path.isfile(path):
+        return None
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(HEAD_BYTES)
+    return b""
 
 
 def _saved_messages(path: Path) -> Messages | None:

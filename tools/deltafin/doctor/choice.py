@@ -1,19 +1,17 @@
-"""The set-up to recommend: which spine, which drives, and whether the drafter is worth fetching.
+"""The set-up to recommend: which spine, and which drives.
 
 It deals in numbers alone. Every placement that has room is forecast, and the most exact one that is nearly as fast as
 the fastest is taken.
 """
 
-import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from deltafin.checkpoint.drafter import DrafterConfig
-from deltafin.doctor.forecast import Case, DraftForecast, forecast_drafter
+from deltafin.doctor.forecast import Case
 from deltafin.doctor.rates import DriveRate
 from deltafin.errors import DeltafinError
 from deltafin.settings import SpineKind
@@ -22,7 +20,6 @@ from deltafin.settings import SpineKind
 SPINES = (SpineKind.PACKED, SpineKind.BF16, SpineKind.INT8, SpineKind.INT6)
 NEARLY_AS_FAST = 1.15  # a set-up may take this many times as long as the fastest, to be more exact or to move less
 UNNOTICED_S = 0.01  # and this much more for a token, so that a small model gives up nothing for a gain nobody sees
-WORTH_DOING = 1.15  # a change is advised if it is at least this much faster
 
 
 class Placement(NamedTuple):
@@ -44,6 +41,9 @@ class Needs:
     cache: int  # to stream them
     drafter: int
     borrowed: int = 0  # of the space that is to stay free, by a packed spine until it has replaced the bf16 one
+    two_bit: Mapping[Path, int] = field(
+        default_factory=dict
+    )  # downloaded beside an adopted folder, wherever the rest is
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,16 @@ class Site:
         local_share = 1.0 if placement.is_full else self.case.local_share
         return replace(self.case, spine=placement.spine, machine=machine, local_share=local_share)
 
+    def token_seconds(self, placements: Iterable[Placement]) -> dict[Placement, float]:
+        """For those that the memory allows."""
+        return {each: case.token_s for each in placements if (case := self.forecast(each)).fits}
+
+    def folders(self, placement: Placement) -> dict[DriveRate, Path]:
+        """One of its folders for each of its drives."""
+        return {
+            self.rates[folder]: folder for folder in (*placement.expert_dirs, *self.needs.two_bit, placement.spine_dir)
+        }
+
     def growth(self, placement: Placement) -> dict[DriveRate, int]:
         """The most that each drive gains, for those that gain anything. Files that move count on both drives."""
         needs, growth = self.needs, Counter[DriveRate]()
@@ -95,6 +105,8 @@ class Site:
                 growth[self.rates[folder]] -= nbytes
             for folder in folders:
                 growth[self.rates[folder]] += (added + sum(moving.values())) // len(folders)
+        for folder, nbytes in needs.two_bit.items():
+            growth[self.rates[folder]] += nbytes
         return +growth
 
     def lacking(self, placement: Placement) -> dict[DriveRate, int]:
@@ -123,22 +135,10 @@ def choose(site: Site, can_be_full: bool = True) -> Placement:
     raise DeltafinError("The memory is too small for the packed, int8 and int6 spines; unset K3_PIN_LAYERS.")
 
 
-def forecast_drafts(site: Site, placement: Placement, config: DrafterConfig) -> DraftForecast | None:
-    """None if the memory has no room for the drafter."""
-    with contextlib.suppress(DeltafinError):
-        return forecast_drafter(site.forecast(placement), config)
-    return None
-
-
-def drafter_pays(expected: DraftForecast) -> bool:
-    """A small gain does not count, because the published acceptance is for code, and is lower for other text."""
-    return expected.plain_token_s >= WORTH_DOING * expected.token_s
-
-
 def _best(site: Site, placements: list[Placement]) -> Placement | None:
     """Of those that are nearly as fast as the fastest: the most exact, then the one that moves least, then the one on
     the fewest drives. So a second look, whose measurements differ a little, leaves an install where it is."""
-    seconds = {each: case.token_s for each in placements if (case := site.forecast(each)).fits}
+    seconds = site.token_seconds(placements)
     longest_s = NEARLY_AS_FAST * min(seconds.values(), default=0) + UNNOTICED_S
     return min(
         (each for each in seconds if seconds[each] <= longest_s),

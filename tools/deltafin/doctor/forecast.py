@@ -28,6 +28,7 @@ from deltafin.storage.sizes import DrafterSizes
 PROMPT_TOKENS = (64, 2000)
 # The tokens of the prompt, and of thinking and answer. These lengths are assumptions, and the report states them.
 TASKS = {"chat_low": (100, 300), "chat_max": (100, 2000), "agent_first_prompt": (7000, 1)}
+WORTH_DOING = 1.15  # a change is advised if it is at least this much faster
 DRAWS = 1024  # experts that are dealt to a pool's machines, over all the sampled layers
 
 
@@ -115,9 +116,13 @@ class Case:
         fits = prompt + output <= self.plan.max_context
         return self.first_token_s(prompt) + (output - 1) * self.token_s if fits else None
 
+    def token_s_with_spine_in_memory(self) -> float:
+        return _overlap(self, 1, decoding=True, streams_spine=False)[0]
 
-def token_s_with_spine_in_memory(case: Case) -> float:
-    return _overlap(case, 1, decoding=True, streams_spine=False)[0]
+    def store_cost(self, settings: Settings) -> None:
+        """An engine with those settings starts its first waits and drafts from it."""
+        self.cost.use_store(settings, self.spine)
+        self.cost.save()
 
 
 def _overlap(case: Case, tokens: int, decoding: bool, streams_spine: bool = True) -> tuple[float, float]:
@@ -233,17 +238,23 @@ class DraftForecast(NamedTuple):
     plain_token_s: float
     is_pinned: bool
 
+    @property
+    def pays(self) -> bool:
+        """A small gain does not count, because the published acceptance is for code, and is lower for other text."""
+        return self.plain_token_s >= WORTH_DOING * self.token_s
 
-def forecast_drafter(case: Case, config: DrafterConfig) -> DraftForecast:
-    """At the acceptance that others have published. A draft multiplies BLOCK rows by the drafter's matrices and by
-    K3's head, and reads those that are not pinned."""
-    sizes, machine = DrafterSizes(config), case.machine
-    drafting, head = (
-        replace(case, drafter=sizes),
-        planned_tensors(case.config, layout.head_unit(case.config), case.spine)[-1],
-    )
+
+def forecast_drafter(case: Case, config: DrafterConfig) -> DraftForecast | None:
+    """At the acceptance that others have published. None if the memory has no room for the drafter.
+
+    A draft multiplies BLOCK rows by the drafter's matrices and by K3's head, and reads those that are not pinned.
+    """
+    sizes, machine, head_unit = DrafterSizes(config), case.machine, layout.head_unit(case.config)
+    if not (drafting := replace(case, drafter=sizes)).fits:
+        return None
+    head = planned_tensors(case.config, head_unit, case.spine)[-1]
     read_bytes = 0 if drafting.plan.drafter_bytes else sizes.pinned_bytes
-    read_bytes += 0 if layout.head_unit(case.config) in drafting.plan.pinned_units else head.nbytes
+    read_bytes += 0 if head_unit in drafting.plan.pinned_units else head.nbytes
     multiplied = Counter({Format.INT8: sizes.pinned_bytes}) + Counter({head.format: head.nbytes})
     draft_s = max(read_bytes / machine.spine_drives[SpineKind.INT8].bytes_per_s, machine.compute_s(multiplied, BLOCK))
     token_s, guesses = min(

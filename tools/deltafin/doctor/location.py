@@ -17,9 +17,10 @@ from deltafin.checkpoint.weights import Span
 from deltafin.console import memory_size, ranges, size
 from deltafin.doctor import rates
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
+from deltafin.doctor.forecast import Case
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem, plan, usage
-from deltafin.install.component import Need, SetupOptions
+from deltafin.install.component import DEFAULT_KEEP_FREE, Need, SetupOptions
 from deltafin.install.drafter import DrafterComponent, open_drafter_folder
 from deltafin.install.drives import Drives
 from deltafin.install.filesystem import nearest_existing, refuse_unmounted, refuse_unmounted_root
@@ -33,107 +34,67 @@ from deltafin.settings import GIB, Settings, SpineKind, command_line, convert_co
 from deltafin.storage.plan import make_plan, paging_margin_bytes
 
 
-@dataclass(frozen=True)
 class InstallLocation:
-    settings: Settings
-    config: ModelConfig  # K3's, if nothing usable is installed
-    drives: Drives
-    install: Install | None = None
-    status: Status | None = None
-    to_adopt: FolderWeights | None = None  # a download that setup has been given, and has not adopted yet
-    options: SetupOptions = field(default_factory=SetupOptions)  # for its 2-bit layers and the space to stay free
+    """An install as it was found. If nothing usable is installed, `install` is an empty one and has no `status`.
 
-    @property
-    def adopted(self) -> Path | None:
-        return self.to_adopt.folder if self.to_adopt else self._manifest.folder
+    Setup adds its `options`, and a download `to_adopt` that it has been given and has not adopted yet.
+    """
 
-    @cached_property
-    def download_target(self) -> Install:
-        """The install, or an empty one in its place."""
-        return self.install or Install(self.settings, Manifest(), self.drives, self.config)
+    def __init__(
+        self,
+        install: Install,
+        status: Status | None = None,
+        options: SetupOptions | None = None,
+        to_adopt: FolderWeights | None = None,
+    ) -> None:
+        self.install, self.status, self.options, self.to_adopt = install, status, options or SetupOptions(), to_adopt
+        self.settings, self.config, self.manifest = install.settings, install.config, install.manifest
+        self.adopted = to_adopt.folder if to_adopt else self.manifest.folder
+        self.keep_free = DEFAULT_KEEP_FREE if self.options.keep_free is None else self.options.keep_free
 
-    @property
-    def is_in_pool(self) -> bool:
-        return self._manifest.is_partial or (self.has_weights and bool(self.settings.workers))
+        self.spines = {kind for kind, held in status.spines.items() if held.complete} if status else set()
+        self.is_new = not (self.adopted or self.spines)  # its spine has yet to be downloaded
+        self.local_share = status.experts.count / status.experts.total if status and status.experts.total else 0.0
+        self.has_all_experts = status is not None and status.experts.complete
+        self.needs_workers = status is not None and not (self.manifest.streams or self.has_all_experts)
+        self.is_in_pool = self.manifest.is_partial or bool(self.spines and self.settings.workers)
 
-    @property
-    def has_weights(self) -> bool:
-        return self.status is not None and any(share.complete for share in self.status.spines.values())
-
-    @property
-    def is_new(self) -> bool:
-        """Whether its spine has yet to be downloaded."""
-        return not (self.adopted or self.has_weights)
-
-    @property
-    def is_running(self) -> bool:
-        """Whether a server or another command has the model open."""
-        spines = self.install.spines.values() if self.install else ()
-        return usage.is_used(folder for store in spines for folder in store.folders)
-
-    @property
-    def is_worker(self) -> bool:
-        return self.status is not None and self.status.worker
-
-    @property
-    def may_download(self) -> bool:
-        return self._manifest.may_download(self.settings)
-
-    @property
-    def needs_workers(self) -> bool:
-        return self.status is not None and not self._manifest.streams and not self.status.experts.complete
-
-    @property
-    def _manifest(self) -> Manifest:
-        return self.install.manifest if self.install else Manifest()
+        asked = self.manifest.two_bit_wanted if self.options.two_bit is None else self.options.two_bit
+        self.two_bit_layers = sorted(self.config.moe_layers if isinstance(asked, str) else asked)
 
     @property
     def spine(self) -> SpineKind:
         """The spine that an engine would take, now or after a new install and its conversion."""
         named = self.settings.named_spine
-        if named is SpineKind.BF16 and not self.has_spine(named) and self.has_spine(SpineKind.PACKED):
+        if named is SpineKind.BF16 and named not in self.spines and SpineKind.PACKED in self.spines:
             return SpineKind.PACKED
         return named or (self.status and self.status.default_spine) or SpineKind.INT8
 
-    def has_spine(self, kind: SpineKind) -> bool:
-        return self.status is not None and self.status.spines[kind].complete
-
-    @property
-    def local_share(self) -> float:
-        return self.status.experts.count / self.status.experts.total if self.status and self.status.experts.total else 0
-
-    @property
-    def two_bit_layers(self) -> list[int]:
-        """Those that the options ask for, or else those that the install has or is getting."""
-        asked = self._manifest.two_bit_wanted if self.options.two_bit is None else self.options.two_bit
-        return sorted(self.config.moe_layers if isinstance(asked, str) else asked)
-
-    def expert_formats(self) -> list[ExpertFormat]:
-        """Of each layer that has experts."""
-        config, known = self.config, self._manifest.two_bit_wanted
+    @cached_property
+    def expert_formats(self) -> dict[int, ExpertFormat]:
+        """By layer, once it has the 2-bit layers that it is to have."""
+        config, known = self.config, self.manifest.two_bit_wanted
         two_bit = {
             n: known[n].format(config) if n in known else published_format(config, n) for n in self.two_bit_layers
         }
-        released = released_expert_format(config)
-        return [two_bit.get(layer, released) for layer in config.moe_layers]
+        return dict.fromkeys(config.moe_layers, released_expert_format(config)) | two_bit
 
     def two_bit_folders(self) -> dict[Path, float]:
         """Where 2-bit layers lie apart from the exact ones, with each folder's share of a token's experts, in bytes."""
-        nbytes = {n: each.nbytes for n, each in zip(self.config.moe_layers, self.expert_formats(), strict=True)}
-        shares, beside_adopted = defaultdict[Path, float](float), self.adopted and self.drives.expert_dirs[0]
-        for layer, each in self._manifest.two_bit_wanted.items():
-            if layer in self.two_bit_layers and (folder := each.folder or beside_adopted):
-                shares[folder] += nbytes[layer] / sum(nbytes.values())
+        in_place = {layer: each.folder for layer, each in self.manifest.two_bit_wanted.items()}
+        total, shares = sum(each.nbytes for each in self.expert_formats.values()), defaultdict[Path, float](float)
+        for layer in self.two_bit_layers:
+            if folder := in_place.get(layer) or (self.adopted and self.install.drives.expert_dirs[0]):
+                shares[folder] += self.expert_formats[layer].nbytes / total
         return shares
 
     def experts_in_place(self, folder: Path) -> list[Span]:
         """Those of a few layers, if the folder holds the user's own files."""
-        install = self.download_target
-        locate: Callable[[int, int], Span | None] = install.locate_expert
-        layers = [layer for layer, each in self._manifest.two_bit.items() if each.folder == folder]
+        locate: Callable[[int, int], Span | None] = self.install.locate_expert
+        layers = [layer for layer, each in self.manifest.two_bit.items() if each.folder == folder]
         if folder == self.adopted:
             layers = list(self.config.moe_layers)
-            locate = self.to_adopt.locate_expert if self.to_adopt else install.locate_released
+            locate = self.to_adopt.locate_expert if self.to_adopt else self.install.locate_released
         found = (locate(layer, n) for layer in layers[:4] for n in range(self.config.experts_in(layer)))
         return [run for span in found if span for run in span.runs or [span]]
 
@@ -146,30 +107,36 @@ class InstallLocation:
         return self._download_plan(())
 
     def _download_plan(self, layers: Collection[int]) -> plan.Plan:
-        keep_free, two_bit = self.options.keep_free, None if self.options.two_bit is None else self.two_bit_layers
-        return plan.make_plan(self.settings, self.config, self.drives, self.install, layers, keep_free, two_bit)
+        install, two_bit = self.install, None if self.options.two_bit is None else self.two_bit_layers
+        return plan.make_plan(
+            self.settings, self.config, install.drives, install, layers, self.options.keep_free, two_bit
+        )
+
+    def case(self, settings: Settings, machine: rates.Machine) -> Case:
+        """How the model runs with the experts that are on disk. `settings` are those of `check_memory`."""
+        return Case(self.config, list(self.expert_formats.values()), settings, self.spine, machine, self.local_share)
 
 
 def find_location(settings: Settings) -> tuple[InstallLocation, Check]:
-    empty = InstallLocation(settings, ModelConfig.parse(k3_config()), Drives.wanted(settings, Manifest()))
     try:
-        install = open_install(settings)
-        if install is None:
-            refuse_unmounted_root(settings)
-            return empty, Check("install", OK, f"None yet in {settings.root}.")
-        for name in TEXT_FILES:
-            install.require_intact(name)
-        status = Status(install)
+        if install := open_install(settings):
+            for name in TEXT_FILES:
+                install.require_intact(name)
+            location = InstallLocation(install, status := Status(install))
+            verdict, remark = _judge_install(location, status)
+            return location, Check("install", verdict, f"{_describe_install(install, status)} {remark}".rstrip())
+        refuse_unmounted_root(settings)
+        check = Check("install", OK, f"None yet in {settings.root}.")
     except (DeltafinError, OSError) as error:
-        return empty, Check("install", PROBLEM, str(error))
-    location = InstallLocation(settings, install.config, install.drives, install, status)
-    return location, _judge_install(location, install, status)
+        check = Check("install", PROBLEM, str(error))
+    k3 = ModelConfig.parse(k3_config())
+    return InstallLocation(Install(settings, Manifest(), Drives.wanted(settings, Manifest()), k3)), check
 
 
-def _judge_install(location: InstallLocation, install: Install, status: Status) -> Check:
+def _describe_install(install: Install, status: Status) -> str:
     released = status.spines[SpineKind.BF16]
     others = [
-        f"{share.count} in {kind}, " for kind, share in status.spines.items() if share.count and share is not released
+        f"{held.count} in {kind}, " for kind, held in status.spines.items() if held.count and held is not released
     ]
     spine = f"{released.count} of {released.total} spine parts, {''.join(others)}"
     detail = (
@@ -182,28 +149,35 @@ def _judge_install(location: InstallLocation, install: Install, status: Status) 
         detail += f" It has 2-bit experts, which are lossy, in {in_words(two_bit)}."
     if older := len(older_int4_units(install)):
         detail += f" {older} of the int4 parts are older ones, with 4 bits throughout."
-    if failed := [name for name, record in install.manifest.shards.items() if record.failed]:
-        return Check("install", PROBLEM, f"{detail} {failed[0]} is damaged; run `{command_line('setup')}`.")
+    return detail
+
+
+def _judge_install(location: InstallLocation, status: Status) -> tuple[str, str]:
+    """The check's status, and what is wrong."""
+    setup = command_line("setup")
+    if failed := [name for name, record in location.manifest.shards.items() if record.failed]:
+        return PROBLEM, f"{failed[0]} is damaged; run `{setup}`."
     if status.worker:
-        if status.complete:
-            return Check("install", OK, detail)
-        return Check("install", WARNING, f"{detail} It is unfinished; run `{command_line('setup')}`.")
-    if not location.has_weights:
-        return Check("install", WARNING, f"{detail} It cannot run yet; run `{command_line('setup')}`.")
-    if not location.has_spine(location.spine):
-        fix = command_line("setup") if status.spine_download_bytes else convert_command(location.spine)
-        return Check("install", PROBLEM, f"{detail} K3_SPINE={location.spine} needs that whole spine; run `{fix}`.")
+        return (OK, "") if status.complete else (WARNING, f"It is unfinished; run `{setup}`.")
+    if not location.spines:
+        return WARNING, f"It cannot run yet; run `{setup}`."
+    if location.spine not in location.spines:
+        fix = setup if status.spine_download_bytes else convert_command(location.spine)
+        return PROBLEM, f"K3_SPINE={location.spine} needs that whole spine; run `{fix}`."
     if location.needs_workers and not location.settings.workers:
-        return Check("install", WARNING, f"{detail} It cannot run alone; name the other machines in K3_WORKERS.")
-    if older and location.spine is SpineKind.INT4:
-        return Check(
-            "install", WARNING, f"{detail} That spine is in use. {older_int4_advice()} The forecast is for the new one."
-        )
-    return Check("install", OK, detail)
+        return WARNING, "It cannot run alone; name the other machines in K3_WORKERS."
+    if location.spine is SpineKind.INT4 and older_int4_units(location.install):
+        return WARNING, f"That spine is in use. {older_int4_advice()} The forecast is for the new one."
+    return OK, ""
 
 
 def in_words(layers: Collection[int]) -> str:
     return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}"
+
+
+def is_running(install: Install) -> bool:
+    """Whether a server or another command has the model open."""
+    return usage.is_used(folder for store in install.spines.values() for folder in store.folders)
 
 
 def idle_budget_gb() -> float:
@@ -213,23 +187,23 @@ def idle_budget_gb() -> float:
 
 def check_memory(location: InstallLocation) -> tuple[Settings | None, Check]:
     """Returns the settings that an engine would plan with (None if no plan fits), and the check."""
-    settings, total = location.settings, host.total_memory_bytes()
+    settings, config, total = location.settings, location.config, host.total_memory_bytes()
     free = f"{memory_size(host.available_memory_bytes())} of {memory_size(total)} is available."
-    if location.is_worker:
+    if location.manifest.worker:
         return None, Check("memory", OK, f"{free} A worker keeps no spine, and caches experts in what it finds.")
     remarks = ""
     if settings.ram_gb and settings.ram_gb * GIB > total:
         settings, remarks = replace(settings, ram_gb=None), " K3_RAM_GB is more than there is, and is ignored."
-    if not settings.ram_gb and location.is_running:  # a plan for what it leaves would take a needlessly small spine
-        settings = replace(settings, ram_gb=idle_budget_gb())
+    if not settings.ram_gb and location.status and is_running(location.install):
+        settings = replace(settings, ram_gb=idle_budget_gb())  # what it leaves would call for a needlessly small spine
         remarks += " The model is running, so its memory is counted as free."
     try:
-        plan = make_plan(location.config, location.spine, settings, expert_formats=tuple(location.expert_formats()))
+        plan = make_plan(config, location.spine, settings, expert_formats=tuple(location.expert_formats.values()))
     except DeltafinError as refusal:
         return None, Check("memory", PROBLEM, f"{free} {refusal}")
-    pinned = sum(unit < location.config.layers for unit in plan.pinned_units)
+    pinned = sum(unit < config.layers for unit in plan.pinned_units)
     detail = (
-        f"{free} A budget of {memory_size(plan.budget_bytes)} keeps {pinned} of {location.config.layers} "
+        f"{free} A budget of {memory_size(plan.budget_bytes)} keeps {pinned} of {config.layers} "
         f"{location.spine} layers in RAM and allows a context of {plan.max_context:,} tokens."
     )
     return settings, Check("memory", OK, detail + remarks)
@@ -255,12 +229,12 @@ class DrafterOffer:
 
 
 def find_drafter(location: InstallLocation) -> tuple[DrafterOffer, Check]:
-    settings, model, component = location.settings, location.config, DrafterComponent(location.download_target)
+    settings, model, component = location.settings, location.config, DrafterComponent(location.install)
     try:
         if isinstance(settings.drafter, Path):
             offer = DrafterOffer(open_drafter_folder(settings.drafter, model).config, is_at_hand=True)
             return offer, Check("drafter", OK, f"The one in {settings.drafter} fits this model.")
-        if location.install and (file := component.open()):
+        if location.status and (file := component.open()):
             file.config.check_fits(model, file.path)
             return DrafterOffer(file.config, is_at_hand=True), Check("drafter", OK, f"Installed, {size(file.nbytes)}.")
     except (DeltafinError, OSError) as error:
@@ -280,20 +254,20 @@ def find_drafter(location: InstallLocation) -> tuple[DrafterOffer, Check]:
 def drafter_switches(settings: Settings) -> list[str]:
     """The variables that are set so that the drafter does not run."""
     off = {"K3_DRAFTER": settings.drafter == "off", "K3_SPEC": not settings.spec}
-    return [name for name, is_off in (off | {"K3_DRAFT_TOKENS": settings.draft_tokens == 0}).items() if is_off]
+    off["K3_DRAFT_TOKENS"] = settings.draft_tokens == 0
+    return [name for name in off if off[name]]
 
 
 def check_space(location: InstallLocation) -> Check:
-    free = f"{size(filesystem.free_bytes(location.drives.root))} is free at {location.drives.root}."
+    free = f"{size(filesystem.free_bytes(location.settings.root))} is free at {location.settings.root}."
     if location.status and location.status.complete:
         return Check("space", OK, free)
-    full = location.full_download
-    share = location.status.share if location.status else WHOLE
+    full, share = location.full_download, location.manifest.share
     wanted = "A full install" if share == WHOLE else f"Share {share}"
     if not full.shortfalls(with_allowance=True):
         return Check("space", OK, f"{free} {wanted} fits: {size(full.download_bytes)} to download.")
     lacks = f"{wanted} lacks {shortfall(full)}"
-    if share != WHOLE or location.is_worker:
+    if share != WHOLE or location.manifest.worker:
         return Check("space", WARNING, f"{free} {lacks}.")
     if (streaming := location.streaming_download).shortfalls(with_allowance=False):
         return Check("space", WARNING, f"{free} {lacks}, and even a streaming one {shortfall(streaming)}.")
@@ -310,12 +284,12 @@ class DriveMeter:
 
     def __init__(self, library: Library | None) -> None:
         self._library = library
-        self._storage: dict[int, tuple[str, str]] = {}  # by volume
+        self._storage: dict[int, tuple[str, str]] = {}  # by volume: the space that it shares, and its physical drive
         self._by_drive: dict[int | str, rates.DriveRate] = {}
 
     def machine(self, location: InstallLocation, compute: rates.ComputeRate | None) -> rates.Machine:
         """With the drives that the install is on, or would go on."""
-        adopted, drives = location.adopted, location.drives
+        adopted, drives = location.adopted, location.install.drives
         experts = tuple(self.measure(location, folder) for folder in ([adopted] if adopted else drives.expert_dirs))
         spines = dict.fromkeys(SpineKind, self.measure(location, drives.spine_dir))
         spines[SpineKind.BF16] = self.measure(location, adopted or drives.spine_dir)

@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from deltafin.checkpoint.layout import ExpertFormat
 from deltafin.checkpoint.two_bit import published_format
 from deltafin.console import duration, ranges, size, warn
-from deltafin.doctor.choice import SPINES, Needs, Placement, Site, choose, drafter_pays, forecast_drafts, spreads
-from deltafin.doctor.forecast import TASKS, Case, DraftForecast
+from deltafin.doctor.choice import SPINES, Needs, Placement, Site, choose, spreads
+from deltafin.doctor.forecast import TASKS, Case, DraftForecast, forecast_drafter
 from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, drafter_switches, in_words
 from deltafin.doctor.rates import DriveRate
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem
-from deltafin.install.component import DEFAULT_KEEP_FREE, TIGHT_KEEP_FREE, Need
+from deltafin.install.component import TIGHT_KEEP_FREE, Need
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertsComponent
 from deltafin.install.manifest import Manifest, digest
@@ -24,8 +24,9 @@ from deltafin.install.plan import LINK_BYTES_PER_S, Plan, download_time
 from deltafin.install.setup import is_released_k3
 from deltafin.install.spine import SpineComponent
 from deltafin.install.spine_file import file_bytes
+from deltafin.install.store import Install
 from deltafin.install.vision import VisionComponent
-from deltafin.settings import GB, Settings, SpineKind, command_line, config_command
+from deltafin.settings import GB, SpineKind, command_line, config_command, convert_command
 
 _MOST_BORROWED = 0.9  # of the space that is to stay free
 _SPINE_WORDS = {
@@ -40,21 +41,12 @@ _TWO_BIT_LOSS = (
 )
 
 
-@dataclass(frozen=True)
-class TwoBitOffer:
-    """What would make room for all the experts. Nothing takes it but the user's word."""
+class TwoBitOffer(NamedTuple):
+    """The 2-bit layers that would make room for all the experts. Only the user can accept it."""
 
     layers: list[int]
-    site: Site  # with those layers in 2 bits
-    placement: Placement  # a full one, which lacks room if even all the layers are not enough
-
-    @property
-    def is_all(self) -> bool:
-        return self.layers == list(self.site.case.config.moe_layers)
-
-    @property
-    def token_s(self) -> float | None:
-        return None if self.site.lacking(self.placement) else self.site.forecast(self.placement).token_s
+    token_s: float | None  # None if room must still be made
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -63,18 +55,14 @@ class Recommendation:
     site: Site
     placement: Placement
     drafter: DrafterOffer
+    drafts: DraftForecast | None  # None without a drafter, or without memory for it
     download_bytes: int
-    expert_notes: Sequence[str] = ()  # setup's own, on 2-bit layers and what a change of layers deletes
-    two_bit_offer: TwoBitOffer | None = None
+    expert_notes: Sequence[str]  # setup's own, on 2-bit layers and what a change of layers deletes
+    two_bit_offer: TwoBitOffer | None
 
     @cached_property
     def case(self) -> Case:
         return self.site.forecast(self.placement)
-
-    @cached_property
-    def drafts(self) -> DraftForecast | None:
-        config = self.drafter.config
-        return forecast_drafts(self.site, self.placement, config) if config else None
 
     @property
     def moved_bytes(self) -> int:
@@ -89,7 +77,7 @@ class Recommendation:
     @property
     def is_in_use(self) -> bool:
         location, spine = self.location, self.placement.spine
-        return location.spine is spine and location.has_spine(spine) and not (self.download_bytes or self.moved_bytes)
+        return location.spine is spine and spine in location.spines and not (self.download_bytes or self.moved_bytes)
 
     @property
     def shortfall(self) -> str:
@@ -109,6 +97,19 @@ class Recommendation:
         }
         return [words for words, is_made in choices.items() if is_made]
 
+    @property
+    def steps(self) -> str:
+        """What to run to have it. `setup --recommended` plans for one machine, so a pool's head gets each step."""
+        location, spine, setup = self.location, self.placement.spine, command_line("setup")
+        if not location.is_in_pool:
+            return f"`{setup} --recommended`"
+        steps = {
+            convert_command(spine): spine not in location.spines,
+            config_command("K3_SPINE", spine): location.spine is not spine,
+            f"{setup} --drafter": self.placement.drafter and not self.drafter.is_at_hand,
+        }
+        return " and ".join(f"`{step}`" for step in steps if steps[step]) or f"`{setup}`"
+
     def rows(self) -> dict[str, str]:
         """What the doctor and setup both say."""
         placement, rates = self.placement, self.site.rates
@@ -116,7 +117,7 @@ class Recommendation:
         return {
             "Spine": f"{_SPINE_WORDS[placement.spine]}, in {folder} ({size(rates[folder].bytes_per_s)}/s).",
             "Experts": " ".join([self._experts(), *(f"{note.rstrip('.')}." for note in self.expert_notes)]),
-            **({"2-bit": self._two_bit(self.two_bit_offer)} if self.two_bit_offer else {}),
+            **({"2-bit": self.two_bit_offer.advice} if self.two_bit_offer else {}),
             "Drafter": self._drafter(),
             "Space": self._space(),
             "Download": self._download(),
@@ -134,8 +135,7 @@ class Recommendation:
             "expert_dirs": list(map(str, placement.expert_dirs)),
             "drafter": placement.drafter,
             "two_bit_layers": self.location.two_bit_layers,
-            "two_bit_offer": (offer := self.two_bit_offer)
-            and {"layers": offer.layers, "token_s": offer.token_s, "advice": self._two_bit(offer)},
+            "two_bit_offer": self.two_bit_offer and self.two_bit_offer._asdict(),
             "lossy": self.lossy,
             "download_bytes": self.download_bytes,
             "download_s": self.download_bytes / LINK_BYTES_PER_S,
@@ -147,7 +147,7 @@ class Recommendation:
             "drives": [
                 {"folder": str(folder), "bytes_per_s": drive.bytes_per_s, "free_bytes": filesystem.free_bytes(folder)}
                 | {"needed_bytes": growth.get(drive, 0), "lacking_bytes": lacking.get(drive, 0)}
-                for drive, folder in _folders(self.site, placement).items()
+                for drive, folder in self.site.folders(placement).items()
             ],
         }
 
@@ -159,7 +159,7 @@ class Recommendation:
             if source := self.location.to_adopt:
                 seconds = sum(shard.size for shard in source.shards) / site.rates[site.adopted].bytes_per_s
                 words += f" Recording its checksums takes at least {duration(seconds)}."
-            return words
+            return words + "".join(f" The 2-bit ones are downloaded to {folder}." for folder in site.needs.two_bit)
         if self.placement.is_full:
             return f"all of them, in {where}."
         if self.location.is_in_pool:
@@ -167,21 +167,6 @@ class Recommendation:
         to_free = _to_free(site, site.nearest_full)
         more = f" To hold them all, free {to_free}, or add a drive." if to_free else ""
         return f"downloaded as each token needs them, which is very slow, and cached in {where}.{more}"
-
-    def _two_bit(self, offer: TwoBitOffer) -> str:
-        where = " and ".join(map(str, offer.placement.expert_dirs))
-        if offer.token_s is None:
-            outcome = f"you would have to free only {_to_free(offer.site, offer.placement)}"
-        else:
-            outcome = f"all the experts would fit in {where}, and a token would take {duration(offer.token_s)}"
-        flags = "--two-bit" if offer.is_all else f"--two-bit {ranges(offer.layers)}"
-        if (keep_free := self.location.options.keep_free) is not None:
-            flags += f" --min-free-gb {keep_free / GB:.12g}"
-        return (
-            f"only if you ask, since they are lossy. With Unsloth's 2-bit experts in "
-            f"{'every layer' if offer.is_all else in_words(offer.layers)}, {outcome}. {_TWO_BIT_LOSS} "
-            f"To have them, run `{command_line('setup')} --recommended {flags}`."
-        )
 
     def _drafter(self) -> str:
         expected, offer = self.drafts, self.drafter
@@ -191,7 +176,7 @@ class Recommendation:
             return "no, since the memory has no room for it."
         by = "by the acceptance that others measured on code"
         switches = " and ".join(drafter_switches(self.case.settings))
-        if not drafter_pays(expected) and not self.placement.drafter:
+        if not expected.pays and not self.placement.drafter:
             share = expected.plain_token_s / expected.token_s - 1
             frees = f" `{config_command('K3_DRAFTER', 'off')}` frees its memory." * (offer.is_at_hand and not switches)
             return f"no. It would gain {f'only {share:.0%}' if share >= 0.01 else 'nothing'}, {by}.{frees}"
@@ -202,14 +187,14 @@ class Recommendation:
         return f"yes. It changes no answer, and a token takes {gain}; chat and prose gain less."
 
     def _space(self) -> str:
-        folders = _folders(self.site, self.placement)
+        folders = self.site.folders(self.placement)
         needed = [
             f"up to {size(nbytes)} of the {size(filesystem.free_bytes(folders[drive]))} free at {folders[drive]}"
             for drive, nbytes in self.site.growth(self.placement).items()
         ]
         moved = f" {size(self.moved_bytes)} is moved, and not downloaded again." * (self.moved_bytes > 0)
         lacks = f" This does not fit; free {self.shortfall}." * bool(self.shortfall)
-        is_tight = self.location.options.keep_free is None and self.site.keep_free < DEFAULT_KEEP_FREE and bool(needed)
+        is_tight = self.site.keep_free < self.location.keep_free and bool(needed)
         tight = f" For the 2-bit experts, the default of --min-free-gb shrinks to {size(TIGHT_KEEP_FREE)}." * is_tight
         return f"{', and '.join(needed) or 'no more than it has'}.{moved}{tight}{lacks}"
 
@@ -235,7 +220,7 @@ class Recommendation:
             return words
         words += f" `{command_line('perplexity')} FILE --compare bf16 {placement.spine}` measures the spine's loss."
         exact = (placement._replace(spine=SpineKind.PACKED, spine_dir=folder) for folder in site.spine_dirs)
-        if seconds := {each: case.token_s for each in exact if (case := site.forecast(each)).fits}:
+        if seconds := site.token_seconds(exact):
             fastest = min(seconds, key=lambda each: seconds[each])
             room = f", if you free {to_free}" if (to_free := _to_free(site, fastest)) else ""
             words += f" The lossless packed spine would take {duration(seconds[fastest])} a token{room}."
@@ -244,7 +229,7 @@ class Recommendation:
 
 def published_two_bit(location: InstallLocation) -> Mapping[int, ExpertFormat]:
     """By layer, with no network. Empty for a model that is not known to have any."""
-    layers = location.config.moe_layers if is_released_k3(location.download_target) else ()
+    layers = location.config.moe_layers if is_released_k3(location.install) else ()
     return {layer: published_format(location.config, layer) for layer in layers}
 
 
@@ -267,77 +252,46 @@ def recommend(
         beside_spine = [full.need_of(SpineComponent), full.need_of(VisionComponent)]
         cache = location.streaming_download.need_of(ExpertsComponent)
     drives = Drives.wanted(location.settings, Manifest.load(location.settings) or Manifest())
-    download = sum(need.disk.total() for need in beside_spine)
-    conversions = _conversion_bytes(location)
-    keep_free = DEFAULT_KEEP_FREE if location.options.keep_free is None else location.options.keep_free
+    (spine_held, experts_held), conversions = drives.held_bytes(), _conversion_bytes(location.install)
+    borrowed = min(conversions[SpineKind.PACKED], int(_MOST_BORROWED * location.keep_free))
     needs = Needs(
-        *drives.held_bytes(),
-        {kind: download + nbytes for kind, nbytes in conversions.items()},
-        0 if location.adopted else experts.disk.total(),
-        0 if location.is_in_pool else cache.disk.total() + cache.later.total(),
-        drafter.need.disk.total(),
-        min(conversions[SpineKind.PACKED], int(_MOST_BORROWED * keep_free)) if location.is_new or begun else 0,
+        spine_held,
+        {} if location.adopted else experts_held,  # 2-bit ones beside an adopted folder stay where they are
+        spines={kind: nbytes + sum(need.disk.total() for need in beside_spine) for kind, nbytes in conversions.items()},
+        experts=0 if location.adopted else experts.disk.total(),
+        cache=0 if location.is_in_pool else cache.disk.total() + cache.later.total(),
+        drafter=drafter.need.disk.total(),
+        borrowed=borrowed if location.is_new or begun else 0,
+        two_bit=+experts.disk if location.adopted else {},
     )
-    planned = [begun.spine_dir, *begun.expert_dirs] if begun else []
-    site = _survey(location, case, needs, drives, meter, keep_free, others, planned)
+    site = _survey(location, case, needs, drives, meter, others, begun)
     site = _tightened(location, site) if location.two_bit_layers else site
-    placement = begun or _with_drafter(site, choose(site, can_be_full=not location.is_in_pool), drafter)
+
+    placement = begun or choose(site, can_be_full=not location.is_in_pool)
+    drafts = forecast_drafter(site.forecast(placement), drafter.config) if drafter.config else None
+    if drafts and drafts.pays and not (begun or drafter_switches(case.settings)):
+        drafting = placement._replace(drafter=True)
+        if site.lacking(placement) or not site.lacking(drafting):  # where room must be made, it is made for both
+            placement = drafting
+
     fetched = [*beside_spine, experts if placement.is_full else cache, *[drafter.need] * placement.drafter]
+    download_bytes = sum(need.download for need in fetched)
     lacks_room = not (placement.is_full or begun or location.is_in_pool)
     offer = _offer_two_bit(location, site, find_two_bit(location)) if lacks_room else None
-    download_bytes = sum(need.download for need in fetched)
-    return Recommendation(location, site, placement, drafter, download_bytes, experts.notes, offer)
+    return Recommendation(location, site, placement, drafter, drafts, download_bytes, experts.notes, offer)
 
 
 def as_lines(rows: dict[str, str]) -> list[str]:
     return [f"  {name:<10}{text}" for name, text in rows.items()]
 
 
-def _folders(site: Site, placement: Placement) -> dict[DriveRate, Path]:
-    """One of its folders for each of its drives."""
-    return {site.rates[folder]: folder for folder in (*placement.expert_dirs, placement.spine_dir)}
-
-
 def _to_free(site: Site, placement: Placement) -> str:
-    folders, lacking = _folders(site, placement), site.lacking(placement)
+    folders, lacking = site.folders(placement), site.lacking(placement)
     return " and ".join(f"{size(nbytes)} on the drive of {folders[drive]}" for drive, nbytes in lacking.items())
 
 
-def _tightened(location: InstallLocation, site: Site) -> Site:
-    """As in plain setup, less stays free if 2-bit experts need the room, unless the user has said how much."""
-    if location.options.keep_free is not None or site.has_room:
-        return site
-    spare = {drive: nbytes + site.keep_free - TIGHT_KEEP_FREE for drive, nbytes in site.spare.items()}
-    return replace(site, needs=replace(site.needs, borrowed=0), spare=spare, keep_free=TIGHT_KEEP_FREE)
-
-
-def _offer_two_bit(location: InstallLocation, site: Site, formats: Mapping[int, ExpertFormat]) -> TwoBitOffer | None:
-    """The fewest layers that make room, or else all. Low layers go first, since the loss is reported in high ones."""
-    config, folder, had = location.config, site.expert_dirs[0][0], location.two_bit_layers
-    if not (exact := sorted(formats.keys() - set(had))):
-        return None
-    present = dict(zip(config.moe_layers, location.expert_formats(), strict=True))
-    before, after = (
-        [config.experts_in(layer) * filesystem.on_disk(each[layer].nbytes, folder) for layer in exact]
-        for each in (present, formats)
-    )
-
-    def shrunk(count: int) -> Site:
-        changed = present | {layer: formats[layer] for layer in exact[:count]}
-        # Exact experts that are on disk go only once their layer's new ones are there.
-        experts = max(site.needs.experts - sum(before[:count]) + sum(after[:count]), *after[:count])
-        case = replace(site.case, expert_formats=list(changed.values()))
-        return replace(site, case=case, needs=replace(site.needs, experts=experts))
-
-    count = bisect.bisect_left(range(len(exact)), True, 1, key=lambda count: shrunk(count).has_room)
-    there = _tightened(location, shrunk(count))
-    placement = chosen if (chosen := choose(there)).is_full else there.nearest_full
-    return TwoBitOffer(sorted([*had, *exact[:count]]), there, placement)
-
-
-def _conversion_bytes(location: InstallLocation) -> dict[SpineKind, int]:
+def _conversion_bytes(install: Install) -> dict[SpineKind, int]:
     """For each spine that can be had. A bf16 one that the packed one has replaced is not made again."""
-    install = location.download_target
     converted: dict[SpineKind, int] = {
         kind: sum(file_bytes(install.config, unit, kind) for unit in install.missing_units(kind))
         for kind in SPINES
@@ -352,17 +306,19 @@ def _survey(
     needs: Needs,
     drives: Drives,
     meter: DriveMeter,
-    keep_free: int,
     others: Sequence[Path],
-    planned: Sequence[Path],
+    begun: Placement | None,
 ) -> Site:
-    """Folders that the settings name are kept to, and so are an adopted download and a pool's share."""
+    """Measure the folders that could be used. What the settings place, an adopted download and a pool's share stay."""
     settings, adopted, is_in_pool = location.settings, location.adopted, location.is_in_pool
     present = (adopted,) if adopted else drives.expert_dirs
     writable = [*(() if adopted else present), drives.spine_dir, drives.root]
-    known = [*present, *writable, *needs.spine_held, *needs.experts_held, *planned]
+    planned = [begun.spine_dir, *begun.expert_dirs] if begun else []
+    known = [*present, *writable, *needs.spine_held, *needs.experts_held, *needs.two_bit, *planned]
     rates = {folder: meter.measure(location, folder) for folder in known}
-    for folder in [] if is_in_pool else [*others, _data_folder(settings)]:
+    # The user's data folder may be another root, or serve several, so this root gets a folder of its own there.
+    data_folder = settings.user_data_dir / f"weights-{digest(str(settings.root))[:8]}"
+    for folder in [] if is_in_pool else [*others, data_folder]:
         try:
             filesystem.refuse_unwritable(folder)
             rates[folder] = meter.measure(location, folder)
@@ -379,18 +335,49 @@ def _survey(
     spine_stays, experts_stay = settings.spine_dir or is_in_pool, settings.expert_dirs or adopted or is_in_pool
     spine_dirs = [drives.spine_dir] if spine_stays else one_a_drive([drives.spine_dir, drives.root, *writable])
     expert_dirs = [present] if experts_stay else list(dict.fromkeys([present, *spreads(one_a_drive(writable))]))
-    spare = {drive: filesystem.free_bytes(folder) - keep_free for folder, drive in rates.items()}
-    return Site(case, needs, rates, spare, spine_dirs, expert_dirs, adopted, keep_free)
+    spare = {drive: filesystem.free_bytes(folder) - location.keep_free for folder, drive in rates.items()}
+    return Site(case, needs, rates, spare, spine_dirs, expert_dirs, adopted, location.keep_free)
 
 
-def _data_folder(settings: Settings) -> Path:
-    """This root's own folder in the user's data folder, which may be another root, or serve several."""
-    return settings.user_data_dir / f"weights-{digest(str(settings.root))[:8]}"
+def _tightened(location: InstallLocation, site: Site) -> Site:
+    """As in plain setup, less stays free if 2-bit experts need the room, unless the user has said how much."""
+    if location.options.keep_free is not None or site.has_room:
+        return site
+    spare = {drive: nbytes + site.keep_free - TIGHT_KEEP_FREE for drive, nbytes in site.spare.items()}
+    return replace(site, needs=replace(site.needs, borrowed=0), spare=spare, keep_free=TIGHT_KEEP_FREE)
 
 
-def _with_drafter(site: Site, placement: Placement, offer: DrafterOffer) -> Placement:
-    if offer.config is None or drafter_switches(site.case.settings):
-        return placement
-    expected, drafting = forecast_drafts(site, placement, offer.config), placement._replace(drafter=True)
-    has_room = bool(site.lacking(placement)) or not site.lacking(drafting)  # where room must be made, it is for both
-    return drafting if expected and drafter_pays(expected) and has_room else placement
+def _offer_two_bit(location: InstallLocation, site: Site, formats: Mapping[int, ExpertFormat]) -> TwoBitOffer | None:
+    """The fewest layers that make room, or else all. Low layers go first, since the loss is reported in high ones."""
+    config, folder, present = location.config, site.expert_dirs[0][0], location.expert_formats
+    if not (exact := sorted(formats.keys() - set(location.two_bit_layers))):
+        return None
+    before, after = (
+        [config.experts_in(layer) * filesystem.on_disk(each[layer].nbytes, folder) for layer in exact]
+        for each in (present, formats)
+    )
+
+    def shrunk(count: int) -> Site:
+        changed = present | {layer: formats[layer] for layer in exact[:count]}
+        # Exact experts that are on disk go only once their layer's new ones are there.
+        experts = max(site.needs.experts - sum(before[:count]) + sum(after[:count]), *after[:count])
+        case = replace(site.case, expert_formats=list(changed.values()))
+        return replace(site, case=case, needs=replace(site.needs, experts=experts))
+
+    count = bisect.bisect_left(range(len(exact)), True, 1, key=lambda count: shrunk(count).has_room)
+    layers, there = sorted([*location.two_bit_layers, *exact[:count]]), _tightened(location, shrunk(count))
+    placement = chosen if (chosen := choose(there)).is_full else there.nearest_full
+    if to_free := _to_free(there, placement):
+        token_s, outcome = None, f"you would have to free only {to_free}"
+    else:
+        token_s, where = there.forecast(placement).token_s, " and ".join(map(str, placement.expert_dirs))
+        outcome = f"all the experts would fit in {where}, and a token would take {duration(token_s)}"
+    is_all = layers == list(config.moe_layers)
+    which, flags = ("every layer", "--two-bit") if is_all else (in_words(layers), f"--two-bit {ranges(layers)}")
+    if location.options.keep_free is not None:
+        flags += f" --min-free-gb {location.keep_free / GB:.12g}"
+    advice = (
+        f"only if you ask, since they are lossy. With Unsloth's 2-bit experts in {which}, {outcome}. {_TWO_BIT_LOSS} "
+        f"To have them, run `{command_line('setup')} --recommended {flags}`."
+    )
+    return TwoBitOffer(layers, token_s, advice)

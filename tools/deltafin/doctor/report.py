@@ -1,7 +1,8 @@
-"""The doctor's report: it runs every check and forecast, and gives them in words or as JSON fit for a bug report."""
+"""The doctor's report: every check, the forecasts and the change that would help most, in words or as JSON."""
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,10 @@ from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import released_expert_format
 from deltafin.checkpoint.releases import k3_config
 from deltafin.console import duration, memory_size, say, size
-from deltafin.doctor import advice, checks, rates, workers
+from deltafin.doctor import checks, rates, workers
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
-from deltafin.doctor.choice import drafter_pays
-from deltafin.doctor.forecast import PROMPT_TOKENS, TASKS, Case
+from deltafin.doctor.forecast import PROMPT_TOKENS, TASKS, WORTH_DOING, Case
 from deltafin.doctor.location import (
-    DrafterOffer,
     DriveMeter,
     InstallLocation,
     check_memory,
@@ -25,23 +24,26 @@ from deltafin.doctor.location import (
     check_vision,
     find_drafter,
     find_location,
+    idle_budget_gb,
+    shortfall,
 )
 from deltafin.doctor.recommendation import Recommendation, as_lines, recommend
 from deltafin.errors import DeltafinError
 from deltafin.install.plan import LINK_BYTES_PER_S
-from deltafin.settings import Address, Settings, SpineKind
+from deltafin.settings import GIB, Address, Settings, SpineKind, command_line
 
 if TYPE_CHECKING:
     from deltafin.doctor.known_answer import KnownAnswer
 
 BENCH_RAM_GB = 8.0
+FAST_DRIVE_BYTES_PER_S = 6e9  # a PCIe 4.0 NVMe drive
+_UNCHECKED = "Not checked, because of a problem above."
 _PRIVATE = ("K3_HF_PATH",)  # hidden like the settings that are marked secret, because a mirror's path can be its key
 _TASK_NAMES = {
     "chat_low": "Short answer, effort low",
     "chat_max": "Short answer, effort max",
     "agent_first_prompt": "Coding agent, until it starts to reply",
 }
-_COLUMN = 12
 
 
 @dataclass
@@ -65,10 +67,9 @@ class Findings:
 def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
     say("Checking this machine and measuring its speed...")
     kernel_check, library = checks.kernel(settings)
-    software = [checks.python(), checks.installed_packages(), checks.compiler(settings), kernel_check]
-    findings = Findings(software)
+    findings = Findings([checks.python(), checks.installed_packages(), checks.compiler(settings), kernel_check])
     gpu = None if findings.problems else checks.device()
-    findings.checks.append(gpu or _unchecked("gpu"))
+    findings.checks.append(gpu or Check("gpu", WARNING, _UNCHECKED))
     software_works = not findings.problems
 
     location, install_check = find_location(settings)
@@ -80,7 +81,8 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
     except DeltafinError as error:
         unmeasured.append(Check("drive", WARNING, str(error)))
     findings.checks += [memory_check, *meter.checks(), *unmeasured, check_space(location), install_check]
-    if location.is_worker:
+
+    if location.manifest.worker:
         findings.advice = "This is a worker, so the forecast is the head's: run the doctor there, with K3_WORKERS."
     else:
         drafter, drafter_check = find_drafter(location)
@@ -88,84 +90,122 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
         findings.checks += [drafter_check] if location.status or drafter_check.status != OK else []
         if settings.workers and software_works:
             findings.pool_check = workers.check_pool(location)
-        findings.checks += findings.pool_check.checks or [_unchecked("pool")] * bool(settings.workers)
-        full = None
-        if findings.machine and planned:
-            full = Case(location.config, location.expert_formats(), planned, location.spine, findings.machine)
-        if full and compute and compute.is_gpu and not full.fits:
+        findings.checks += findings.pool_check.checks or [Check("pool", WARNING, _UNCHECKED)] * bool(settings.workers)
+        as_is = location.case(planned, findings.machine) if planned and findings.machine else None
+        if as_is and compute and compute.is_gpu and not as_is.fits:
             findings.checks.append(Check("gpu", PROBLEM, "It has too little memory for this model; set K3_DEV=cpu."))
-        elif full:
-            current = _add_forecasts(findings, location, full)
-            if location.has_weights and compute:  # an engine's first waits and drafts start from this
-                current.cost.use_store(settings, current.spine)
-                current.cost.save()
-            if install_check.status != PROBLEM or location.install:
-                _add_recommendation(findings, location, current, drafter, meter)
-            findings.advice = (
-                advice.best_change(location, current, findings.recommendation)
-                if findings.current_mode
-                else "Start the workers that hold the other shares, and name them in K3_WORKERS."
-            )
+        elif as_is:
+            current = _add_forecasts(findings, location, as_is)
+            if location.spines and compute:
+                current.store_cost(settings)
+            try:
+                if location.status or install_check.status != PROBLEM:
+                    case = current if location.is_in_pool else as_is
+                    findings.recommendation = recommend(location, case, location.full_download, drafter, meter)
+            except DeltafinError as error:
+                findings.checks.append(Check("set-up", WARNING, f"None is recommended. {error}"))
+            if findings.current_mode:
+                findings.advice = best_change(location, current, findings.recommendation)
+            else:
+                findings.advice = "Start the workers that hold the other shares, and name them in K3_WORKERS."
+
     if answer:
-        findings.checks.append(_check_answer(answer, settings, findings))
+        unchecked = Check("known answer", PROBLEM, _UNCHECKED)
+        findings.checks.append(unchecked if findings.problems else _check_answer(answer, settings))
     if findings.problems:
         findings.advice = f"Put right the problem with the {findings.problems[0].name}, above."
     return findings
 
 
-def _unchecked(name: str) -> Check:
-    return Check(name, WARNING, "Not checked, because of a problem above.")
-
-
-def _add_forecasts(findings: Findings, location: InstallLocation, full: Case) -> Case:
+def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -> Case:
     """Returns the case of how the model runs now, or would after a plain install."""
-    complete = location.status is not None and location.status.experts.complete
-    modes = {"full": full}
+    modes = {"full": replace(as_is, local_share=1.0)}
     if findings.pool_check.own_experts is not None:
-        pool = findings.pool_check.added_to(full)
+        pool = findings.pool_check.added_to(as_is)
         try:
             _ = pool.plan
             modes["pool"] = pool
         except DeltafinError as refusal:
             links = f"The processes that carry its links take {memory_size(pool.child_bytes)}."
             findings.checks.append(Check("pool", PROBLEM, f"{links} {refusal}"))
-    elif not complete and not location.needs_workers:
-        modes["streaming"] = replace(full, local_share=location.local_share)
+    elif not (location.has_all_experts or location.needs_workers):
+        modes["streaming"] = as_is
     cases = {(mode, spine): replace(case, spine=spine) for mode, case in modes.items() for spine in SpineKind}
     findings.modes = {key: case for key, case in cases.items() if case.fits}
-    will_be_full = complete or not (location.has_weights or location.full_download.shortfalls(with_allowance=True))
-    mode = "full" if will_be_full and "pool" not in modes else list(modes)[-1]
+    mode = list(modes)[-1]
+    if mode == "streaming" and not (location.spines or location.full_download.shortfalls(with_allowance=True)):
+        mode = "full"  # as a new install would be
     current = cases[mode, location.spine]
     findings.current_mode = None if location.needs_workers and not current.workers else (mode, location.spine)
     findings.pool = workers.forecast_pool(current) if current.workers else None
 
-    k3, settings = ModelConfig.parse(k3_config()), full.settings
+    k3, settings = ModelConfig.parse(k3_config()), as_is.settings
     for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):
-        case = Case(k3, [released_expert_format(k3)], replace(settings, ram_gb=ram_gb), SpineKind.INT8, full.machine)
+        case = Case(k3, [released_expert_format(k3)], replace(settings, ram_gb=ram_gb), SpineKind.INT8, as_is.machine)
         if case.fits:
             findings.bench[name] = case
     return current
 
 
-def _add_recommendation(
-    findings: Findings, location: InstallLocation, current: Case, drafter: DrafterOffer, meter: DriveMeter
-) -> None:
-    case = current if location.is_in_pool else replace(current, local_share=location.local_share)
-    try:
-        findings.recommendation = recommend(location, case, location.full_download, drafter, meter)
-    except DeltafinError as error:
-        findings.checks.append(Check("set-up", WARNING, f"None is recommended. {error}"))
-
-
-def _check_answer(answer: "KnownAnswer", settings: Settings, findings: Findings) -> Check:
+def _check_answer(answer: "KnownAnswer", settings: Settings) -> Check:
     from deltafin.doctor import known_answer
 
-    if findings.problems:
-        return Check("known answer", PROBLEM, "Not checked, because of a problem above.")
     try:
         return known_answer.check(answer, settings)
     except DeltafinError as error:
         return Check("known answer", PROBLEM, str(error))
+
+
+def best_change(location: InstallLocation, case: Case, recommendation: Recommendation | None = None) -> str:
+    """Found by forecasting each change to `case`. A free change comes before any purchase."""
+    for changes in (_free_changes(location, case, recommendation), _purchases(case)):
+        outcomes = [(changed.token_s, text) for text, changed in changes]
+        if outcomes and case.token_s >= WORTH_DOING * min(outcomes)[0]:
+            then_s, text = min(outcomes)
+            return f"{text}: {duration(then_s)} a token instead of {duration(case.token_s)}."
+    return "None: no single change would make a token much faster."
+
+
+def _free_changes(
+    location: InstallLocation, case: Case, recommendation: Recommendation | None
+) -> Iterator[tuple[str, Case]]:
+    if recommendation and not recommendation.shortfall:
+        yield f"Run {recommendation.steps}", recommendation.case
+    if case.local_share < 1 and not (recommendation and recommendation.placement.is_full):
+        lacking = shortfall(location.full_download)
+        finish = f"`{command_line('fetch')}`" if location.spines else f"`{command_line('setup')} --full`"
+        text = f"Find {lacking} more space, here or on another drive, and run {finish}" if lacking else f"Run {finish}"
+        yield f"{text} to have the whole model on disk", replace(case, local_share=1.0)
+    if (all_memory_gb := idle_budget_gb()) * GIB > case.plan.budget_bytes:
+        text = "Unset K3_RAM_GB and close other programs" if case.settings.ram_gb else "Close other programs"
+        yield text, _with_budget(case, all_memory_gb)
+    if case.settings.pin_layers is not None:
+        yield "Unset K3_PIN_LAYERS", replace(case, settings=replace(case.settings, pin_layers=None))
+
+
+def _purchases(case: Case) -> Iterator[tuple[str, Case]]:
+    machine, spine_drive = case.machine, case.machine.spine_drives[case.spine]
+    fast = rates.DriveRate(spine_drive.folder, FAST_DRIVE_BYTES_PER_S, spine_drive.cpu_s_per_byte)
+    moved = rates.Machine(dict.fromkeys(machine.spine_drives, fast), (fast,), machine.compute)
+    yield f"Move the install to a drive that reads {size(fast.bytes_per_s)}/s", replace(case, machine=moved)
+
+    another = replace(spine_drive, folder=spine_drive.folder / "another")
+    others = tuple(drive for drive in machine.expert_drives if drive != spine_drive)
+    added = replace(machine, expert_drives=(*others, another))
+    yield "Add a drive as fast as the spine's, and put experts on it with K3_EXPERT_DIRS", replace(case, machine=added)
+
+    doubled_gb = (case.plan.budget_bytes + host.most_budget_bytes()) / GIB
+    yield f"Double the memory to {memory_size(2 * host.total_memory_bytes())}", _with_budget(case, doubled_gb)
+
+    if compute := machine.compute:
+        one, many = ({name: s / 2 for name, s in rate.items()} for rate in (compute.one_token_s, compute.many_tokens_s))
+        faster = replace(compute, threads=2 * compute.threads, one_token_s=one, many_tokens_s=many)
+        text = "Use a GPU twice as fast" if compute.is_gpu else "Use a processor twice as fast, or a GPU"
+        yield text, replace(case, machine=replace(machine, compute=faster))
+
+
+def _with_budget(case: Case, ram_gb: float) -> Case:
+    return replace(case, settings=replace(case.settings, ram_gb=ram_gb))
 
 
 def as_text(findings: Findings) -> str:
@@ -173,7 +213,7 @@ def as_text(findings: Findings) -> str:
     if findings.modes:
         lines += ["", *_forecast_lines(findings)]
     if found := findings.recommendation:
-        how = "It is in use." if found.is_in_use else f"To have it, run {advice.steps_to(found)}."
+        how = "It is in use." if found.is_in_use else f"To have it, run {found.steps}."
         lines += ["", "The recommended set-up:", *as_lines(found.rows()), how]
     if findings.pool:
         lines += ["", f"The pool: {findings.pool['advice']}"]
@@ -194,7 +234,7 @@ def _forecast_lines(findings: Findings) -> list[str]:
         **{words: [_wait(case.task_s(name)) for case in forecasts] for name, words in _TASK_NAMES.items()},
         "Each token (about 3/4 of a word)": [duration(case.token_s) for case in forecasts],
     }
-    table = [f"{name:<38}" + "".join(f"{cell:>{_COLUMN}}" for cell in cells) for name, cells in rows.items()]
+    table = [f"{name:<38}" + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows.items()]
     return [*table, "", *_assumptions(findings)]
 
 
@@ -221,9 +261,10 @@ def _assumptions(findings: Findings) -> list[str]:
         lines.append("The pool is this machine with the workers above, at the rates that they report.")
     if any(case.task_s(name) is None for case in findings.modes.values() for name in TASKS):
         lines.append('"no room" means that so long a text does not fit in the memory, or in this model.')
-    if findings.machine and findings.machine.compute is None:
+    compute = findings.machine and findings.machine.compute
+    if findings.machine and not compute:
         lines.append("Without a kernel only the drives are counted, so it will be slower, above all for prompts.")
-    elif findings.machine and findings.machine.compute and findings.machine.compute.is_gpu:
+    elif compute and compute.is_gpu:
         lines.append("These times are for the GPU, at the speed that its exact matmuls had in the first-use check.")
     else:
         lines.append("These times are for the processor. A GPU is used only if it proves faster.")
@@ -257,16 +298,11 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
         "recommended_spine": found and found.placement.spine,
         "drafter": found
         and found.drafts
-        and found.drafts._asdict() | {"recommended": drafter_pays(found.drafts), "advice": found.rows()["Drafter"]},
+        and found.drafts._asdict() | {"recommended": found.drafts.pays, "advice": found.rows()["Drafter"]},
         "workers": [
-            {
-                "address": str(w.address),
-                "device": w.device,
-                "experts": int(w.held.sum()),
-                "cache_experts": w.cache_experts,
-            }
-            | {**w.rates._asdict(), "link": w.link._asdict()}
-            for w in findings.pool_check.workers
+            {"address": str(each.address), "device": each.device, "experts": int(each.held.sum())}
+            | {"cache_experts": each.cache_experts, **each.rates._asdict(), "link": each.link._asdict()}
+            for each in findings.pool_check.workers
         ],
         "pool": findings.pool and findings.pool | {"advice": findings.pool["advice"].replace("\n", " ")},
         "advice": findings.advice,

@@ -18,8 +18,7 @@ from deltafin.console import say, size, warn
 from deltafin.doctor import checks, rates
 from deltafin.doctor.checks import OK, PROBLEM, Check
 from deltafin.doctor.choice import Placement
-from deltafin.doctor.forecast import Case
-from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, check_memory, find_drafter
+from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, check_memory, find_drafter, is_running
 from deltafin.doctor.recommendation import Recommendation, recommend
 from deltafin.errors import DeltafinError
 from deltafin.hub.address import HUB
@@ -33,7 +32,7 @@ from deltafin.install.plan import PLAN_NAME, Plan
 from deltafin.install.remote import source_address
 from deltafin.install.setup import is_released_k3, preview, set_up
 from deltafin.install.spine import convert
-from deltafin.install.store import open_install
+from deltafin.install.store import Install, open_install
 from deltafin.kernels import native
 from deltafin.packages import import_problem
 from deltafin.settings import (
@@ -99,7 +98,7 @@ class SetupPlan:
         written = [self.settings.root, placement.spine_dir, *(() if found.site.adopted else placement.expert_dirs)]
         one_a_drive = {filesystem.drive_of(folder): folder for folder in reversed(written)}
         cautions = list(filter(None, map(filesystem.filesystem_caution, one_a_drive.values())))
-        if found.location.is_running and not found.is_in_use:
+        if found.location.status and is_running(found.location.install) and not found.is_in_use:
             step = "stop it first, since files are to be moved" if found.moved_bytes else "start it again afterwards"
             cautions.append(f"The model is running, in a server or another command; {step}.")
         source = self.settings.sources.get("K3_SPINE")
@@ -177,12 +176,13 @@ class Planner:
         """With the layers that the plan offers."""
         if (offer := plan.recommendation.two_bit_offer) is None:
             raise DeltafinError("This plan offers no 2-bit experts; to have them anyway, stop, and add --two-bit.")
-        options = replace(plan.options, two_bit="all" if offer.is_all else frozenset(offer.layers))
+        is_all = offer.layers == list(plan.recommendation.location.config.moe_layers)
+        options = replace(plan.options, two_bit="all" if is_all else frozenset(offer.layers))
         return self._plan(plan.settings, plan.others, options=options)
 
     def _find_two_bit(self, location: InstallLocation) -> Mapping[int, ExpertFormat]:
         """The source is asked, since a mirror may lack them, and a pruned model has none."""
-        config, install = location.config, location.download_target
+        config, install = location.config, location.install
         if config not in self._two_bit and not why_not(config):
             self._two_bit[config] = {}
             try:
@@ -210,8 +210,7 @@ class Planner:
         planned, memory = check_memory(location)
         if planned is None:
             raise DeltafinError(memory.detail)
-        machine = self._meter.machine(location, self._compute)
-        case = Case(location.config, location.expert_formats(), planned, location.spine, machine, location.local_share)
+        case = location.case(planned, self._meter.machine(location, self._compute))
         drafter = _offer_drafter(location, options)
         found = recommend(location, case, full, drafter, self._meter, others, begun, self._find_two_bit)
         if begun is None:
@@ -260,12 +259,12 @@ def carry_out(plan: SetupPlan) -> Check:
             warn(f"the bf16 spine is kept until you run `{command_line('setup')} --remove bf16`: {error}")
 
     chosen = replace(settings, spine=placement.spine.value, workers=())
-    found.case.cost.use_store(chosen, placement.spine)  # an engine's first waits and drafts start from this
-    found.case.cost.save()
+    found.case.store_cost(chosen)
     say("Checking the install...")
-    can_run = placement.is_full and not replace(found.location, install=install).is_running
-    has_known_answer = is_released_k3(install) and not install.manifest.two_bit
-    check = _check_by_running(chosen, has_known_answer) if can_run else _check_by_reading(chosen)
+    if placement.is_full and not is_running(install):
+        check = _check_by_running(chosen, is_k3=is_released_k3(install) and not install.manifest.two_bit)
+    else:
+        check = _check_by_reading(chosen)
     if check.status == PROBLEM:
         raise DeltafinError(f"The install is complete, but failed its check: {check.detail}")
     plan.path.unlink(missing_ok=True)
@@ -280,22 +279,21 @@ def _locate(settings: Settings, options: SetupOptions) -> tuple[InstallLocation,
             f"The install in {settings.root} is part of a pool, and --recommended plans for one machine; "
             f"run `{command_line('doctor')}` on the pool's head, with K3_WORKERS."
         )
-    if options.two_bit is not None and (options.folder or manifest.folder):
-        raise DeltafinError(
-            "--recommended does not change the experts of a download that is read in place; run "
-            f"`{command_line('setup')}` with these options but without --recommended, and then with that alone."
-        )
-    full = preview(settings, replace(options, mode=None if options.folder or manifest.folder else FULL))
-    location = InstallLocation(settings, full.install.config, full.install.drives, options=options)
-    if options.folder and (source := open_folder(options.folder)).folder != manifest.folder:
-        return replace(location, to_adopt=source), full
-    install = open_install(settings)
-    return replace(location, install=install, status=Status(install) if install else None), full
+    if options.folder or manifest.folder:  # it is read where it lies, whatever K3_EXPERT_DIRS says
+        full = preview(settings := replace(settings, expert_dirs=()), options)
+    else:
+        full = preview(settings, replace(options, mode=FULL))
+    source = open_folder(options.folder) if options.folder else None
+    to_adopt = source if source and source.folder != manifest.folder else None
+    if not to_adopt and (install := open_install(settings)):
+        return InstallLocation(install, Status(install), options), full
+    empty = Install(settings, Manifest(), full.install.drives, full.install.config)
+    return InstallLocation(empty, None, options, to_adopt), full
 
 
 def _offer_drafter(location: InstallLocation, options: SetupOptions) -> DrafterOffer:
     """The source is asked, since a mirror may lack the published drafter, or have one for its own model."""
-    (offer, _), settings, install = find_drafter(location), location.settings, location.download_target
+    (offer, _), settings, install = find_drafter(location), location.settings, location.install
     is_mirror = source_address(settings, install.manifest).host != HUB and location.config.release == "k3"
     if offer.is_at_hand or settings.drafter != "auto" or not (offer.config or is_mirror):
         return offer

@@ -9,7 +9,7 @@ import numpy as np
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import duration, memory_size, size
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
-from deltafin.doctor.forecast import PROMPT_TOKENS, Case, Member, token_s_with_spine_in_memory
+from deltafin.doctor.forecast import PROMPT_TOKENS, Case, Member
 from deltafin.doctor.location import InstallLocation
 from deltafin.errors import DeltafinError
 from deltafin.install.source import open_experts
@@ -43,10 +43,9 @@ class PoolCheck:
 def check_pool(location: InstallLocation) -> PoolCheck:
     """Imports torch, for gloo."""
     try:
-        with contextlib.ExitStack() as stack:
-            weights = None
-            if location.has_weights:
-                weights = stack.enter_context(contextlib.closing(open_experts(location.settings)))
+        if not location.spines:
+            return _check_pool(location, None)
+        with contextlib.closing(open_experts(location.settings)) as weights:
             return _check_pool(location, weights)
     except ImportError as error:
         return PoolCheck([Check("pool", PROBLEM, import_problem(error) or str(error))])
@@ -60,7 +59,7 @@ def _check_pool(location: InstallLocation, weights: Weights | None) -> PoolCheck
 
     settings, config, found = location.settings, location.config, PoolCheck([])
     arithmetic, absent = _arithmetic(settings), []
-    formats = location.expert_formats()
+    formats = location.expert_formats.values()
     expert_bytes = sum(each.nbytes for each in formats) // max(1, len(formats))
     for address in settings.workers:
         try:
@@ -80,7 +79,7 @@ def _check_pool(location: InstallLocation, weights: Weights | None) -> PoolCheck
     own, exists = held_by(weights), np.arange(config.experts) < np.array(config.expert_counts)[:, None]
     unheld = exists & ~np.logical_or.reduce([own, *(answer.held for answer in found.workers)])
     lacking = f"{unheld.sum():,} of the {config.total_experts:,} experts"
-    if unheld.any() and not location.may_download:
+    if unheld.any() and not location.manifest.may_download(settings):
         if absent and all(isinstance(error, Occupied) for error in absent):
             check = Check("pool", WARNING, "It is not forecast while a worker that it needs serves another head.")
         else:
@@ -124,7 +123,7 @@ def forecast_pool(case: Case) -> dict[str, Any]:
     gigabit_s, ten_gigabit_s = prompt_s_over(GIGABIT_BYTES_PER_S), prompt_s_over(10 * GIGABIT_BYTES_PER_S)
     slowest = min(worker.link.bytes_per_s for worker in case.workers)
     gain = alone.token_s / case.token_s
-    gain_in_memory = token_s_with_spine_in_memory(alone) / token_s_with_spine_in_memory(case)
+    gain_in_memory = alone.token_s_with_spine_in_memory() / case.token_s_with_spine_in_memory()
     said = [
         f"{duration(case.token_s)} a token instead of {duration(alone.token_s)} with every expert on this machine, "
         f"and {duration(prompt_s)} instead of {duration(alone_prompt_s)} for a prompt of {tokens:,} tokens.",
