@@ -2,7 +2,7 @@
 
 It obeys files in a folder of orders. `gloo-form`, `gloo-send` or `gloo-recv` makes the next such call do what its text
 says: "abort", "hang", or "hang with the lock", which stops every Python thread. `gloo-stuck-s` holds
-another `timing.STUCK_S`.
+another `link.STUCK_S`.
 """
 
 import contextlib
@@ -11,20 +11,19 @@ import os
 import resource
 import threading
 
-from deltafin import host
-from deltafin.pool import timing
+from deltafin import processes
 
 
 def starter(orders):
-    """Stands for `host.start_function`."""
-    start_function = host.start_function
+    """Stands for `processes.start_function`."""
+    start_function = processes.start_function
 
     def start(function, *arguments, **options):
-        if function.__module__ != "deltafin.pool.gloo":
+        if function.__module__ != "deltafin.pool.link":
             return start_function(function, *arguments, **options)
-        process, connection = start_function(_run, function, orders)
-        (orders / "gloo-pid").write_text(str(process.pid))
-        return process, connection
+        child = start_function(_run, function, orders)
+        (orders / "gloo-pid").write_text(str(child.process.pid))
+        return child
 
     return start
 
@@ -46,6 +45,8 @@ def has_ended(pid):
 
 def _run(parent, carry, orders):
     import torch.distributed as dist
+
+    from deltafin.pool import link
 
     real = dist.ProcessGroupGloo
 
@@ -72,7 +73,7 @@ def _run(parent, carry, orders):
             self.recv = lambda *arguments: Work(call("recv", group.recv, *arguments))
 
     with contextlib.suppress(FileNotFoundError):
-        timing.STUCK_S = int((orders / "gloo-stuck-s").read_text())
+        link.STUCK_S = int((orders / "gloo-stuck-s").read_text())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     dist.ProcessGroupGloo = Group
     carry(parent)

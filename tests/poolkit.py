@@ -20,7 +20,7 @@ from pathlib import Path
 import faulty_gloo
 import support
 import warm
-from deltafin import host
+from deltafin import processes
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.shares import Share
 from deltafin.settings import Address, Settings, parse_address
@@ -159,7 +159,7 @@ def _open_on_metal(share, folder, orders):
 def _open_weights(share, folder, orders, piece_bytes, metal):
     from deltafin.pool import messages
 
-    host.start_function = faulty_gloo.starter(orders)
+    processes.start_function = faulty_gloo.starter(orders)
     messages.PIECE_BYTES = piece_bytes or messages.PIECE_BYTES
     return (_open_on_metal if metal else ShareOfFolder)(share, folder, orders)
 

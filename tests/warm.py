@@ -66,21 +66,21 @@ def run(command, input="", timeout=300, **options):
 @functools.cache
 def fork_the_pools_children():
     """From now on in this process, the pool's children start here too, since each would import torch."""
-    from deltafin import host
+    from deltafin import processes
 
-    def start_quickly(command, *, start_anew=host.start, **options):
+    def start_quickly(command, *, start_anew=processes.start, **options):
         if not getattr(_starting, "for_the_pool", False):
             return start_anew(command, **options)
         return start([word for word in command if word != "-P"], stdin=options["stdin"], stdout=2)
 
-    def start_function(function, *arguments, start_function=host.start_function, **options):
+    def start_function(function, *arguments, start_function=processes.start_function, **options):
         _starting.for_the_pool = function.__module__.startswith(("deltafin.pool.", "faulty_gloo"))
         try:
             return start_function(function, *arguments, **options)
         finally:
             _starting.for_the_pool = False
 
-    host.start, host.start_function = start_quickly, start_function
+    processes.start, processes.start_function = start_quickly, start_function
 
 
 def _read_at_start(name):

@@ -14,7 +14,7 @@ from deltafin.engine.cache import policy as save_policy
 from deltafin.engine.cache.erasure import Erasure, StoredPrompt
 from deltafin.engine.cache.folder import Candidate, least_valuable_first
 from deltafin.engine.request import Prompt, Request
-from deltafin.trace.reader import TraceReader
+from deltafin.trace.report import TraceReader
 from engines import assert_equals_cold_run, generate, interrupt, open_engine, prompt
 from support import slow
 

@@ -1,21 +1,20 @@
 import pytest
 
 import faulty_gloo
-from deltafin import host
-from deltafin.pool import timing
+from deltafin import pool, processes
 from installing import hub  # noqa: F401
 from poolkit import WorkerProcess
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(timing, "RETRY_S", 0.05)
+    monkeypatch.setattr(pool, "RETRY_S", 0.05)
 
 
 @pytest.fixture
 def head_orders(tmp_path, monkeypatch):
     """The head's gloo is that of faulty_gloo.py, and obeys files in this folder."""
-    monkeypatch.setattr(host, "start_function", faulty_gloo.starter(tmp_path))
+    monkeypatch.setattr(processes, "start_function", faulty_gloo.starter(tmp_path))
     return tmp_path
 
 

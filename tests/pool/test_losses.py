@@ -12,12 +12,12 @@ import pytest
 
 import faulty_gloo
 import installing
+from deltafin import pool
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.install.source import open_experts
 from deltafin.pool import head as head_module
-from deltafin.pool import timing
 from deltafin.pool.dealing import LinkSpeed
 from deltafin_bench.generation import Tokens
 from engines import assert_equals_cold_run, generate, interrupt, prompt
@@ -72,7 +72,7 @@ def test_the_head_waits_for_a_killed_worker_stays_cancellable_and_carries_on(tmp
 
 @pytest.mark.slow
 def test_a_frozen_workers_experts_go_to_another_holder(second, third, idle_head, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "SILENCE_S", 1.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 1.0)
     with open_head("1,2/3", second, third) as head:
         with second.frozen():
             assert_equals_cold_run(generate(head, IDS, 3), IDS)
@@ -82,7 +82,7 @@ def test_a_frozen_workers_experts_go_to_another_holder(second, third, idle_head,
 
 @pytest.mark.slow
 def test_a_worker_that_is_only_slow_is_named_but_not_dropped(second, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "SILENCE_S", 2.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 2.0)
 
     def release_when_named(waits):
         try:
@@ -126,8 +126,8 @@ def test_a_worker_goes_on_serving_when_its_second_process_crashes_in_a_job(secon
 )
 def test_a_gloo_call_that_hangs_or_aborts_costs_only_its_link(second, head_orders, monkeypatch, side, call, fault):
     if fault != "abort":
-        monkeypatch.setattr(timing, "SILENCE_S", 1.5)
-        monkeypatch.setattr(timing, "GREETING_S", 1.5)
+        monkeypatch.setattr(pool, "SILENCE_S", 1.5)
+        monkeypatch.setattr(pool, "GREETING_S", 1.5)
     orders, service_pid = head_orders if side == "head" else second.orders, second.service_pid
     with open_head("1,3/3", second) as head:
         first_pid = faulty_gloo.pid(orders)
@@ -141,7 +141,7 @@ def test_a_gloo_call_that_hangs_or_aborts_costs_only_its_link(second, head_order
 
 
 def test_a_streaming_head_downloads_only_what_no_present_worker_holds(second, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "SILENCE_S", 1.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 1.0)
     weights, source, fetched = ShareOfFolder("1,3/3"), ShareOfFolder("1/1"), []
 
     def fetch(layer, expert, into, cancel):
@@ -222,7 +222,7 @@ def test_a_worker_out_of_memory_lives_on_and_its_experts_run_elsewhere_if_they_c
 
 @pytest.mark.slow
 def test_a_stalled_workers_experts_go_to_another_holder(second, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "SILENCE_S", 1.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 1.0)
     monkeypatch.setattr(head_module, "NO_LINK", LinkSpeed(0.5, 1e9))  # slower than a worker, unless that has stalled
     with open_head("1/1", second) as head, second.ordered("hold"):
         assert_equals_cold_run(generate(head, IDS, 3), IDS)
@@ -251,7 +251,7 @@ def test_a_process_that_hangs_in_a_cancelled_job_is_replaced(tmp_path):
 
 @pytest.mark.slow
 def test_a_process_that_hangs_is_replaced_when_a_head_calls(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "START_S", 60.0)
+    monkeypatch.setattr(pool, "START_S", 60.0)
     with WorkerProcess(tmp_path / "w") as worker:
         os.kill(worker.service_pid, signal.SIGSTOP)
         with open_head(None, worker) as head:
@@ -267,7 +267,7 @@ def test_an_idle_head_keeps_its_link_and_neither_side_spins(second, head_orders,
 
     if not os.path.isdir("/proc/self"):
         pytest.skip("needs /proc")
-    monkeypatch.setattr(timing, "SILENCE_S", 3.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 3.0)
     with open_head("1,3/3", second) as head:
         pids = os.getpid(), second.process.pid, second.service_pid, *map(faulty_gloo.pid, (head_orders, second.orders))
         before = sum(map(busy_s, pids))

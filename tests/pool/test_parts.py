@@ -1,4 +1,4 @@
-"""The pool's parts that need no second process: messages, sealing, dealing and rates."""
+"""The pool's parts that need no second process: messages, encryption, dealing and rates."""
 
 import contextlib
 import json
@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.pool import messages
-from deltafin.pool.cipher import Cipher, Exchange, LinkLost
 from deltafin.pool.dealing import NO_LINK, Dealer, Gauge, Holder, LinkSpeed, Rates
+from deltafin.pool.greeting import Cipher, Exchange, LinkLost
 from deltafin.pool.messages import Failed, Rows
 
 ROW_BYTES = 14336
@@ -55,7 +55,7 @@ def test_a_workers_words_cannot_steer_the_terminal():
 
 def agree(head_secret=b"s" * 32, worker_secret=b"s" * 32, head_heard=b"said"):
     head, worker = Exchange(head_secret), Exchange(worker_secret)
-    return head.keys(worker.public, head_heard), worker.keys(head.public, b"said")
+    return head.keys(worker.opening, head_heard), worker.keys(head.opening, b"said")
 
 
 def test_keys_are_fresh_and_need_the_same_secret_and_the_same_greeting():

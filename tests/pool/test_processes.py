@@ -18,13 +18,13 @@ PARENT = """
 import pathlib, sys
 sys.path.insert(0, sys.argv[1])
 import faulty_gloo
-from deltafin import host
-from deltafin.pool import gloo, link
+from deltafin import processes
+from deltafin.pool import link, messages
 
-host.start_function = faulty_gloo.starter(pathlib.Path(sys.argv[2]))
+processes.start_function = faulty_gloo.starter(pathlib.Path(sys.argv[2]))
 child = link.GlooProcess()
 child.wait_until_ready()
-gloo.write_packet(child.connection, b'[0, "127.0.0.1"]')
+messages.write_packet(child.connection, b'[0, "127.0.0.1"]')
 sys.stdin.read()
 """
 

@@ -15,16 +15,17 @@ import pytest
 
 import faulty_gloo
 import support
+from deltafin import pool
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.doctor.checks import PROBLEM
 from deltafin.doctor.workers import check_pool
 from deltafin.errors import DeltafinError
 from deltafin.kernels.cpu import CpuBackend
-from deltafin.pool import greeting, messages, peer, timing
-from deltafin.pool.cipher import LinkLost
+from deltafin.pool import greeting, messages, peer
+from deltafin.pool.greeting import LinkLost
 from deltafin.pool.head import Pool
 from deltafin.pool.link import HEAD, GlooProcess, Link
-from deltafin.pool.messages import Probe, Task
+from deltafin.pool.messages import Channel, Probe, Task
 from deltafin.pool.peer import inspect_worker, introduce
 from deltafin.pool.worker import MOST_CALLERS
 from deltafin.settings import Address
@@ -57,10 +58,11 @@ def nobody():
 
 @contextlib.contextmanager
 def linked(worker):
-    with contextlib.closing(GlooProcess()) as child, contextlib.closing(greeting.greet(worker.address, KEY)) as channel:
+    channel = Channel(*greeting.greet(worker.address, KEY))
+    with contextlib.closing(channel), contextlib.closing(GlooProcess()) as child:
         child.wait_until_ready()
         introduce(channel, worker.address, "this test")
-        with contextlib.closing(Link(channel, child, HEAD, timing.SILENCE_S)) as link:
+        with contextlib.closing(Link(channel, child, HEAD, pool.SILENCE_S)) as link:
             yield link
 
 
@@ -114,12 +116,12 @@ def test_experts_that_nobody_holds_unless_the_head_may_download_them(second):
     assert_refused_at_start("No machine holds 64 of the 192 experts", second, share="1/3")
     weights = ShareOfFolder("1/3")
     weights.may_download = True
-    with open_pool(None, second, weights=weights) as pool:
-        assert not pool.holds_all
+    with open_pool(None, second, weights=weights) as opened:
+        assert not opened.holds_all
 
 
 def test_a_worker_that_cannot_be_reached_stops_the_head_only_if_it_is_needed(nobody, monkeypatch, capfd):
-    monkeypatch.setattr(timing, "START_S", 0.3)
+    monkeypatch.setattr(pool, "START_S", 0.3)
     assert_refused_at_start("cannot be reached", nobody, share="1/2")
     with open_pool("1/1", nobody):
         assert f"going on without a worker for now. The worker at {nobody}" in capfd.readouterr().err
@@ -128,23 +130,23 @@ def test_a_worker_that_cannot_be_reached_stops_the_head_only_if_it_is_needed(nob
 @pytest.mark.parametrize("fault", ["abort", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_gloo_that_never_connects_gives_the_head_and_the_doctor_a_sentence(second, head_orders, monkeypatch, fault):
     if fault == "hang":
-        monkeypatch.setattr(timing, "GREETING_S", 1.5)
-    monkeypatch.setattr(timing, "RETRY_S", 3.0)
+        monkeypatch.setattr(pool, "GREETING_S", 1.5)
+    monkeypatch.setattr(pool, "RETRY_S", 3.0)
     (head_orders / "gloo-form").write_text(fault)
     (check, _) = check_pool(SimpleNamespace(**NO_INSTALL, settings=head_settings(second))).checks
     assert f"{second.address} cannot be reached (gloo could not connect, perhaps because of a firewall" in check.detail
     assert faulty_gloo.has_ended(faulty_gloo.pid(head_orders))
 
     (head_orders / "gloo-form").write_text(fault)
-    monkeypatch.setattr(timing, "START_S", 3.0 if fault == "hang" else 0.5)
+    monkeypatch.setattr(pool, "START_S", 3.0 if fault == "hang" else 0.5)
     assert_refused_at_start("firewall", second, share="1,3/3")
 
 
 def test_a_second_head_is_told_of_the_first_and_served_after_it(second):
     with open_pool("1,3/3", second):
         assert_refused_at_start("serving another head, at 127.0.0.1", second, share="1,3/3")
-    with open_pool("1,3/3", second) as pool:
-        assert pool.holds_all
+    with open_pool("1,3/3", second) as opened:
+        assert opened.holds_all
 
 
 def test_a_key_is_required_off_loopback(monkeypatch, nobody):
@@ -173,10 +175,10 @@ def answer_to(worker, data):
 
 
 def test_garbage_a_replay_and_silence_get_nothing_and_block_nobody(second, monkeypatch):
-    said, send = [], greeting._send
-    monkeypatch.setattr(greeting, "_send", lambda connection, data: said.append(data) or send(connection, data))
-    with linked(second):
-        pass
+    said, send = [], socket.socket.sendall
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "sendall", lambda connection, data: said.append(data) or send(connection, data))
+        greeting.greet(second.address, KEY)[0].close()
     assert len(answer_to(second, b"".join(said[:2]))) == greeting.OPENING_BYTES  # a public key, and no proof
     for garbage in (b"GET / HTTP/1.1\r\n\r\n", random.Random(0).randbytes(5000)):
         assert answer_to(second, garbage) == b""
@@ -202,7 +204,7 @@ def test_a_task_that_makes_no_sense_ends_the_link_and_not_the_worker(second):
 
 def test_a_missing_message_ends_the_link(second):
     with linked(second) as link, pytest.raises(LinkLost):
-        link._cipher.encrypt(messages.encode(Probe(3)))  # as if this one were dropped on its way
+        link._channel.cipher.encrypt(messages.encode(Probe(3)))  # as if this one were dropped on its way
         link.post([Probe(3)])
         link.receive()
 

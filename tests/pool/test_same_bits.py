@@ -14,7 +14,7 @@ from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
-from deltafin.pool import messages
+from deltafin.pool import link, messages
 from engines import (
     ScriptedDrafter,
     all_logits,
@@ -57,7 +57,7 @@ def test_a_long_prefill_travels_in_pieces_and_in_several_jobs(second, third, mon
     monkeypatch.setattr(messages, "MOST_JOB_TOKENS", 32)
     sizes, encode = [], messages.encode
     with open_head("1/3", second, third) as head, open_engine() as alone:
-        monkeypatch.setattr(messages, "encode", lambda message: sizes.append(len(data := encode(message))) or data)
+        monkeypatch.setattr(link, "encode", lambda message: sizes.append(len(data := encode(message))) or data)
         assert all_logits(head, prompt("len70")).tobytes() == all_logits(alone, prompt("len70")).tobytes()
     assert 2000 < max(sizes) < 3100
 

@@ -162,12 +162,12 @@ def imports(package):
     return found
 
 
-def test_only_host_knows_the_operating_system():
+def test_only_host_and_processes_know_the_operating_system():
     of_the_system = {"fcntl", "resource", "subprocess", "multiprocessing", "webbrowser", "psutil"}
     calls = r"sys\.platform|O_DIRECT\b|os\.(fork|system|popen|posix_spawn|spawn|exec)\w*\(|ProcessPoolExecutor"
     files = imports("deltafin")
     found = [path for path in files if files[path] & of_the_system or re.search(calls, path.read_text())]
-    assert found == [TOOLS / "deltafin" / "host.py"]
+    assert sorted(found) == [TOOLS / "deltafin" / "host.py", TOOLS / "deltafin" / "processes.py"]
 
 
 def test_whatever_is_imported_has_a_pip_command_and_nothing_is_required_in_vain():

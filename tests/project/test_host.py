@@ -1,4 +1,4 @@
-"""Child processes, locks and limits, as `host` gives them to every other module."""
+"""Child processes, locks and limits, as `host` and `processes` give them to every other module."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deltafin import host
+from deltafin import host, processes
 
 
 @pytest.fixture(autouse=True)
@@ -22,20 +22,20 @@ def no_fork(monkeypatch):
 
 
 def test_a_program_is_found_on_the_path_and_what_it_prints_is_kept():
-    result = host.run(["sh", "-c", "echo out; printf '\\377' >&2; exit 3"])
+    result = processes.run(["sh", "-c", "echo out; printf '\\377' >&2; exit 3"])
     assert (result.returncode, result.stdout, result.stderr) == (3, "out\n", "\ufffd")
 
 
 def test_a_missing_program_and_one_that_never_ends_raise():
     with pytest.raises(FileNotFoundError, match="no-such-program"):
-        host.run(["no-such-program"])
-    with pytest.raises(host.TimeoutExpired):
-        host.run(["sleep", "600"], timeout_s=0.01)
+        processes.run(["no-such-program"])
+    with pytest.raises(processes.TimeoutExpired):
+        processes.run(["sleep", "600"], timeout_s=0.01)
 
 
 def test_a_shielded_child_outlives_the_signals_of_a_terminal():
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    with host.start(["cat"], stdin=host.PIPE, stdout=host.PIPE, shielded=True) as child:
+    with processes.start(["cat"], stdin=processes.PIPE, stdout=processes.PIPE, shielded=True) as child:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             child.send_signal(number)
         assert child.communicate(b"alive")[0] == b"alive"
@@ -43,7 +43,7 @@ def test_a_shielded_child_outlives_the_signals_of_a_terminal():
 
 
 def test_a_function_gets_its_socket_and_arguments_of_any_size_and_prints_to_stderr(capfd):
-    child, channel = host.start_function(print, "x" * 1_000_000)
+    child, channel = processes.start_function(print, "x" * 1_000_000)
     with child, channel:
         assert channel.recv(1) == b""
     out, err = capfd.readouterr()
@@ -52,7 +52,7 @@ def test_a_function_gets_its_socket_and_arguments_of_any_size_and_prints_to_stde
 
 def test_the_memory_of_a_child_is_known_until_it_ends():
     program = "held = b'x' * (64 << 20); print(flush=True); sys.stdin.read()"
-    with host.start(host.python_command(program), stdin=host.PIPE, stdout=host.PIPE) as child:
+    with processes.start(processes.python_command(program), stdin=processes.PIPE, stdout=processes.PIPE) as child:
         child.stdout.readline()
         assert 64 << 20 < host.child_bytes(child) < 128 << 20
     assert host.child_bytes(child) == 0
@@ -61,7 +61,7 @@ def test_the_memory_of_a_child_is_known_until_it_ends():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
 def test_a_process_can_limit_its_own_memory():
     program = "from deltafin import host; host.limit_this_process(128 << 20, 60); bytearray(256 << 20)"
-    assert "MemoryError" in host.run(host.python_command(program)).stderr
+    assert "MemoryError" in processes.run(processes.python_command(program)).stderr
 
 
 def test_a_locked_file_keeps_others_out_until_it_is_closed(tmp_path):

@@ -11,7 +11,6 @@ from PIL import Image
 
 from deltafin.errors import DeltafinError
 from deltafin.trace import report
-from deltafin.trace.reader import TraceReader
 from interpreters import run_without
 from support import MINI, assert_refused, golden_prompts, golden_tensors, run_script
 
@@ -94,6 +93,17 @@ def test_k3_with_fewer_experts_is_known_by_its_layers():
     assert report.expert_bytes(summary_of("".join(lines[:3]))) is None
 
 
+def test_two_bit_layers_count_with_the_size_that_the_latest_run_had():
+    def run(name, sizes):
+        lines = ({"step": 0, "layer": n, "ids": list(range(16)), "run": name} | sizes.get(n, {}) for n in (1, 2))
+        return "".join(json.dumps(each) + "\n" for each in lines)
+
+    exact, two_bit = run("a", {}), run("b", {2: {"expert_bytes": 9_000_000}})
+    assert report.expert_bytes(summary_of(exact + two_bit)) == (17_547_264 + 9_000_000) // 2
+    assert report.expert_bytes(summary_of(two_bit + exact)) == 17_547_264
+    assert "424.8 MB" in report.as_text(summary_of(two_bit))  # 16 experts in each layer
+
+
 def test_another_models_runs_are_left_out_unless_asked_for(trace, capsys):
     with trace.open("a") as file:
         file.write(line(0, 0, [[0, 1, 2]], run="toy"))
@@ -116,10 +126,14 @@ def test_hit_rates_equal_those_of_a_plain_cache(tokens):
 JSON_VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists)
 
 
-@given(st.sampled_from(["step", "layer", "ids", "k", "position", "run"]), JSON_VALUES, st.binary(max_size=20))
+@given(
+    st.sampled_from(["step", "layer", "ids", "k", "position", "run", "expert_bytes"]),
+    JSON_VALUES,
+    st.binary(max_size=20),
+)
 def test_a_damaged_line_never_costs_the_others(key, value, noise):
     damaged = json.dumps(json.loads(line(0, 0, [[0, 1]], run="b")) | {key: value}).encode()
-    reader = TraceReader(io.BytesIO(b"\n".join([damaged, noise, line(0, 0, [[4, 5]], layer=2).encode()])))
+    reader = report.TraceReader(io.BytesIO(b"\n".join([damaged, noise, line(0, 0, [[4, 5]], layer=2).encode()])))
     assert [routes.ids.tolist() for routes in reader][-1] == [[4, 5]]
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from deltafin import host, memory
+from deltafin.processes import ChildProcess, start_function
 
 WATCH_S = 0.01
 IDLE_S = 10.0
@@ -39,18 +40,8 @@ class Ended(Exception):
         self.cause = cause
 
 
-class _Running(NamedTuple):
-    process: host.Process
-    channel: socket.socket
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.channel.close()
-
-
 class _Idle(NamedTuple):
-    running: _Running
+    running: ChildProcess
     held: memory.Reservation
     timer: threading.Timer
 
@@ -58,7 +49,7 @@ class _Idle(NamedTuple):
 class Child:
     """For one thread. Its process starts with the first call, and again after a call that has `Ended`."""
 
-    def __init__(self, running: _Running | None, most_seconds: float) -> None:
+    def __init__(self, running: ChildProcess | None, most_seconds: float) -> None:
         self.running, self._deadline = running, time.monotonic() + most_seconds
 
     def call(
@@ -72,7 +63,7 @@ class Child:
         """Returns or raises what the function does. All must be picklable. `most_bytes` includes the child's Python."""
         self._check_time()
         try:
-            running, self.running = self.running or _Running(*host.start_function(_serve, prefix=_ONE_THREAD)), None
+            running, self.running = self.running or start_function(_serve, prefix=_ONE_THREAD), None
         except OSError:  # too many processes or open files
             raise Ended("stopped") from None
         left_s = max(WATCH_S, self._deadline - time.monotonic())
@@ -89,9 +80,7 @@ class Child:
         except TimeoutError:
             raise Ended("clock") from None
         except (OSError, EOFError, pickle.UnpicklingError):
-            with contextlib.suppress(host.TimeoutExpired):
-                running.process.wait(1)
-            number = -(running.process.returncode or 0)
+            number = -running.exit_status()
             raise Ended("cpu" if number == signal.SIGXCPU else "crash" if number in _CRASHES else "stopped") from None
         finally:
             if self.running is None:
@@ -106,7 +95,7 @@ class Child:
         if time.monotonic() > self._deadline:
             raise Ended("clock")
 
-    def _watch(self, running: _Running, most_bytes: int) -> None:
+    def _watch(self, running: ChildProcess, most_bytes: int) -> None:
         """Returns once the child has begun to answer, or has died."""
         running.channel.settimeout(WATCH_S)
         while True:
@@ -141,22 +130,21 @@ class Children:
                 if child.running:
                     self.rest(child.running)
 
-    def rest(self, running: _Running | None = None) -> None:
+    def rest(self, running: ChildProcess | None = None) -> None:
         """End the idle child. `running` takes its place, if K3_RAM_GB has room for it."""
         idle = None
         if running:
             try:
                 nbytes = host.child_bytes(running.process) if memory.account.cap_bytes else 0
-                idle = _Idle(
-                    running, memory.reserve(nbytes, "", wait_s=0, child=True), threading.Timer(IDLE_S, self.rest)
-                )
+                held = memory.reserve(nbytes, "", wait_s=0, child=True)
+                idle = _Idle(running, held, threading.Timer(IDLE_S, self.rest))
                 idle.timer.daemon = True
             except memory.NoMemory:
                 running.close()
         if other := self._exchange(idle):
             other.close()
 
-    def _exchange(self, idle: _Idle | None) -> _Running | None:
+    def _exchange(self, idle: _Idle | None) -> ChildProcess | None:
         with self._lock:
             old, self._idle = self._idle, idle
             if idle:

@@ -1,4 +1,8 @@
-"""The one module that knows the operating system, macOS or Linux: memory, cores, files and child processes."""
+"""What the machine has, and how macOS or Linux gives it: memory, cores, files and drives.
+
+With `processes`, this is all that knows the operating system. `run`, `python_command` and `TimeoutExpired` may be
+taken from here too.
+"""
 
 import contextlib
 import ctypes
@@ -8,23 +12,20 @@ import functools
 import math
 import mmap
 import os
-import pickle
 import platform
 import plistlib
 import re
 import resource
-import shutil
 import signal
-import socket
-import subprocess
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 from xml.parsers.expat import ExpatError
 
 from deltafin.console import warn, warn_once
+from deltafin.processes import Process, TimeoutExpired, python_command, run, start
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,11 +36,7 @@ HUGE_PAGE = 2 << 20
 MAC_BUDGET_SHARE = 0.7  # of RAM; others report heavy swapping from about 0.75 on
 # The most that one system call reads. macOS is fastest at 1 to 8 MB, and Linux takes a whole block.
 READ_PIECE_BYTES = 8 << 20 if ON_MAC else 32 << 20
-F_RDAHEAD, F_NOCACHE, F_FULLFSYNC, MS_INVALIDATE, VM_INHERIT_NONE = 45, 48, 51, 2, 2  # macOS only
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[1])  # a relative entry of sys.path fails after a chdir
-PIPE, DEVNULL = subprocess.PIPE, subprocess.DEVNULL
-Process = subprocess.Popen[bytes]
-TimeoutExpired = subprocess.TimeoutExpired
+F_RDAHEAD, F_NOCACHE, F_FULLFSYNC, VM_INHERIT_NONE = 45, 48, 51, 2  # macOS only
 
 
 def aligned_buffer(nbytes: int) -> "np.ndarray":
@@ -53,14 +50,14 @@ def aligned_buffer(nbytes: int) -> "np.ndarray":
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else ALIGNMENT
     mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     whole = np.frombuffer(mapping, np.uint8)
-    start = -whole.ctypes.data % alignment
+    skip = -whole.ctypes.data % alignment
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Advise the whole mapping where the size allows it. Advice for a part splits the mapping, and Linux limits a
         # process's mappings, whereas wholly advised neighbours merge into one.
-        part = (start, nbytes - nbytes % HUGE_PAGE) if nbytes % HUGE_PAGE else ()
+        part = (skip, nbytes - nbytes % HUGE_PAGE) if nbytes % HUGE_PAGE else ()
         with contextlib.suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE, *part)
-    return whole[start : start + nbytes]
+    return whole[skip : skip + nbytes]
 
 
 def most_mappings() -> int:
@@ -93,8 +90,9 @@ def default_threads() -> int:
     if sys.platform == "darwin":  # not ON_MAC, which mypy cannot follow
         # From the M5 Pro on, "Super" is the first level and "Performance" the second. Older systems name no level.
         levels = (f"hw.perflevel{number}" for number in range(1, _sysctl("hw.nperflevels")))
-        fast = ["hw.perflevel0", *(each for each in levels if _sysctl_text(f"{each}.name") not in ("Efficiency", ""))]
-        return sum(_sysctl(f"{level}.physicalcpu") for level in fast) or _sysctl("hw.physicalcpu") or 1
+        others = (level for level in levels if _sysctl_bytes(f"{level}.name") not in (b"Efficiency", b""))
+        cores = sum(_sysctl(f"{level}.physicalcpu") for level in ("hw.perflevel0", *others))
+        return cores or _sysctl("hw.physicalcpu") or 1
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     limits = [len({_read(Path(topology.format(cpu))) or str(cpu) for cpu in os.sched_getaffinity(0)})]
     for group in _cgroups("cpu"):
@@ -103,14 +101,6 @@ def default_threads() -> int:
             case [quota, period] if quota.isdigit() and period.isdigit():
                 limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
-
-
-def cpu_name() -> str:
-    """The processor's name, or its architecture where the system gives none."""
-    if ON_MAC:
-        return _sysctl_text("machdep.cpu.brand_string") or os.uname().machine
-    rows = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
-    return next((value.strip() for key, _, value in rows if key.strip() == "model name"), os.uname().machine)
 
 
 @functools.cache
@@ -149,6 +139,11 @@ def system_reports_pressure() -> bool:
 
 def resident_bytes() -> int:
     return _resident_bytes_of(os.getpid()) or peak_resident_bytes()
+
+
+def child_bytes(process: Process) -> int:
+    """Its resident memory, or 0 once it has ended."""
+    return _resident_bytes_of(process.pid) if process.returncode is None else 0
 
 
 def peak_resident_bytes() -> int:
@@ -208,17 +203,6 @@ def write_uncached(descriptor: int, data: memoryview) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     while data:
         data = data[os.write(descriptor, data) :]
-
-
-def drop_cached_pages(descriptor: int) -> None:
-    """Have the page cache forget a file that is synced and not empty."""
-    if sys.platform == "darwin":
-        import numpy as np
-
-        mapped = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
-        _libc().msync(*_pages(mapped), MS_INVALIDATE)
-    else:
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def try_lock(file: IO[bytes] | int, shared: bool = False) -> bool:
@@ -317,75 +301,6 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
 
 
-def start(
-    command: Sequence[str], *, stdin: Any = DEVNULL, stdout: Any = None, stderr: Any = None, shielded: bool = False
-) -> Process:
-    """Start a program. Every child process starts here. A `shielded` one ends only by itself or by `kill`.
-
-    It never forks, since on macOS a fork copies all locked memory at once. `Popen` uses posix_spawn only for a path
-    with a folder, with no descriptor to close or pass, and with no stream below 3. A child's socket is its stdin.
-    """
-    program = shutil.which(command[0])
-    if program is None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command[0])
-    with contextlib.ExitStack() as undo:
-        while (spare := os.open(os.devnull, os.O_RDWR)) < 3:  # or a pipe would get the number of a closed stream
-            os.set_inheritable(spare, True)
-        undo.callback(os.close, spare)
-
-        def high(stream: Any) -> Any:
-            """`stream`, or a copy of it above 2."""
-            number = stream.fileno() if hasattr(stream, "fileno") else stream
-            if number in (0, 1, 2):
-                undo.callback(os.close, stream := fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 3))
-            return stream
-
-        stdin, stdout, stderr = map(high, (stdin, stdout, stderr))
-        if shielded:  # a child inherits the mask of the thread that starts it
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        path = os.path.abspath(program)
-        return subprocess.Popen(command, executable=path, stdin=stdin, stdout=stdout, stderr=stderr, close_fds=False)
-
-
-def run(command: Sequence[str], timeout_s: float | None = None) -> "subprocess.CompletedProcess[str]":
-    """Run a program to its end, and keep what it prints. Raises OSError, or TimeoutExpired after killing it."""
-    with start(command, stdout=PIPE, stderr=PIPE) as process:
-        try:
-            output, log = (data.decode(errors="replace") for data in process.communicate(timeout=timeout_s))
-        finally:
-            process.kill()
-    return subprocess.CompletedProcess(command, process.returncode, output, log)
-
-
-def python_command(program: str, *arguments: object) -> list[str]:
-    """The command that runs the source text `program` in a new Python, which finds modules where this one does."""
-    path = [*map(os.path.abspath, sys.path), _PACKAGE_PARENT]
-    return [sys.executable, "-P", "-c", f"import sys; sys.path[:] = {path!a}\n{program}", *map(str, arguments)]
-
-
-def start_function(
-    function: Callable[..., object], *arguments: object, prefix: Sequence[str] = ()
-) -> tuple[Process, socket.socket]:
-    """Call `function(its_socket, *arguments)` in a new Python, and return the process with our end of that socket.
-
-    All must be picklable. The child ignores Ctrl-C, so kill it when done. What it prints goes to stderr.
-    """
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = [*prefix, *python_command("from deltafin.host import _call_function; _call_function()")]
-        process = start(command, stdin=theirs, stdout=2, shielded=True)
-    with contextlib.suppress(OSError):  # it has died, which the caller finds when it reads
-        call = pickle.dumps((function, arguments))
-        ours.sendall(len(call).to_bytes(8, "little") + call)
-    return process, ours
-
-
-def child_bytes(process: Process) -> int:
-    """Its resident memory, or 0 once it has ended."""
-    return _resident_bytes_of(process.pid) if process.returncode is None else 0
-
-
 def open_browser(url: str) -> bool:
     """Whether one opened. It may wait for the browser. Another process asks, because `webbrowser` forks."""
     program = "import webbrowser; sys.exit(not webbrowser.open(sys.argv[1]))"
@@ -415,17 +330,6 @@ def batch_scheduling() -> Iterator[None]:
         yield
 
 
-def _call_function() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    channel = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that the parent sees it when `channel` is closed
-    call = bytearray(int.from_bytes(channel.recv(8, socket.MSG_WAITALL), "little"))
-    if call and channel.recv_into(call, 0, socket.MSG_WAITALL) == len(call):  # else the parent has gone
-        function, arguments = pickle.loads(call)
-        function(channel, *arguments)
-
-
 def _resident_bytes_of(pid: int) -> int:
     if ON_MAC:
         task_info = (ctypes.c_uint64 * 12)()  # struct proc_taskinfo, whose second field is the resident size
@@ -448,16 +352,15 @@ def _pages(buffer: "np.ndarray") -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
     return ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes)
 
 
+def _sysctl_bytes(name: str) -> bytes:
+    """Without the zeros at its end, and empty if macOS does not know the name."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+    _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.raw.rstrip(b"\0")
+
+
 def _sysctl(name: str) -> int:
-    value, size = ctypes.c_uint64(0), ctypes.c_size_t(8)
-    failed = _libc().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return 0 if failed else value.value
-
-
-def _sysctl_text(name: str) -> str:
-    text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
-    _libc().sysctlbyname(name.encode(), text, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return text.value.decode(errors="replace")
+    return int.from_bytes(_sysctl_bytes(name), "little")
 
 
 def _read(path: Path) -> str:

@@ -7,7 +7,6 @@ Each field names its variable and its parser. `docs/settings.md` has a row for e
 """
 
 import difflib
-import math
 import os
 import re
 import shlex
@@ -15,13 +14,25 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from deltafin import host, settings_file
 from deltafin.console import say, warn, warn_once
 from deltafin.errors import DeltafinError
 from deltafin.files import make_folder
-from deltafin.settings_file import Source
+from deltafin.settings_file import (
+    Address,
+    Source,
+    one_of,
+    parse_addresses,
+    parse_gigabytes,
+    parse_path,
+    parse_paths,
+    parse_switch,
+    parse_url,
+    whole_number,
+)
+from deltafin.settings_file import parse_address as parse_address
 
 PACKAGE_DIR = Path(__file__).resolve().parent
 GB = 10**9  # disk settings
@@ -71,79 +82,6 @@ class SpineKind(StrEnum):
 AUTO_ORDER = (SpineKind.INT8, SpineKind.PACKED, SpineKind.BF16)  # K3_SPINE=auto takes the first that is complete
 
 
-def _switch(text: str) -> bool:
-    if text.lower() in ("1", "true", "yes", "on"):
-        return True
-    if text.lower() in ("0", "false", "no", "off"):
-        return False
-    raise ValueError("1 or 0")
-
-
-def _choice(*names: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return text.lower()
-
-    return parse
-
-
-def _count(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"\+?[0-9]{1,10}", text) or not least <= int(text) <= most:
-            raise ValueError(f"a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def parse_gigabytes(text: str) -> float:
-    """`48`, `48GB`, `48 GiB`, `0.5g`, `512MB` or `2TB`, as a number of gigabytes."""
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-?[0-9]{1,2})?)\s*(?:([mgt])(?:i?b)?)?", text.strip().lower())
-    if not match or not math.isfinite(float(match[1])):
-        raise ValueError("a number of gigabytes, such as 48 or 7.5")
-    return float(match[1]) * {"m": 1e-3, "t": 1e3}.get(match[2], 1.0)
-
-
-def parse_path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def _paths(text: str) -> tuple[Path, ...]:
-    return tuple(dict.fromkeys(parse_path(part.strip()) for part in text.split(os.pathsep) if part.strip()))
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def parse_address(text: str, least_port: int = 1) -> Address:
-    """`studio.local:7100`, `192.168.1.20:7100` or `[fd00::2]:7100`."""
-    match = re.fullmatch(r"(?:\[([0-9a-z:.%]+)\]|([0-9a-z_.-]+)):([0-9]{1,5})", text.strip(), re.IGNORECASE | re.ASCII)
-    if not match or not least_port <= int(match[3]) <= 65535:
-        raise ValueError("HOST:PORT, such as 192.168.1.20:7100")
-    return Address(match[1] or match[2], int(match[3]))
-
-
-def _addresses(text: str) -> tuple[Address, ...]:
-    try:
-        return tuple(dict.fromkeys(parse_address(part) for part in text.split(",") if part.strip()))
-    except ValueError as wanted:
-        raise ValueError(f"{wanted}, with commas between several") from None
-
-
-def _url(text: str) -> str:
-    """ntfy shows a topic as `ntfy.sh/TOPIC`, which stands for HTTPS."""
-    url = f"https://{text}" if re.match(r"[\w-]+(\.[\w-]+)+(:[0-9]+)?/", text) else text
-    if not re.fullmatch(r"(?i:https?)://[^\s/?#]+\S*", url):
-        raise ValueError("a URL, such as https://ntfy.sh/YOUR-TOPIC")
-    return url
-
-
 def _drafter(text: str) -> str | Path:
     return text.lower() if text.lower() in ("auto", "off") else parse_path(text)
 
@@ -186,49 +124,49 @@ class Settings:
     has_desktop: bool = False  # whether a browser could open here
 
     code_dir: Path | None = _from("K3_CODE_DIR", parse_path, personal=True)
-    modeling: str = _from("K3_MODELING", _choice("auto", "moonshot", "builtin"), "auto")
-    spine: str = _from("K3_SPINE", _choice("auto", *SpineKind), "auto")
-    experts: int | None = _from("K3_EXPERTS", _count(1))  # for each token; None: as many as the model chooses
+    modeling: str = _from("K3_MODELING", one_of("auto", "moonshot", "builtin"), "auto")
+    spine: str = _from("K3_SPINE", one_of("auto", *SpineKind), "auto")
+    experts: int | None = _from("K3_EXPERTS", whole_number(1))  # for each token; None: as many as the model chooses
     device: str = _from("K3_DEV", _device, "auto")
-    approx: bool = _from("K3_APPROX", _switch, False)
-    kernel: str = _from("K3_KERNEL", _choice("auto", "avx512", "avx2", "neon", "scalar"), "auto")
-    threads: int | None = _from("K3_THREADS", _count(1, 256))
+    approx: bool = _from("K3_APPROX", parse_switch, False)
+    kernel: str = _from("K3_KERNEL", one_of("auto", "avx512", "avx2", "neon", "scalar"), "auto")
+    threads: int | None = _from("K3_THREADS", whole_number(1, 256))
     compiler: str | None = _from("CC", str, personal=True)
     # For requests that name none. None: Moonshot's default, but low on the chat page.
-    effort: str | None = _from("K3_EFFORT", _choice(*EFFORTS))
+    effort: str | None = _from("K3_EFFORT", one_of(*EFFORTS))
 
     ram_gb: float | None = _from("K3_RAM_GB", lambda text: parse_gigabytes(text) or None)
-    pin_layers: int | None = _from("K3_PIN_LAYERS", _count(0))
-    pass_tokens: int | None = _from("K3_PASS_TOKENS", _count(1))
-    preload: bool = _from("K3_PRELOAD", _switch, True)
-    templates: bool = _from("K3_TEMPLATES", _switch, True)
-    prefetch: bool = _from("K3_PREFETCH", _switch, False)
-    spec: bool = _from("K3_SPEC", _switch, True)
+    pin_layers: int | None = _from("K3_PIN_LAYERS", whole_number(0))
+    pass_tokens: int | None = _from("K3_PASS_TOKENS", whole_number(1))
+    preload: bool = _from("K3_PRELOAD", parse_switch, True)
+    templates: bool = _from("K3_TEMPLATES", parse_switch, True)
+    prefetch: bool = _from("K3_PREFETCH", parse_switch, False)
+    spec: bool = _from("K3_SPEC", parse_switch, True)
     drafter: str | Path = _from("K3_DRAFTER", _drafter, "auto")  # "auto", "off" or a folder
-    draft_tokens: int | None = _from("K3_DRAFT_TOKENS", _count(0, MOST_DRAFT_TOKENS))
+    draft_tokens: int | None = _from("K3_DRAFT_TOKENS", whole_number(0, MOST_DRAFT_TOKENS))
     state_gb: float = _from("K3_STATE_GB", parse_gigabytes, 20.0)
     answers_gb: float = _from("K3_ANSWERS_GB", parse_gigabytes, 2.0)
-    trace: bool | None = _from("K3_TRACE", _switch)  # None: only `kimi_run.py` traces
-    profile: bool = _from("K3_PROFILE", _switch, False)
-    server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", _count(0), 0)  # 0: no ceiling
+    trace: bool | None = _from("K3_TRACE", parse_switch)  # None: only `kimi_run.py` traces
+    profile: bool = _from("K3_PROFILE", parse_switch, False)
+    server_max_tokens: int = _from("K3_SERVER_MAX_TOKENS", whole_number(0), 0)  # 0: no ceiling
     api_key: str | None = _from("K3_API_KEY", str, secret=True)
-    notify: str | None = _from("K3_NOTIFY", _url, secret=True)  # None: nothing is sent
+    notify: str | None = _from("K3_NOTIFY", parse_url, secret=True)  # None: nothing is sent
 
-    image_tokens: int = _from("K3_IMAGE_TOKENS", _count(0), 1024)  # 0: only Moonshot's limits
-    image_upright: bool = _from("K3_IMAGE_UPRIGHT", _switch, True)
+    image_tokens: int = _from("K3_IMAGE_TOKENS", whole_number(0), 1024)  # 0: only Moonshot's limits
+    image_upright: bool = _from("K3_IMAGE_UPRIGHT", parse_switch, True)
 
-    workers: tuple[Address, ...] = _from("K3_WORKERS", _addresses, (), personal=True)
+    workers: tuple[Address, ...] = _from("K3_WORKERS", parse_addresses, (), personal=True)
     cluster_key: str | None = _from("K3_CLUSTER_KEY", str, secret=True)
 
     cache_gb: float | None = _from("K3_CACHE_GB", parse_gigabytes)  # None: no cap
-    expert_dirs: tuple[Path, ...] = _from("K3_EXPERT_DIRS", _paths, ())
+    expert_dirs: tuple[Path, ...] = _from("K3_EXPERT_DIRS", parse_paths, ())
     spine_dir: Path | None = _from("K3_SPINE_DIR", parse_path)
     hf_host: str | None = _from("K3_HF_HOST", str, secret=True)  # a URL may hold a password
     hf_path: str | None = _from("K3_HF_PATH", str)
     hf_endpoint: str | None = _from("HF_ENDPOINT", str, secret=True)
     hf_token: str | None = _from("HF_TOKEN", str, secret=True)
-    hf_no_token: bool = _from("HF_HUB_DISABLE_IMPLICIT_TOKEN", _switch, False)
-    hf_offline: bool = _from("HF_HUB_OFFLINE", _switch, False)
+    hf_no_token: bool = _from("HF_HUB_DISABLE_IMPLICIT_TOKEN", parse_switch, False)
+    hf_offline: bool = _from("HF_HUB_OFFLINE", parse_switch, False)
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str] | None = None) -> "Settings":

@@ -1,11 +1,13 @@
-"""A file of `NAME=value` lines, read as people save it, and edited without disturbing their comments.
+"""Settings as people write them: each kind of value, and the file of `NAME=value` lines.
 
-It looks like a shell's file, but nothing in it is run. A message names a line and never quotes it, since a line may
-hold a secret.
+A value's parser raises ValueError with what it wanted. The file looks like a shell's, but nothing in it is run. It is
+read as people save it, and edited without disturbing their comments. A message names a line and never quotes it, since
+a line may hold a secret.
 """
 
 import codecs
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -21,6 +23,79 @@ MOST_BYTES = 1 << 16
 _HEADER = f"# Deltafin settings, version {VERSION}. One NAME=value on each line; `deltafin config` lists the names."
 _ASSIGNMENT = re.compile(r"(\s*(?:export\s+)?)([A-Za-z_][\w-]*)\s*=(.*)", re.ASCII)
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}  # TextEdit types the curly ones
+
+
+def parse_switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("1 or 0")
+
+
+def one_of(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return text.lower()
+
+    return parse
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9]{1,10}", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def parse_gigabytes(text: str) -> float:
+    """`48`, `48GB`, `48 GiB`, `0.5g`, `512MB` or `2TB`, as a number of gigabytes."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-?[0-9]{1,2})?)\s*(?:([mgt])(?:i?b)?)?", text.strip().lower())
+    if not match or not math.isfinite(float(match[1])):
+        raise ValueError("a number of gigabytes, such as 48 or 7.5")
+    return float(match[1]) * {"m": 1e-3, "t": 1e3}.get(match[2], 1.0)
+
+
+def parse_path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def parse_paths(text: str) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(parse_path(part.strip()) for part in text.split(os.pathsep) if part.strip()))
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str, least_port: int = 1) -> Address:
+    """`studio.local:7100`, `192.168.1.20:7100` or `[fd00::2]:7100`."""
+    match = re.fullmatch(r"(?:\[([0-9a-z:.%]+)\]|([0-9a-z_.-]+)):([0-9]{1,5})", text.strip(), re.IGNORECASE | re.ASCII)
+    if not match or not least_port <= int(match[3]) <= 65535:
+        raise ValueError("HOST:PORT, such as 192.168.1.20:7100")
+    return Address(match[1] or match[2], int(match[3]))
+
+
+def parse_addresses(text: str) -> tuple[Address, ...]:
+    try:
+        return tuple(dict.fromkeys(parse_address(part) for part in text.split(",") if part.strip()))
+    except ValueError as wanted:
+        raise ValueError(f"{wanted}, with commas between several") from None
+
+
+def parse_url(text: str) -> str:
+    """ntfy shows a topic as `ntfy.sh/TOPIC`, which stands for HTTPS."""
+    url = f"https://{text}" if re.match(r"[\w-]+(\.[\w-]+)+(:[0-9]+)?/", text) else text
+    if not re.fullmatch(r"(?i:https?)://[^\s/?#]+\S*", url):
+        raise ValueError("a URL, such as https://ntfy.sh/YOUR-TOPIC")
+    return url
 
 
 class Source(NamedTuple):

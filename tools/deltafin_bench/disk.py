@@ -5,10 +5,13 @@ the engine's own files, and the one with the better median is the ceiling.
 """
 
 import contextlib
+import ctypes
 import itertools
 import math
+import mmap
 import os
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +25,7 @@ from deltafin_bench.findings import Unmeasurable
 
 THREADS = (1, 2, 4, 8, 16)
 READ_BYTES = (1 << 20, 8 << 20, 24 << 20)
+MS_INVALIDATE = 2  # macOS's
 
 
 class Way(NamedTuple):
@@ -97,6 +101,11 @@ def evict(folder: Path) -> None:
 
 
 def evict_file(path: Path) -> None:
+    """Have the page cache forget a file that is not empty."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
-        host.drop_cached_pages(file.fileno())
+        if sys.platform == "darwin":
+            mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            ctypes.CDLL(None).msync(ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(mapped.nbytes), MS_INVALIDATE)
+        else:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

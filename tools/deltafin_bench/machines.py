@@ -13,7 +13,9 @@ import contextlib
 import functools
 import importlib.util
 import secrets
+import socket
 import statistics
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -108,7 +110,11 @@ def _start_workers(
             Address("127.0.0.1", 0), replace(settings, threads=1), opener, read_rate=rate, cache_experts=False
         )
         stack.callback(worker.close)
-        worker.start()
+        stop, ours = map(stack.enter_context, socket.socketpair())
+        serving = threading.Thread(target=worker.serve_forever, args=(stop,), daemon=True)
+        serving.start()
+        stack.callback(serving.join)
+        stack.callback(ours.close)
         return worker.address
 
     with ThreadPoolExecutor(max(POOLS.values())) as pool:

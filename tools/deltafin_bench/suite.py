@@ -1,6 +1,9 @@
 """Runs the sections, and gathers their findings into one report."""
 
+import contextlib
 import gc
+import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Collection
@@ -181,7 +184,7 @@ def _machine(settings: Settings, kernel: str) -> dict[str, Any]:
     return {
         "deltafin": deltafin.__version__,
         "system": host.system_name(),
-        "cpu": host.cpu_name(),
+        "cpu": _cpu_name(),
         "torch": torch.__version__,
         "kernel": kernel,
         "threads": settings.threads or host.default_threads(),
@@ -189,3 +192,14 @@ def _machine(settings: Settings, kernel: str) -> dict[str, Any]:
         "spine": spine_of(settings),
         **({"settings": changed} if changed else {}),
     }
+
+
+def _cpu_name() -> str:
+    """The processor's name, or its architecture where the system gives none."""
+    name = ""
+    with contextlib.suppress(OSError):
+        if host.ON_MAC:
+            name = host.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).stdout
+        elif found := re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.M):
+            name = found[1]
+    return name.strip() or os.uname().machine

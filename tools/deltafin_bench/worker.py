@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from deltafin import host
+from deltafin import processes
 from deltafin.errors import DeltafinError
 
 
@@ -15,7 +15,7 @@ class Worker:
     """Holds `make(*arguments)`, which needs a `close` method. `prefix` goes before the command that starts Python."""
 
     def __init__(self, make: Callable[..., Any], *arguments: Any, prefix: Sequence[str] = ()) -> None:
-        self._process, channel = host.start_function(_serve, prefix=prefix)
+        self._process, channel = processes.start_function(_serve, prefix=prefix)
         self._connection = Connection(channel.detach())
         try:
             self._ask(make, arguments)

@@ -14,8 +14,8 @@ from deltafin.checkpoint.weights import Weights
 from deltafin.storage.drive import Reader
 
 DECAY = 0.8  # the weight that earlier layers keep when another is measured
-K = TypeVar("K", bound=Hashable)
 RETRY_DISCOUNT = 0.99  # scales the estimate of a machine each time it gets nothing, so that it is tried again
+K = TypeVar("K", bound=Hashable)  # names a machine
 
 
 class Rates(NamedTuple):
@@ -37,36 +37,28 @@ USUAL_RATES = Rates(read_s=5e-3, expert_s=1e-3, row_s=1e-4)  # about K3's on a l
 
 
 class Gauge:
-    """Keeps `rates` up to date from the work that this machine does anyway."""
+    """Keeps `rates` up to date from the work that this machine does anyway. Each is a ratio of two decaying sums."""
 
     def __init__(self, rates: Rates, reader: Reader, expert_bytes: int) -> None:
         self.rates = self._first = rates
         self._reader = reader
         self._expert_bytes = expert_bytes
         self._seen = reader.busy_s, reader.bytes_read
-        self._reading, self._running = _Ratio(), _Ratio()
+        self._reading_s = self._experts_read = self._running_s = self._expected_s = 0.0
 
     def observe(self, experts: int, rows: int, running_s: float) -> None:
         """After running so many experts, on so many rows in all."""
         first, (busy_s, nbytes) = self._first, self._seen
         if self._reader.bytes_read > nbytes:
             self._seen = self._reader.busy_s, self._reader.bytes_read
-            read_s = self._reading.add(self._seen[0] - busy_s, (self._seen[1] - nbytes) / self._expert_bytes)
-            self.rates = self.rates._replace(read_s=read_s)
+            self._reading_s = DECAY * self._reading_s + (self._seen[0] - busy_s)
+            self._experts_read = DECAY * self._experts_read + (self._seen[1] - nbytes) / self._expert_bytes
+            self.rates = self.rates._replace(read_s=self._reading_s / self._experts_read)
         if experts:
-            scale = self._running.add(running_s, first.running_s(experts, rows))
+            self._running_s = DECAY * self._running_s + running_s
+            self._expected_s = DECAY * self._expected_s + first.running_s(experts, rows)
+            scale = self._running_s / self._expected_s
             self.rates = self.rates._replace(expert_s=scale * first.expert_s, row_s=scale * first.row_s)
-
-
-class _Ratio:
-    """The ratio of two exponentially decaying sums."""
-
-    def __init__(self) -> None:
-        self._above = self._below = 0.0
-
-    def add(self, above: float, below: float) -> float:
-        self._above, self._below = DECAY * self._above + above, DECAY * self._below + below
-        return self._above / self._below
 
 
 def held_by(weights: Weights) -> np.ndarray:

@@ -15,16 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltafin import pool
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import say, size, warn, warn_once
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.kernels.backend import Backend, Situ
 from deltafin.model.routing import Mixture, Routes
-from deltafin.pool import messages, timing
-from deltafin.pool.cipher import stretch
+from deltafin.pool import messages
 from deltafin.pool.dealing import NO_LINK, USUAL_RATES, Dealer, Gauge, Holder, held_by
-from deltafin.pool.greeting import Refused
-from deltafin.pool.link import GlooProcess
+from deltafin.pool.greeting import Refused, stretch
 from deltafin.pool.messages import Done, Failed
 from deltafin.pool.peer import Job, Occupied, Peer, unreachable
 from deltafin.settings import Settings, command_line
@@ -53,24 +52,22 @@ class Pool:
         self._weights = weights
         self.on_wait = on_wait
         self.own = held_by(weights)  # [layers, experts]
-        self.peers: list[Peer] = []
-        self._children = [GlooProcess() for _ in settings.workers]
+        self.peers = [Peer(address, settings.cluster_key, weights, backend.arithmetic) for address in settings.workers]
         atexit.register(self.close)  # so that no thread starts another child while Python shuts down
         try:
-            for child in self._children:
-                child.start()
+            for peer in self.peers:
+                peer.gloo.start()
             # These two are slow and cached, so do them while the children load, before the peers' threads want them.
             stretch(settings.cluster_key)
             _ = weights.checkpoint_hash
-            for child in self._children:
-                child.wait_until_ready()
-            self.child_bytes = sum(child.nbytes for child in self._children)  # for the memory plan
-            for address, child in zip(settings.workers, self._children, strict=True):
-                self.peers.append(Peer(address, child, settings.cluster_key, weights, backend.arithmetic))
+            for peer in self.peers:
+                peer.gloo.wait_until_ready()
+                peer.thread.start()
             self._gather()
         except BaseException:
             self.close()
             raise
+        self.child_bytes = sum(peer.gloo.nbytes for peer in self.peers)  # for the memory plan
         self.holds_all = not self._unheld()
         self.own_experts = weights.config.total_experts if weights.may_download else int(self.own.sum())
 
@@ -89,19 +86,17 @@ class Pool:
         atexit.unregister(self.close)
         for peer in self.peers:
             peer.close()
-        for child in self._children:
-            child.close()
 
     def _gather(self) -> None:
         """Return once every worker has been tried, and those that are needed are present."""
-        deadline, has_said = time.monotonic() + timing.START_S, False
+        deadline, has_said = time.monotonic() + pool.START_S, False
         while True:
             absent = {peer: peer.problem for peer in self.peers if not peer.is_present}
             if refusal := next((problem for problem in absent.values() if isinstance(problem, Refused)), None):
                 raise refusal
             is_late = time.monotonic() > deadline
             if is_late or all(absent.values()):
-                problems = [problem or unreachable(p.address, "it does not answer") for p, problem in absent.items()]
+                problems = [problem or unreachable(p.address, TimeoutError()) for p, problem in absent.items()]
                 if self._weights.may_download or not (unheld := self._unheld()):
                     break
                 if not absent:
@@ -109,9 +104,9 @@ class Pool:
                 if is_late or all(isinstance(problem, Occupied) for problem in problems):
                     raise DeltafinError(" ".join(map(str, problems)))
                 if not has_said:
-                    say(f"Trying for {timing.START_S:g} s to reach {', '.join(str(p.address) for p in absent)}.")
+                    say(f"Trying for {pool.START_S:g} s to reach {', '.join(str(p.address) for p in absent)}.")
                     has_said = True
-                time.sleep(timing.RETRY_S / 10)
+                time.sleep(pool.RETRY_S / 10)
             time.sleep(GATHER_POLL_S)
         for peer in self.peers:
             peer.announces = True
@@ -138,25 +133,23 @@ class Pool:
 class PoolRunner:
     """An `ExpertRunner`, for the model's thread."""
 
-    def __init__(self, pool: Pool, experts: Experts, drive: Drive, backend: Backend) -> None:
+    def __init__(self, machines: Pool, experts: Experts, drive: Drive, backend: Backend) -> None:
         config = drive.weights.config
         self._experts = experts
         self._drive = drive
         self._backend = backend
-        self._own = pool.own
-        self._peers = pool.peers
-        self._on_wait = pool.on_wait
+        self._own, self._peers, self._on_wait = machines.own, machines.peers, machines.on_wait
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._latent = config.expert_latent
         self._expert_bytes = drive.weights.mean_expert_bytes
         self._dealer: Dealer[Peer | None] = Dealer(4 * self._latent)  # None is the head
-        rates = next((peer.rates for peer in pool.peers if peer.is_present), USUAL_RATES)  # until the head has its own
+        rates = next((peer.rates for peer in self._peers if peer.is_present), USUAL_RATES)  # until it has its own
         self._gauge = Gauge(rates, drive.reader, self._expert_bytes)
         self._spine_bytes = 0  # read so far
         self._job_numbers = itertools.count()
         self._x: Tensor | None = None  # the inputs, from `submit` until `collect`
         self._jobs: dict[Peer, Job] = {}
-        self._here: list[int] = []  # the experts that the head is to run
+        self._left: dict[int, int] = {}  # the experts whose results the part still lacks, with their numbers of rows
         self._losses: Counter[Peer] = Counter()  # in this part
         self._passed_over: set[Peer] = set()  # for this part
 
@@ -226,18 +219,15 @@ class PoolRunner:
                 hands.setdefault(dealt[expert], []).append(expert)
         for peer, hand in hands.items():
             if peer is not None:
-                job = Job(next(self._job_numbers), layer, self._routes, hand, self._count_certain(hand), self._latent)
-                self._jobs[peer] = job
-                peer.start(job)
-        self._here = hands.get(None, [])
-        certain = self._count_certain(self._here)
-        self._experts.request(layer, self._here[:certain], self._here[certain:])
+                certain = len(self._certain.intersection(hand))
+                self._jobs[peer] = Job(next(self._job_numbers), layer, self._routes, hand, certain, self._latent)
+                peer.start(self._jobs[peer])
+        own = hands.get(None, [])
+        certain = len(self._certain.intersection(own))
+        self._experts.request(layer, own[:certain], own[certain:])
 
     def _usable(self) -> list[Peer]:
         return [peer for peer in self._peers if peer.is_present and peer not in self._passed_over]
-
-    def _count_certain(self, hand: list[int]) -> int:
-        return len(self._certain.intersection(hand))
 
     def _spine_s(self) -> float:
         """The time that the head's drive has given to the spine since the last deal, and will likely give again."""
@@ -252,14 +242,14 @@ class PoolRunner:
                 peer.feed(job, inputs)
 
     def _run_here(self, mixture: Mixture) -> None:
-        running_s, rows = 0.0, 0
+        running_s, rows = 0.0, []
         try:
             with self._drive.meter("expert matmuls"):
                 for number, matrices in self._experts.ready():
                     began = time.perf_counter()
                     mixture.run(number, matrices)
                     running_s += time.perf_counter() - began
-                    rows += self._left.pop(number)
+                    rows.append(self._left.pop(number))
         except (DeltafinError, OSError) as error:
             expert = self._experts.unreadable
             if expert is None or not self._is_on_a_worker(expert):
@@ -268,14 +258,14 @@ class PoolRunner:
             self._own[self._layer, expert] = False
             self._experts.reset()
         else:
-            self._gauge.observe(len(self._here), rows, running_s)
+            self._gauge.observe(len(rows), sum(rows), running_s)
 
     def _collect_job(self, peer: Peer, mixture: Mixture) -> None:
         """Wait for a job. Unless it is done, its experts stay among those that are left."""
         job = self._jobs[peer]
         with self._waiting() as wait_for:
             while not job.ended.wait(POLL_S):
-                is_slow = time.monotonic() - job.heard_at > 1.5 * timing.SILENCE_S
+                is_slow = time.monotonic() - job.heard_at > 1.5 * pool.SILENCE_S
                 if is_slow and self._can_spare(peer, job):
                     peer.cancel()
                     del self._jobs[peer]
@@ -288,7 +278,7 @@ class PoolRunner:
                 mixture.put(expert, results)
                 del self._left[expert]
         elif isinstance(job.outcome, Failed):
-            self._do_without(peer, job, job.outcome)
+            self._do_without(peer, job, job.outcome.sentence, job.outcome.expert)
         else:
             self._losses[peer] += 1
             if self._losses[peer] >= MOST_LOSSES:
@@ -296,11 +286,11 @@ class PoolRunner:
                     f"It was lost {MOST_LOSSES} times in layer {self._layer}; see its messages and its link, and if "
                     "its memory ran out, lower K3_RAM_GB there."
                 )
-                self._do_without(peer, job, Failed(job.task.job, -1, sentence))
+                self._do_without(peer, job, sentence)
 
-    def _do_without(self, peer: Peer, job: Job, failure: Failed) -> None:
+    def _do_without(self, peer: Peer, job: Job, why: str, expert: int = -1) -> None:
         """Stop asking this worker for the expert, or the job, that it failed on. Raise if no other can take that."""
-        sentence, expert = f"On the worker at {peer.address}: {failure.sentence}", failure.expert
+        sentence = f"On the worker at {peer.address}: {why}"
         if expert in job.results and self._can_run(expert, without=peer):
             warn(f"another machine runs expert {expert} of layer {self._layer}. {sentence}")
             peer.avoid(self._layer, expert)

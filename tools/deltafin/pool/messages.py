@@ -2,30 +2,38 @@
 
 A message is a JSON list of its name and its fields, in which an array stands as its length, and then those arrays.
 Every field is checked against its annotation, and nothing that arrives is ever executed or unpickled.
+It travels encrypted, in a packet: its length in four bytes, and then that many.
 """
 
+import contextlib
 import functools
 import json
 import math
+import socket
 import typing
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from deltafin.pool.cipher import LinkLost
+from deltafin import pool
+from deltafin.pool.greeting import TAG_BYTES, Cipher, LinkLost, receive
 
 PIECE_BYTES = 4 << 20  # of the activations in one message
 MOST_MESSAGE_BYTES = 8 << 20
+MOST_PACKET_BYTES = 4 + MOST_MESSAGE_BYTES + TAG_BYTES
+MOST_CHANNEL_BYTES = 1 << 20  # of a packet on the greeting's connection
 MOST_JOB_TOKENS = 8192  # a worker holds a job's inputs whole, so a longer pass is several jobs
 MOST_TEXT = 2000  # characters in a field
 _MOST_HEADER_BYTES = 1 << 16
+_JOINED_BYTES = 1 << 18
+_SENSELESS = "a message from it makes no sense"
 
 Bytes = Annotated[np.ndarray, "u1"]
 Ints = Annotated[np.ndarray, "<i4"]
 Floats = Annotated[np.ndarray, "<f4"]
 M = TypeVar("M")
 
-# On the greeting's channel
+# On the `Channel`
 
 
 class Hello(NamedTuple):
@@ -124,6 +132,57 @@ Message = (
 _KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 
+class Channel:
+    """Messages on the greeting's connection. They say who the two sides are, and where gloo listens."""
+
+    def __init__(self, connection: socket.socket, cipher: Cipher) -> None:
+        connection.settimeout(pool.GREETING_S)
+        self.connection, self.cipher = connection, cipher
+
+    def send(self, message: Message) -> None:
+        write_packet(self.connection, self.cipher.encrypt(encode(message)))
+
+    def receive(self) -> Message:
+        return decode(self.cipher.decrypt(read_packet(self.connection, MOST_CHANNEL_BYTES, pool.GREETING_S)))
+
+    def is_closed(self) -> bool:
+        """Whether the other side has hung up, as it does when its process ends. For any thread."""
+        try:
+            with self.connection.dup() as connection:
+                connection.setblocking(False)
+                return not connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+    def hang_up(self) -> None:
+        """For any thread. One that waits in `receive` gets OSError."""
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self.connection.close()
+
+
+def write_packet(connection: socket.socket, data: bytes) -> None:
+    """A small one goes in one call, which wakes the reader once, and a large one is not copied for that."""
+    connection.sendall(len(data).to_bytes(4, "little") + data[:_JOINED_BYTES])
+    if len(data) > _JOINED_BYTES:
+        connection.sendall(memoryview(data)[_JOINED_BYTES:])
+
+
+def read_packet(connection: socket.socket, most: int = MOST_PACKET_BYTES, within_s: float = math.inf) -> bytearray:
+    """Raises OSError, also once the other end has closed."""
+    return receive(connection, packet_bytes(receive(connection, 4, within_s), most) - 4, within_s)
+
+
+def packet_bytes(start: memoryview | bytearray, most: int = MOST_PACKET_BYTES) -> int:
+    """The size of the packet that starts so, with its first four bytes."""
+    if (nbytes := 4 + int.from_bytes(start[:4], "little")) > most:
+        raise LinkLost("a message from it is too long")
+    return nbytes
+
+
 def piece_rows(latent: int) -> int:
     return max(1, PIECE_BYTES // (4 * latent))
 
@@ -160,23 +219,19 @@ def decode(data: bytes) -> Message:
         require(offset == len(data))
         return _KINDS[name](*values)
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise _senseless() from None
+        raise LinkLost(_SENSELESS) from None
 
 
 def expect(kind: type[M], message: Message) -> M:
     if not isinstance(message, kind):
-        raise _senseless()
+        raise LinkLost(_SENSELESS)
     return message
 
 
 def require(holds: object) -> None:
     """For each thing that must be true of a message."""
     if not holds:
-        raise _senseless()
-
-
-def _senseless() -> LinkLost:
-    return LinkLost("a message from it makes no sense")
+        raise LinkLost(_SENSELESS)
 
 
 def _printable(text: str) -> str:

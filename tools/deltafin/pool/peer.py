@@ -1,29 +1,25 @@
-"""One worker as the head sees it: what it has, whether the two may work together, its link and its current job.
+"""One worker as the head sees it: what it has, whether the two may work together, its link and its current job."""
 
-The two compare a hash of the checkpoint and their backends' arithmetic. The identity that saved states carry would not
-do, because it names one machine's files, spine and layer class, and a worker has no spine or layers.
-"""
-
-import contextlib
 import platform
 import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from deltafin import pool
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import ranges, say, warn
 from deltafin.errors import DeltafinError
 from deltafin.model.routing import Routes
-from deltafin.pool import messages, timing
-from deltafin.pool.cipher import LinkLost
+from deltafin.pool import messages
 from deltafin.pool.dealing import NO_LINK, USUAL_RATES, Holder, LinkSpeed, Rates
-from deltafin.pool.greeting import Channel, Refused, greet
+from deltafin.pool.greeting import LinkLost, Refused, clause, greet
 from deltafin.pool.link import HEAD, GlooProcess, Link
-from deltafin.pool.messages import Busy, Cancel, Done, Echo, Failed, Hello, Inputs, Message, Probe, Rows, Task, Welcome
+from deltafin.pool.messages import Busy, Cancel, Channel, Done, Echo, Failed, Hello, Inputs, Probe, Rows, Task, Welcome
 from deltafin.settings import Address, Settings, command_line
 
 PINGS = 5
@@ -75,32 +71,31 @@ class WorkerInfo:
 def inspect_worker(address: Address, settings: Settings) -> WorkerInfo:
     """Call on a worker, measure the link, and leave. Raises DeltafinError."""
     try:
-        with contextlib.ExitStack() as opened:
-            child = opened.enter_context(contextlib.closing(GlooProcess()))
-            child.wait_until_ready()
-            channel = opened.enter_context(contextlib.closing(greet(address, settings.cluster_key)))
-            found = introduce(channel, address, secrets.token_hex(16))
-            link = opened.enter_context(contextlib.closing(Link(channel, child, HEAD, timing.SILENCE_S)))
-            return replace(found, link=measure_link(link, INSPECTION_S), child_bytes=child.nbytes)
-    except LinkLost as why:
-        raise unreachable(address, why) from None
+        with closing(GlooProcess()) as gloo:
+            gloo.wait_until_ready()
+            with closing(Channel(*greet(address, settings.cluster_key))) as channel:
+                info = introduce(channel, address, secrets.token_hex(16))
+                with closing(Link(channel, gloo, HEAD, pool.SILENCE_S)) as link:
+                    return replace(info, link=measure_link(link, INSPECTION_S), child_bytes=gloo.nbytes)
+    except OSError as error:
+        raise unreachable(address, error) from None
 
 
-def unreachable(address: Address, why: object) -> DeltafinError:
+def unreachable(address: Address, error: OSError) -> DeltafinError:
     return DeltafinError(
-        f"The worker at {address} cannot be reached ({why}); start it there with `{command_line('worker')} --listen`, "
-        "and check K3_WORKERS and the network."
+        f"The worker at {address} cannot be reached ({clause(error)}); start it there with "
+        f"`{command_line('worker')} --listen`, and check K3_WORKERS and the network."
     )
 
 
 def introduce(channel: Channel, address: Address, head: str) -> WorkerInfo:
     """Reserve the worker for this head until the channel closes. The result lacks the link's speed."""
-    channel.send(messages.encode(Hello(head, timing.SILENCE_S)))
-    answer = messages.decode(channel.receive())
+    channel.send(Hello(head, pool.SILENCE_S))
+    answer = channel.receive()
     if isinstance(answer, Busy):
         raise Occupied(
             f"The worker at {address} is serving another head, at {answer.head_host}; stop that one first, or if its "
-            f"machine has gone down, wait {timing.SILENCE_S:g} s."
+            f"machine has gone down, wait {pool.SILENCE_S:g} s."
         )
     welcome = messages.expect(Welcome, answer)
     if welcome.system != this_system():
@@ -184,17 +179,16 @@ class Job:
 
 
 class Peer:
-    """A thread keeps the link, and forms a new one whenever that is lost. `arithmetic` is the head's."""
+    """Its `thread`, once started, keeps the link, and forms a new one whenever that is lost."""
 
-    def __init__(
-        self, address: Address, child: GlooProcess, cluster_key: str | None, weights: Weights, arithmetic: str
-    ) -> None:
+    def __init__(self, address: Address, cluster_key: str | None, weights: Weights, arithmetic: str) -> None:
+        """The weights and the arithmetic are the head's."""
         self.address = address
+        self.gloo = GlooProcess()
         self.info: WorkerInfo | None = None  # from when it was last present
         self.problem: DeltafinError | None = None  # why the last attempt to reach it failed
         self.rates = USUAL_RATES
         self.announces = False  # whether to say when it joins or is refused; during start-up `Pool` says that
-        self._child = child
         self._cluster_key = cluster_key
         self._weights = weights
         self._arithmetic = arithmetic
@@ -205,8 +199,7 @@ class Peer:
         self._link: Link | None = None
         self._job: Job | None = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep_link, name="deltafin-peer", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._keep_link, name="deltafin-peer", daemon=True)
 
     @property
     def is_present(self) -> bool:
@@ -219,11 +212,11 @@ class Peer:
     def avoid(self, layer: int, expert: int) -> None:
         """It cannot read this expert. Its whole drive may have gone, so until a job succeeds it gets fewer others."""
         self.holder(layer).held[expert] = False
-        self.rates = self.rates._replace(read_s=min(10 * self.rates.read_s, timing.SILENCE_S))
+        self.rates = self.rates._replace(read_s=min(10 * self.rates.read_s, pool.SILENCE_S))
 
     def demote(self) -> None:
         """Until a job succeeds, it gets hardly any expert that another machine has too."""
-        self.rates = self.rates._replace(expert_s=timing.SILENCE_S)
+        self.rates = self.rates._replace(expert_s=pool.SILENCE_S)
 
     def start(self, job: Job) -> None:
         with self._lock:
@@ -250,33 +243,33 @@ class Peer:
             channel = self._channel
         if channel is not None:  # otherwise the thread has no link, and will form none
             channel.hang_up()
-            self._thread.join(CLOSING_S)
+            self.thread.join(CLOSING_S)
+        self.gloo.close()
 
     def _keep_link(self) -> None:
         while not self._closing.is_set():
             try:
-                self._connect_and_serve()
-            except LinkLost as why:
-                self.problem = unreachable(self.address, why)
+                self.gloo.wait_until_ready()
+                with closing(Channel(*greet(self.address, self._cluster_key))) as channel:
+                    self._link_and_serve(channel)
+            except OSError as error:
+                self.problem = unreachable(self.address, error)
             except DeltafinError as problem:
                 if self.announces and not self._closing.is_set() and str(problem) != str(self.problem):
                     warn(str(problem))
                 self.problem = problem.with_traceback(None)
-            self._closing.wait(timing.RETRY_S)
+            self._channel = None
+            self._closing.wait(pool.RETRY_S)
 
-    def _connect_and_serve(self) -> None:
-        self._child.wait_until_ready()
-        with contextlib.ExitStack() as opened:
-            channel = opened.enter_context(contextlib.closing(greet(self.address, self._cluster_key)))
-            with self._lock:
-                if self._closing.is_set():
-                    return
-                self._channel = channel
-            opened.callback(setattr, self, "_channel", None)
-            info = introduce(channel, self.address, self._head)
-            if sentence := info.mismatch(self._weights, self._arithmetic):
-                raise Refused(sentence)
-            link = opened.enter_context(contextlib.closing(Link(channel, self._child, HEAD, timing.SILENCE_S)))
+    def _link_and_serve(self, channel: Channel) -> None:
+        with self._lock:
+            if self._closing.is_set():
+                return
+            self._channel = channel
+        info = introduce(channel, self.address, self._head)
+        if sentence := info.mismatch(self._weights, self._arithmetic):
+            raise Refused(sentence)
+        with closing(Link(channel, self.gloo, HEAD, pool.SILENCE_S)) as link:
             self._serve(link, replace(info, link=measure_link(link, MEASURING_S)))
 
     def _serve(self, link: Link, info: WorkerInfo) -> None:
@@ -299,7 +292,7 @@ class Peer:
                 self._link = None
                 self._end_job(None)
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: messages.Message) -> None:
         if not isinstance(message, Rows | Failed):
             message = messages.expect(Done, message)
         with self._lock:

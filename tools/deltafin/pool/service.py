@@ -10,14 +10,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
-from deltafin import host
+from deltafin import host, pool
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import memory_size, say, warn
@@ -26,14 +25,13 @@ from deltafin.kernels import native
 from deltafin.kernels.backend import Backend, Situ
 from deltafin.kernels.select import open_backend
 from deltafin.model.trial import TrialLayer
-from deltafin.pool import messages, timing
-from deltafin.pool.cipher import KEY_BYTES, Cipher, LinkLost
+from deltafin.pool import messages
 from deltafin.pool.dealing import USUAL_RATES, Gauge, Rates, held_by
-from deltafin.pool.greeting import Channel
+from deltafin.pool.greeting import KEY_BYTES, Cipher, clause
 from deltafin.pool.link import WORKER, GlooProcess, Link
-from deltafin.pool.messages import Busy, Cancel, Done, Echo, Failed, Hello, Inputs, Probe, Rows, Task, Welcome
+from deltafin.pool.messages import Busy, Cancel, Channel, Done, Echo, Failed, Hello, Inputs, Probe, Rows, Task, Welcome
 from deltafin.pool.peer import this_system
-from deltafin.pool.worker import READY, TAKEN, WorkerConfig
+from deltafin.pool.worker import READY, TAKEN
 from deltafin.settings import Settings, command_line
 from deltafin.storage.budget import Claim, asked_bytes, held_bytes, release_memory
 from deltafin.storage.drive import Drive, Meter
@@ -49,7 +47,7 @@ PIECES = 12  # of activations that may exist at once, in the kernel, in the link
 
 
 class Assignment:
-    """A task that has been checked, and its inputs as they arrive."""
+    """A task that has been checked. The session's thread gives it inputs, and the main thread results."""
 
     def __init__(self, task: Task, link: Link, config: ModelConfig) -> None:
         experts, counts, tokens = task.experts.tolist(), task.counts.tolist(), task.tokens
@@ -62,9 +60,12 @@ class Assignment:
         self.link = link
         self.experts = experts
         self.inputs = np.empty((task.inputs, config.expert_latent), np.float32)
+        self.piece_rows = messages.piece_rows(config.expert_latent)
         self.is_dropped = False
         self.has_inputs = threading.Event()  # or is dropped
         self._filled = 0
+        self._results: list[tuple[int, np.ndarray]] = []  # that have not been posted, each with its expert
+        self._result_rows = 0
 
     def take(self, inputs: Inputs) -> None:
         messages.require(inputs.job == self.task.job and self._filled + len(inputs.values) <= self.inputs.size)
@@ -73,36 +74,41 @@ class Assignment:
         if self._filled == self.inputs.size:
             self.has_inputs.set()
 
+    def drop(self) -> None:
+        self.is_dropped = True
+        self.has_inputs.set()
 
-@dataclass(eq=False)
-class _Session:
-    head: str
+    def add_results(self, expert: int, values: np.ndarray) -> None:
+        """Gathers them into pieces, and holds the work back while the link is behind."""
+        if self._result_rows + len(values) > self.piece_rows:
+            self.link.wait_for_room()
+            self.link.post([self.next_piece()])
+        self._results.append((expert, values))
+        self._result_rows += len(values)
+
+    def next_piece(self) -> Rows:
+        experts, values = zip(*self._results, strict=True)
+        self._results, self._result_rows = [], 0
+        return Rows(self.task.job, np.array(experts), np.array(list(map(len, values))), np.concatenate(values))
+
+
+class _Session(NamedTuple):
+    hello: Hello
     host: str
     channel: Channel
-    work: Assignment | None = None
-
-    def drop_work(self) -> None:
-        work, self.work = self.work, None
-        if work is not None:
-            work.is_dropped = True
-            work.has_inputs.set()
 
 
 class HeadSessions:
-    """Takes the heads that the first process has greeted, each on a thread. Ends this process when the first ends."""
+    """Serves the heads that the first process has greeted, each on a thread, and passes on their tasks."""
 
-    def __init__(
-        self, control: socket.socket, child: GlooProcess, config: ModelConfig, welcome: Callable[[], Welcome]
-    ) -> None:
-        self._control = control
-        self._child = child
-        self._turn = threading.Lock()  # to use the child, which a session that was replaced soon gives up
+    def __init__(self, gloo: GlooProcess, config: ModelConfig, welcome: Callable[[], Welcome]) -> None:
+        self._gloo = gloo
+        self._turn = threading.Lock()  # to use gloo, which a session that was replaced soon gives up
         self._config = config
         self._welcome = welcome
         self._changed = threading.Condition()  # guards the next two
         self._session: _Session | None = None
         self._next: Assignment | None = None
-        threading.Thread(target=self._take_offers, name="deltafin-offers", daemon=True).start()
 
     def next_work(self, timeout_s: float) -> Assignment | None:
         with self._changed:
@@ -110,60 +116,61 @@ class HeadSessions:
             work, self._next = self._next, None
             return work
 
-    def _take_offers(self) -> None:
+    def take_offers(self, parent: socket.socket) -> NoReturn:
+        """Each is a head's connection with its two keys. Ends this process when the first ends."""
         try:
-            self._control.sendall(READY)
-            while (offer := socket.recv_fds(self._control, 2 * KEY_BYTES, 1))[0]:
+            parent.sendall(READY)
+            while (offer := socket.recv_fds(parent, 2 * KEY_BYTES, 1))[0]:
                 keys, (descriptor,) = offer[:2]
                 arguments = socket.socket(fileno=descriptor), Cipher(keys[:KEY_BYTES], keys[KEY_BYTES:])
                 threading.Thread(target=self._run_session, args=arguments, name="deltafin-session", daemon=True).start()
-                self._control.sendall(TAKEN)
+                parent.sendall(TAKEN)
         finally:
             os._exit(0)
 
     def _run_session(self, connection: socket.socket, cipher: Cipher) -> None:
-        with connection, contextlib.suppress(LinkLost, OSError):
+        with connection, contextlib.suppress(OSError):
             connection.set_inheritable(False)
             head_host, channel = connection.getpeername()[0], Channel(connection, cipher)
-            hello = messages.expect(Hello, messages.decode(channel.receive()))
-            messages.require(0.1 <= hello.silence_s <= MOST_SILENCE_S)
-            session = _Session(hello.head, head_host, channel)
+            session = _Session(messages.expect(Hello, channel.receive()), head_host, channel)
+            messages.require(0.1 <= session.hello.silence_s <= MOST_SILENCE_S)
             if (other := self._admit(session)) is not None:
-                channel.send(messages.encode(Busy(other.host)))
+                channel.send(Busy(other.host))
                 return
             try:
-                self._link_and_serve(session, hello.silence_s)
+                with self._turn:
+                    self._link_and_serve(session)
             except DeltafinError as error:
                 warn(str(error))
             finally:
                 with self._changed:
                     self._session = None if self._session is session else self._session
 
-    def _link_and_serve(self, session: _Session, silence_s: float) -> None:
-        with self._turn:
-            self._child.wait_until_ready()
-            try:
-                session.channel.send(messages.encode(self._welcome()))
-                with contextlib.closing(Link(session.channel, self._child, WORKER, silence_s)) as link:
-                    say(f"Serving the head at {session.host}.")
-                    self._serve(session, link)
-            except LinkLost as why:
-                session.channel.hang_up()
-                say(f"The head at {session.host} has gone ({why}).")
-            self._child.start()  # for the next head
-
     def _admit(self, session: _Session) -> _Session | None:
         """Returns the session that keeps this one out. A head that comes back replaces its own."""
         with self._changed:
             before = self._session
-            if before is not None and before.head != session.head and not before.channel.is_closed():
+            if before is not None and before.hello.head != session.hello.head and not before.channel.is_closed():
                 return before
             self._session = session
         if before is not None:
             before.channel.hang_up()
         return None
 
+    def _link_and_serve(self, session: _Session) -> None:
+        self._gloo.wait_until_ready()
+        try:
+            session.channel.send(self._welcome())
+            with contextlib.closing(Link(session.channel, self._gloo, WORKER, session.hello.silence_s)) as link:
+                say(f"Serving the head at {session.host}.")
+                self._serve(session, link)
+        except OSError as error:
+            session.channel.hang_up()
+            say(f"The head at {session.host} has gone ({clause(error)}).")
+        self._gloo.start()  # for the next head
+
     def _serve(self, session: _Session, link: Link) -> None:
+        work: Assignment | None = None
         try:
             while True:
                 message = link.receive()
@@ -171,19 +178,21 @@ class HeadSessions:
                     messages.require(0 <= message.nbytes <= messages.MOST_MESSAGE_BYTES // 2)
                     link.wait_for_room()
                     link.post([Echo(np.zeros(message.nbytes, np.uint8))])
-                elif isinstance(message, Cancel):
-                    session.drop_work()
-                elif isinstance(message, Inputs) and session.work is not None:
-                    session.work.take(message)
-                else:
-                    session.drop_work()
-                    session.work = Assignment(messages.expect(Task, message), link, self._config)
-                    with self._changed:
-                        if self._session is session:
-                            self._next = session.work
-                            self._changed.notify()
+                elif isinstance(message, Inputs) and work is not None:
+                    work.take(message)
+                else:  # a cancel, or a new task, which ends the one before it too
+                    if work is not None:
+                        work.drop()
+                        work = None
+                    if not isinstance(message, Cancel):
+                        work = Assignment(messages.expect(Task, message), link, self._config)
+                        with self._changed:
+                            if self._session is session:
+                                self._next = work
+                                self._changed.notify()
         finally:
-            session.drop_work()
+            if work is not None:
+                work.drop()
 
 
 class WorkerMemory:
@@ -251,35 +260,35 @@ class WorkerMemory:
 class Service:
     """Runs jobs on the main thread, for as long as the process lives."""
 
-    def __init__(self, worker: WorkerConfig, weights: Weights, control: socket.socket) -> None:
+    def __init__(self, weights: Weights, settings: Settings, read_rate: float | None, cache_experts: bool) -> None:
         host.raise_open_file_limit()
-        settings = worker.settings
         self._weights = weights
         self._config = config = weights.config
         held = held_by(weights)
         if not held.any():
             raise DeltafinError(f"There is no expert in {weights.label}; run `{command_line('setup')} --share`.")
-        child = GlooProcess()
-        child.start()
+        gloo = GlooProcess()
+        gloo.start()
         self._checkpoint_hash = weights.checkpoint_hash
         self._backend = backend = open_backend(settings, TrialLayer())
         self._situ = Situ(config.situ_beta, config.situ_linear_beta)
         self._work: Assignment | None = None
         self._drive = Drive(weights, native.load(settings), Meter(), self._is_abandoned)
-        self._drive.reader.held_to = worker.read_rate
+        self._drive.reader.held_to = read_rate
         self._experts = Experts(self._drive, backend)
         # Every layer gets the same room, so the fullest decides what a cache of everything takes.
-        most_cached = int(held.sum(axis=1).max()) * len(config.moe_layers) if worker.cache_experts else 0
-        child.wait_until_ready()
-        self._memory = WorkerMemory(weights, settings, backend, self._experts, most_cached, child.nbytes)
+        most_cached = int(held.sum(axis=1).max()) * len(config.moe_layers) if cache_experts else 0
+        gloo.wait_until_ready()
+        self._memory = WorkerMemory(weights, settings, backend, self._experts, most_cached, gloo.nbytes)
         self._gauge = Gauge(self._first_rates(held), self._drive.reader, weights.mean_expert_bytes)
         say(f"Model:   {weights.label} ({held.sum():,} of {config.total_experts:,} experts)")
         say(f"Device:  {backend.description}")
         budget, cache = map(memory_size, (self._memory.budget_bytes, self._memory.cache_bytes))
         say(f"Memory:  budget {budget}: expert cache {cache}")
-        self._sessions = HeadSessions(control, child, config, self._welcome)
+        self._sessions = HeadSessions(gloo, config, self._welcome)
 
-    def run(self) -> NoReturn:
+    def run(self, parent: socket.socket) -> NoReturn:
+        threading.Thread(target=self._sessions.take_offers, args=(parent,), name="deltafin-offers", daemon=True).start()
         threading.Thread(target=self._end_if_hung, name="deltafin-watch", daemon=True).start()
         with host.keep_awake():  # a Mac that sleeps cannot be called
             while True:
@@ -293,7 +302,7 @@ class Service:
         """A job that is given up returns within one expert, unless a call hangs. The first process then starts anew."""
         before = None
         while True:
-            time.sleep(timing.SILENCE_S)
+            time.sleep(pool.SILENCE_S)
             work = self._work
             if work is not None and work is before:
                 warn("a job that the head has given up does not end.")
@@ -348,20 +357,20 @@ class Service:
         rows = dict(zip(work.experts, map(range, [0, *ends], ends), strict=True))
         tokens = backend.to_device(torch.from_numpy(task.tokens.astype(np.int64)))
         work.has_inputs.wait()
-        x, results = backend.to_device(torch.from_numpy(work.inputs)), _RowSender(work)
+        x = backend.to_device(torch.from_numpy(work.inputs))
         running_s = 0.0
         for number, expert in self._experts.ready():
-            for start in rows[number][:: results.piece_rows]:
+            for start in rows[number][:: work.piece_rows]:
                 if work.is_dropped:
                     raise Cancelled
-                began, stop = time.perf_counter(), min(start + results.piece_rows, rows[number].stop)
+                began, stop = time.perf_counter(), min(start + work.piece_rows, rows[number].stop)
                 values = self._run_expert(expert, x.index_select(0, tokens[start:stop]))
                 running_s += time.perf_counter() - began
-                results.add(number, values)
+                work.add_results(number, values)
         self._end_if_changed(task.layer)  # the head uses no row of a job before it is done
         self._gauge.observe(len(rows), len(task.tokens), running_s)
         cached = np.array(list(self._experts.cached(task.layer)))
-        work.link.post([results.take(), Done(task.job, cached, np.array(self._gauge.rates))])
+        work.link.post([work.next_piece(), Done(task.job, cached, np.array(self._gauge.rates))])
 
     def _run_expert(self, expert: Expert, x: torch.Tensor) -> np.ndarray:
         out = torch.empty_like(x)
@@ -393,25 +402,3 @@ class Service:
         one_s, many_s = map(min, seconds.values())
         row_s = max(many_s - one_s, one_s / 100) / (TIMED_ROWS - 1)
         return Rates(self._drive.reader.busy_s / len(numbers), max(one_s - row_s, one_s / 100), row_s)
-
-
-class _RowSender:
-    """Gathers a job's rows into pieces, and holds the work back while the link is behind."""
-
-    def __init__(self, work: Assignment) -> None:
-        self.piece_rows = messages.piece_rows(work.inputs.shape[1])
-        self._work = work
-        self._parts: list[tuple[int, np.ndarray]] = []
-        self._rows = 0
-
-    def add(self, expert: int, values: np.ndarray) -> None:
-        if self._rows + len(values) > self.piece_rows:
-            self._work.link.wait_for_room()
-            self._work.link.post([self.take()])
-        self._parts.append((expert, values))
-        self._rows += len(values)
-
-    def take(self) -> Rows:
-        experts, values = zip(*self._parts, strict=True)
-        self._parts, self._rows = [], 0
-        return Rows(self._work.task.job, np.array(experts), np.array(list(map(len, values))), np.concatenate(values))

@@ -5,48 +5,36 @@ port stays open throughout.
 """
 
 import contextlib
-import selectors
+import functools
+import math
+import select
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
-from deltafin import host
+from deltafin import pool, processes
 from deltafin.console import warn, warn_once
 from deltafin.errors import DeltafinError
 from deltafin.packages import import_problem
-from deltafin.pool import timing
-from deltafin.pool.cipher import LinkLost, SessionKeys, stretch
-from deltafin.pool.greeting import Caller, Refused, listen
-from deltafin.pool.timing import end_with_parent, how_ended
+from deltafin.pool.greeting import Caller, Refused, SessionKeys, listen, stretch
 from deltafin.settings import Address, Settings
 
 if TYPE_CHECKING:
     from deltafin.checkpoint.weights import Weights
 
 MOST_CALLERS = 64  # that are in the middle of their greeting
-MOST_OFFERS = 16
+MOST_OFFERS = 16  # of heads' connections, that the service has yet to take
 # What the service says: that it has started, that it took the oldest offer, or that it cannot start and why.
 READY, TAKEN, FAILED = b"r", b"t", b"f"
 
 
-@dataclass(frozen=True)
-class WorkerConfig:
-    """What the service is started with. It goes from this process to its own child, so it must be picklable."""
-
-    settings: Settings
-    open_weights: Callable[[], "Weights"]
-    read_rate: float | None
-    cache_experts: bool
-
-
 class Worker:
-    """Returns once it is ready to serve. `read_rate`, in bytes a second, imitates a slower drive."""
+    """Returns once it is ready to serve. `open_weights` is called in the service, so it must be picklable.
+
+    `read_rate`, in bytes a second, imitates a slower drive.
+    """
 
     def __init__(
         self,
@@ -61,52 +49,47 @@ class Worker:
         self._listener.setblocking(False)
         self.address = Address(address.host, self._listener.getsockname()[1])
         self._secret = stretch(settings.cluster_key)
-        self._config = WorkerConfig(settings, open_weights, read_rate, cache_experts)
+        self._new_service = functools.partial(_Service, open_weights, settings, read_rate, cache_experts)
         self._callers: list[Caller] = []
         self._service: _Service | None = None
-        self._thread: threading.Thread | None = None
-        self._stop, self._stopped = socket.socketpair()
-        self._selector = selectors.PollSelector()  # needs no descriptor, so nothing to close
-        self._selector.register(self._stopped, selectors.EVENT_READ)
-        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
         try:
-            service = self._start_service()
-            while not service.is_ready:
-                service.hear()
+            self._service = self._new_service()
+            while not self._service.is_ready:
+                self._service.hear()
         except BaseException:
             self.close()
             raise
 
-    def serve_forever(self) -> None:
-        """It sleeps until something happens. Only `close`, from another thread, or a signal ends it."""
-        while True:
-            deadlines = [caller.deadline for caller in self._callers]
-            deadlines += self._service.deadlines() if self._service else []
-            for key, _ in self._selector.select(min(deadlines) - time.monotonic() if deadlines else None):
-                if key.data is None:
-                    return
-                if self._selector.get_map().get(key.fd) is key:  # an earlier event may have ended it
-                    key.data()
+    def serve_forever(self, stop: socket.socket | None = None) -> None:
+        """Until a signal raises, or the other end of `stop` closes. It sleeps while nothing happens."""
+        while stop not in (readable := self._wait(stop)):
+            if self._service:
+                self._watch(self._service, readable)
+            for caller in list(self._callers):
+                if caller.connection in readable:
+                    self._hear(caller)
             for caller in [caller for caller in self._callers if caller.deadline <= time.monotonic()]:
-                self._dismiss(caller).close()
-            if self._service and any(deadline <= time.monotonic() for deadline in self._service.deadlines()):
-                self._replace_service("The process that runs the experts has stopped answering.")
-
-    def start(self) -> None:
-        """Serve on a thread."""
-        self._thread = threading.Thread(target=self.serve_forever, name="deltafin-worker", daemon=True)
-        self._thread.start()
+                self._dismiss(caller)
+            if self._listener in readable:
+                self._accept()
 
     def close(self) -> None:
-        if self._thread is not None:
-            self._stop.send(b"!")
-            self._thread.join()
-            self._thread = None
         if self._service is not None:
             self._service.close()
             self._service = None
-        for connection in (self._listener, self._stop, self._stopped, *(caller.connection for caller in self._callers)):
+        for connection in (self._listener, *(caller.connection for caller in self._callers)):
             connection.close()
+
+    def _wait(self, stop: socket.socket | None) -> list[socket.socket]:
+        """Returns the sockets that have something to read, once there is one or a deadline has come."""
+        others: list[Caller | _Service] = [*self._callers, *filter(None, [self._service])]
+        connections = [self._listener, *filter(None, [stop]), *(each.connection for each in others)]
+        left_s = min((each.deadline for each in others), default=math.inf) - time.monotonic()
+        events = select.poll()
+        for connection in connections:
+            events.register(connection, select.POLLIN)
+        readable = dict(events.poll(None if left_s == math.inf else max(0.0, 1e3 * left_s)))
+        return [connection for connection in connections if connection.fileno() in readable]
 
     def _accept(self) -> None:
         try:
@@ -115,63 +98,55 @@ class Worker:
             time.sleep(0.01)
             return
         if len(self._callers) >= MOST_CALLERS:  # a real head is quick, so drop a silent caller, or else the oldest
-            self._dismiss(min(self._callers, key=lambda caller: (caller.has_opened, caller.deadline))).close()
+            self._dismiss(min(self._callers, key=lambda caller: (caller.keys is not None, caller.deadline)))
         try:
-            caller = Caller(connection, caller_host, self._secret)
+            self._callers.append(Caller(connection, caller_host, self._secret))
         except OSError:
             connection.close()
-            return
-        self._callers.append(caller)
-        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(caller))
 
     def _hear(self, caller: Caller) -> None:
         try:
             keys = caller.hear()
-        except (LinkLost, Refused) as why:
+        except (OSError, Refused) as why:
             if isinstance(why, Refused):
                 warn_once(str(why))
-            self._dismiss(caller).close()
+            self._dismiss(caller)
             return
         if keys is not None:
-            service = self._service or self._start_service()
-            service.offer(self._dismiss(caller), keys)
+            self._service = self._service or self._new_service()
+            self._callers.remove(caller)
+            self._service.offer(caller.connection, keys)
 
-    def _dismiss(self, caller: Caller) -> socket.socket:
+    def _dismiss(self, caller: Caller) -> None:
         self._callers.remove(caller)
-        self._selector.unregister(caller.connection)
-        return caller.connection
+        caller.connection.close()
 
-    def _start_service(self) -> "_Service":
-        self._service = service = _Service(self._config)
-        self._selector.register(service.control, selectors.EVENT_READ, self._hear_service)
-        return service
-
-    def _hear_service(self) -> None:
-        assert self._service is not None
-        try:
-            self._service.hear()
-        except DeltafinError as error:
-            self._replace_service(str(error))
-
-    def _replace_service(self, why: str) -> None:
+    def _watch(self, service: "_Service", readable: list[socket.socket]) -> None:
         """One that never became ready, perhaps because its drive has gone, starts again only when a head calls."""
-        assert self._service is not None
-        service, self._service = self._service, None
-        self._selector.unregister(service.control)
-        service.close()
-        warn(f"starting again{'' if service.is_ready else ' when a head calls'}. {why}")
-        if service.is_ready:
-            self._start_service()
+        try:
+            if service.connection in readable:
+                service.hear()
+            if service.deadline <= time.monotonic():
+                raise DeltafinError("The process that runs the experts has stopped answering.")
+        except DeltafinError as why:
+            service.close()
+            warn(f"starting again{'' if service.is_ready else ' when a head calls'}. {why}")
+            self._service = self._new_service() if service.is_ready else None
 
 
 class _Service:
     """The second process, as the first sees it."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.is_ready = False
-        self._process, self.control = host.start_function(_run_service, config)
+        self._child = processes.start_function(_run_service, *arguments)
+        self.connection = self._child.channel
         self._offered: deque[socket.socket] = deque()  # kept open until taken, or macOS would lose them on the way
         self._heard_at = time.monotonic()
+
+    @property
+    def deadline(self) -> float:
+        return self._heard_at + pool.GREETING_S if self.is_ready and self._offered else math.inf
 
     def offer(self, connection: socket.socket, keys: SessionKeys) -> None:
         if len(self._offered) >= MOST_OFFERS:
@@ -181,15 +156,12 @@ class _Service:
             self._heard_at = time.monotonic()
         self._offered.append(connection)
         with contextlib.suppress(OSError):  # it has died, which `hear` is about to find
-            socket.send_fds(self.control, [keys.to_head + keys.to_worker], [connection.fileno()])
-
-    def deadlines(self) -> list[float]:
-        return [self._heard_at + timing.GREETING_S] if self.is_ready and self._offered else []
+            socket.send_fds(self.connection, [keys.to_head + keys.to_worker], [connection.fileno()])
 
     def hear(self) -> None:
         """Raises DeltafinError once the process has ended."""
         try:
-            word = self.control.recv(1)
+            word = self.connection.recv(1)
         except OSError:
             word = b""
         self._heard_at = time.monotonic()
@@ -198,33 +170,35 @@ class _Service:
         elif word == TAKEN:
             self._offered.popleft().close()
         elif word == FAILED:
-            raise DeltafinError(self.control.recv(1 << 16).decode(errors="replace"))
+            raise DeltafinError(self.connection.recv(1 << 16).decode(errors="replace"))
         else:
-            with contextlib.suppress(host.TimeoutExpired):
-                self._process.wait(1.0)
-            status = self._process.returncode or 0
+            status = self._child.exit_status()
             advice = "; if memory ran out, lower K3_RAM_GB" if status <= 0 else ""  # otherwise it has said why
-            raise DeltafinError(f"The process that runs the experts ended {how_ended(status)}{advice}.")
+            raise DeltafinError(f"The process that runs the experts ended {processes.how_ended(status)}{advice}.")
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for connection in (self.control, *self._offered):
+        self._child.close()
+        for connection in self._offered:
             connection.close()
 
 
-def _run_service(control: socket.socket, config: WorkerConfig) -> None:
-    end_with_parent(control)
-    tqdm.set_lock(threading.RLock())  # tqdm's default is a named semaphore, which a killed process would leave behind
+def _run_service(
+    parent: socket.socket,
+    open_weights: Callable[[], "Weights"],
+    settings: Settings,
+    read_rate: float | None,
+    cache_experts: bool,
+) -> None:
+    processes.end_with_parent(parent)
     try:
-        weights = config.open_weights()  # first, so that a missing model is reported before torch loads
+        weights = open_weights()  # first, so that a missing model is reported before torch loads
         from deltafin.pool.service import Service
 
-        service = Service(config, weights, control)
+        service = Service(weights, settings, read_rate, cache_experts)
     except (DeltafinError, OSError, ImportError) as error:
         sentence = import_problem(error) if isinstance(error, ImportError) else str(error)
         if sentence is None:
             raise
-        control.sendall(FAILED + sentence.encode(errors="replace"))
-        return
-    service.run()
+        parent.sendall(FAILED + sentence.encode(errors="replace"))
+    else:
+        service.run(parent)

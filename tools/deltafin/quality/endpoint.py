@@ -36,8 +36,7 @@ class Endpoint:
         self._session = requests.Session()
         # Only refusals are sent again. An answer that timed out may already have been paid for.
         refusals = Retry(4, connect=0, read=0, status_forcelist=(429, 503), allowed_methods=None, backoff_factor=1)
-        retry = refusals.new(raise_on_status=False)
-        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=retry))
+        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=refusals.new(raise_on_status=False)))
 
     def ask(self, request: dict[str, Any], origin: str) -> dict[str, Any]:
         url = self._base + ("/chat/completions" if "messages" in request else "/completions")

@@ -11,7 +11,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ from deltafin.protocol.answer import Answer, AnswerListener
 from deltafin.protocol.parsing import ParsedRequest
 from deltafin.quality.measures import PassageScores
 from deltafin.quality.passages import Passage
-from deltafin.settings import Settings, SpineKind
+from deltafin.settings import FIELDS, Settings, SpineKind
 
 VERSION = 2  # part of the folder's name
 _VERSION_1_ARITHMETIC = ("cpu-1", 1)  # the kernel's and ARITHMETIC_VERSION, when it was exact and on the CPU
@@ -48,17 +48,16 @@ class NamedSetup(NamedTuple):
 
 def parse_setup(text: str, base: Settings) -> NamedSetup:
     """`text` is shorthands and VARIABLE=value pairs, joined by commas."""
-    names = {spec.metadata["variable"]: spec.name for spec in fields(Settings) if spec.metadata}
     changes = {}
     for part in re.split(r"\s*,\s*", text.strip()):
         variable, equals, value = SHORTHANDS.get(part.lower(), part).partition("=")
-        if not equals or not variable.upper().startswith("K3_") or variable.upper() not in names:
+        if not equals or not variable.upper().startswith("K3_") or variable.upper() not in FIELDS:
             raise DeltafinError(
                 f"--compare does not know {part!r}; give {', '.join(SHORTHANDS)} or a setting such as K3_EXPERTS=12."
             )
         changes[variable.upper()] = value
-    parsed = Settings.from_env(changes)
-    return NamedSetup(text, replace(base, **{names[name]: getattr(parsed, names[name]) for name in changes}))
+    parsed, names = Settings.from_env(changes), [FIELDS[variable].name for variable in changes]
+    return NamedSetup(text, replace(base, **{name: getattr(parsed, name) for name in names}))
 
 
 class Evaluation:
@@ -80,7 +79,6 @@ class Evaluation:
             self._lock(self._folder_for([*map(self._asked_for, self._setups)]).with_suffix(".lock"))
             # Starting the other set-up first also finds one that cannot run, before the reference has taken hours.
             identities = [self._start(setup) for setup in reversed(self._setups)][::-1]
-            self._row_bytes = self._model.config.vocab_size * LOGIT.itemsize
             self._folder = self._folder_for([VERSION, *(identity.logits_key for identity in identities)])
             self._adopt_version_1(identities)
             self._lock(self._folder / "lock")
@@ -151,98 +149,91 @@ class Evaluation:
                 say(f"Starting again, since an earlier Deltafin did not record how it computed {old}; delete that.")
 
     def _run_setup(self, side: int) -> list[PassageScores]:
-        numbers, name = range(len(self._passages)), self._setups[side].name
-        results = {n: scores for n in numbers if (scores := self._load(side, n)) and not self._lacks_logits(side, n)}
-        if results:
-            say(f"Going on: {len(results)} of {len(numbers)} passages are already scored for {name}.")
-        if pending := [number for number in numbers if number not in results]:
-            self._check_space(side, pending)
+        setup, is_reference = self._setups[side], side == 0 and len(self._setups) == 2
+        scorers = [
+            _Scorer(passage, self._folder, number, side, is_reference, self._model.config.vocab_size)
+            for number, passage in enumerate(self._passages)
+        ]
+        pending = {number: scorer for number, scorer in enumerate(scorers) if not scorer.resume()}
+        if done := len(scorers) - len(pending):
+            say(f"Going on: {done} of {len(scorers)} passages are already scored for {setup.name}.")
+        if pending:
+            needed = sum(scorer.logits_bytes for scorer in pending.values())
+            if is_reference and needed > (free := shutil.disk_usage(self._folder).free):
+                raise DeltafinError(
+                    f"The comparison needs {size(needed)} in {self._folder.parent} for now, and {size(free)} is free; "
+                    "free some space, or score less with --max-tokens."
+                )
             if side > 0:  # the reference's engine is still open
-                self._start(self._setups[side])
-            tokens = sum(len(self._passages[number].ids) - 1 for number in pending)
-            with progress("Scoring", tokens, "token", leave=False) as bar:
-                scorers = {number: self._scorer(side, number, bar) for number in pending}
-                answers = [self._model.submit(self._requests[number], scorer) for number, scorer in scorers.items()]
-                for answer in answers:
-                    self._model.engine.run_until(lambda: answer.ended)  # noqa: B023
-                    if error := answer.sequences[0].error:
-                        raise error
-            results |= {number: scorer.scores for number, scorer in scorers.items()}
-        return [results[number] for number in numbers]
+                self._start(setup)
+            self._score(pending)
+        return [scorer.scores for scorer in scorers]
 
-    def _scorer(self, side: int, number: int, bar: tqdm) -> "_Scorer":
-        logits_path = self._logits_path(number)
-        keeps, compares = logits_path if self._is_reference(side) else None, logits_path if side == 1 else None
-        return _Scorer(self._passages[number], self._scores_path(side, number), keeps, compares, bar)
-
-    def _load(self, side: int, number: int) -> PassageScores | None:
-        try:
-            scores = PassageScores(**json.loads(self._scores_path(side, number).read_bytes()))
-            return scores if len(scores.nll) == len(self._passages[number].targets) else None
-        except (OSError, ValueError, TypeError):
-            return None
-
-    def _lacks_logits(self, side: int, number: int) -> bool:
-        """Whether the other set-up still needs this passage's logits, and they have gone."""
-        if not self._is_reference(side) or self._load(1, number):
-            return False
-        path = self._logits_path(number)
-        return not path.exists() or path.stat().st_size != len(self._passages[number].targets) * self._row_bytes
-
-    def _check_space(self, side: int, pending: list[int]) -> None:
-        needed = sum(len(self._passages[number].targets) for number in pending) * self._row_bytes
-        if self._is_reference(side) and needed > (free := shutil.disk_usage(self._folder).free):
-            raise DeltafinError(
-                f"The comparison needs {size(needed)} in {self._folder.parent} for now, and {size(free)} is free; "
-                "free some space, or score less with --max-tokens."
-            )
-
-    def _is_reference(self, side: int) -> bool:
-        return side == 0 and len(self._setups) == 2
-
-    def _scores_path(self, side: int, number: int) -> Path:
-        return self._folder / f"{side}-{number}.json"
-
-    def _logits_path(self, number: int) -> Path:
-        return self._folder / f"{number}.logits"
+    def _score(self, scorers: "dict[int, _Scorer]") -> None:
+        tokens = sum(len(self._passages[number].ids) - 1 for number in scorers)
+        with progress("Scoring", tokens, "token", leave=False) as bar:
+            answers = []
+            for number, scorer in scorers.items():
+                scorer.bar = bar
+                answers.append(self._model.submit(self._requests[number], scorer))
+            for answer in answers:
+                self._model.engine.run_until(lambda: answer.ended)  # noqa: B023
+                if error := answer.sequences[0].error:
+                    raise error
 
 
 class _Scorer(AnswerListener):
-    """One passage under one set-up. It `keeps` its logits in a file, or `compares` them with those in one."""
+    """One passage under one set-up, and its files. A reference writes its logits, and side 1 compares with those."""
 
-    def __init__(self, passage: Passage, result: Path, keeps: Path | None, compares: Path | None, bar: tqdm) -> None:
+    bar: tqdm
+
+    def __init__(self, passage: Passage, folder: Path, number: int, side: int, is_reference: bool, vocab: int) -> None:
         self.scores = PassageScores()
-        self._position = passage.targets[0]  # of the token that the next logits predict
+        self.logits_bytes = len(passage.targets) * vocab * LOGIT.itemsize
         self._ids, self._targets = passage.ids, set(passage.targets)
-        self._result, self._keeps, self._compares = result, keeps, compares
-        self._bar, self._shown = bar, 0
+        self._position = passage.targets[0]  # of the token that the next logits predict
+        self._side, self._is_reference = side, is_reference
+        self._results = [folder / f"{each}-{number}.json" for each in (0, 1)]  # by side
+        self._logits = folder / f"{number}.logits"
+        self._shown = 0
+
+    def resume(self) -> bool:
+        """Take the scores of an earlier run, unless the other set-up still needs the logits and they have gone."""
+        has_logits = self._logits.exists() and self._logits.stat().st_size == self.logits_bytes
+        scores = self._stored(self._side)
+        if scores is None or self._is_reference and not has_logits and self._stored(1) is None:
+            return False
+        self.scores = scores
+        return True
 
     def on_progress(self, progress: Progress) -> None:
         done = progress.prompt_done + progress.pass_tokens * progress.layer // progress.layers
-        self._bar.update(done - self._shown)
+        self.bar.update(done - self._shown)
         self._shown = done
 
     def on_prompt_logits(self, logits: np.ndarray) -> None:
-        offset = len(self.scores.nll) * logits.shape[1] * LOGIT.itemsize
-        with contextlib.ExitStack() as files:
-            kept = files.enter_context(open(self._keeps, "ab" if offset else "wb")) if self._keeps else None
-            earlier = files.enter_context(open(self._compares, "rb")) if self._compares else None
-            if earlier:
-                earlier.seek(offset)
-            for position, row in enumerate(logits, self._position):
-                if position in self._targets:
-                    reference = np.frombuffer(earlier.read(len(row) * LOGIT.itemsize), LOGIT) if earlier else None
-                    self.scores.add(row, self._ids[position], reference)
-                    if kept:
-                        kept.write(row.astype(LOGIT).tobytes())
-            if kept:
-                kept.flush()
-                host.sync(kept.fileno())  # before the scores' file, which marks the passage as finished
+        rows = {position: row for position, row in enumerate(logits, self._position) if position in self._targets}
         self._position += len(logits)
+        if self._is_reference:
+            with open(self._logits, "ab" if self.scores.nll else "wb") as file:
+                file.writelines(row.astype(LOGIT).tobytes() for row in rows.values())
+                file.flush()
+                host.sync(file.fileno())  # before the scores' file, which marks the passage as finished
+        for position, row in rows.items():
+            offset = len(self.scores.nll) * len(row) * LOGIT.itemsize
+            reference = np.fromfile(self._logits, LOGIT, len(row), offset=offset) if self._side else None
+            self.scores.add(row, self._ids[position], reference)
 
     def on_end(self, answer: Answer) -> None:
         if answer.error is None:
-            with atomic_write(self._result) as file:
+            with atomic_write(self._results[self._side]) as file:
                 file.write(json.dumps(asdict(self.scores)).encode())
-            if self._compares:
-                self._compares.unlink()
+            if self._side:
+                self._logits.unlink()
+
+    def _stored(self, side: int) -> PassageScores | None:
+        try:
+            scores = PassageScores(**json.loads(self._results[side].read_bytes()))
+            return scores if len(scores.nll) == len(self._targets) else None
+        except (OSError, ValueError, TypeError):
+            return None

@@ -1,1 +1,1 @@
-"""What `router_trace.jsonl` says about the use of experts: its reader, the counts, and their picture."""
+"""What `router_trace.jsonl` says about the use of experts: the counts, and their picture."""
