@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from deltafin.server.guards import Token
 from deltafin.server.process import announce_page
-from deltafin.server.token import Token
 from deltafin.settings import Settings
 from support import wait_for
 

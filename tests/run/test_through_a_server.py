@@ -25,7 +25,7 @@ from deltafin.errors import DeltafinError
 from deltafin.protocol import relay
 from deltafin.settings import Settings
 from runkit import PATIENCE_S, Terminal, run_here
-from serving import CHAT, COMPLETIONS, MESSAGES, user
+from serving import CHAT, COMPLETIONS, MESSAGES, Server, assert_error, user
 
 USING, OWN_ENGINE = "Using the server", "Memory:"
 QUESTION = ("--demo", "--chat", "--prompt", SATURN)
@@ -121,6 +121,19 @@ def test_text_samples_budgets_and_pictures_are_the_same(server, alone, tmp_path)
         foreseen = json.loads(run_here(*words, "--dry-run", "--json").stdout)
         assert foreseen["server"] and foreseen["saved_tokens"] == foreseen["prompt_tokens"]
         assert re.findall("Thinking.*|seed 5", served.stderr) == re.findall("Thinking.*|seed 5", own.stderr) != []
+
+
+@pytest.mark.slow
+def test_pictures_beyond_the_limit_on_a_body_go_through_the_server_as_they_do_alone(tmp_path, alone):
+    for colour in ("red", "blue"):
+        (tmp_path / f"{colour}.png").write_bytes(plain(colour, size=(64, 64)))
+    words = ("--demo", "--image", tmp_path / "red.png", "--image", tmp_path / "blue.png", "--prompt", COLOUR)
+    program = support.hasty_command("serve", server__bodies__MAX_BODY_BYTES=100)
+    with Server(tmp_path, "--demo", env={"PYTHONPATH": str(support.TOOLS)}, program=program).ready() as server:
+        assert_error(server.post(CHAT, {"messages": user(100 * "a")}), 413)
+        assert json.loads(run_here(*words, "--dry-run", "--json").stdout)["server"]
+        served = run_here(*words, "--max-new", 20)
+    assert USING in served.stderr and served.stdout == alone(run_here, *words, "--max-new", 20).stdout
 
 
 def test_a_batch_larger_than_the_queue_has_the_same_results(server, alone, tmp_path):

@@ -19,7 +19,6 @@ from deltafin.answers.store import Store
 from deltafin.engine.cache.erasure import Erasure, StoredPrompt, marks_of
 from deltafin.engine.request import Prompt
 from deltafin.protocol.errors import ApiError
-from deltafin.protocol.responses_output import KeptAnswer
 from deltafin.server.dispatcher import Dispatcher
 from deltafin.server.kept import service
 from deltafin.settings import Settings
@@ -218,9 +217,8 @@ def test_a_large_batch_is_deleted_in_several_transactions_and_one_cut_short_cann
     settings = Settings.from_env({"K3_STATE_GB": "0"})
     kept = service.ResponseService(Store.of(settings), Dispatcher(1), settings)
     with contextlib.closing(kept.store.database):
-        batch = kept.batches.add("file-1", {}, "model")
-        for number in range(service.ROWS_ERASED_TOGETHER + 1):
-            kept.batches.add_row(batch, KeptAnswer("", "m", "model", 0, 0, 0), None, str(number), CHAT, "{}")
+        rows = [(str(number), CHAT, "{}") for number in range(service.ROWS_ERASED_TOGETHER + 1)]
+        batch = kept.batches.add("file-1", {"model": "m"}, rows, "model", None, (1, True))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(service, "time", SimpleNamespace(sleep=be_killed))
             kept.delete_batch(batch)

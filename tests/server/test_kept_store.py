@@ -1,6 +1,7 @@
 """The database of kept answers, without a model."""
 
 import contextlib
+import json
 import random
 import shutil
 import sqlite3
@@ -12,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltafin import memory
+from deltafin.answers.batches import Batches, result_files
 from deltafin.answers.database import Database
 from deltafin.answers.store import MIGRATIONS, Store
 from deltafin.engine.cache.erasure import StoredPrompt
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece
-from deltafin.server.kept.background import Background
 from deltafin.server.kept.eraser import Eraser
 from deltafin.text.reply import ToolCall
 
@@ -160,9 +161,26 @@ def test_neither_busy_memory_nor_another_model_makes_an_older_answer_stand_for_e
         add(store, "a", "kept")
         store.room_for = Mock(side_effect=memory.NoMemory.busy("This"))
         with pytest.raises(memory.NoMemory):
-            Background(store, dispatcher, None).prompt("a")
+            Eraser(store, dispatcher, None).prompt_of_kept("a")
         dispatcher.loaded.identity.shape_key = "another"
-        assert Background(store, dispatcher, None).prompt("a").is_foreign
+        assert Eraser(store, dispatcher, None).prompt_of_kept("a").is_foreign
+
+
+def test_a_batchs_rows_cost_no_transaction_each_and_go_on_from_their_tokens_after_a_cancellation():
+    with opened(None) as store:
+        batches, rows = Batches(store), [(f"q{n}", "/v1/completions", f'{{"prompt": "{n % 7}"}}') for n in range(100)]
+        store.database.write = writes = Mock(wraps=store.database.write)
+        batch = batches.add("file-1", {"model": "m"}, rows, "f", "low", (5, True))
+        ids = [row.id for row in batches.open_rows("f")]
+        assert store.append(ids[1], 0, [KeptPiece(9)]) and store.end(ids[2], "failed", "A fault.")
+        assert batches.end(batch, "cancelled")
+        lines = [json.loads(line) for line in b"".join(batches.files.content(result_files(batch)[1])).splitlines()]
+        assert [line["custom_id"] for line in lines] == [name for name, _, _ in rows]
+        assert [line["error"]["code"] for line in lines[1:3]] == ["batch_cancelled", "invalid_request"]
+        assert batches.reopen(batch) and [row.id for row in batches.open_rows("f")] == ids
+        assert writes.call_count < len(rows) and store.pieces(ids[1]) == [KeptPiece(9)]
+        assert store.request(ids[8]) == {"url": "/v1/completions", "effort": "low", "input": ['{"prompt": "1"}']}
+        assert (store.get(ids[2]).error, store.get(ids[2]).image_tokens) == (None, 5)
 
 
 def test_a_write_during_which_the_folder_goes_is_refused(path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from deltafin.protocol.body import MAX_DEPTH
 from deltafin.protocol.dialect import MAX_SCHEMA_BYTES
-from deltafin.server.guards import MAX_BODY_BYTES
+from deltafin.server.bodies import MAX_BODY_BYTES
 from dialectkit import ODD_VALUES, places, replaced
 from serving import CHAT, COMPLETIONS, NO_THINKING, assert_error, user
 from support import slow

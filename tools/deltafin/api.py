@@ -66,14 +66,12 @@ class Scores:
 
 
 class Stream:
-    """A reply. Iterating any of a model's streams computes all that are open. Its properties hold the text so far."""
+    """A reply. Iterating any of a model's streams computes all that are open. Its members hold the text so far."""
 
     def __init__(self, deltas: DeltaStream) -> None:
-        self._deltas = deltas
-        self._given = Transcript()
-        self._scores: list[Score] = []
-        self._finish_reason: str | None = None
-        self._open = True
+        self.finish_reason: str | None = None
+        self._deltas, self._open = deltas, True
+        self._given, self._scores = Transcript(), list[Score]()  # what has been iterated; the engine may be further
         weakref.finalize(self, deltas.sequence.cancel)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -92,7 +90,7 @@ class Stream:
             self.close()
             raise
         if self._open:
-            self._finish_reason = self._deltas.reply.finish_reason
+            self.finish_reason = self._deltas.reply.finish_reason
         raise StopIteration
 
     def wait(self) -> Self:
@@ -117,10 +115,6 @@ class Stream:
     @property
     def content(self) -> str:
         return self._given.content
-
-    @property
-    def finish_reason(self) -> str | None:
-        return self._finish_reason
 
     @property
     def message(self) -> dict[str, Any]:

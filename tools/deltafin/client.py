@@ -11,7 +11,7 @@ import json
 import os
 import socket
 import tempfile
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from deltafin import console
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings, user_dir
 
+Document = dict[str, Any]
 Body = Mapping[str, Any] | None
 
 SILENCE_S = 180.0  # a stream speaks four times a second, but a large body may wait two minutes for memory
@@ -46,28 +47,33 @@ class Server:
     def __str__(self) -> str:
         return f"the server on this root (process {self.pid})"
 
-    def call(self, method: str, route: str, body: Body = None, timeout_s: float = SILENCE_S) -> dict[str, Any]:
-        with self._reply(method, route, body, timeout_s) as reply:
+    def call(self, method: str, route: str, body: Body = None, timeout_s: float = SILENCE_S) -> Document:
+        with self._reply(method, route, body, timeout_s=timeout_s) as reply:
             return json.load(reply)
 
-    def events(self, method: str, route: str, body: Body = None) -> Generator[dict[str, Any], None, None]:
+    def events(
+        self, method: str, route: str, body: Body = None, attached: Sequence[bytes] = ()
+    ) -> Generator[Document, None, None]:
         """The documents of a stream of server-sent events. Closing the iterator hangs up."""
-        with self._reply(method, route, body, SILENCE_S) as reply:
-            for line in reply:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line.removeprefix(b"data: "))
+        with self._reply(method, route, body, attached) as reply:
+            yield from (json.loads(line.removeprefix(b"data: ")) for line in reply if line.startswith(b"data: {"))
 
     def download(self, route: str) -> Iterator[bytes]:
-        with self._reply("GET", route, None, SILENCE_S) as reply:
+        with self._reply("GET", route, None) as reply:
             yield from iter(lambda: reply.read(1 << 20), b"")
 
     @contextlib.contextmanager
-    def _reply(self, method: str, route: str, body: Body, timeout_s: float) -> Iterator[http.client.HTTPResponse]:
-        data = None if body is None else json.dumps(body).encode()
+    def _reply(
+        self, method: str, route: str, body: Body, attached: Sequence[bytes] = (), timeout_s: float = SILENCE_S
+    ) -> Iterator[http.client.HTTPResponse]:
+        """The body is sent as one line of JSON, and the `attached` bytes follow it."""
+        parts = [] if body is None else [f"{json.dumps(body)}\n".encode(), *attached]
+        headers = {"content-type": "application/json", "content-length": str(sum(map(len, parts)))}
         try:
-            with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-                connection.sock = _connect(self.path, timeout_s)
-                connection.request(method, route, data, {"content-type": "application/json"})
+            with _connected(self.path, timeout_s) as unix_socket:
+                connection = http.client.HTTPConnection("localhost")
+                connection.sock = unix_socket
+                connection.request(method, route, parts, headers)
                 with connection.getresponse() as reply:
                     if reply.status != 200:
                         raise ServerError(reply.status, json.load(reply).get("error", {}))
@@ -137,19 +143,19 @@ def _require_private(folder: Path) -> None:
 def _is_live(path: Path) -> bool:
     """A server that was killed leaves its socket behind, and that refuses every connection."""
     try:
-        _connect(path).close()
+        with _connected(path, SILENCE_S):
+            return True
     except OSError as error:
         return not isinstance(error, ConnectionRefusedError | FileNotFoundError)
-    return True
 
 
-def _connect(path: Path, timeout_s: float = SILENCE_S) -> socket.socket:
-    with contextlib.ExitStack() as undo, _short(path) as name:
-        connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+@contextlib.contextmanager
+def _connected(path: Path, timeout_s: float) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout_s)
-        connection.connect(name)
-        undo.pop_all()
-    return connection
+        with _short(path) as name:
+            connection.connect(name)
+        yield connection
 
 
 @contextlib.contextmanager

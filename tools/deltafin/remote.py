@@ -80,11 +80,8 @@ class SharedModel(LoadedModel):
             return True
         self._leave_server()
         if server and offer:
-            window, marks = (
-                self._parallel or offer.parallel,
-                {"trace": self.settings.tracing, "in_batch": len(work) > 1},
-            )
-            self._remote = RemoteEngine(server, offer, window, marks, self._totals)
+            marks = {"trace": self.settings.tracing, "in_batch": len(work) > 1}
+            self._remote = RemoteEngine(server, offer, self._parallel or offer.parallel, marks, self._totals)
             self.parser.check = lambda request: request.check(self.config, offer.max_context)
             console.say(f"Using {server}, which has {offer.label} loaded.")
             if offer.setup.lossy:
@@ -97,7 +94,7 @@ class SharedModel(LoadedModel):
         return self._remote is not None
 
     def server_for_background(self, parsed: ParsedRequest) -> Server:
-        """A kept answer is parsed by the server, so its settings for pictures count too."""
+        """The server parses a kept answer itself, so its settings for pictures count too."""
         server, offer, reason = self._choose([parsed])
         if offer and parsed.had_images and offer.image_settings != list(self.images.image_settings):
             reason = "its K3_IMAGE_TOKENS or K3_IMAGE_UPRIGHT would change the pictures"
@@ -111,16 +108,15 @@ class SharedModel(LoadedModel):
     def estimate(self, work: Requests, parallel: int | None = None) -> Estimate:
         """By the server that was joined, or the engine that was started, or else for the engine that would be."""
         if remote := self._remote:
-            documents = [relay.write_request(parsed, remote.marks, pixels=False) for parsed in work]
+            documents = [relay.write_request(parsed, remote.marks) for parsed in work]
             body = {"work": documents, "window": parallel or remote.window}
             estimate = Estimate(**remote.server.call("POST", relay.ESTIMATE, body))
             self._row_s = estimate.seconds / len(work)
             return estimate
         if self._engine:
             return super().estimate(work, parallel)
-        estimator = Estimator.of_settings(
-            self.weights, self.settings, self.trust_remote_code, parallel or self._parallel
-        )
+        places = parallel or self._parallel
+        estimator = Estimator.of_settings(self.weights, self.settings, self.trust_remote_code, places)
         return estimator.estimate([request for parsed in work for request in parsed.requests])
 
     def outlook(self) -> tuple[int, float | None]:
@@ -132,10 +128,10 @@ class SharedModel(LoadedModel):
 
     def run_until(self, condition: Callable[[], object]) -> None:
         while self._remote and not condition():
-            if not self._remote.is_lost:
-                self._remote.step()
-            else:
+            if self._remote.is_lost:
                 self._hand_over(self._remote)
+            else:
+                self._remote.step()
         if self._engine:
             self.engine.run_until(condition)
 
@@ -167,11 +163,11 @@ class SharedModel(LoadedModel):
                 raise
 
     def _wait_for_service(self, gives_up: Callable[[], bool]) -> None:
-        """It is back within seconds, and would find its memory taken by an engine of ours."""
+        """A service is back within seconds, and would find its memory taken if we started an engine."""
         deadline = time.monotonic() + RESTART_S
-        if service_file("server").exists():
+        if (service := service_file("server")).exists():
             console.say("Waiting for the service to start it again.")
-        while service_file("server").exists() and not gives_up() and time.monotonic() < deadline:
+        while service.exists() and not gives_up() and time.monotonic() < deadline:
             if any(server.pid not in self._lost for server in find_servers(self.settings)):
                 return
             time.sleep(POLL_S)
@@ -225,7 +221,7 @@ class SharedModel(LoadedModel):
         return None if offer.choices == self.choices else self._other_arithmetic(offer)
 
     def _lacking_context(self, offer: relay.Offer, parsed: ParsedRequest) -> str | None:
-        """With the same K3_RAM_GB, an engine of our own would have no more."""
+        """This counts only if its K3_RAM_GB is another, or an engine of our own would have no longer context."""
         wanted = max(len(r.prompt) + (LONG_REPLY_TOKENS if r.max_new is None else r.max_new) for r in parsed.requests)
         if offer.ram_gb != self.settings.ram_gb and min(wanted, self.config.max_positions) > offer.max_context:
             return f"its context of {offer.max_context:,} tokens could cut this short"
@@ -268,6 +264,7 @@ def _broken_limit(limits: Limits, parsed: ParsedRequest) -> str | None:
 class RemoteEngine:
     """Runs answers on a server. It sends `window` replies at a time, so a batch leaves the server's queue to others.
 
+    `marks` are fields for all of its requests, and it adds the server's passes and bytes read to `totals`.
     Each answer's stream has a thread that only reads. Listeners are called by `step`, on the command's thread.
     """
 
@@ -288,44 +285,42 @@ class RemoteEngine:
     def step(self) -> None:
         self.end_cancelled()
         try:
-            self._cancel_sent()
-            self._send_waiting()
+            for answer, is_closed in self.sent.items():
+                if not is_closed and _must_stop(answer):  # its stream ends once the server has saved the work
+                    self.sent[answer] = True
+                    self._close(answer, delivered=False)
+            while self.waiting and not self._is_gone and time.monotonic() >= self._retry_at and self._has_place():
+                self._send_next()
         except ServerGone:
             self._is_gone = True
         with contextlib.suppress(queue.Empty):
             self._take(*self._inbox.get(timeout=POLL_S))
 
     def end_cancelled(self) -> bool:
-        """Those that have not been sent. Returns whether none is left waiting."""
+        """End the cancelled answers that have not been sent. Returns whether none is left waiting."""
         while self.waiting and self.waiting[0].sequences[0].must_stop:
             _end(self.waiting.popleft(), Cancelled())
         return not self.waiting
 
-    def _cancel_sent(self) -> None:
-        """Its stream then ends, once the server has saved the work."""
-        for answer, is_cancelled in self.sent.items():
-            if not is_cancelled and any(sequence.must_stop for sequence in answer.sequences):
-                self.sent[answer] = True
-                self._close(answer, delivered=False)
-
     def _close(self, answer: Answer, delivered: bool) -> None:
         self.server.call("POST", relay.CLOSE, {"id": answer.parsed.id, "delivered": delivered})
 
-    def _send_waiting(self) -> None:
-        while self.waiting and not self._is_gone and time.monotonic() >= self._retry_at:
-            if sum(len(answer.sequences) for answer in self.sent) >= self.window:
-                return
-            events = self.server.events("POST", relay.ANSWER, relay.write_request(self.waiting[0].parsed, self.marks))
-            try:
-                accepted = next(events, None)
-            except ServerError as error:
-                self._refused(error)
-                continue
-            if accepted is None:
-                raise ServerGone
-            self._counted = self._counted if self.sent else {name: accepted[name] for name in ("passes", "bytes_read")}
-            self.sent[answer := self.waiting.popleft()] = False
-            threading.Thread(target=self._read, args=(answer, events), name="relay", daemon=True).start()
+    def _has_place(self) -> bool:
+        return sum(len(answer.sequences) for answer in self.sent) < self.window
+
+    def _send_next(self) -> None:
+        body, pixels = relay.write_request(parsed := self.waiting[0].parsed, self.marks), relay.write_pixels(parsed)
+        events = self.server.events("POST", relay.ANSWER, body, pixels)
+        try:
+            accepted = next(events, None)
+        except ServerError as error:
+            return self._refused(error)
+        if accepted is None:
+            raise ServerGone
+        if not self.sent:  # what the server did while it had no work of ours does not count
+            self._counted = {name: accepted[name] for name in ("passes", "bytes_read")}
+        self.sent[answer := self.waiting.popleft()] = False
+        threading.Thread(target=self._read, args=(answer, events), name="relay", daemon=True).start()
 
     def _refused(self, error: ServerError) -> None:
         if error.status == 503:
@@ -366,7 +361,7 @@ class RemoteEngine:
 
     def _take_end(self, answer: Answer, event: Document | None) -> None:
         del self.sent[answer]
-        self._retry_at, must_stop = 0.0, any(sequence.must_stop for sequence in answer.sequences)
+        self._retry_at, must_stop = 0.0, _must_stop(answer)
         if event is None:
             failure: Document | None = {"type": "Cancelled", "message": "", "code": None}
         else:
@@ -386,6 +381,10 @@ class RemoteEngine:
             delivered = _end(answer, None)
             with contextlib.suppress(ServerGone):  # the journal then stays, which does no harm
                 self._close(answer, delivered)
+
+
+def _must_stop(answer: Answer) -> bool:
+    return any(sequence.must_stop for sequence in answer.sequences)
 
 
 def _report(sequence: Sequence, progress: Progress) -> None:

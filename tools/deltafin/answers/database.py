@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from deltafin import console, memory
 from deltafin.files import make_folder
@@ -20,6 +21,9 @@ BUSY_S = 10.0  # how long to wait for another process's transaction
 _NEARLY_FULL_BYTES = 1 << 20
 _SCRUB_WAIT_S, _SCRUB_AGAIN_S = 1.0, 3.0  # while another process uses the file
 _IN_MEMORY = "With K3_STATE_GB=0, keeping answers and conversations"
+# Section 1.6 of SQLite's "Database File Format": a page's kind, its first free block, its cells, and where they begin.
+_HEADER = struct.Struct(">BHHH")
+_INTERIOR, _LEAF = (2, 5), (10, 13)
 
 
 class Database:
@@ -37,7 +41,7 @@ class Database:
         self._opened: tuple[int, int, bool] | None = None  # the `_stamp` of the connection's file, if it has one
         self._descriptor: int | None = None  # closing it would end SQLite's locks, so it lasts as the connection does
         self._closed = False
-        self._scrub_at = math.inf
+        self._scrub_at = math.inf  # the first transaction after this time scrubs the file
         self._held = memory.Reservation(_IN_MEMORY, lasting=True)
 
     @property
@@ -57,21 +61,31 @@ class Database:
         with self.read() as db:
             return db.execute(query, parameters).fetchall()
 
+    def column(self, query: str, *parameters: object) -> list[Any]:
+        return [value for (value,) in self.rows(query, *parameters)]
+
+    def pairs(self, query: str, *parameters: object) -> dict[Any, Any]:
+        return dict(map(tuple, self.rows(query, *parameters)))
+
     def find(self, table: str, row_id: str) -> sqlite3.Row | None:
         """`row_id` may be any string that a client has sent."""
         found = self.rows(f"SELECT * FROM {table} WHERE id = ?", row_id.encode(errors="replace").decode())
         return found[0] if found else None
 
     def insert(self, table: str, **values: object) -> None:
+        names, places = ", ".join(values), ", ".join("?" * len(values))
         with self.write() as db:
-            db.execute(
-                f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})", [*values.values()]
-            )
+            db.execute(f"INSERT INTO {table} ({names}) VALUES ({places})", [*values.values()])
 
     def update(self, table: str, row_id: str, **values: object) -> None:
         changes = ", ".join(f"{name} = ?" for name in values)
         with self.write() as db:
             db.execute(f"UPDATE {table} SET {changes} WHERE id = ?", [*values.values(), row_id])
+
+    def erase(self, table: str, row_id: str) -> None:
+        with self.write() as db:
+            db.execute(f"DELETE FROM {table} WHERE id = ?", (row_id,))
+            self.scrub()
 
     def scrub(self) -> None:
         """Call it in a `write` that deletes text. Afterwards no copy stays in the file or its log, and they shrink."""
@@ -143,6 +157,7 @@ class Database:
         return None
 
     def _connect(self, writes: bool) -> sqlite3.Connection:
+        """To the file that is at the path now. With none there, a read gets an empty database that refuses writes."""
         stamp = self._stamp()
         if self._connection is not None and self.path and (stamp != self._opened or (writes and stamp is None)):
             if self._opened:
@@ -182,7 +197,7 @@ class Database:
                 if self._stamp() != self._opened or (self._opened[2] and os.path.getsize(f"{self.path}-wal")):
                     return False
                 roots = [root for (root,) in db.execute("SELECT rootpage FROM sqlite_master")]
-                clear_gaps(self._descriptor, roots, _pragma(db, "page_size"))
+                _clear_gaps(self._descriptor, roots, _pragma(db, "page_size"))
             db.execute("PRAGMA shrink_memory")  # or a cached page would bring its gap back
             return True
         except (OSError, sqlite3.DatabaseError):
@@ -211,8 +226,8 @@ class Database:
     def _version(self, db: sqlite3.Connection) -> int:
         version = _pragma(db, "user_version")
         if version > len(self._migrations):
-            message = f"{self.path} has version {version}, so a newer Deltafin wrote it; upgrade Deltafin to use it."
-            raise ApiError(500, message, "storage_error", headers=NO_RETRY)
+            problem = f"{self.path} has version {version}, so a newer Deltafin wrote it"
+            raise storage_error(f"{problem}; upgrade Deltafin to use it.")
         return version
 
     def _migrate(self, db: sqlite3.Connection) -> None:
@@ -232,14 +247,13 @@ class Database:
             message = f"The disk that holds {self.path} is full; free some space there, and try again."
             return ApiError(507, message, "disk_full", headers=NO_RETRY)
         if code == sqlite3.SQLITE_BUSY:
-            return ApiError(
-                503, f"Another program holds a lock on {self.path}; close it, and try again.", "storage_busy"
-            )
+            message = f"Another program holds a lock on {self.path}; close it, and try again."
+            return ApiError(503, message, "storage_busy")
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             fix = "restore it from a backup, or move its folder away to start an empty one"
-            return ApiError(500, f"{self.path} is damaged ({cause}); {fix}.", "storage_error", headers=NO_RETRY)
+            return storage_error(f"{self.path} is damaged ({cause}); {fix}.")
         fix = "see that its disk has room and can be written to, or set K3_STATE_GB=0 to keep answers in memory"
-        return ApiError(500, f"Cannot use {self.path} ({cause}); {fix}.", "storage_error", headers=NO_RETRY)
+        return storage_error(f"Cannot use {self.path} ({cause}); {fix}.")
 
     def _is_full(self) -> bool:
         """SQLite reports some writes to a full disk as plain I/O errors."""
@@ -249,8 +263,12 @@ class Database:
             return False
 
 
+def storage_error(message: str) -> ApiError:
+    return ApiError(500, message, "storage_error", headers=NO_RETRY)
+
+
 def _in_memory(stored_bytes: int) -> int:
-    """With SQLite's and the allocator's own for each page."""
+    """With what SQLite and the allocator add to each page."""
     return stored_bytes * 5 // 4
 
 
@@ -271,18 +289,13 @@ def _use_a_log(db: sqlite3.Connection) -> None:
         time.sleep(0.01)
 
 
-# Clears what SQLite's `secure_delete` leaves of deleted rows.
-#
-# A row that moves to another page leaves a copy in the gap between its old page's cell pointers and cells, and that
-# copy outlives the row. VACUUM would clear it, but writes the whole file again, pictures and all, and needs room for
-# it. SQLite never reads the gaps. The layout is section 1.6 of its "Database File Format".
+def _clear_gaps(descriptor: int, roots: Iterable[int], page_bytes: int) -> None:
+    """Clear what SQLite's `secure_delete` leaves of deleted rows, in the b-trees with these root pages.
 
-_HEADER = struct.Struct(">BHHH")  # the kind of page, its first free block, its cells, and where they begin
-_INTERIOR, _LEAF = (2, 5), (10, 13)
-
-
-def clear_gaps(descriptor: int, roots: Iterable[int], page_bytes: int) -> None:
-    """In the b-trees with these root pages. Nobody may write meanwhile, and the write-ahead log must be empty."""
+    A row that moves to another page leaves a copy in the gap between its old page's cell pointers and cells, and that
+    copy outlives the row. VACUUM would clear it, but writes the whole file again, pictures and all, and needs room for
+    it. SQLite never reads the gaps. Nobody may write meanwhile, and the write-ahead log must be empty.
+    """
     waiting, seen, changed = list(roots), {0, 1}, False  # page 1 has only the schema
     while waiting:
         if (number := waiting.pop()) in seen:

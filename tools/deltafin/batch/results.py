@@ -2,7 +2,7 @@
 
 Each result is appended whole and synced. One that a crash has cut is dropped by the next run, as is a failure.
 Nothing else is ever dropped: a file with anything that a batch did not write is refused, and left as it is.
-Its id ends in a digest of the model. Version 1 lacked that, and its results are taken to be the running model's.
+A result's id ends in a digest of the model. Version 1 lacked that, so its results are taken as the running model's.
 """
 
 import contextlib
@@ -11,39 +11,40 @@ import io
 import json
 import os
 import re
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 from deltafin import console, host
 from deltafin.batch.tasks import RowTask
+from deltafin.checkpoint.downloads import stamps
+from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.hashes import FileHashes
+from deltafin.checkpoint.weights import hash_checkpoint
 from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write, make_folder
+from deltafin.loaded import LoadedModel
 from deltafin.protocol.body import Document
 from deltafin.protocol.events import Finished
 from deltafin.text.files import replace_contents, writing
 
 _FIX = "put that right and run the same command again"
-_ID = re.compile(r"batch_req_[0-9a-f]{24}(_[0-9a-f]{8})?")
-_REQUEST_ID_LENGTH = 34
+_ID = re.compile(r"(?P<request>batch_req_[0-9a-f]{24})(?:_(?P<model>[0-9a-f]{8}))?")
+_HASHING_FREE_S, _HASHING_SHARE = 2.0, 0.1  # hashing may take this long, and then this share of the batch's time
+_HASHED_BYTES_PER_S = 1e9  # to judge a shard before it is read
 
 
 class _Record(NamedTuple):
-    id: str
+    request_id: str
+    model_key: str  # its start, or empty in version 1
     custom_id: str  # as the file spells it
     succeeded: bool
     data: bytes
-
-    @property
-    def request_id(self) -> str:
-        return self.id[:_REQUEST_ID_LENGTH]
-
-    @property
-    def model_key(self) -> str:
-        """Its start. It is empty in version 1."""
-        return self.id[_REQUEST_ID_LENGTH + 1 :]
 
 
 class Results(ABC):
@@ -55,8 +56,8 @@ class Results(ABC):
     header = b""
 
     def __init__(self, path: Path, tasks: list[RowTask], is_this_model: Callable[[str], bool], read_only: bool) -> None:
-        self._read_only = read_only
-        self.path, self._tasks, self._is_this_model = Path(os.path.realpath(path)), tasks, cache(is_this_model)
+        self.path, self._tasks = Path(os.path.realpath(path)), tasks
+        self._is_this_model, self._read_only = cache(is_this_model), read_only
         if self.path.exists() and not self.path.is_file():
             raise DeltafinError(f"{path} is not a plain file; give --output a name such as answers.jsonl.")
         with contextlib.ExitStack() as self._exits, writing(self.path, _FIX):
@@ -97,8 +98,9 @@ class Results(ABC):
     def _parse(self, data: bytes) -> Iterator[_Record]:
         """The whole records of what follows the header. Refuses anything else, except a last record that was cut."""
 
-    def _spelling(self, custom_id: str) -> str:
-        return custom_id
+    def _spelling(self, text: str) -> str:
+        """As the file has it."""
+        return text
 
     def _records_for(self, task: RowTask) -> int:
         return 1
@@ -114,30 +116,28 @@ class Results(ABC):
         tasks = {self._spelling(task.custom_id): task for task in self._tasks}
         by_id = {each: task for task in self._tasks for each in task.request_ids}
         good = [record for record in records if record.succeeded]
-        counts, cut = Counter(record.id for record in good), set()
+        counts, kept = Counter((record.request_id, record.model_key) for record in good), []
         for record in good:
-            if (task := by_id.get(record.request_id) or tasks.get(record.custom_id)) is None:
-                continue
-            if effort := task.other_efforts.get(record.request_id):
-                raise DeltafinError(
-                    f"{self.path} was begun at the effort {effort}, and K3_EFFORT now gives its rows another; "
-                    f"put K3_EFFORT={effort} before this command to go on, or choose another --output."
-                )
-            same_request = record.request_id in task.request_ids
-            if not (same_request and self._is_this_model(record.model_key)):
-                other = "another prompt or other options"
-                other = (
-                    "another model (other weights, 2-bit layers, spine, K3_EXPERTS or K3_APPROX)"
-                    if same_request
-                    else other
-                )
-                raise DeltafinError(
-                    f"{self.path} has a result for {task.custom_id!r:.60} (line {task.line}) from {other}; "
-                    "choose another --output, or delete that result."
-                )
-            if counts[record.id] < self._records_for(task):
-                cut.add(record.id)
-        return [record for record in good if record.id not in cut]
+            if task := by_id.get(record.request_id) or tasks.get(record.custom_id):
+                self._require_same_work(record, task)
+            if task is None or counts[record.request_id, record.model_key] >= self._records_for(task):
+                kept.append(record)
+        return kept
+
+    def _require_same_work(self, record: _Record, task: RowTask) -> None:
+        if effort := task.other_efforts.get(record.request_id):
+            raise DeltafinError(
+                f"{self.path} was begun at the effort {effort}, and K3_EFFORT now gives its rows another; "
+                f"put K3_EFFORT={effort} before this command to go on, or choose another --output."
+            )
+        if record.request_id not in task.request_ids:
+            other = "another prompt or other options"
+        elif not self._is_this_model(record.model_key):
+            other = "another model (other weights, 2-bit layers, spine, K3_EXPERTS or K3_APPROX)"
+        else:
+            return
+        problem = f"{self.path} has a result for {task.custom_id!r:.60} (line {task.line}) from {other}"
+        raise DeltafinError(f"{problem}; choose another --output, or delete that result.")
 
     def _rewrite(self, records: list[_Record]) -> None:
         old, new = self.path.read_bytes(), self.header + b"".join(record.data for record in records)
@@ -156,9 +156,8 @@ class Results(ABC):
 
     def _refuse(self, line: int) -> NoReturn:
         fix = "move what was added to another file, or choose" if line > 1 else "choose"
-        raise DeltafinError(
-            f"{self.path} is not a batch's output as it was left (line {line}); {fix} another --output."
-        )
+        problem = f"{self.path} is not a batch's output as it was left (line {line})"
+        raise DeltafinError(f"{problem}; {fix} another --output.")
 
 
 def result_line(
@@ -194,10 +193,9 @@ class JsonlResults(Results):
         with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
             record = json.loads(line)
             task_id, custom_id, error = record["id"], str(record["custom_id"]), record["error"]
-            if _ID.fullmatch(task_id) and (
-                not error or line.strip() + b"\n" == result_line(task_id, custom_id, None, error["message"])
-            ):
-                return _Record(task_id, custom_id, not error, line + b"\n")
+            is_intact = not error or line.strip() + b"\n" == result_line(task_id, custom_id, None, error["message"])
+            if is_intact and (parts := _ID.fullmatch(task_id)):
+                return _Record(parts["request"], parts["model"] or "", custom_id, not error, line + b"\n")
         return None
 
     def _is_cut(self, line: bytes) -> bool:
@@ -242,10 +240,11 @@ class CsvResults(Results):
     def _parse(self, data: bytes) -> Iterator[_Record]:
         start = 0
         while match := self._RECORD.match(data, start):
-            cells = [cell.replace(b'""', b'"').decode(errors="replace") for cell in match.groups()]
-            if not _ID.fullmatch(cells[-1]) or (cells[-2] and any(cells[2:-2])):  # our failures have no answer
+            cells = (cell.replace(b'""', b'"').decode(errors="replace") for cell in match.groups())
+            custom_id, _, *reply, error, task_id = cells
+            if not (parts := _ID.fullmatch(task_id)) or (error and any(reply)):  # our failures have no answer
                 break
-            yield _Record(id=cells[-1], custom_id=cells[0], succeeded=not cells[-2], data=match[0])
+            yield _Record(parts["request"], parts["model"] or "", custom_id, not error, match[0])
             start = match.end()
         if not (rest := data[start:].rstrip(b"\0")).strip():
             return
@@ -259,10 +258,10 @@ class CsvResults(Results):
                 file.write(rest + b"\n")
             console.say(f"The last result in {self.path} was cut short, and is moved to {aside}.")
 
-    def _spelling(self, cell: str) -> str:
+    def _spelling(self, text: str) -> str:
         """An apostrophe in front keeps a spreadsheet from running a cell as a formula."""
-        cell = cell.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-        return f"'{cell}" if re.match(r"[\t\r]|\s*[=+\-@＝＋－＠]", cell) else cell
+        text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+        return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@＝＋－＠]", text) else text
 
     def _records_for(self, task: RowTask) -> int:
         return len(task.parsed.requests)
@@ -272,3 +271,51 @@ def open_results(
     path: Path, tasks: list[RowTask], is_this_model: Callable[[str], bool], read_only: bool = False
 ) -> Results:
     return (CsvResults if path.suffix.lower() == ".csv" else JsonlResults)(path, tasks, is_this_model, read_only)
+
+
+class Copies:
+    """Knows a `--model` folder again after it was copied, touched or remounted, which changes its identity.
+
+    Only a hash of every byte proves that, and K3's takes too long to wait for. So a batch hashes a shard now and then,
+    and once it has them all, it notes the hash under the identity that the folder has now.
+    """
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._notes = model, model.settings.meta_dir / "folders"
+        self._note = self._notes / f"{model.weights.identity}.checkpoint"
+        shards = model.weights.shards if isinstance(model.weights, FolderWeights) else []
+        self._names = [] if self._note.exists() else [shard.name for shard in shards]
+        self._stamps = stamps(model.weights.folder, self._names)
+        self._hashes: dict[str, str] = {}
+        self._began, self._spent_s = time.monotonic(), 0.0
+
+    def is_this_model(self, key: str, may_read: bool = True) -> bool:
+        """`key` is the start of a `model_key`. If it is that of a folder with a note, this folder is hashed now,
+        or is taken to be its copy if no weight may be read."""
+        identity, weights = self._model.identity, self._model.weights
+        if identity.model_key.startswith(key):
+            return True
+        for note in self._notes.glob("*.checkpoint") if isinstance(weights, FolderWeights) else ():
+            if replace(identity, weights=note.stem).model_key.startswith(key):
+                return not may_read or note.read_bytes() == weights.checkpoint_hash.encode()
+        return False
+
+    def hash_some(self) -> None:
+        """Call it between passes."""
+        folder = self._model.weights.folder
+        try:
+            while (count := len(self._hashes)) < len(self._names):
+                now = time.monotonic()
+                allowed_s = _HASHING_FREE_S + _HASHING_SHARE * (now - self._began)
+                if self._spent_s + self._stamps[count][0] / _HASHED_BYTES_PER_S > allowed_s:
+                    return
+                make_folder(self._notes.parent)
+                self._hashes |= FileHashes(self._notes).of([folder / self._names[count]])
+                self._spent_s += time.monotonic() - now
+            if self._names and stamps(folder, self._names) == self._stamps:
+                self._notes.mkdir(exist_ok=True)
+                with atomic_write(self._note) as file:
+                    file.write(hash_checkpoint(folder, self._hashes).encode())
+        except (OSError, DeltafinError) as error:
+            console.warn(f"a copy of {folder} will not be able to go on with this batch: {error}")
+        self._names = []

@@ -6,8 +6,7 @@ from collections import Counter, deque
 from dataclasses import asdict
 
 from deltafin import console, memory, notify
-from deltafin.batch.copies import Copies
-from deltafin.batch.results import Results
+from deltafin.batch.results import Copies, Results
 from deltafin.batch.tasks import RowTask, refuse_bad_rows
 from deltafin.engine.decoding import NonFinite
 from deltafin.engine.request import Progress

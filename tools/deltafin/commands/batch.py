@@ -40,8 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from deltafin import files, host
-    from deltafin.batch.copies import Copies
-    from deltafin.batch.results import open_results
+    from deltafin.batch.results import Copies, open_results
     from deltafin.batch.run import BatchRun, refuse_long_rows
     from deltafin.batch.tasks import Defaults, make_tasks, read_rows
     from deltafin.commands import display

@@ -4,12 +4,12 @@ The command parses a request itself, and sends token ids and prepared pictures. 
 change a prompt. Both must run the same source, which is why this format needs no version.
 """
 
-import base64
 import functools
 import hashlib
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import IO, Any
 
+from deltafin import memory
 from deltafin.checkpoint.weights import Weights
 from deltafin.engine.request import Request, Sampling, Score, Setup, thinking_budget
 from deltafin.pictures.picture import Picture, Size
@@ -50,9 +50,8 @@ class Offer:
         return replace(cls(**document), setup=setup, limits=Limits(**document["limits"]))
 
 
-def write_request(parsed: ParsedRequest, marks: Document, pixels: bool = True) -> Document:
-    """Each prompt is written once, however many samples it has. `marks` are fields for all of its requests. An
-    estimate needs no `pixels`."""
+def write_request(parsed: ParsedRequest, marks: Document) -> Document:
+    """Each prompt is written once, however many samples it has. `marks` are fields for all of its requests."""
     return {
         "id": parsed.id,
         "thinking": parsed.thinking,
@@ -61,11 +60,16 @@ def write_request(parsed: ParsedRequest, marks: Document, pixels: bool = True) -
         "marks": marks,
         "rules": asdict(parsed.rules) if parsed.rules.bind else None,
         "begun": parsed.begun,
-        "prompts": [_write_prompt(request, pixels) for request in parsed.requests[:: parsed.samples]],
+        "prompts": [_write_prompt(request) for request in parsed.requests[:: parsed.samples]],
     }
 
 
-def read_request(document: Document, parser: RequestParser, weights: Weights) -> ParsedRequest:
+def write_pixels(parsed: ParsedRequest) -> list[bytes]:
+    """They follow the request as they are, since in JSON a long scan would take several times its memory."""
+    return [picture.deflated for request in parsed.requests[:: parsed.samples] for _, picture in request.pictures]
+
+
+def read_request(document: Document, parser: RequestParser, weights: Weights, pixels: IO[bytes]) -> ParsedRequest:
     """Raises InputError for what does not fit in this server."""
     thinking, requests = document["thinking"], []
     for prompt in document["prompts"]:
@@ -75,7 +79,7 @@ def read_request(document: Document, parser: RequestParser, weights: Weights) ->
             sampling=Sampling(**prompt["sampling"] | {"logit_bias": biases}),
             stop_ids=frozenset(prompt["stop_ids"]),
             thinking_budget=thinking_budget(parser.tokenizer, prompt["think_tokens"], thinking),
-            pictures=[(start, _read_picture(picture, weights)) for start, picture in prompt["pictures"]],
+            pictures=[(start, _read_picture(picture, weights, pixels)) for start, picture in prompt["pictures"]],
             **{name: prompt[name] for name in _PLAIN_FIELDS},
             **document["marks"],
         )
@@ -94,24 +98,26 @@ def read_score(score: list[Any]) -> Score:
     return Score(score[0], tuple(map(tuple, score[1])))
 
 
-def _write_prompt(request: Request, pixels: bool) -> Document:
+def _write_prompt(request: Request) -> Document:
     return {name: getattr(request, name) for name in _PLAIN_FIELDS} | {
         "ids": request.prompt.ids,
         "sampling": asdict(request.sampling),
         "stop_ids": sorted(request.stop_ids),
         "think_tokens": request.thinking_budget and request.thinking_budget.tokens,
-        "pictures": [(start, _write_picture(picture, pixels)) for start, picture in request.pictures],
+        "pictures": [(start, _write_picture(picture)) for start, picture in request.pictures],
     }
 
 
-def _write_picture(picture: Picture, pixels: bool) -> Document:
+def _write_picture(picture: Picture) -> Document:
     fields = {name: value for name, value in vars(picture).items() if name != "preprocessor"}
-    return fields | {"deflated": base64.b64encode(picture.deflated).decode() if pixels else ""}
+    return fields | {"deflated": picture.nbytes}
 
 
-def _read_picture(fields: Document, weights: Weights) -> Picture:
-    decoded: Document = {"resized": Size(*fields["resized"]), "deflated": base64.b64decode(fields["deflated"])}
-    return Picture(**fields | decoded, preprocessor=weights.vision().preprocessor)
+def _read_picture(fields: Document, weights: Weights, pixels: IO[bytes]) -> Picture:
+    decoded: Document = {"resized": Size(*fields["resized"]), "deflated": pixels.read(fields["deflated"])}
+    picture = Picture(**fields | decoded, preprocessor=weights.vision().preprocessor)
+    memory.reserve(picture.nbytes, "A picture").tie(picture)
+    return picture
 
 
 def _read_rules(fields: Document) -> ReplyRules:

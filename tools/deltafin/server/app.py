@@ -1,7 +1,7 @@
-"""The routes. Checking and tokenizing run in a thread pool, so that /health and the keep-alives never wait."""
+"""The web application: its guards, the routes that keep nothing, and the reply to any failure."""
 
 import time
-from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -10,47 +10,83 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from deltafin import host
-from deltafin.answers.batches import ROW
+from deltafin.answers.store import ROW
 from deltafin.engine.request import check_ids
 from deltafin.errors import InputError
 from deltafin.packages import import_problem
 from deltafin.pictures.reader import NOT_NOW
 from deltafin.protocol import CHAT, COMPLETIONS, DIALECTS, MESSAGES, dialect_at, messages
-from deltafin.protocol.body import Document, Fields, parse_body
+from deltafin.protocol.body import Document, Fields
 from deltafin.protocol.chat import read_conversation
 from deltafin.protocol.completions import read_ids, read_prompts
 from deltafin.protocol.errors import NO_RETRY, ApiError
-from deltafin.protocol.parsing import RequestParser
-from deltafin.server.bodies import with_body
+from deltafin.server.bodies import post_to_model
 from deltafin.server.dispatcher import Dispatcher, shutting_down
-from deltafin.server.guards import Access, RequestGuard, SiteGuard
-from deltafin.server.kept.batches import BatchRoutes
-from deltafin.server.kept.files import FileRoutes
-from deltafin.server.kept.routes import ResponseRoutes
+from deltafin.server.guards import Access, Guard
+from deltafin.server.kept.routes import add_kept_routes
 from deltafin.server.kept.service import ResponseService
 from deltafin.server.page.chat import Chat
 from deltafin.server.page.routes import add_page_routes
-from deltafin.server.relay import RelayRoutes
+from deltafin.server.relay import add_relay_routes
 from deltafin.server.replies import KeepAliveResponse, error_response, json_response
 
-Route = Callable[[Request], Awaitable[Response]]
+_CONTEXT_NAMES = ("context_length", "max_model_len", "max_input_tokens")
 
 
-def build_app(dispatcher: Dispatcher, kept: ResponseService, chat: Chat, access: Access) -> FastAPI:
+def build_app(kept: ResponseService, chat: Chat, access: Access) -> FastAPI:
     middleware = [
-        Middleware(SiteGuard, access=access),
+        Middleware(Guard, access.check_site),
         Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"]),
-        Middleware(RequestGuard, access=access),
+        Middleware(Guard, access.check_request),
     ]
-    app = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware)
+    app, dispatcher = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware), kept.dispatcher
+
+    def answer(path: str, body: Fields) -> Response:
+        return KeepAliveResponse(dispatcher, kept.read(dialect_at(path), body))
+
+    async def report(request: Request, error: Exception) -> Response:
+        was_stopped = isinstance(error, InputError) and error.code == NOT_NOW and dispatcher.stopping.is_set()
+        return error_response(shutting_down() if was_stopped else _api_error(request, error), request.scope)
+
     for path in (CHAT, COMPLETIONS, MESSAGES):
-        app.post(path)(_answering(kept, path))
-    for routes in (ResponseRoutes(kept), FileRoutes(kept), BatchRoutes(kept)):
-        routes.add_to(app)
-    app.include_router(RelayRoutes(dispatcher).router)
-    app.post("/v1/messages/count_tokens")(_asking_the_parser(dispatcher, messages.count_tokens))
-    app.post("/tokenize")(_asking_the_parser(dispatcher, _tokenize))
-    app.post("/detokenize")(_asking_the_parser(dispatcher, _detokenize))
+        post_to_model(app, dispatcher, path)(partial(answer, path))
+    _add_model_routes(app, dispatcher)
+    add_kept_routes(app, kept)
+    add_relay_routes(app, dispatcher)
+    add_page_routes(app, chat)
+    for kind in (ApiError, InputError, HTTPException, ClientDisconnect, ImportError, Exception):
+        app.add_exception_handler(kind, report)
+    return app
+
+
+def _add_model_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
+    """Those that ask about the model, and cost it no work."""
+
+    @post_to_model(app, dispatcher, "/v1/messages/count_tokens")
+    def count_tokens(body: Fields) -> Document:
+        parser = dispatcher.model.parser
+        return messages.count_tokens(parser, parser.fill_uploads(body))
+
+    @post_to_model(app, dispatcher, "/tokenize")
+    def tokenize(body: Fields) -> Document:
+        """What the model would be fed, even if it is beyond the context."""
+        parser = dispatcher.model.parser
+        if parser.fill_uploads(body).get("prompt") is None:
+            ids = parser.tokens(read_conversation(body), body.flag("add_generation_prompt", default=True))
+        elif body.get("messages") is not None:
+            raise InputError("Both `prompt` and `messages` are given; send one of them.", "prompt")
+        else:
+            ids, *others = read_prompts(body, parser)
+            if others:
+                body.refuse("prompt", "one prompt")
+            check_ids(ids, parser.config.vocab_size, "prompt")
+        return {"tokens": list(ids), "count": len(ids)}
+
+    @post_to_model(app, dispatcher, "/detokenize")
+    def detokenize(body: Fields) -> Document:
+        ids = read_ids(body, "tokens", body.get("tokens"), "a list of token ids")
+        check_ids(ids, dispatcher.model.config.vocab_size, "tokens")
+        return {"prompt": dispatcher.model.parser.tokenizer.decode(ids)}
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -78,66 +114,12 @@ def build_app(dispatcher: Dispatcher, kept: ResponseService, chat: Chat, access:
         model = {"model": dispatcher.model_name, "max_context": engine.max_context, **engine.setup.summary()}
         return json_response({"status": "ok", **model, **vitals, **status})
 
-    async def report(request: Request, error: Exception) -> Response:
-        was_stopped = isinstance(error, InputError) and error.code == NOT_NOW and dispatcher.stopping.is_set()
-        return error_response(shutting_down() if was_stopped else _api_error(request, error), request.scope)
-
-    add_page_routes(app, chat)
-    for kind in (ApiError, InputError, HTTPException, ClientDisconnect, ImportError, Exception):
-        app.add_exception_handler(kind, report)
-    return app
-
-
-def _answering(kept: ResponseService, path: str) -> Route:
-    def respond(raw: bytes) -> Response:
-        return KeepAliveResponse(kept.dispatcher, kept.read(dialect_at(path), parse_body(raw)))
-
-    async def answer(request: Request) -> Response:
-        _ = kept.dispatcher.model  # while that loads, refuse before the body is read
-        return await with_body(request, respond)
-
-    return answer
-
-
-def _asking_the_parser(dispatcher: Dispatcher, ask: Callable[[RequestParser, Fields], Document]) -> Route:
-    async def route(request: Request) -> Response:
-        parser = dispatcher.model.parser
-        return await with_body(request, lambda raw: json_response(ask(parser, parser.fill_uploads(parse_body(raw)))))
-
-    return route
-
-
-def _tokenize(parser: RequestParser, body: Fields) -> Document:
-    """What the model would be fed, even if it is beyond the context."""
-    if body.get("prompt") is None:
-        ids = parser.tokens(read_conversation(body), body.flag("add_generation_prompt", default=True))
-    elif body.get("messages") is not None:
-        raise InputError("Both `prompt` and `messages` are given; send one of them.", "prompt")
-    else:
-        ids, *others = read_prompts(body, parser)
-        if others:
-            body.refuse("prompt", "one prompt")
-        check_ids(ids, parser.config.vocab_size, "prompt")
-    return {"tokens": list(ids), "count": len(ids)}
-
-
-def _detokenize(parser: RequestParser, body: Fields) -> Document:
-    ids = read_ids(body, "tokens", body.get("tokens"), "a list of token ids")
-    check_ids(ids, parser.config.vocab_size, "tokens")
-    return {"prompt": parser.tokenizer.decode(ids)}
-
 
 def _model_card(dispatcher: Dispatcher) -> Document:
     """Clients know the context's length by several names. It is known once the model has loaded."""
-    names = ("context_length", "max_model_len", "max_input_tokens")
-    lengths = dict.fromkeys(names, dispatcher.loaded.engine.max_context if dispatcher.loaded else None)
-    return {
-        "id": dispatcher.model_name,
-        "object": "model",
-        "created": int(dispatcher.started_at),
-        "owned_by": "deltafin",
-        **lengths,
-    }
+    card = {"id": dispatcher.model_name, "object": "model", "created": int(dispatcher.started_at)}
+    length = dispatcher.loaded.engine.max_context if dispatcher.loaded else None
+    return card | {"owned_by": "deltafin"} | dict.fromkeys(_CONTEXT_NAMES, length)
 
 
 def _api_error(request: Request, error: Exception) -> ApiError:

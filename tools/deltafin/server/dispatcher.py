@@ -50,10 +50,9 @@ class Dispatcher:
         self.stage, self.model_name, self.started_at = "starting", model_id(), time.time()
         self.loaded: LoadedModel | None = None  # once it has started
         self.stopping = threading.Event()
-        self.usual_places = self.most_places = 1  # set before `loaded`
-        self._batch_replies = 0  # of those that were accepted
+        self.usual_places = self.most_places = 1  # for replies, without a batch and with one; set before `loaded`
         self._queue_length = queue_length
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._accepted: dict[Answer, float] = {}  # with the time of arrival, in that order
 
     @property
@@ -75,7 +74,9 @@ class Dispatcher:
 
     def places(self, coming: int = 0) -> int:
         """A batch's replies, with so many more of them, add to the usual places: wide passes are its whole point."""
-        return min(self.most_places, self.usual_places + self._batch_replies + coming)
+        with self._lock:
+            in_batches = sum(len(each.sequences) for each in self._accepted if each.parsed.requests[0].in_batch)
+        return min(self.most_places, self.usual_places + in_batches + coming)
 
     def run(self) -> None:
         """On the model's thread, until `stopping` is set. A failed pass ends its requests, and not the server."""
@@ -91,26 +92,27 @@ class Dispatcher:
         self.model.engine.end_stopped()
 
     def has_room(self) -> bool:
+        """A request whose client has left is not counted, so that its retry is not refused because of it."""
         with self._lock:
-            return self._has_room()
+            line, parallel = self._line(), self.parallel
+        behind, in_front = ({id(sequence.group) for sequence in part} for part in (line[parallel:], line[:parallel]))
+        return len(line) < parallel or len(behind - in_front) < self._queue_length
 
     def submit(self, parsed: ParsedRequest, listener: AcceptedRequest) -> None:
-        """It runs on the HTTP thread's event loop and holds the lock, so it does no work for each token.
-
-        A listener on the loop must have its `held` already.
-        """
+        """The HTTP thread's event loop calls it, so it does no work for each token, and waits for no memory."""
         with self._lock:
             if self.stopping.is_set():
                 raise shutting_down()
-            self._require_room()
+            if len(self._accepted) >= self._queue_length and not self.has_room():  # the first is quicker in a burst
+                raise self._busy()
             self._accepted[self.model.submit(parsed, listener, self.stopping, checked=True)] = time.monotonic()
-            self._count_batch_replies(parsed, +1)
+            self._adjust_places(parsed)
 
     def release(self, answer: Answer) -> Output:
         """Free the place of an answer that has ended, and log it. Returns its last output."""
         with self._lock:
             seconds = time.monotonic() - self._accepted.pop(answer)
-            self._count_batch_replies(answer.parsed, -1)
+            self._adjust_places(answer.parsed)
         last, verdict = self._last_output(answer)
         console.say(f"{answer.parsed.id[:16]}: {verdict} after {console.duration(seconds)}")
         return last
@@ -137,30 +139,21 @@ class Dispatcher:
         line = self._line()
         return self.model.engine.waits.first_tokens([*line, *coming], self.parallel)[len(line) :]
 
-    def _count_batch_replies(self, parsed: ParsedRequest, sign: int) -> None:
+    def _adjust_places(self, parsed: ParsedRequest) -> None:
         if parsed.requests[0].in_batch:
-            self._batch_replies += sign * len(parsed.requests)
             self.model.engine.scheduler.parallel = self.places()
 
     def _line(self) -> list[Sequence]:
         return self.model.engine.scheduler.ahead()
 
-    def _has_room(self) -> bool:
-        """A request whose client has left is not counted, so that its retry is not refused because of it."""
-        line, parallel = self._line(), self.parallel
-        behind, in_front = ({id(sequence.group) for sequence in part} for part in (line[parallel:], line[:parallel]))
-        return len(line) < parallel or len(behind - in_front) < self._queue_length
-
-    def _require_room(self) -> None:
-        if len(self._accepted) < self._queue_length or self._has_room():  # the first is quicker in a burst
-            return
-        parallel, requests = self.parallel, self._requests()
-        waiting = [request for request in requests if request["state"] == "waiting"]
-        retry_s = max(1, math.ceil(self.model.engine.waits.next_place_s(self._line(), parallel) or 1))
+    def _busy(self) -> ApiError:
+        status = self.status()
+        running = len(status["requests"]) - status["waiting"]
+        console.say(f"Refused a request with 429: {running} running and {status['waiting']} waiting.")
+        retry_s = max(1, math.ceil(self.model.engine.waits.next_place_s(self._line(), self.parallel) or 1))
         fix = "a longer --queue" if self._queue_length else "--queue N to let requests wait"
-        console.say(f"Refused a request with 429: {len(requests) - len(waiting)} running and {len(waiting)} waiting.")
         message = f"The model is busy with other requests; try again later, or start the server with {fix}."
-        raise ApiError(429, message, "model_busy", headers={"retry-after": str(retry_s)})
+        return ApiError(429, message, "model_busy", headers={"retry-after": str(retry_s)})
 
     def _requests(self) -> list[dict[str, Any]]:
         line, now = self._line(), time.monotonic()
@@ -176,7 +169,7 @@ class Dispatcher:
         return requests
 
     def _last_output(self, answer: Answer) -> tuple[Output, str]:
-        """With a few words for the log."""
+        """Its `Finished` or its error, and a few words for the log."""
         if (error := answer.error) is None:
             assert answer.finished is not None
             usage = answer.finished.usage
@@ -198,5 +191,5 @@ def rounded_wait(seconds: float | None) -> float | None:
     return seconds and math.ceil(10 * seconds) / 10
 
 
-def shutting_down() -> ApiError:
-    return ApiError(503, "The server is stopping; send the request again once it is back.", "shutting_down")
+def shutting_down(fix: str = "send the request again") -> ApiError:
+    return ApiError(503, f"The server is stopping; {fix} once it is back.", "shutting_down")

@@ -20,7 +20,6 @@ from fastapi import FastAPI
 
 from deltafin import bounded, console, host
 from deltafin.answers.store import Store
-from deltafin.checkpoint.weights import Weights
 from deltafin.client import listen_for_commands
 from deltafin.engine.scheduler import MOST_PARALLEL
 from deltafin.errors import DeltafinError
@@ -28,10 +27,9 @@ from deltafin.loaded import LoadedModel
 from deltafin.protocol.parsing import Limits
 from deltafin.server.app import build_app
 from deltafin.server.dispatcher import Dispatcher
-from deltafin.server.guards import Access, is_loopback
+from deltafin.server.guards import Access, Token, is_loopback
 from deltafin.server.kept.service import ResponseService
 from deltafin.server.page.chat import Chat
-from deltafin.server.token import Token
 from deltafin.settings import Address, Settings, command_line
 
 DEFAULT_PARALLEL = 8
@@ -55,7 +53,7 @@ def serve(options: Options, settings: Settings, open_model: Callable[[], LoadedM
     dispatcher = Dispatcher(options.queue_length)
     kept = ResponseService(Store.of(settings), dispatcher, settings)
     chat = Chat(kept, settings, options.demo, options.limits.greedy)
-    app = build_app(dispatcher, kept, chat, replace(options.access, token=token))
+    app = build_app(kept, chat, replace(options.access, token=token))
     with (
         contextlib.closing(kept.store.database),
         contextlib.closing(chat.conversations.database),
@@ -71,12 +69,7 @@ def serve(options: Options, settings: Settings, open_model: Callable[[], LoadedM
         dispatcher.stage = "opening the weights and the tokenizer"
         with open_model() as model:
             dispatcher.stage, dispatcher.model_name = "loading the weights", model.parser.model
-            engine = model.start()
-            fitting = engine.budget.planner.most_sequences(options.parallel or DEFAULT_PARALLEL)
-            dispatcher.usual_places = options.parallel or fitting
-            dispatcher.most_places = options.parallel or engine.budget.planner.most_sequences(MOST_PARALLEL + 1)
-            engine.scheduler.parallel, engine.scheduler.interactive = dispatcher.places(), True
-            _announce(options, model.weights, fitting, settings.effort)
+            _start_engine(model, dispatcher, options)
             model.parser.uploads, dispatcher.loaded = kept.upload, model
             with kept.background.running():
                 console.say(f"Ready: {dispatcher.model_name} at {url}")
@@ -106,8 +99,13 @@ def announce_page(
         yield
 
 
-def _announce(options: Options, weights: Weights, fitting: int, effort: str | None) -> None:
-    wanted, limits = options.parallel or DEFAULT_PARALLEL, options.limits
+def _start_engine(model: LoadedModel, dispatcher: Dispatcher, options: Options) -> None:
+    """Also choose how many replies it writes at once, and say what was chosen."""
+    engine, wanted = model.start(), options.parallel or DEFAULT_PARALLEL
+    fitting, limits, effort = engine.budget.planner.most_sequences(wanted), options.limits, model.settings.effort
+    dispatcher.usual_places = options.parallel or fitting
+    dispatcher.most_places = options.parallel or engine.budget.planner.most_sequences(MOST_PARALLEL + 1)
+    engine.scheduler.parallel, engine.scheduler.interactive = dispatcher.places(), True
     choices = [
         f"{fitting} at a time" + (f", since memory is too short for {wanted} replies" if fitting < wanted else ""),
         "greedy whatever a request says" if limits.greedy else "greedy unless a request sets a temperature",
@@ -118,7 +116,7 @@ def _announce(options: Options, weights: Weights, fitting: int, effort: str | No
         "API key required" if options.access.api_key else "any API key accepted",
     ]
     console.say(f"Server: {'; '.join(choices)}")
-    if notice := weights.download_notice(100):  # about the shortest chat prompt
+    if notice := model.weights.download_notice(100):  # about the shortest chat prompt
         console.warn(f"this is a streaming install, so even a short request may take hours. {notice}")
 
 

@@ -1,14 +1,13 @@
 """The routes by which `kimi_run.py`, the terminal chat and batches use this server. Only its own user reaches them."""
 
-import asyncio
-import contextlib
+import io
 import json
 import time
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -17,78 +16,54 @@ from deltafin import memory
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled
 from deltafin.protocol import relay
-from deltafin.protocol.answer import Answer, reserve_answer
+from deltafin.protocol.answer import Answer
 from deltafin.protocol.body import Document
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.events import Started, Wrote
 from deltafin.protocol.parsing import ParsedRequest
-from deltafin.server.bodies import with_body
-from deltafin.server.dispatcher import AcceptedRequest, Dispatcher, Output
+from deltafin.server.bodies import COPIES, with_body
+from deltafin.server.dispatcher import Dispatcher, Output
 from deltafin.server.guards import is_from_owner
-from deltafin.server.replies import KEEP_ALIVE_S, json_response, slow_headers
+from deltafin.server.replies import KEEP_ALIVE_S, LiveResponse, json_response, slow_headers
 
 _PROGRESS_EVERY_S = 0.2
+_PIXEL_COPIES = 2  # of a body while it arrives: its chunks, and their sum
 
 
-class RelayRoutes:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._source = relay.source_digest()  # at start-up, since the files may be updated under a running server
-        self._relays = weakref.WeakValueDictionary[str, _Relay]()
-        self.router = APIRouter(dependencies=[Depends(_require_owner)])
-        self.router.get(relay.ABOUT)(self.about)
-        self.router.post(relay.ANSWER)(self.answer)
-        self.router.post(relay.CLOSE)(self.close)
-        self.router.post(relay.ESTIMATE)(self.estimate)
+def add_relay_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
+    source = relay.source_digest()  # at start-up, since the files may be updated under a running server
+    relays, for_owner = weakref.WeakValueDictionary[str, _Relay](), [Depends(_require_owner)]
 
-    async def about(self) -> Response:
+    @app.get(relay.ABOUT, dependencies=for_owner)
+    async def about() -> Response:
         """Commands of other versions read `source` and `status`, so those two must stay."""
-        dispatcher = self._dispatcher
         status = "stopping" if dispatcher.stopping.is_set() else "ready" if dispatcher.loaded else "loading"
-        offer = asdict(self._offer()) if status == "ready" else None
-        return json_response({"source": self._source, "status": status, "offer": offer})
+        offer = asdict(_offer(dispatcher)) if status == "ready" else None
+        return json_response({"source": source, "status": status, "offer": offer})
 
-    async def answer(self, request: Request) -> Response:
-        response = await with_body(request, lambda raw: _Relay(self._dispatcher, self._read(json.loads(raw))))
-        self._relays[response.parsed.id] = response
+    @app.post(relay.ANSWER, dependencies=for_owner)
+    async def answer(request: Request) -> Response:
+        """The body is a line of JSON, and then the pixels of its pictures."""
+
+        def accept(raw: bytes) -> _Relay:
+            model, body = dispatcher.model, io.BytesIO(raw)
+            with memory.reserve(COPIES * len(line := body.readline()), "The request's text"):
+                return _Relay(dispatcher, relay.read_request(json.loads(line), model.parser, model.weights, body))
+
+        response = await with_body(request, accept, _PIXEL_COPIES)
+        relays[response.parsed.id] = response
         return response
 
-    async def close(self, request: Request) -> Response:
+    @app.post(relay.CLOSE, dependencies=for_owner)
+    async def close(request: Request) -> Response:
         body = await request.json()
-        if response := self._relays.get(body["id"]):
+        if response := relays.get(body["id"]):
             response.close(body["delivered"])
         return json_response({})
 
-    async def estimate(self, request: Request) -> Response:
-        def respond(raw: bytes) -> Response:
-            body, model = json.loads(raw), self._dispatcher.model
-            work = [self._read(document) for document in body["work"]]
-            coming = min(body["window"], sum(len(parsed.requests) for parsed in work))
-            places = self._dispatcher.places(coming if work[0].requests[0].in_batch else 0)
-            places = min(places, len(model.engine.scheduler.line()) + coming)
-            return json_response(model.estimate(work, places)._asdict())
-
-        return await with_body(request, respond)
-
-    def _read(self, document: Document) -> ParsedRequest:
-        model = self._dispatcher.model
-        return relay.read_request(document, model.parser, model.weights)
-
-    def _offer(self) -> relay.Offer:
-        model = self._dispatcher.model
-        return relay.Offer(
-            label=model.weights.label,
-            model_key=model.identity.model_key,
-            choices=model.choices,
-            layer_class=str(model.engine.identity.layer_class),
-            setup=model.engine.setup,
-            limits=model.parser.limits,
-            max_context=model.engine.max_context,
-            ram_gb=model.settings.ram_gb,
-            saves_state=model.settings.state_gb > 0,
-            image_settings=list(model.images.image_settings),
-            parallel=self._dispatcher.batch_places,
-        )
+    @app.post(relay.ESTIMATE, dependencies=for_owner)
+    async def estimate(request: Request) -> Response:
+        return json_response(await with_body(request, lambda raw: _estimate(dispatcher, json.loads(raw))))
 
 
 async def _require_owner(request: Request) -> None:
@@ -96,7 +71,33 @@ async def _require_owner(request: Request) -> None:
         raise HTTPException(404)
 
 
-class _Relay(AcceptedRequest, Response):
+def _offer(dispatcher: Dispatcher) -> relay.Offer:
+    model = dispatcher.model
+    return relay.Offer(
+        label=model.weights.label,
+        model_key=model.identity.model_key,
+        choices=model.choices,
+        layer_class=str(model.engine.identity.layer_class),
+        setup=model.engine.setup,
+        limits=model.parser.limits,
+        max_context=model.engine.max_context,
+        ram_gb=model.settings.ram_gb,
+        saves_state=model.settings.state_gb > 0,
+        image_settings=list(model.images.image_settings),
+        parallel=dispatcher.batch_places,
+    )
+
+
+def _estimate(dispatcher: Dispatcher, body: Document) -> Document:
+    """For a command that will send its `work`, at most `window` replies at a time. This needs no pixels."""
+    model = dispatcher.model
+    work = [relay.read_request(document, model.parser, model.weights, io.BytesIO()) for document in body["work"]]
+    coming = min(body["window"], sum(len(parsed.requests) for parsed in work))
+    places = dispatcher.places(coming if work[0].requests[0].in_batch else 0)
+    return model.estimate(work, min(places, len(model.engine.scheduler.line()) + coming))._asdict()
+
+
+class _Relay(LiveResponse[Document]):
     """Streams all that the engine tells of an answer, from which the command makes the same answer in its process.
 
     A finished answer keeps its stream and its journals until the command has written it out, which may yet fail.
@@ -105,27 +106,18 @@ class _Relay(AcceptedRequest, Response):
     notifies = False  # the command does
 
     def __init__(self, dispatcher: Dispatcher, parsed: ParsedRequest) -> None:
-        super().__init__(dispatcher)
-        self.background, self.parsed = None, parsed
-        self.held: memory.Reservation = reserve_answer(parsed, wait_s=memory.WAIT_S)
+        super().__init__(dispatcher, parsed)
         self._engine = dispatcher.model.engine
-        self._events: asyncio.Queue[Document] = asyncio.Queue()
         self._shown: dict[object, float] = {}  # when each kind of progress was last sent
         self._is_delivered = False
+        self.inbox.put_nowait({"kind": "accepted", **self._totals()})
 
     @property
     def has_unread(self) -> bool:
         return self.answer.error is None and not self._is_delivered
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._loop = asyncio.get_running_loop()
-        with self.held:
-            self._events.put_nowait({"kind": "accepted", **self._totals()})
-            self._dispatcher.submit(self.parsed, self)
-            try:
-                await StreamingResponse(self._stream(), headers=slow_headers(stream=True))(scope, receive, send)
-            finally:
-                self.answer.cancel()
+    async def follow(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await StreamingResponse(self._stream(), headers=slow_headers(stream=True))(scope, receive, send)
 
     def close(self, delivered: bool) -> None:
         """A running answer ends once its work is saved. A waiting one would only be noticed after the running pass."""
@@ -138,7 +130,7 @@ class _Relay(AcceptedRequest, Response):
         kind, now = (progress.phase, progress.picture, progress.waiting_for), time.monotonic()
         if now - self._shown.get(kind, -_PROGRESS_EVERY_S) >= _PROGRESS_EVERY_S:
             self._shown[kind] = now
-            self._send({"kind": "progress", "progress": asdict(progress)})
+            self.post({"kind": "progress", "progress": asdict(progress)})
 
     def deliver(self, output: Output) -> None:
         if isinstance(output, Started):
@@ -146,10 +138,10 @@ class _Relay(AcceptedRequest, Response):
             replayed = 0 if sequence.decode_began else min(len(sequence.journal.tokens), sequence.most_new)
             scores = list(map(relay.write_score, output.prompt_scores or ()))
             start = {"reused": output.cached_tokens, "replayed": replayed, "seed": sequence.journal.seed}
-            self._send({"kind": "started", "choice": output.choice, "prompt_scores": scores, **start})
+            self.post({"kind": "started", "choice": output.choice, "prompt_scores": scores, **start})
         elif isinstance(output, Wrote) and (token := output.delta.token):
             score = relay.write_score(token.score)
-            self._send({"kind": "token", "choice": output.choice, "id": token.id, "score": score})
+            self.post({"kind": "token", "choice": output.choice, "id": token.id, "score": score})
 
     def on_end(self, answer: Answer) -> None:
         last = self._dispatcher.release(answer)
@@ -158,21 +150,14 @@ class _Relay(AcceptedRequest, Response):
     def _end(self, error: BaseException | None, words: ApiError | None = None) -> None:
         choices = [{"reason": each.finish_reason, "stats": asdict(each.stats)} for each in self.answer.sequences]
         failure = error and {"type": type(error).__name__, "message": str(words), "code": words and words.code}
-        self._send({"kind": "ended", "choices": choices, "error": failure, **self._totals()})
+        self.post({"kind": "ended", "choices": choices, "error": failure, **self._totals()})
 
     def _totals(self) -> Document:
         return {"passes": self._engine.passes, "bytes_read": self._engine.bytes_read}
 
-    def _send(self, event: Document) -> None:
-        with contextlib.suppress(RuntimeError):  # the HTTP thread has ended
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
-
     async def _stream(self) -> AsyncIterator[str]:
-        event: Document = {"kind": "alive"}
-        while not event.get("error"):  # which `close` brings about at the latest
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_S):
-                    event = await self._events.get()
-            except TimeoutError:
-                event = {"kind": "alive"}
+        """It ends with an error, which for a finished answer is the cancellation that `close` posts."""
+        event: Document = {}
+        while not event.get("error"):
+            event = await self.take(KEEP_ALIVE_S) or {"kind": "alive"}
             yield f"data: {json.dumps(event)}\n\n"

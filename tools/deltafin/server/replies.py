@@ -7,9 +7,10 @@ a failure in an error event. A whole reply can only break off: clients take any 
 import asyncio
 import contextlib
 import time
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
@@ -24,6 +25,8 @@ from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.events import Finished, activity
 from deltafin.protocol.parsing import ParsedRequest
 from deltafin.server.dispatcher import AcceptedRequest, Dispatcher, Output
+
+T = TypeVar("T")
 
 KEEP_ALIVE_S = 0.25  # a client's timeout counts silence, so this cannot slow down later
 EVENT_EVERY_S = 2.0  # some clients count only the events of their API as life, and not comments
@@ -68,33 +71,61 @@ def keep_alive_comment(progress: Mapping[str, Any] | None) -> bytes:
     return f": {activity(progress or {}) or 'waiting'}\n\n".encode()
 
 
-class _Ending(NamedTuple):
-    data: bytes
+class LiveResponse(AcceptedRequest, Response, Generic[T]):
+    """Submits a request when it is sent, and cancels it when it ends. The model's thread posts to its inbox.
 
+    Make it in the thread pool, since it may wait for the answer's memory.
+    """
 
-class KeepAliveResponse(AcceptedRequest, Response):
-    """Submits a request, and carries its answer to the client without ever falling silent for long."""
+    held: memory.Reservation
 
     def __init__(self, dispatcher: Dispatcher, parsed: ParsedRequest) -> None:
         super().__init__(dispatcher)
-        self.background = None
-        self.held: memory.Reservation = reserve_answer(parsed, document_bytes(parsed.body), memory.WAIT_S)
-        self._stream, self._encoder = parsed.stream, parsed.encoder()
-        self._parsed = replace(parsed, body={})  # the encoder has taken what it needs, and the rest may be large
-        self._outputs: asyncio.Queue[Output | _Ending] = asyncio.Queue()
-        self._spoke_at = time.monotonic()
+        self.held = reserve_answer(parsed, document_bytes(parsed.body), memory.WAIT_S)
+        self.parsed, self.background = replace(parsed, body={}), None  # the body may be large
+        self.inbox = asyncio.Queue[T]()
 
-    def deliver(self, output: Output) -> None:
-        with contextlib.suppress(RuntimeError):  # the HTTP thread has ended
-            self._loop.call_soon_threadsafe(self._outputs.put_nowait, output)
+    @abstractmethod
+    async def follow(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send what comes to the inbox, until it ends or the client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._loop = asyncio.get_running_loop()
         with self.held:
-            self._dispatcher.submit(self._parsed, self)
-            await self._follow(scope, receive, send)
+            self._dispatcher.submit(self.parsed, self)
+            try:
+                await self.follow(scope, receive, send)
+            finally:
+                self.answer.cancel()
 
-    async def _follow(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def post(self, item: T) -> None:
+        with contextlib.suppress(RuntimeError):  # the HTTP thread has ended
+            self._loop.call_soon_threadsafe(self.inbox.put_nowait, item)
+
+    async def take(self, timeout_s: float) -> T | None:
+        if not self.inbox.empty():
+            return self.inbox.get_nowait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                return await self.inbox.get()
+        return None
+
+
+class _Ending(NamedTuple):
+    data: bytes  # the last of the reply
+
+
+class KeepAliveResponse(LiveResponse[Output | _Ending]):
+    """Carries an answer to its client in the words of its API, without ever falling silent for long."""
+
+    def __init__(self, dispatcher: Dispatcher, parsed: ParsedRequest) -> None:
+        super().__init__(dispatcher, parsed)
+        self._stream, self._encoder, self._spoke_at = parsed.stream, parsed.encoder(), time.monotonic()
+
+    def deliver(self, output: Output) -> None:
+        self.post(output)
+
+    async def follow(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             first = await self._next(KEEP_ALIVE_S if self._stream else _hold_s(Headers(scope=scope)))
@@ -106,18 +137,17 @@ class KeepAliveResponse(AcceptedRequest, Response):
                 await self._send_slowly(first, scope, send)
         finally:
             watcher.cancel()
-            self.answer.cancel()
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.answer.cancel()
-        self._outputs.put_nowait(_Ending(b""))
+        self.inbox.put_nowait(_Ending(b""))
 
     async def _next(self, timeout_s: float) -> bytes | _Ending | ApiError:
         """The next bytes of the answer, or else some that only show life."""
         deadline = time.monotonic() + timeout_s
-        while (output := await self._wait(deadline)) is not None:
+        while (left_s := deadline - time.monotonic()) > 0 and (output := await self.take(left_s)) is not None:
             if isinstance(output, _Ending | ApiError):
                 return output
             documents = self._encoder.take(output)
@@ -126,24 +156,13 @@ class KeepAliveResponse(AcceptedRequest, Response):
             if self._stream and documents:
                 self._spoke_at = time.monotonic()
                 return self._encoder.frame(documents)
-            if time.monotonic() >= deadline:
-                break
         if self._stream and time.monotonic() - self._spoke_at >= EVENT_EVERY_S:
             self._spoke_at = time.monotonic()
             return self._encoder.frame(self._encoder.keep_alive())
         return keep_alive_comment(self.answer.progress()) if self._stream else b" "
 
-    async def _wait(self, deadline: float) -> Output | _Ending | None:
-        if not self._outputs.empty():
-            return self._outputs.get_nowait()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(deadline - time.monotonic()):
-                return await self._outputs.get()
-        return None
-
     async def _send_slowly(self, output: bytes | _Ending | ApiError, scope: Scope, send: Send) -> None:
-        headers = slow_headers(self._stream)
-        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(slow_headers(self._stream)).raw})
         while isinstance(output, bytes):
             await send({"type": "http.response.body", "body": output, "more_body": True})
             await asyncio.sleep(0)  # with outputs waiting, nothing else here lets the loop see a disconnect

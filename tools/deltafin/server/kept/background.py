@@ -11,28 +11,23 @@ import time
 import traceback
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from deltafin import console, host, memory
-from deltafin.answers.batches import ROW, Batches
-from deltafin.answers.store import DAMAGED, OpenAnswer, Store
-from deltafin.engine.cache.erasure import StoredPrompt
+from deltafin.answers.batches import Batches
+from deltafin.answers.store import DAMAGED, ROW, OpenAnswer, Store
 from deltafin.engine.cost import Work
 from deltafin.engine.identity import TWO_BIT_MARK
-from deltafin.engine.sequence import Sequence
 from deltafin.errors import InputError
 from deltafin.notify import Notice
 from deltafin.pictures.reader import NOT_NOW
-from deltafin.protocol import dialect_at, responses
-from deltafin.protocol.body import Document, Fields, parse_body
+from deltafin.protocol.answer import Answer
+from deltafin.protocol.body import Document
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.events import activity
-from deltafin.protocol.parsing import ParsedRequest, RequestParser
-from deltafin.protocol.responses_output import KeptAnswer
 from deltafin.server.dispatcher import Dispatcher, rounded_wait
 from deltafin.server.kept.eraser import Eraser
-from deltafin.server.kept.storing import StoringRequest, StoringRow
-from deltafin.text.images import ImageSettings
+from deltafin.server.kept.storing import StoringRow, StoringRun, parse_again
 
 LOOK_EVERY_S = 0.5  # for what other servers have changed, and for a free place
 RETRY_S = 3.0  # after the store has failed, or a picture could not be read
@@ -51,10 +46,10 @@ class Background:
     """All but `running` is for any thread."""
 
     def __init__(self, store: Store, dispatcher: Dispatcher, eraser: Eraser) -> None:
-        self.store, self.dispatcher, self._eraser = store, dispatcher, eraser
+        self.store, self.dispatcher, self.eraser = store, dispatcher, eraser
         self.batches, path = Batches(store), store.database.path
         self._claims = _Claims(path and path.with_name("claims.lock"))
-        self._runs: dict[OpenAnswer, StoringRequest] = {}  # only the watching thread changes this and the next two
+        self._runs: dict[OpenAnswer, StoringRun] = {}  # only the watching thread changes this and the next two
         self._elsewhere: set[str] = set()  # the ids that another server has claimed
         self._postponed: dict[OpenAnswer, _Postponed] = {}
         self._resumed_at: dict[str, float] = {}  # by the id of an answer or a batch
@@ -78,32 +73,13 @@ class Background:
     def wake(self) -> None:
         self._changed.set()
 
-    def pass_progress(self, answer_id: str) -> dict[str, Any] | None:
-        """Where this server's engine is with the answer, if it is writing it. This does not wait for the disk."""
-        runs = {answer.id: run for answer, run in self._runs.copy().items()}
-        return runs[answer_id].answer.progress() if answer_id in runs else None
+    # What is happening to the work
 
-    def sequences(self, answer_ids: Collection[str]) -> list[Sequence]:
-        """Of those answers, in this server's engine."""
-        runs = [run for answer, run in self._runs.copy().items() if answer.id in answer_ids]
-        return [sequence for run in runs for sequence in run.answer.sequences]
+    def answers(self, answer_ids: Collection[str]) -> list[Answer]:
+        """Those of them that this server's engine has. This does not wait for the disk."""
+        return [run.answer for answer, run in self._runs.copy().items() if answer.id in answer_ids]
 
-    def prompt(self, answer_id: str) -> StoredPrompt:
-        """Earlier releases stored none, so it is made again. If this server cannot do that, it is the empty one."""
-        if stored := self.store.prompt(answer_id):
-            return stored
-        kept, loaded = self.store.get(answer_id), self.dispatcher.loaded
-        if loaded is None or kept.fingerprint not in (loaded.identity.shape_key, loaded.identity.batch_key):
-            return StoredPrompt(is_foreign=loaded is not None)
-        try:
-            with self.store.room_for(answer_id):
-                return self._eraser.prompt_of(self._parse(kept))
-        except (InputError, ApiError) as error:
-            if error.code == memory.BUSY:  # that passes, and the empty one costs other work its saved states
-                raise
-        return StoredPrompt()
-
-    def progress(self, answer_id: str) -> dict[str, Any] | None:
+    def progress(self, answer_id: str) -> Document | None:
         """None unless it is unfinished.
 
         `place` is 0 while it runs, n for the n-th that waits, and None if this server cannot write it now. `problem`
@@ -118,14 +94,13 @@ class Background:
             return {"place": None, "problem": _OTHER_MODEL}
         if postponed := self._postponed.get(answer):
             return {"place": None, "problem": postponed.problem}
-        requests = [each for each in self.dispatcher.status()["requests"] if not each["id"].startswith(ROW)]
-        backlog = self._backlog(line, requests)
-        waiting = [*(request["id"] for request in requests if request["state"] == "waiting"), *backlog]
-        entry: dict[str, Any] = next((request for request in requests if request["id"] == answer.id), {})
-        if answer.id in backlog:
+        accepted = {each["id"]: each for each in self.dispatcher.status()["requests"] if not each["id"].startswith(ROW)}
+        backlog, entry = self._backlog(accepted), accepted.get(answer_id, {})
+        if answer_id in backlog:
             waits = dict(zip(backlog, self.dispatcher.waits_behind(backlog.values()), strict=True))
-            entry = {"wait_seconds": rounded_wait(waits[answer.id])}
-        place = waiting.index(answer.id) + 1 if answer.id in waiting else 0
+            entry = {"wait_seconds": rounded_wait(waits[answer_id])}
+        waiting = [*(key for key, each in accepted.items() if each["state"] == "waiting"), *backlog]
+        place = waiting.index(answer_id) + 1 if answer_id in waiting else 0
         absent = f"It is {activity(entry)}." if entry.get("waiting_for") else None
         return entry | {"place": place, "problem": self._problem or absent}
 
@@ -138,61 +113,64 @@ class Background:
             return _OTHER_LAYERS.format(layers or "none") if shape == loaded.identity.shape_key else _OTHER_MODEL
         return next((why.problem for row, why in self._postponed.copy().items() if row.batch), self._problem)
 
-    def resumed(self, key: str) -> None:
-        """An answer or a batch goes on, and the line for K3_NOTIFY times it from now."""
-        self._resumed_at[key] = time.time()
-        self.wake()
+    def wait_of_next(self, prompt_tokens: int) -> float | None:
+        """The seconds until the first token of an answer that is started now, with so many tokens to compute."""
+        backlog = self._backlog([each["id"] for each in self.dispatcher.status()["requests"]])
+        return self.dispatcher.waits_behind([*backlog.values(), Work(prompt_tokens)])[-1]
+
+    def _backlog(self, accepted: Collection[str]) -> dict[str, Work]:
+        """The answers that this server will write but has not given to the engine yet, by id and in order."""
+        model, others = self.dispatcher.model, {*accepted, *self._elsewhere, *(a.id for a in self._postponed.copy())}
+        left, most_new = self.store.work_left(model.identity.shape_key), model.parser.limits.most_new
+        return {key: work._replace(max_new=most_new(work.max_new)) for key, work in left.items() if key not in others}
+
+    # Ending it, and telling the user
 
     def fail(self, answer_id: str, error: str) -> None:
         if self.store.end(answer_id, "failed", error) and not answer_id.startswith(ROW):
             self.notify(answer_id)
 
     def notify(self, answer_id: str) -> None:
-        """For the one caller whose transaction has ended it, so that it is posted once, by one server."""
+        """Only the caller whose transaction has ended it calls this, so that it is posted once, by one server."""
         kept = self.store.get(answer_id)
-        self._notice("answer", kept.id, kept.created_at).post(kept.status == "failed", f"{kept.tokens:,} tokens")
+        self._post("answer", answer_id, kept.created_at, kept.status, f"{kept.tokens:,} tokens")
 
     def end_batch(self, batch_id: str, status: str, errors: Document | None = None) -> None:
         if self.batches.end(batch_id, status, errors):
             batch = self.batches.get(batch_id)
             counts = "{completed:,} rows answered, {failed:,} failed".format(**batch["request_counts"])
             console.say(f"{batch_id[:16]}: {status}; {counts}")
-            self._notice("batch", batch_id, batch["created_at"]).post(status == "failed", counts)
+            self._post("batch", batch_id, batch["created_at"], status, counts)
 
-    def wait_of_next(self, prompt_tokens: int) -> float | None:
-        """The seconds until the first token of an answer that is started now, with so many tokens to compute."""
-        backlog = self._backlog(self.store.unfinished(), self.dispatcher.status()["requests"])
-        return self.dispatcher.waits_behind([*backlog.values(), Work(prompt_tokens)])[-1]
+    def resumed(self, key: str) -> None:
+        """An answer or a batch goes on, and the line for K3_NOTIFY times it from now."""
+        self._resumed_at[key] = time.time()
+        self.wake()
 
-    def _notice(self, kind: str, key: str, created_at: float) -> Notice:
-        return Notice(self.dispatcher.model.settings, f"the {kind} {key[:16]}", self._resumed_at.pop(key, created_at))
+    def report(self, error: Exception | None) -> None:
+        """Record how the last write to the store went. After a failure, no answer is started for a while."""
+        self._problem = str(error) if error else None
+        if error:
+            self._retry_at = time.monotonic() + RETRY_S
+            if time.monotonic() >= self._warn_at:
+                self._warn_at = time.monotonic() + WARN_EVERY_S
+                console.warn(f"{error} Answers in the background wait until then.")
 
-    def _is_ours(self, answer: OpenAnswer) -> bool:
-        """Whether it was asked of the loaded model. No other may continue it."""
-        identity = self.dispatcher.model.identity
-        return answer.fingerprint == (identity.batch_key if answer.batch else identity.shape_key)
-
-    def _backlog(self, line: list[OpenAnswer], accepted: list[dict[str, Any]]) -> dict[str, Work]:
-        """The answers that this server will write but has not given to the engine yet, by id and in order."""
-        taken, work = {request["id"] for request in accepted} | self._elsewhere, self.store.work_left()
-        ours = (each.id for each in line if self._is_ours(each) and each not in self._postponed)
-        waiting = {each: work[each] for each in ours if each in work and each not in taken}
-        most_new = self.dispatcher.model.parser.limits.most_new
-        return {each: left._replace(max_new=most_new(left.max_new)) for each, left in waiting.items()}
+    def _post(self, kind: str, key: str, created_at: float, status: str, counts: str) -> None:
+        began_at = self._resumed_at.pop(key, created_at)
+        Notice(self.dispatcher.model.settings, f"the {kind} {key[:16]}", began_at).post(status == "failed", counts)
 
     def _announce(self) -> None:
         if (path := self.store.database.path) is None:
             console.say("Answers: kept in memory only, since K3_STATE_GB=0; they are gone when the server stops")
             return
         with contextlib.suppress(ApiError):  # the first look at the store reports it
-            key = self.dispatcher.model.identity.batch_key
-            line = [
-                *map(self._is_ours, self.store.unfinished()),
-                *(k == key for k in self.batches.unfinished().values()),
-            ]
-            ours = sum(line)
-            counts = {"unfinished, carrying on": ours, "waiting for another model": len(line) - ours}
+            ours = [key == self.dispatcher.model.identity.batch_key for key in self.batches.unfinished().values()]
+            ours += map(self._is_ours, self.store.unfinished())
+            counts = {"unfinished, carrying on": ours.count(True), "waiting for another model": ours.count(False)}
             console.say("; ".join([f"Answers: kept in {path}", *(f"{n} {what}" for what, n in counts.items() if n)]))
+
+    # The watching thread
 
     def _watch(self) -> None:
         while not self._closing:
@@ -207,10 +185,10 @@ class Background:
             self._changed.wait(LOOK_EVERY_S)
 
     def _look(self) -> None:
-        for answer, run in list(self._runs.items()):
-            if run.ended:
-                del self._runs[answer]
-                self._claims.release(answer.number)
+        """Make the engine's work agree with the store: cancel what is no longer open there, and begin what fits."""
+        for answer in [answer for answer, run in self._runs.items() if run.ended]:
+            del self._runs[answer]
+            self._claims.release(answer.number)
         line = self.store.unfinished() + self.batches.open_rows(self.dispatcher.model.identity.batch_key)
         for answer in self._runs.keys() - line:
             self._runs[answer].answer.cancel()
@@ -226,7 +204,12 @@ class Background:
                 break  # the next row would wait for the same, or a question may have come
         for batch_id in self.batches.answered():
             self.end_batch(batch_id, "completed")
-        self._eraser.catch_up([answer.id for answer in self._runs])
+        self.eraser.catch_up([answer.id for answer in self._runs])
+
+    def _is_ours(self, answer: OpenAnswer) -> bool:
+        """Whether it was asked of the loaded model. No other may continue it."""
+        identity = self.dispatcher.model.identity
+        return answer.fingerprint == (identity.batch_key if answer.batch else identity.shape_key)
 
     def _has_room(self, answer: OpenAnswer) -> bool:
         """Only a few go to the engine at a time, so that they cannot fill the queue that waiting clients need.
@@ -243,6 +226,7 @@ class Background:
         return not resting and has_place and self.dispatcher.has_room()
 
     def _claim(self, answer: OpenAnswer) -> None:
+        """Afterwards it is another server's, runs, has failed or is postponed, unless it is gone or lost its place."""
         if not self._claims.take(answer.number):
             self._elsewhere.add(answer.id)
             self._postponed.pop(answer, None)
@@ -250,8 +234,7 @@ class Background:
         self._elsewhere.discard(answer.id)
         started = time.monotonic()
         try:
-            if failure := self._try_to_begin(answer):
-                self.fail(answer.id, failure)
+            self._begin_or_fail(answer)
             self._postponed.pop(answer, None)
         except Exception as error:  # whatever holds this one up, the others go ahead
             if getattr(error, "status", None) not in (404, 429) and not self.dispatcher.stopping.is_set():
@@ -260,25 +243,24 @@ class Background:
             if answer not in self._runs:
                 self._claims.release(answer.number)
 
-    def _try_to_begin(self, answer: OpenAnswer) -> str | None:
-        """Returns why it can never begin, or raises why it cannot now."""
+    def _begin_or_fail(self, answer: OpenAnswer) -> None:
+        """Raises an error that may pass. Any other, such as a context that is now shorter, fails the answer."""
         try:
             with self.store.room_for(answer.id, RETRY_S):
                 self._begin(answer)
-        except InputError as error:
-            may_pass = error.code == NOT_NOW or isinstance(error, memory.NoMemory)
-            passes_by_itself = error.code == memory.BUSY or self.dispatcher.stopping.is_set()
-            if passes_by_itself if answer.batch else may_pass:  # one row must not keep a batch from ending
+        except (InputError, ApiError) as error:
+            if isinstance(error, ApiError):
+                may_pass = error.code != DAMAGED
+            elif answer.batch:  # one row must not keep a batch from ending, so it waits only for what passes by itself
+                may_pass = error.code == memory.BUSY or self.dispatcher.stopping.is_set()
+            else:
+                may_pass = error.code == NOT_NOW or isinstance(error, memory.NoMemory)
+            if may_pass:
                 raise
-            return str(error)  # the server now has a shorter context, say
-        except ApiError as error:
-            if error.code != DAMAGED:
-                raise
-            return str(error)
+            self.fail(answer.id, str(error))
         except Exception as error:
-            console.say("".join(traceback.format_exception(error)))
-            return f"The server failed with {type(error).__name__}; see its log."
-        return None
+            console.say(traceback.format_exc())
+            self.fail(answer.id, f"The server failed with {type(error).__name__}; see its log.")
 
     def _postpone(self, answer: OpenAnswer, error: Exception, tried_s: float) -> None:
         code = getattr(error, "code", None)
@@ -295,50 +277,18 @@ class Background:
         if len(pieces) < kept.tokens:
             self.fail(answer.id, "")  # the store says where it is damaged
             return
-        parsed = self._parse_row(kept) if answer.batch else self._parse(kept)
-        if (prompt := self._eraser.prompt_of(parsed)) != (before := self.store.prompt(kept.id)):  # after an update
+        parsed = parse_again(kept, self.store, self.dispatcher.model)
+        prompt, before = self.eraser.prompt_of(parsed), self.store.prompt(kept.id)
+        if prompt != before:  # a row has none yet, and an update may change one
             with self.store.database.write():
                 self.store.set_prompt(kept.id, prompt)
                 if before:
-                    self._eraser.erase(self._eraser.erasure([before]))
+                    self.eraser.erase(self.eraser.erasure([before]))
         stored = self, kept, pieces, parsed
-        run = StoringRow(*stored, answer.batch) if answer.batch else StoringRequest(*stored)
+        run = StoringRow(*stored, answer.batch) if answer.batch else StoringRun(*stored)
         self.dispatcher.submit(run.parsed, run)
         self._runs[answer] = run
-        self._eraser.watch(kept.id, prompt)
-
-    def _parse(self, kept: KeptAnswer) -> ParsedRequest:
-        parsed = responses.parse(self._parser_for(kept), Fields(self.store.request(kept.id)), earlier=())
-        most_new = parsed.requests[0].max_new
-        return parsed.with_options(max_new=most_new and most_new + kept.capped_tokens)
-
-    def _parse_row(self, kept: KeptAnswer) -> ParsedRequest:
-        """With the effort and the pictures' settings that the server had when its batch was created."""
-        database, model, request = self.store.database, self.dispatcher.model, self.store.request(kept.id)
-        database.settle(database.reserve(0))  # results that are kept in memory only must not outgrow it
-        images = model.images.with_settings(ImageSettings(kept.image_tokens or 0, bool(kept.image_upright)))
-        parser = model.parser.with_default_effort(request["effort"]).with_images(images)
-        with memory.one_request():
-            return dialect_at(request["url"]).read(parser, parse_body(request["input"][0].encode()))
-
-    def _parser_for(self, kept: KeptAnswer) -> RequestParser:
-        """An answer goes on from the prompt that it began with, whatever the settings and the install are now."""
-        parser, images = self.dispatcher.model.parser.with_default_effort(None), self.dispatcher.model.images
-        if kept.image_tokens is None:  # it saw no picture, so a tool's picture must stay the note that it was
-            return parser.with_images(None)
-        if problem := images.problem:
-            raise InputError(problem, code=NOT_NOW)
-        return parser.with_images(images.with_settings(ImageSettings(kept.image_tokens, bool(kept.image_upright))))
-
-    def report(self, error: Exception | None) -> None:
-        """Record how the last write to the store went. After a failure, no answer is started for a while."""
-        problem = error and str(error)
-        if problem:
-            self._retry_at = time.monotonic() + RETRY_S
-        if problem and time.monotonic() >= self._warn_at:
-            self._warn_at = time.monotonic() + WARN_EVERY_S
-            console.warn(f"{problem} Answers in the background wait until then.")
-        self._problem = problem or None
+        self.eraser.watch(kept.id, prompt)  # last, so that a deletion that has missed the run is caught up with
 
 
 class _Claims:

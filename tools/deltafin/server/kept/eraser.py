@@ -6,13 +6,17 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from deltafin import memory
+from deltafin.answers.database import storage_error
 from deltafin.answers.store import Store
 from deltafin.engine.cache.erasure import Erasure, Mark, StoredPrompt
 from deltafin.engine.request import Prompt, Request
 from deltafin.engine.sequence import Sequence
-from deltafin.protocol.errors import NO_RETRY, ApiError
+from deltafin.errors import InputError
+from deltafin.protocol.errors import ApiError
 from deltafin.protocol.parsing import ParsedRequest
-from deltafin.server.dispatcher import Dispatcher
+from deltafin.server.dispatcher import Dispatcher, shutting_down
+from deltafin.server.kept.storing import parse_again
 from deltafin.settings import GB, Settings
 
 MOST_WATCHED = 64  # as many answers as the engine keeps snapshots in memory
@@ -32,17 +36,20 @@ class Eraser:
         start = os.path.commonprefix([first.data, *(other.data for other in others)]) or b""
         return StoredPrompt(start, len(start)) if others else first
 
-    def _prompt(self, request: Request) -> Prompt:
-        if request.pictures:
-            from deltafin.model.vision import TOWER_ARITHMETIC
-
-            tower = self._dispatcher.model.weights.vision().identity
-            request = replace(request, tower=tower, tower_arithmetic=TOWER_ARITHMETIC)
-        return request.prompt
-
-    def _stored(self, request: Request) -> StoredPrompt:
-        prompt = self._prompt(request)
-        return StoredPrompt(prompt.data, len(prompt.data_of(max(request.branch_points, default=len(prompt)))))
+    def prompt_of_kept(self, answer_id: str) -> StoredPrompt:
+        """Earlier releases stored none, so it is made again. If this server cannot do that, it is the empty one."""
+        if stored := self._store.prompt(answer_id):
+            return stored
+        kept, loaded = self._store.get(answer_id), self._dispatcher.loaded
+        if loaded is None or kept.fingerprint != loaded.identity.shape_key:
+            return StoredPrompt(is_foreign=loaded is not None)
+        try:
+            with self._store.room_for(answer_id):
+                return self.prompt_of(parse_again(kept, self._store, loaded))
+        except (InputError, ApiError) as error:
+            if error.code == memory.BUSY:  # that passes, and the empty one costs other work its saved states
+                raise
+        return StoredPrompt()
 
     def erasure(self, prompts: Iterable[StoredPrompt]) -> Erasure:
         return Erasure(prompts, self._store.has_start)
@@ -58,7 +65,7 @@ class Eraser:
         from deltafin.engine.cache.folder import StateFolder  # it imports torch, which start-up must not wait for
 
         if self._dispatcher.stopping.is_set():
-            raise ApiError(503, "The server is stopping; try again once it is back.", "shutting_down")
+            raise shutting_down("try again")
         path = self._settings.state_dir
         try:
             with self._store.database.read():  # its lock is always taken before the engine's
@@ -70,13 +77,13 @@ class Eraser:
                         folder.erase(erasure)
         except OSError as error:
             message = f"The saved states in {path} cannot be deleted ({error.strerror}); let the server write there."
-            raise ApiError(500, message, "storage_error", headers=NO_RETRY) from None
+            raise storage_error(message) from None
         finally:
             with self._lock:
                 self._watched = {each: prompt for each, prompt in self._watched.items() if each not in answer_ids}
 
     def watch(self, answer_id: str, prompt: StoredPrompt) -> None:
-        """This server has worked on the answer, and no other can reach what it holds of that in memory."""
+        """Note that this server has worked on the answer: another that deletes it cannot reach this one's memory."""
         with self._lock:
             self._watched = dict([*self._watched.items(), (answer_id, prompt)][-MOST_WATCHED:])
 
@@ -89,3 +96,16 @@ class Eraser:
             gone = watched.keys() - self._store.statuses(watched) - set(running_ids)
         if gone:
             self.erase(self.erasure(watched[each] for each in gone), gone)
+
+    def _prompt(self, request: Request) -> Prompt:
+        """With the keys that the engine gives its pictures."""
+        if request.pictures:
+            from deltafin.model.vision import TOWER_ARITHMETIC
+
+            tower = self._dispatcher.model.weights.vision().identity
+            request = replace(request, tower=tower, tower_arithmetic=TOWER_ARITHMETIC)
+        return request.prompt
+
+    def _stored(self, request: Request) -> StoredPrompt:
+        prompt = self._prompt(request)
+        return StoredPrompt(prompt.data, len(prompt.data_of(max(request.branch_points, default=len(prompt)))))

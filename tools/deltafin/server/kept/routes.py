@@ -1,192 +1,317 @@
-"""`/v1/responses` and the routes under it."""
+"""`/v1/responses`, `/v1/files` and `/v1/batches`. FastAPI runs a route that is not `async` in the thread pool."""
 
 import asyncio
+import contextlib
+import logging
+import mimetypes
 import re
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
+from starlette.types import Send
 
-from deltafin.answers.store import Store
+from deltafin.answers.batches import RUNNING, listed_errors
+from deltafin.console import warn_once
 from deltafin.errors import InputError
-from deltafin.protocol.body import Document, Fields, parse_body
+from deltafin.protocol.body import Document, Fields
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.events import server_sent
 from deltafin.protocol.responses import failed_stream
 from deltafin.protocol.responses_output import OPEN, ResponseWriter, listed_input
-from deltafin.server.bodies import with_body
+from deltafin.server.bodies import post_to_model, with_body
+from deltafin.server.dispatcher import shutting_down
 from deltafin.server.kept.service import ResponseService
-from deltafin.server.replies import (
-    EVENT_EVERY_S,
-    KEEP_ALIVE_S,
-    json_response,
-    keep_alive_comment,
-    slow_headers,
-)
+from deltafin.server.replies import EVENT_EVERY_S, KEEP_ALIVE_S, json_response, keep_alive_comment, slow_headers
 
+if TYPE_CHECKING:
+    from python_multipart.multipart import Field, File
+
+MOST_LISTED_FILES = 10_000  # as at OpenAI
+MOST_FORM_FIELDS = 16
+MAX_NAME_CHARACTERS = 255
 _FOLLOW_EVERY_S = 0.05
+_PURPOSES = ("batch", "user_data", "vision", "assistants", "evals", "fine-tune")
+# A browser must not run an uploaded page, which would have the chat page's origin.
+_AS_A_DOWNLOAD = {"content-disposition": "attachment", "x-content-type-options": "nosniff", "cache-control": "no-store"}
 
 
-class ResponseRoutes:
-    def __init__(self, kept: ResponseService) -> None:
-        self._kept = kept
+def add_kept_routes(app: FastAPI, kept: ResponseService) -> None:
+    _add_response_routes(app, kept)
+    _add_file_routes(app, kept)
+    _add_batch_routes(app, kept)
 
-    def add_to(self, app: FastAPI) -> None:
-        app.post("/v1/responses")(self.create)
-        app.get("/v1/responses")(self.newest)
-        app.post("/v1/responses/input_tokens")(self.input_tokens)
-        app.get("/v1/responses/{answer_id}")(self.retrieve)
-        app.get("/v1/responses/{answer_id}/input_items")(self.input_items)
-        app.delete("/v1/responses/{answer_id}")(self.delete)
-        app.post("/v1/responses/{answer_id}/cancel")(self.cancel)
-        app.post("/v1/responses/{answer_id}/resume")(self.resume)
 
-    async def create(self, request: Request) -> Response:
-        _ = self._kept.dispatcher.model  # while that loads, refuse before the body is read
-        return await with_body(request, self._create)
-
-    async def input_tokens(self, request: Request) -> Response:
-        count = await with_body(request, lambda raw: self._kept.count_tokens(parse_body(raw).values))
-        return json_response({"object": "response.input_tokens", "input_tokens": count})
-
-    def newest(self, request: Request) -> Response:
-        limit, data = limit_of(request), []
-        ids = self._kept.store.newest(limit + 1, request.query_params.get("after"))
-        for answer_id in ids[:limit]:
-            try:
-                data.append(self._kept.response(answer_id))
-            except ApiError as error:
-                if error.status != 404:  # it has just been deleted
-                    raise
-        return listing(data, has_more=len(ids) > limit)
-
-    def input_items(self, answer_id: str, request: Request) -> Response:
-        with self._kept.store.room_for(answer_id):
-            return self._input_items(answer_id, request)
-
-    def _input_items(self, answer_id: str, request: Request) -> Response:
-        query, limit = query_of(request), limit_of(request)
-        items = listed_input(self._kept.store.request(answer_id)["input"])
-        if query.choice("order", ["asc", "desc"]) != "asc":
-            items.reverse()
-        if (after := request.query_params.get("after")) is not None:
-            ids = [item["id"] for item in items]
-            items = items[ids.index(after) + 1 :] if after in ids else query.refuse("after", "the id of an input item")
-        return listing(items[:limit], has_more=len(items) > limit)
-
-    def retrieve(self, answer_id: str, request: Request) -> Response:
-        query = query_of(request)
-        after = query.integer("starting_after", -1)
-        if not query.flag("stream"):
-            return json_response(self._kept.response(answer_id))
-        if after is not None and not self._kept.store.outline(answer_id).get("background"):
-            # A waiting client's keep-alives took event numbers, and they are not stored.
-            problem = "Only an answer in the background keeps its event numbers"
-            raise InputError(f"{problem}; leave out `starting_after` to get all of this one.", "starting_after")
-        return self._stream(answer_id, -1 if after is None else after)
-
-    def delete(self, answer_id: str) -> Response:
-        self._kept.delete(answer_id)
-        return json_response({"id": answer_id, "object": "response", "deleted": True})
-
-    def cancel(self, answer_id: str) -> Response:
-        self._kept.stop(answer_id)
-        return json_response(self._kept.response(answer_id))
-
-    def resume(self, answer_id: str) -> Response:
-        self._kept.resume(answer_id)
-        return json_response(self._kept.response(answer_id))
-
-    def _create(self, raw: bytes) -> Response:
-        body = parse_body(raw)
+def _add_response_routes(app: FastAPI, kept: ResponseService) -> None:
+    @post_to_model(app, kept.dispatcher, "/v1/responses")
+    def create(body: Fields) -> Document | Response:
         try:
-            return self._answer(body)
+            if not body.flag("background"):
+                return kept.foreground(body.values)
+            answer = kept.start(body.values)
         except InputError as error:
             if error.code != "context_length_exceeded" or not body.flag("stream"):
                 raise
-            return Response(failed_stream(self._kept.dispatcher.model_name, error), headers=slow_headers(stream=True))
-
-    def _answer(self, body: Fields) -> Response:
-        if not body.flag("background"):
-            return self._kept.foreground(body.values)
-        answer = self._kept.start(body.values)
+            return Response(failed_stream(kept.dispatcher.model_name, error), headers=slow_headers(stream=True))
         if body.flag("stream"):
-            return self._stream(answer.id, -1)
-        return json_response(ResponseWriter(body.values, answer).response(answer))
+            return _Following(kept, answer.id, after=-1)
+        return ResponseWriter(body.values, answer).response(answer)
 
-    def _stream(self, answer_id: str, after: int) -> Response:
-        follower = _Follower(self._kept.store, answer_id, after)
-        return StreamingResponse(self._follow(answer_id, follower), headers=slow_headers(stream=True))
+    @post_to_model(app, kept.dispatcher, "/v1/responses/input_tokens")
+    def input_tokens(body: Fields) -> Document:
+        return {"object": "response.input_tokens", "input_tokens": kept.count_tokens(body.values)}
 
-    async def _follow(self, answer_id: str, follower: "_Follower") -> AsyncIterator[bytes]:
-        event_at = bytes_at = time.monotonic()
-        while not follower.ended:
+    @app.get("/v1/responses")
+    def newest(request: Request) -> Response:
+        limit, data = _limit(request), []
+        ids = kept.store.newest(limit + 1, request.query_params.get("after"))
+        for answer_id in ids[:limit]:
             try:
-                if self._kept.dispatcher.stopping.is_set():
-                    raise ApiError(503, "The server is stopping; ask for the rest once it is back.", "shutting_down")
-                data = await run_in_threadpool(follower.news)
+                data.append(kept.response(answer_id))
             except ApiError as error:
-                yield follower.failure(error)
-                return
-            now = time.monotonic()
-            if data or (now - event_at >= EVENT_EVERY_S and not follower.ended):
-                event_at = bytes_at = now
-                yield data or follower.keep_alive()
-            elif now - bytes_at >= KEEP_ALIVE_S:
-                bytes_at = now
-                yield keep_alive_comment(self._kept.background.pass_progress(answer_id))
-            await asyncio.sleep(0 if follower.ended else _FOLLOW_EVERY_S)
+                if error.status != 404:  # it has just been deleted
+                    raise
+        return _listing(data, has_more=len(ids) > limit)
+
+    @app.get("/v1/responses/{answer_id}")
+    def retrieve(answer_id: str, request: Request) -> Response:
+        after = _query(request).integer("starting_after", -1)
+        if not _query(request).flag("stream"):
+            return json_response(kept.response(answer_id))
+        if after is not None and not kept.store.outline(answer_id).get("background"):
+            # A waiting client's keep-alives took event numbers, and they are not stored.
+            problem = "Only an answer in the background keeps its event numbers"
+            raise InputError(f"{problem}; leave out `starting_after` to get all of this one.", "starting_after")
+        return _Following(kept, answer_id, -1 if after is None else after)
+
+    @app.get("/v1/responses/{answer_id}/input_items")
+    def input_items(answer_id: str, request: Request) -> Response:
+        with kept.store.room_for(answer_id):
+            limit, items = _limit(request), listed_input(kept.store.request(answer_id)["input"])
+            if not _is_ascending(request):
+                items.reverse()
+            if (after := request.query_params.get("after")) is not None:
+                if after not in (ids := [item["id"] for item in items]):
+                    _query(request).refuse("after", "the id of an input item")
+                items = items[ids.index(after) + 1 :]
+            return _listing(items[:limit], has_more=len(items) > limit)
+
+    @app.post("/v1/responses/{answer_id}/cancel")
+    def cancel(answer_id: str) -> Response:
+        kept.stop(answer_id)
+        return json_response(kept.response(answer_id))
+
+    @app.post("/v1/responses/{answer_id}/resume")
+    def resume(answer_id: str) -> Response:
+        kept.resume(answer_id)
+        return json_response(kept.response(answer_id))
+
+    @app.delete("/v1/responses/{answer_id}")
+    def delete(answer_id: str) -> Response:
+        kept.delete(answer_id)
+        return json_response({"id": answer_id, "object": "response", "deleted": True})
 
 
-class _Follower:
+class _Following(StreamingResponse):
     """The events of a kept answer, past the number `after`. It reads only the store, so any server can write them."""
 
-    def __init__(self, store: Store, answer_id: str, after: int) -> None:
-        self.ended = False
-        self._store, self._id, self._after = store, answer_id, after
-        self._writer = ResponseWriter(store.outline(answer_id), store.get(answer_id))
-        self._pieces = 0
-        self._status = "queued"
+    def __init__(self, kept: ResponseService, answer_id: str, after: int) -> None:
+        self._kept, self._id, self._after = kept, answer_id, after
+        self._writer = ResponseWriter(kept.store.outline(answer_id), kept.store.get(answer_id))
+        self._status, self._pieces_read = "queued", 0
+        super().__init__(self._stream(), headers=slow_headers(stream=True))
 
-    def news(self) -> bytes:
-        with self._store.database.read():
-            self._status, _ = self._store.status_and_tokens(self._id)
-            pieces = self._store.pieces(self._id, self._pieces)
-            ending = None if self._status in OPEN else self._store.get(self._id)
-        events = self._writer.opening() + self._writer.feed(pieces) + (self._writer.closing(ending) if ending else [])
-        self._pieces, self.ended = self._pieces + len(pieces), ending is not None
+    async def _stream(self) -> AsyncIterator[bytes]:
+        event_at = bytes_at = time.monotonic()
+        while self._status in OPEN:
+            try:
+                if self._kept.dispatcher.stopping.is_set():
+                    raise shutting_down("ask for the rest")
+                data = await run_in_threadpool(self._news)
+            except ApiError as error:  # the stream's, not the answer's. OpenAI's SDK raises only for the nested form.
+                details = {"code": error.code, "message": str(error), "param": None}
+                yield server_sent({"type": "error", "sequence_number": self._number(), **details, "error": details})
+                return
+            now, is_open = time.monotonic(), self._status in OPEN
+            if data or (is_open and now - event_at >= EVENT_EVERY_S):
+                event_at = bytes_at = now
+                yield data or server_sent(self._writer.keep_alive(self._status, self._number()))
+            elif now - bytes_at >= KEEP_ALIVE_S:
+                bytes_at = now
+                running = self._kept.background.answers([self._id])
+                yield keep_alive_comment(running[0].progress() if running else None)
+            await asyncio.sleep(_FOLLOW_EVERY_S if is_open else 0)
+
+    def _news(self) -> bytes:
+        store, writer = self._kept.store, self._writer
+        with store.database.read():
+            self._status, pieces = store.row(self._id)["status"], store.pieces(self._id, self._pieces_read)
+            ended = None if self._status in OPEN else store.get(self._id)
+        self._pieces_read += len(pieces)
+        events = writer.opening() + writer.feed(pieces) + (writer.closing(ended) if ended else [])
         return b"".join(server_sent(event) for event in events if event["sequence_number"] > self._after)
 
-    def keep_alive(self) -> bytes:
-        """It repeats the last number, so that the numbers do not depend on timing."""
-        return server_sent(self._writer.keep_alive(self._status, self._last_number()))
-
-    def failure(self, error: ApiError) -> bytes:
-        """The stream's failure, not the answer's. OpenAI's SDK raises only for the nested form."""
-        details = {"code": error.code, "message": str(error), "param": None}
-        return server_sent({"type": "error", "sequence_number": self._last_number(), **details, "error": details})
-
-    def _last_number(self) -> int:
+    def _number(self) -> int:
+        """A keep-alive or an error repeats the last event's, so that the numbers do not depend on timing."""
         return max(self._writer.next_number - 1, self._after)
 
 
-def query_of(request: Request) -> Fields:
-    return Fields({name: _value(text) for name, text in request.query_params.items()})
+def _add_file_routes(app: FastAPI, kept: ResponseService) -> None:
+    def add(raw: bytes, content_type: str) -> Document:
+        name, data, fields = _read_form(raw, content_type)
+        if (purpose := fields.get("purpose", "user_data")) not in _PURPOSES:
+            raise InputError(f"`purpose` must be one of {', '.join(_PURPOSES)}.", "purpose")
+        if any(field.startswith("expires") for field in fields):
+            warn_once("an upload's expiry is ignored: a file stays until it is deleted.")
+        with kept.store.adding(len(data)):
+            kept.store.require_room(len(data))
+            return kept.files.get(kept.files.add(name, purpose, data))
+
+    @app.post("/v1/files")
+    async def create(request: Request) -> Response:
+        file = await with_body(request, lambda raw: add(raw, request.headers.get("content-type", "")))
+        return json_response(_for_sdk(file, request))
+
+    @app.get("/v1/files")
+    def newest(request: Request) -> Response:
+        given, limit = request.query_params, _limit(request, MOST_LISTED_FILES, MOST_LISTED_FILES)
+        if "ids" in given or "ids[]" in given:
+            raise InputError("`ids` is not supported; ask for each file by its id.", "ids")
+        after = given.get("after") or given.get("page")
+        files = kept.files.listed(limit + 1, after, given.get("purpose"), _is_ascending(request))
+        next_page = files[limit - 1]["id"] if len(files) > limit else None  # Anthropic's cursor
+        return _listing([_for_sdk(file, request) for file in files[:limit]], bool(next_page), next_page=next_page)
+
+    @app.get("/v1/files/{file_id}")
+    def retrieve(file_id: str, request: Request) -> Response:
+        return json_response(_for_sdk(kept.files.get(file_id), request))
+
+    @app.get("/v1/files/{file_id}/content")
+    def content(file_id: str) -> Response:
+        kept.files.row(file_id)  # while a 404 can still be sent
+        return _Download(kept.files.content(file_id), 200, _AS_A_DOWNLOAD, "application/octet-stream")
+
+    @app.delete("/v1/files/{file_id}")
+    def delete(file_id: str) -> Response:
+        kept.delete_file(file_id)
+        return json_response({"id": file_id, "object": "file", "deleted": True, "type": "file_deleted"})
 
 
-def _value(text: str) -> Any:
-    if re.fullmatch(r"-?[0-9]{1,18}", text):
-        return int(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
+class _Download(StreamingResponse):
+    async def stream_response(self, send: Send) -> None:
+        """If the file is deleted meanwhile, the connection breaks, so that no client takes a part for the whole."""
+        with contextlib.suppress(ApiError):
+            await super().stream_response(send)
 
 
-def limit_of(request: Request, most: int = 100, usual: int = 20) -> int:
-    return query_of(request).integer("limit", 1, most) or usual
+def _read_form(raw: bytes, content_type: str) -> tuple[str, bytes, dict[str, str]]:
+    """The file's name, its bytes, and the other fields. They come through memory, and no temporary file."""
+    from python_multipart import create_form_parser
+
+    files: list[File] = []
+    fields: list[tuple[str, str]] = []
+
+    def text(data: bytes | None) -> str:
+        return (data or b"")[-4096:].decode(errors="replace")
+
+    def on_field(field: "Field") -> None:
+        if len(fields) == MOST_FORM_FIELDS:
+            raise ValueError
+        fields.append((text(field.field_name), text(field.value)))
+
+    def on_file(file: "File") -> None:
+        if files or file.field_name != b"file":
+            raise ValueError
+        files.append(file)
+
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it would log bytes of the body
+    try:
+        headers = {"Content-Type": content_type.encode("latin-1")}
+        form = create_form_parser(headers, on_field, on_file, config={"MAX_MEMORY_FILE_SIZE": len(raw)})
+        form.write(raw)
+        form.finalize()
+        (file,) = files
+    except ValueError:
+        fix = "send one, as in `curl -F purpose=batch -F file=@requests.jsonl`"
+        raise InputError(f"The body is not a form with exactly one `file`; {fix}.", "file") from None
+    file.file_object.seek(0)
+    name = re.split(r"[/\\]", text(file.file_name))[-1][-MAX_NAME_CHARACTERS:]
+    return name or "upload", file.file_object.read(), dict(fields)
 
 
-def listing(data: list[Document], has_more: bool, **more: Any) -> Response:
+def _for_sdk(file: Document, request: Request) -> Document:
+    """OpenAI's and Anthropic's use the same routes, but not the same fields."""
+    if "anthropic-version" not in request.headers:
+        return file
+    return {name: file[name] for name in ("id", "filename", "expires_at")} | {
+        "type": "file",
+        "size_bytes": file["bytes"],
+        "mime_type": mimetypes.guess_type(file["filename"])[0] or "application/octet-stream",
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(file["created_at"])),
+        "downloadable": True,
+    }
+
+
+def _add_batch_routes(app: FastAPI, kept: ResponseService) -> None:
+    def with_holdup(batch: Document) -> Document:
+        problem = kept.background.holdup(batch["id"]) if batch["status"] == RUNNING else None
+        return batch | {"errors": listed_errors([(None, problem)], "waiting")} if problem else batch
+
+    @post_to_model(app, kept.dispatcher, "/v1/batches")
+    def create(body: Fields) -> Response:
+        response = retrieve(kept.add_batch(body))
+        kept.background.wake()  # only now, so that the reply shows the batch as it was created
+        return response
+
+    @app.get("/v1/batches")
+    def newest(request: Request) -> Response:
+        limit = _limit(request)
+        batches = kept.batches.listed(limit + 1, request.query_params.get("after"))
+        return _listing([*map(with_holdup, batches[:limit])], has_more=len(batches) > limit)
+
+    @app.get("/v1/batches/{batch_id}")
+    def retrieve(batch_id: str) -> Response:
+        return json_response(with_holdup(kept.batches.get(batch_id)))
+
+    @app.post("/v1/batches/{batch_id}/cancel")
+    def cancel(batch_id: str) -> Response:
+        kept.batches.end(batch_id, "cancelled")
+        kept.background.wake()
+        return retrieve(batch_id)
+
+    @app.post("/v1/batches/{batch_id}/resume")
+    def resume(batch_id: str) -> Response:
+        if kept.batches.reopen(batch_id):
+            kept.background.resumed(batch_id)
+        return retrieve(batch_id)
+
+    @app.delete("/v1/batches/{batch_id}")
+    def delete(batch_id: str) -> Response:
+        kept.delete_batch(batch_id)
+        return json_response({"id": batch_id, "object": "batch", "deleted": True})
+
+
+def _query(request: Request) -> Fields:
+    """Its numbers and switches are typed, so that they are read and refused as a body's are."""
+
+    def typed(text: str) -> Any:
+        is_number = re.fullmatch(r"-?[0-9]{1,18}", text)
+        return int(text) if is_number else {"true": True, "false": False}.get(text.lower(), text)
+
+    return Fields({name: typed(text) for name, text in request.query_params.items()})
+
+
+def _limit(request: Request, most: int = 100, usual: int = 20) -> int:
+    return _query(request).integer("limit", 1, most) or usual
+
+
+def _is_ascending(request: Request) -> bool:
+    return _query(request).choice("order", ["asc", "desc"]) == "asc"
+
+
+def _listing(data: list[Document], has_more: bool, **more: Any) -> Response:
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
     return json_response({"object": "list", "data": data, **ends, "has_more": has_more, **more})

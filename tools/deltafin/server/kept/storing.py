@@ -1,47 +1,121 @@
-"""Listens to the engine for an answer that has no client, and puts each token in the store. On the model's thread."""
+"""Puts an answer in the store while the engine writes it, and makes a stored one a request again."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from deltafin import memory
+from deltafin import console, memory
 from deltafin.answers.batches import listed_errors
+from deltafin.answers.store import ROW, Store, token_ids
 from deltafin.batch.run import ROW_FAILURES
 from deltafin.engine.request import Progress, Request, Token
-from deltafin.errors import Cancelled
-from deltafin.protocol import relay, responses
+from deltafin.errors import Cancelled, InputError
+from deltafin.loaded import LoadedModel
+from deltafin.pictures.reader import NOT_NOW
+from deltafin.protocol import dialect_at, relay, responses
+from deltafin.protocol.answer import Answer
+from deltafin.protocol.body import Fields, document_bytes, parse_body
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.events import Event, Finished, Wrote
 from deltafin.protocol.parsing import ParsedRequest
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece
 from deltafin.server.dispatcher import AcceptedRequest, Output
+from deltafin.server.replies import KeepAliveResponse
+from deltafin.text.images import ImageSettings
 
 if TYPE_CHECKING:
     from deltafin.server.kept.background import Background
 
 
-class StoringRequest(AcceptedRequest):
-    """One stretch of work on an answer. A token is in the store before anyone can read it.
+def stamped(answer: KeptAnswer, parsed: ParsedRequest, model: LoadedModel) -> KeptAnswer:
+    """With what `parse_again` needs beside the stored request."""
+    tokens, upright = model.images.image_settings if parsed.had_images else (None, None)
+    return replace(answer, fingerprint=model.identity.shape_key, image_tokens=tokens, image_upright=upright)
+
+
+def parse_again(kept: KeptAnswer, store: Store, model: LoadedModel) -> ParsedRequest:
+    """To the prompt that it began with, whatever the settings and the install are now. Call it within `room_for`."""
+    is_row, images = kept.id.startswith(ROW), None
+    if kept.image_tokens is not None:  # else it saw no picture, so a tool's picture must stay the note that it was
+        if not is_row and (problem := model.images.problem):
+            raise InputError(problem, code=NOT_NOW)
+        images = model.images.with_settings(ImageSettings(kept.image_tokens, bool(kept.image_upright)))
+    parser, request = model.parser.with_images(images), store.request(kept.id)
+    if is_row:
+        store.database.settle(store.database.reserve(0))  # results that are kept in memory only must not outgrow it
+        with memory.one_request():
+            body = parse_body(request["input"][0].encode())
+            return dialect_at(request["url"]).read(parser.with_default_effort(request["effort"]), body)
+    parsed = responses.parse(parser.with_default_effort(None), Fields(request), earlier=())
+    most_new = parsed.requests[0].max_new
+    return parsed.with_options(max_new=most_new and most_new + kept.capped_tokens)
+
+
+class StoringResponse(KeepAliveResponse):
+    """For an answer that its client waits for. It is stored whole, before its last bytes go to the client."""
+
+    _encoder: responses.ResponseEncoder
+
+    def __init__(self, background: "Background", parsed: ParsedRequest) -> None:
+        super().__init__(background.dispatcher, parsed)
+        self._store, self._eraser, self._model = background.store, background.eraser, background.dispatcher.model
+        try:
+            self._store.require_room()
+            self._room = self._store.database.reserve(document_bytes(parsed.body))
+        except ApiError as error:
+            message = f'{error} A request with "store": false needs none of that.'
+            raise ApiError(error.status, message, error.code, "store", error.headers) from None
+        self._kept, self._request = stamped(self._encoder.answer, parsed, self._model), parsed.body
+        self._prompt, self._pieces = self._eraser.prompt_of(parsed), list[KeptPiece]()
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Wrote):
+            self._pieces.append(responses.piece_of(event, self._model.parser.tokenizer))
+        elif isinstance(event, Finished):
+            try:
+                self._keep(event)
+            except (ApiError, OSError) as error:  # it may have taken hours, so its client still gets it
+                console.warn(f"{self._kept.id[:16]} is sent but not kept. {error}")
+                self._encoder.writer.echo["store"] = False
+        super().on_event(event)
+
+    def on_end(self, answer: Answer) -> None:
+        self._room.release()  # if it was not stored. This object is in a cycle, and may be freed much later.
+        super().on_end(answer)
+
+    def _keep(self, finished: Finished) -> None:
+        store, answer_id = self._store, self._kept.id
+        with store.database.write():
+            store.add(self._kept, self._request)
+            store.set_prompt(answer_id, self._prompt)
+            store.append(answer_id, 0, self._pieces, finished.usage.cached, finished.usage.reasoning)
+            store.end(answer_id, responses.status_of(finished))
+        store.database.settle(self._room)
+        self._eraser.watch(answer_id, self._prompt)
+
+
+class StoringRun(AcceptedRequest):
+    """One stretch of work on an answer that has no client. A token is in the store before anyone can read it.
 
     `parsed` is what to submit: it goes on from the answer's `pieces`, with its seed.
     """
 
-    notifies = False
+    notifies = False  # `Background` does, when the whole answer has ended
 
     def __init__(
         self, background: "Background", kept: KeptAnswer, pieces: list[KeptPiece], parsed: ParsedRequest
     ) -> None:
         super().__init__(background.dispatcher)
-        self.ended = False
         self._background, self._store, self._id, self._stored = background, background.store, kept.id, kept.tokens
-        requests = [self._resumed(request, choice, kept.seed, pieces) for choice, request in enumerate(parsed.requests)]
+        requests = [
+            self._resumed(_seeded(request, kept.seed + choice), choice, pieces)
+            for choice, request in enumerate(parsed.requests)
+        ]
         self.parsed = replace(parsed, id=kept.id, requests=requests, body={})
-        # The engine gives each choice's stored tokens again, and so many of those are still to come.
-        self._replayed = Counter({choice: len(request.kept_reply or ()) for choice, request in enumerate(requests)})
+        self._to_replay = [len(request.kept_reply or ()) for request in requests]  # stored tokens that will come again
         self._held_back: list[KeptPiece] = []  # stored only at a real end, since after an interruption it comes again
-        self._begun = self._given_up = False
+        self.ended = self._begun = self._given_up = False
 
     def on_progress(self, progress: Progress) -> None:
         if not self._begun:
@@ -60,19 +134,19 @@ class StoringRequest(AcceptedRequest):
                 self.ended = True
                 self._background.wake()
 
-    def _resumed(self, request: Request, choice: int, seed: int, pieces: list[KeptPiece]) -> Request:
-        if request.sampling.seed is None:
-            request = replace(request, sampling=replace(request.sampling, seed=seed + choice))
-        return replace(request, kept_reply=[piece.token for piece in pieces if piece.token is not None])
-
-    def _piece(self, event: Wrote) -> KeptPiece:
-        return responses.piece_of(event, self._dispatcher.model.parser.tokenizer)
+    def _resumed(self, request: Request, choice: int, pieces: list[KeptPiece]) -> Request:
+        return replace(request, kept_reply=token_ids(pieces))
 
     def _add(self, event: Wrote) -> None:
-        if (piece := self._piece(event)).token is None:
+        piece = responses.piece_of(event, self._dispatcher.model.parser.tokenizer)
+        if piece.token is None:
             self._held_back.append(piece)
-        elif self._replayed[event.choice]:
-            self._replayed[event.choice] -= 1
+        else:
+            self._add_token(event.choice, piece)
+
+    def _add_token(self, choice: int, piece: KeptPiece) -> None:
+        if self._to_replay[choice]:
+            self._to_replay[choice] -= 1
         else:
             with self._writing():
                 if self._append([piece]):
@@ -118,9 +192,9 @@ class StoringRequest(AcceptedRequest):
         self.answer.cancel()
 
 
-class StoringRow(StoringRequest):
+class StoringRow(StoringRun):
     """A batch's row, which may be of any API and have several choices. Its result is made from the replayed tokens and
-    the new ones alike, so a piece needs only its token, its choice and its score."""
+    the new ones alike, so a piece needs only its token, and in place of a `logprob` its choice and its score."""
 
     def __init__(
         self, background: "Background", kept: KeptAnswer, pieces: list[KeptPiece], parsed: ParsedRequest, batch_id: str
@@ -132,22 +206,19 @@ class StoringRow(StoringRequest):
         self._encoder.take(event)
         super().on_event(event)
 
-    def _resumed(self, request: Request, choice: int, seed: int, pieces: list[KeptPiece]) -> Request:
-        marks = ((piece.token, piece.logprob) for piece in pieces if piece.token is not None and piece.logprob)
-        own = [
-            Token(token, at["score"] and relay.read_score(at["score"])) for token, at in marks if at["choice"] == choice
+    def _resumed(self, request: Request, choice: int, pieces: list[KeptPiece]) -> Request:
+        reply = [
+            Token(piece.token, piece.logprob["score"] and relay.read_score(piece.logprob["score"]))
+            for piece in pieces
+            if piece.token is not None and piece.logprob and piece.logprob["choice"] == choice
         ]
-        return replace(super()._resumed(request, choice, seed, []), kept_reply=own, in_batch=True, gives_way=True)
-
-    def _piece(self, event: Wrote) -> KeptPiece:
-        token = event.delta.token
-        assert token is not None
-        return KeptPiece(token.id, logprob={"choice": event.choice, "score": relay.write_score(token.score)})
+        return replace(request, kept_reply=reply, in_batch=True, gives_way=True)
 
     def _add(self, event: Wrote) -> None:
         """A row that scores its prompt starts again, since those scores come before any token, and are not stored."""
-        if event.delta.token and not self.parsed.requests[0].score_prompt:
-            super()._add(event)
+        if (token := event.delta.token) and not self.parsed.requests[0].score_prompt:
+            details = {"choice": event.choice, "score": relay.write_score(token.score)}
+            self._add_token(event.choice, KeptPiece(token.id, logprob=details))
 
     def _finish(self, finished: Finished) -> None:
         with self._store.database.write():
@@ -159,3 +230,8 @@ class StoringRow(StoringRequest):
             super()._fail(error)
         else:  # every other row would fail in the same way
             self._background.end_batch(self._batch_id, "failed", listed_errors([(None, error)], "engine_error"))
+
+
+def _seeded(request: Request, seed: int) -> Request:
+    has_own = request.sampling.seed is not None
+    return request if has_own else replace(request, sampling=replace(request.sampling, seed=seed))
