@@ -17,9 +17,8 @@ import support
 from deltafin.errors import DeltafinError
 from deltafin.files import ignore
 from deltafin.hub import client as client_module
-from deltafin.hub import transport
-from deltafin.hub.address import RepoAddress, find_credentials
 from deltafin.hub.client import Client
+from deltafin.hub.transport import RepoAddress, find_credentials
 from deltafin.install.manifest import Manifest
 from deltafin.install.remote import Remote, source_address
 from installing import answer, hub, settings  # noqa: F401
@@ -150,7 +149,7 @@ def test_proxies_are_honoured(hub, monkeypatch):
 
 
 def test_a_refusal_shows_its_text_but_no_signature(hub, monkeypatch):
-    monkeypatch.setattr(transport, "MAX_FAULTS", 4)
+    monkeypatch.setattr(client_module, "MAX_FAULTS", 4)
     hub.fault = lambda r: r.at_cdn and answer(403, {}, f"<b>Quota used</b>\x1b[2J {r.path}".encode())(r)
     with pytest.raises(DeltafinError, match="403 Quota used") as error:
         read(hub.url)
@@ -168,12 +167,12 @@ def test_a_missing_or_gated_file_fails_at_once_with_its_fix(status, code, fix, h
 
 
 def test_a_server_that_never_answered_is_given_up_but_an_outage_is_waited_out(hub, monkeypatch):
-    monkeypatch.setattr(transport, "FIRST_CONTACT_S", 0.1)
+    monkeypatch.setattr(client_module, "FIRST_CONTACT_S", 0.1)
     hub.fault = installing.hang_up
     with pytest.raises(DeltafinError, match="cannot be reached"):
         read(hub.url)
-    monkeypatch.setattr(transport, "_MAX_PAUSE_S", 0.02)
-    hub.fault = installing.every(1, installing.hang_up, most=5 * transport.MAX_FAULTS)
+    monkeypatch.setattr(client_module, "_MAX_PAUSE_S", 0.02)
+    hub.fault = installing.every(1, installing.hang_up, most=5 * client_module.MAX_FAULTS)
     assert read(hub.url) == CONTENT[100:5100]
 
 

@@ -13,7 +13,7 @@ import support
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.errors import DeltafinError
 from deltafin.files import make_folder
-from deltafin.install import usage
+from deltafin.install import filesystem
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.maintenance import read_status, remove
 from deltafin.install.source import find_drafter, open_experts
@@ -125,7 +125,7 @@ def test_the_vision_weights_are_in_use_from_the_first_picture_on(tmp_path):
 
 def test_a_model_does_not_start_on_a_spine_that_is_being_removed(root):
     given_install("stream")
-    with usage.exclude_users([root / "k3-resident"]), pytest.raises(DeltafinError, match="is being removed"):
+    with filesystem.exclude_users([root / "k3-resident"]), pytest.raises(DeltafinError, match="is being removed"):
         installing.weights()
 
 

@@ -67,7 +67,7 @@ def test_start_up_says_what_is_local_and_what_a_prefill_will_download():
 
 @pytest.mark.parametrize("edit", [lambda data: data[:-1], lambda data: data + b"!"])
 def test_a_body_of_the_wrong_length_is_never_cached(edit, hub, root, monkeypatch):
-    monkeypatch.setattr("deltafin.hub.transport._MAX_PAUSE_S", 0.01)
+    monkeypatch.setattr("deltafin.hub.client._MAX_PAUSE_S", 0.01)
     given_install("stream")
 
     def wrong_length(request):

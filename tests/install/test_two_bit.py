@@ -34,7 +34,7 @@ from deltafin.checkpoint.weights import Span
 from deltafin.engine.engine import Engine
 from deltafin.engine.identity import ModelIdentity
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, usage
+from deltafin.install import filesystem
 from deltafin.install.component import SetupOptions
 from deltafin.install.drives import Drives
 from deltafin.install.maintenance import read_status, remove, verify
@@ -156,6 +156,31 @@ def test_the_script_fetches_only_the_spine_and_the_2_bit_experts_at_one_recorded
     assert hub.seen == []
 
 
+@pytest.mark.parametrize("stopped_at", ["config.json", slow(".gguf"), slow(".safetensors")])
+def test_plain_setup_goes_on_with_a_first_one_that_stopped_before_its_plan(hub, root, stopped_at, capsys):
+    hub.fault = lambda request: request.name.endswith(stopped_at) and installing.answer(403)(request)
+    with pytest.raises(DeltafinError, match="403"):
+        install("stream", two_bit=[1, 3])
+    hub.fault = None
+    assert any(
+        "2-bit experts, which are lossy: layers 1,3" in line for line in preview(settings(), SetupOptions()).notes
+    )
+    assert preview(settings(), SetupOptions("full", shows_plan=False)).notes == []  # as --recommended asks
+    assert preview(settings(), SetupOptions("full", two_bit=[])).notes == []
+    manifest = install(None).manifest
+    assert (manifest.mode, sorted(manifest.two_bit)) == ("stream", [1, 3]) and expert_files(root) == []
+    assert "Going on with --stream and --two-bit" in capsys.readouterr().err
+    assert not (root / "k3-meta/first-setup.json").exists()
+
+
+def test_plain_setup_goes_on_with_an_adoption_that_was_stopped(hub, root, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(Reader, "read", interrupt)
+        install(None, folder=MODEL, two_bit_from=GGUF)
+    assert install(None).manifest.folder == MODEL and hub.seen == []
+    assert_settled(root, LAYERS, files=0)
+
+
 @pytest.mark.parametrize("modeling", support.LAYER_CLASSES)
 def test_the_logits_meet_the_goldens_and_start_up_names_the_layers(modeling, capfd):
     given_two_bit()
@@ -211,7 +236,7 @@ def test_a_pool_meets_the_goldens_and_refuses_a_worker_with_other_layers(tmp_pat
                 assert_golden(engine)
             with pytest.raises(DeltafinError, match="in use by a running"):
                 install(None, two_bit=[1], **elsewhere)
-        support.wait_for(lambda: not usage.is_used([tmp_path / "w/root/k3-meta/shards"]))
+        support.wait_for(lambda: not filesystem.is_used([tmp_path / "w/root/k3-meta/shards"]))
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from deltafin.doctor import rates
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.doctor.forecast import Case
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, plan, usage
+from deltafin.install import filesystem, plan
 from deltafin.install.component import DEFAULT_KEEP_FREE, Need, SetupOptions
 from deltafin.install.drafter import DrafterComponent, open_drafter_folder
 from deltafin.install.drives import Drives
@@ -177,7 +177,7 @@ def in_words(layers: Collection[int]) -> str:
 
 def is_running(install: Install) -> bool:
     """Whether a server or another command has the model open."""
-    return usage.is_used(folder for store in install.spines.values() for folder in store.folders)
+    return filesystem.is_used(folder for store in install.spines.values() for folder in store.folders)
 
 
 def idle_budget_gb() -> float:

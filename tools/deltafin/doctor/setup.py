@@ -21,7 +21,7 @@ from deltafin.doctor.choice import Placement
 from deltafin.doctor.location import DrafterOffer, DriveMeter, InstallLocation, check_memory, find_drafter, is_running
 from deltafin.doctor.recommendation import Recommendation, recommend
 from deltafin.errors import DeltafinError
-from deltafin.hub.address import HUB
+from deltafin.hub.transport import HUB
 from deltafin.install import filesystem, two_bit
 from deltafin.install.adopt import open_folder
 from deltafin.install.component import SetupJob, SetupOptions
@@ -279,6 +279,7 @@ def _locate(settings: Settings, options: SetupOptions) -> tuple[InstallLocation,
             f"The install in {settings.root} is part of a pool, and --recommended plans for one machine; "
             f"run `{command_line('doctor')}` on the pool's head, with K3_WORKERS."
         )
+    options = replace(options, shows_plan=False)
     if options.folder or manifest.folder:  # it is read where it lies, whatever K3_EXPERT_DIRS says
         full = preview(settings := replace(settings, expert_dirs=()), options)
     else:

@@ -1,25 +1,43 @@
-"""A repository's files, whole or by range, from any number of threads.
+"""A repository's files, whole or by range, from any number of threads and through outages.
 
 The Hub limits how often a name may be resolved, and signs a URL for one range alone if the request had one.
 So each name is resolved once, without a range, and its signed URL is used until it expires.
 """
 
 import math
+import random
 import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple, TypeVar
 
+from deltafin.console import duration, say
 from deltafin.errors import Cancelled, DeltafinError
-from deltafin.hub.address import Credentials, RepoAddress, origin
-from deltafin.hub.transport import GaveUp, HttpReply, Retry, RetryPolicy, Transport, body
+from deltafin.hub.transport import (
+    Credentials,
+    HttpReply,
+    Outage,
+    RateLimited,
+    RepoAddress,
+    Retry,
+    Transport,
+    body,
+    origin,
+)
 
 LINK_LIFE_S = 3300.0  # signed URLs last an hour
+FIRST_CONTACT_S = 15.0  # how long to try a host that has never answered, which is probably mistyped
+MAX_FAULTS = 8  # wrong answers in a row, as opposed to outages, before giving up
 _RESOLVE_EACH_RANGE_S = 300.0  # how long to go without signed URLs, once fresh ones are refused
+_MAX_RATE_LIMIT_S = 330.0  # the Hub's windows last five minutes
+_MAX_PAUSE_S = 10.0
+_MAX_GRACE_S = 900.0
+_NOTICE_INTERVAL_S = 60.0
 
+T = TypeVar("T")
 OnBytes = Callable[[int], object]
 
 
@@ -35,12 +53,15 @@ class RangesIgnored(DeltafinError):
     """The source answers a range with the whole file."""
 
 
+class GaveUp(DeltafinError):
+    """Trying again has not helped."""
+
+
 class _WholeFile(Retry):
-    """One such answer, which may be an accident."""
+    """One answer with the whole file in place of a range, which may be an accident."""
 
 
-@dataclass(frozen=True)
-class RemoteFile:
+class RemoteFile(NamedTuple):
     """What a source says of a file. A plain web server says little."""
 
     size: int | None
@@ -55,6 +76,60 @@ class _Link:
     file: RemoteFile
     made_at: float  # by the wall clock, which also runs while the machine sleeps
     has_served: bool = False
+
+
+class RetryPolicy:
+    """Backs off and tries again, through an outage of up to `outage_s`, which may be infinite. Threads share one."""
+
+    def __init__(self, host: str, transport: Transport, outage_s: float) -> None:
+        self._host = host
+        self._transport = transport
+        self._outage_s = outage_s
+        self._limited_until = 0.0
+        self._noticed_at = -math.inf
+        self._working_since = math.inf
+
+    def call(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = lambda: 0) -> T:
+        """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
+        failures, faults, reached, since = 0, 0, progress(), time.monotonic()
+        pause_s = 0.0
+        while not cancel.wait(max(pause_s, self._limited_until - time.monotonic())):
+            try:
+                result = attempt()
+                self._working_since = min(self._working_since, time.monotonic())
+                return result
+            except Retry as failure:
+                if progress() > reached:
+                    failures, faults, reached, since = 0, 0, progress(), time.monotonic()
+                failures += 1
+                faults += not isinstance(failure, Outage | RateLimited)
+                pause_s = min(_MAX_PAUSE_S, 0.025 * 2 ** min(failures, 10)) * random.uniform(0.5, 1)
+                left_s = self._limit_s(failure) - (time.monotonic() - since)
+                # Tolerate wrong answers for a tenth of the time that the source has worked. After hours of good
+                # answers they are probably temporary, while from a new source they mean a wrong address.
+                grace_s = min(_MAX_GRACE_S, (since - self._working_since) / 10)
+                if (faults >= MAX_FAULTS and time.monotonic() - since >= grace_s) or left_s <= 0:
+                    if isinstance(failure, _WholeFile):
+                        raise _ranges_ignored(self._host) from None
+                    raise GaveUp(f"{self._host} {failure}; check the network and K3_HF_HOST, then try again.") from None
+                pause_s = min(pause_s, left_s)
+                self._note(failure, pause_s)
+        raise Cancelled
+
+    def _limit_s(self, failure: Retry) -> float:
+        if isinstance(failure, RateLimited):
+            return self._outage_s + (_MAX_RATE_LIMIT_S if failure.wait_s else 0)
+        return self._outage_s if self._transport.has_answered else min(self._outage_s, FIRST_CONTACT_S)
+
+    def _note(self, failure: Retry, pause_s: float) -> None:
+        now, plan = time.monotonic(), "waiting and trying again"
+        if isinstance(failure, RateLimited) and failure.wait_s:
+            pause_s = min(failure.wait_s, _MAX_RATE_LIMIT_S)
+            self._limited_until = now + pause_s
+            plan = f"waiting {duration(pause_s)} (with HF_TOKEN set, the Hub allows more)"
+        if pause_s >= 1 and now - self._noticed_at > _NOTICE_INTERVAL_S:
+            self._noticed_at = now
+            say(f"{self._host} {failure}; {plan}.")
 
 
 class Client:
@@ -85,11 +160,9 @@ class Client:
                 if reply.response.status_code == 200:  # the whole file, which may be 16 GB: close it unread
                     whole_replies += 1
                     if whole_replies > 1 and not self._has_served_range:
-                        raise self._ranges_ignored()
+                        raise _ranges_ignored(self.address.host)
                     raise _WholeFile("ignores ranges")
-                for chunk in body(reply.response):
-                    if cancel.is_set():
-                        raise Cancelled
+                for chunk in body(reply.response, cancel):
                     if done + len(chunk) > len(into):
                         done = -1
                         break
@@ -100,10 +173,7 @@ class Client:
                 done = first
                 raise Retry("sends a body of the wrong length")
 
-        try:
-            self._retries.call(attempt, cancel, lambda: done)
-        except GaveUp as error:
-            raise (self._ranges_ignored() if isinstance(error.last, _WholeFile) else error) from None
+        self._retries.call(attempt, cancel, lambda: done)
 
     def download(self, name: str, file: IO[bytes], most_bytes: int, cancel: threading.Event, on_bytes: OnBytes) -> None:
         """Complete `file`, which holds the first `file.tell()` bytes already."""
@@ -119,9 +189,7 @@ class Client:
                 if reply.response.status_code == 200:
                     file.seek(0)
                     file.truncate()
-                for chunk in body(reply.response):
-                    if cancel.is_set():
-                        raise Cancelled
+                for chunk in body(reply.response, cancel):
                     if file.tell() + len(chunk) > most_bytes:
                         raise too_large
                     file.write(chunk)
@@ -136,6 +204,7 @@ class Client:
         self._transport.close()
 
     def _link(self, name: str) -> _Link:
+        """Resolve the name, unless that was done lately."""
         with self._resolving[name]:
             old = self._links.get(name)
             if old and time.time() - old.made_at < LINK_LIFE_S:
@@ -221,12 +290,6 @@ class Client:
             "mix; point K3_HF_HOST and K3_HF_PATH at the first one, or install into another DELTAFIN_ROOT."
         )
 
-    def _ranges_ignored(self) -> RangesIgnored:
-        return RangesIgnored(
-            f"{self.address.host} ignores Range requests, which streaming, a share and 2-bit experts need; "
-            "use a server that honours them, or make a full install of the exact experts."
-        )
-
     def _refusal(self, name: str, reply: HttpReply, text: str) -> Unavailable:
         status, code = reply.response.status_code, reply.response.headers.get("X-Error-Code", "")
         fix = "check K3_HF_HOST and K3_HF_PATH, which is a whole path such as /moonshotai/Kimi-K3/resolve/main/"
@@ -238,3 +301,10 @@ class Client:
             fix = "check K3_HF_PATH and HF_TOKEN (a mirror gets the token only when it is named by HF_ENDPOINT)"
         detail = " ".join(filter(None, [str(status), code if code.isalpha() else "", text]))
         return Unavailable(f"{self.address} does not serve {name} ({detail:.200}); {fix}.", status)
+
+
+def _ranges_ignored(host: str) -> RangesIgnored:
+    return RangesIgnored(
+        f"{host} ignores Range requests, which streaming, a share and 2-bit experts need; "
+        "use a server that honours them, or make a full install of the exact experts."
+    )

@@ -1,40 +1,34 @@
-"""One HTTP exchange (kept-alive connections, proxies and redirects), and when to try it again or give up.
+"""One HTTP request: the repository's address, the login or token that its host may see, proxies and redirects.
 
 A signed URL is a credential, so no message here holds a URL's query or the text of a library's exception.
 """
 
+import base64
 import contextlib
-import math
-import random
 import re
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
-from urllib.parse import urljoin, urlsplit
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from deltafin.console import duration, say
+from deltafin.console import warn
 from deltafin.errors import Cancelled, DeltafinError
-from deltafin.hub.address import Credentials, origin
+from deltafin.settings import Settings
 
+HUB = "https://huggingface.co"
 TIMEOUT_S = 15.0  # of silence, after which a connection counts as dead
 CHUNK_BYTES = 256 << 10  # stays in the CPU's cache on its way to the buffer
 _POOLED_CONNECTIONS = 32
 _MAX_REDIRECTS = 10
 _LINK_HEADERS = ("X-Repo-Commit", "X-Linked-Size", "X-Linked-Etag")
-FIRST_CONTACT_S = 15.0  # how long to try a host that has never answered, which is probably mistyped
-MAX_FAULTS = 8  # wrong answers in a row, as opposed to outages, before giving up
-_MAX_RATE_LIMIT_S = 330.0  # the Hub's windows last five minutes
-_MAX_PAUSE_S = 10.0
-_MAX_GRACE_S = 900.0
-_NOTICE_INTERVAL_S = 60.0
-
-T = TypeVar("T")
+_TOKEN = re.compile(r"[!-~]+")
+_RENEW = "replace it with a new one, or delete it"
 
 
 class Retry(Exception):
@@ -51,14 +45,99 @@ class RateLimited(Retry):
         self.wait_s = wait_s
 
 
-class GaveUp(DeltafinError):
-    def __init__(self, message: str, last: Retry) -> None:
-        super().__init__(message)
-        self.last = last
+@dataclass(frozen=True)
+class RepoAddress:
+    host: str  # a URL with no login and no final slash, safe to print and to record
+    path: str  # with a slash at each end
+    login: str | None = field(default=None, repr=False)  # "user:password", if the URL had them
+
+    @classmethod
+    def parse(cls, host: str, path: str, variable: str = "K3_HF_HOST") -> "RepoAddress":
+        """`host` is a URL, or a bare host that means HTTPS. Slashes around either part are optional."""
+        try:
+            url = urlsplit(host if "://" in host else f"https://{host.lstrip('/')}")
+            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            valid = False
+        if not valid or re.search(r"[\s?#\\]", host):  # the value is not quoted back: it may hold a password
+            raise DeltafinError(
+                f"{variable} is not valid; set it to a host such as mirror.example.org, "
+                "or a URL such as http://127.0.0.1:8080."
+            )
+        login, _, location = url.netloc.rpartition("@")
+        return cls(f"{url.scheme}://{location}{url.path.rstrip('/')}", clean_path(path), unquote(login) or None)
+
+    def url(self, name: str) -> str:
+        return self.host + self.path + quote(name)
+
+    def __str__(self) -> str:
+        return self.host + self.path
+
+
+def clean_path(path: str) -> str:
+    parts = [part for part in path.split("/") if part]
+    if ".." in parts or re.search(r"[?#\\]|://", path):
+        raise DeltafinError(
+            "K3_HF_PATH is not valid; set it to a plain path such as /moonshotai/Kimi-K3/resolve/main/, "
+            "and put the host in K3_HF_HOST."
+        )
+    return "".join(f"/{quote(unquote(part), safe='@:+,=')}" for part in parts) + "/"
+
+
+def origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 @dataclass
-class HttpReply:
+class Credentials:
+    header: str = field(repr=False)  # the value of Authorization
+    token_source: str | None = None  # where a token came from; None for a login
+    is_refused: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def give_up(self, host: str, reason: str) -> None:
+        """Stop sending the token. The Hub answers 401 to a stale one even where it asks for none."""
+        with self._lock:
+            if not self.is_refused:
+                self.is_refused = True
+                warn(f"{host} refuses the token in {self.token_source} ({reason}), so it is not used; {_RENEW}.")
+
+
+def find_credentials(address: RepoAddress, settings: Settings) -> Credentials | None:
+    """For `address`'s own host. The Hub's token is for the Hub or HF_ENDPOINT, never for another mirror."""
+    if address.login:
+        return Credentials(f"Basic {base64.b64encode(address.login.encode()).decode()}")
+    hub = RepoAddress.parse(settings.hf_endpoint or HUB, "/", "HF_ENDPOINT")
+    if origin(address.host) != origin(hub.host) or settings.hf_no_token:
+        return None
+    if settings.hf_token is None:
+        return _saved_token()
+    if not _TOKEN.fullmatch(settings.hf_token):
+        raise DeltafinError("The Hugging Face token holds a blank or an odd character; copy it into HF_TOKEN again.")
+    return Credentials(f"Bearer {settings.hf_token}", "HF_TOKEN")
+
+
+def _saved_token() -> Credentials | None:
+    """The token that Hugging Face's own tools would find. It may be long forgotten, so a bad one stops nothing."""
+    from huggingface_hub import constants, get_token
+
+    path, saved = Path(constants.HF_TOKEN_PATH), None
+    with contextlib.suppress(OSError, ValueError):
+        saved = path.read_text().strip()
+    try:
+        token = get_token()
+    except (OSError, ValueError):
+        warn(f"the token in {path} cannot be read, so it is not used; {_RENEW}.")
+        return None
+    source = str(path) if token == saved else "HUGGING_FACE_HUB_TOKEN"
+    if token and not _TOKEN.fullmatch(token):
+        warn(f"the token in {source} holds a blank or an odd character, so it is not used; {_RENEW}.")
+        return None
+    return Credentials(f"Bearer {token}", source) if token else None
+
+
+class HttpReply(NamedTuple):
     response: requests.Response
     url: str  # where the redirects ended
     linked: dict[str, str]  # what the Hub said of the file on the way; its CDN does not repeat that
@@ -143,62 +222,11 @@ class Transport:
             raise Outage(f"answered {status}")
 
 
-class RetryPolicy:
-    """Backs off and tries again, through an outage of up to `outage_s`, which may be infinite. Threads share one."""
-
-    def __init__(self, host: str, transport: Transport, outage_s: float) -> None:
-        self._host = host
-        self._transport = transport
-        self._outage_s = outage_s
-        self._limited_until = 0.0
-        self._noticed_at = -math.inf
-        self._working_since = math.inf
-
-    def call(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = lambda: 0) -> T:
-        """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
-        failures, faults, reached, since = 0, 0, progress(), time.monotonic()
-        pause_s = 0.0
-        while not cancel.wait(max(pause_s, self._limited_until - time.monotonic())):
-            try:
-                result = attempt()
-                self._working_since = min(self._working_since, time.monotonic())
-                return result
-            except Retry as failure:
-                if progress() > reached:
-                    failures, faults, reached, since = 0, 0, progress(), time.monotonic()
-                failures += 1
-                faults += not isinstance(failure, Outage | RateLimited)
-                pause_s = min(_MAX_PAUSE_S, 0.025 * 2 ** min(failures, 10)) * random.uniform(0.5, 1)
-                left_s = self._limit_s(failure) - (time.monotonic() - since)
-                # Tolerate wrong answers for a tenth of the time that the source has worked. After hours of good
-                # answers they are probably temporary, while from a new source they mean a wrong address.
-                grace_s = min(_MAX_GRACE_S, (since - self._working_since) / 10)
-                if (faults >= MAX_FAULTS and time.monotonic() - since >= grace_s) or left_s <= 0:
-                    message = f"{self._host} {failure}; check the network and K3_HF_HOST, then try again."
-                    raise GaveUp(message, failure) from None
-                pause_s = min(pause_s, left_s)
-                self._note(failure, pause_s)
-        raise Cancelled
-
-    def _limit_s(self, failure: Retry) -> float:
-        if isinstance(failure, RateLimited):
-            return self._outage_s + (_MAX_RATE_LIMIT_S if failure.wait_s else 0)
-        return self._outage_s if self._transport.has_answered else min(self._outage_s, FIRST_CONTACT_S)
-
-    def _note(self, failure: Retry, pause_s: float) -> None:
-        now, plan = time.monotonic(), "waiting and trying again"
-        if isinstance(failure, RateLimited) and failure.wait_s:
-            pause_s = min(failure.wait_s, _MAX_RATE_LIMIT_S)
-            self._limited_until = now + pause_s
-            plan = f"waiting {duration(pause_s)} (with HF_TOKEN set, the Hub allows more)"
-        if pause_s >= 1 and now - self._noticed_at > _NOTICE_INTERVAL_S:
-            self._noticed_at = now
-            say(f"{self._host} {failure}; {plan}.")
-
-
-def body(response: requests.Response) -> Iterator[bytes]:
+def body(response: requests.Response, cancel: threading.Event) -> Iterator[bytes]:
     with _network_errors():
         while chunk := response.raw.read(CHUNK_BYTES, decode_content=False):
+            if cancel.is_set():
+                raise Cancelled
             yield chunk
 
 

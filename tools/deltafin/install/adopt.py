@@ -1,11 +1,9 @@
 """Adopting a Hugging Face download where it lies. It is read once, to record checksums, and never written to."""
 
-import contextlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from deltafin.checkpoint import downloads
 from deltafin.checkpoint.folder import FolderWeights
@@ -14,14 +12,22 @@ from deltafin.checkpoint.releases import require_release
 from deltafin.checkpoint.weights import Span
 from deltafin.console import progress, warn
 from deltafin.errors import DeltafinError
-from deltafin.files import atomic_write
+from deltafin.files import atomic_write, ignore
 from deltafin.install import filesystem
 from deltafin.install.drives import Drives
-from deltafin.install.manifest import FOLDER, Manifest, ShardRecord, digest, read_record, write_record
-from deltafin.install.pipeline import Slot, read_through
+from deltafin.install.manifest import FOLDER, Manifest, ShardRecord, digest, optional_record, write_record
 from deltafin.install.spine_file import SpineStore
-from deltafin.install.store import CONVERT, DOWNLOAD, SMALL_FILES, AdoptedInstall, Install, Run, sums_name, working_on
-from deltafin.install.vision import VisionComponent, adoption_stamp, changed_since_adopted, unlike_published
+from deltafin.install.store import (
+    CONVERT,
+    DOWNLOAD,
+    SMALL_FILES,
+    AdoptedInstall,
+    Install,
+    adoption_stamp,
+    sums_name,
+    working_on,
+)
+from deltafin.install.vision import VisionComponent, changed_since_adopted, unlike_published
 from deltafin.settings import Settings
 
 
@@ -41,7 +47,13 @@ def refuse_root_for(source: FolderWeights, settings: Settings) -> None:
         )
 
 
-def adopt(settings: Settings, folder: Path, release: str | None = None, same_weights: bool = False) -> Install:
+def adopt(
+    settings: Settings,
+    folder: Path,
+    release: str | None = None,
+    same_weights: bool = False,
+    on_begun: Callable[[], object] = ignore,
+) -> Install:
     """Make `folder` the install. With `same_weights`, refuse a shard that differs from when it was first adopted."""
     source = open_folder(folder, release)
     refuse_root_for(source, settings)
@@ -50,6 +62,7 @@ def adopt(settings: Settings, folder: Path, release: str | None = None, same_wei
     filesystem.prepare_root(settings)
     with working_on(settings, DOWNLOAD, CONVERT):
         refuse_root_for(source, settings)  # a download may have begun while this waited for the lock
+        on_begun()
         old = Manifest.load(settings) or Manifest()
         manifest = Manifest(FOLDER, folder=source.folder, spine_dir=old.spine_dir, former_dirs=old.former_dirs)
         manifest.revision = downloads.revision(source.folder)
@@ -75,19 +88,17 @@ def adopt(settings: Settings, folder: Path, release: str | None = None, same_wei
 
 def _record_shards(install: AdoptedInstall, shards: list[ShardMap], same_weights: bool) -> list[str]:
     """Write each shard's checksums and the layout, and return a digest of each shard's checksums."""
-    meta_dir, digests = install.settings.meta_dir, []
+    meta_dir, digests = install.meta_dir, []
     (meta_dir / "shards").mkdir(exist_ok=True)
     filesystem.remove_leftovers(meta_dir / "shards")
     with progress("Recording checksums", sum(shard.size for shard in shards)) as bar:
         for shard in shards:
             path, record_path = install.folder / shard.name, meta_dir / sums_name(shard.name)
-            sha256, stamp, record = downloads.published_sha256(path), adoption_stamp(path), {}
-            with contextlib.suppress(DeltafinError):
-                record = read_record(record_path, "")
+            sha256, stamp, record = downloads.published_sha256(path), adoption_stamp(path), optional_record(record_path)
             if record.get("stamp") == stamp and record["sha256"] == sha256:
                 bar.update(shard.size)
             else:
-                sums = _read_sums(install, shard, sha256, bar)
+                sums = _read_sums(install, shard, sha256, bar.update)
                 if same_weights and record and sums != record["sums"]:
                     raise changed_since_adopted(path)
                 record = {"stamp": stamp, "sha256": sha256, "sums": sums}
@@ -99,29 +110,27 @@ def _record_shards(install: AdoptedInstall, shards: list[ShardMap], same_weights
     return digests
 
 
-def _read_sums(install: AdoptedInstall, shard: ShardMap, sha256: str | None, bar: tqdm) -> dict[str, Any]:
-    """One pass through the shard, in order, for the checksum of every part and the sha256 of the whole."""
-    path, reader, rest, crcs = install.folder / shard.name, install.reader, install.rest_runs(shard), {}
+def _read_sums(
+    install: AdoptedInstall, shard: ShardMap, sha256: str | None, on_bytes: Callable[[int], object]
+) -> dict[str, Any]:
+    """The checksum of every part. The whole must have `sha256`, if that is known."""
+    path, rest = install.folder / shard.name, install.rest_of(shard)
     tensors = [tensor for _, tensor in shard.spine_tensors(install.config)]
-    blocks = [(block.span.offset, block.span.length) for tensor in tensors for block in tensor.blocks]
-
-    def read(run: Run, slot: Slot) -> memoryview:
-        crcs[run[0]] = install.crc32c(data := slot.read(reader, Span(path, *run)))
-        bar.update(len(data))
-        return data
-
-    if not read_through(read, sorted([*rest, *blocks, *shard.expert_runs(install.config).values()]), sha256):
+    spans = [block.span for tensor in tensors for block in tensor.blocks]
+    spans += [Span(path, *run) for run in shard.expert_runs(install.config).values()]
+    found, crcs = install.sum_file(path, spans + rest, on_bytes, hashes=sha256 is not None)
+    if sha256 not in (None, found):
         raise unlike_published(path)
     return {
         "tensors": {t.spec.name: [t.block_rows, [crcs[block.span.offset] for block in t.blocks]] for t in tensors},
         "experts": {str(layer): [crcs[offset] for offset in offsets] for layer, offsets in shard.experts.items()},
-        "rest": [crcs[offset] for offset, _ in rest],
+        "rest": [crcs[span.offset] for span in rest],
     }
 
 
 def _copy_small_files(install: AdoptedInstall) -> None:
     for name in SMALL_FILES:
-        copy = install.settings.meta_dir / name
+        copy = install.meta_dir / name
         if not (install.folder / name).is_file():
             copy.unlink(missing_ok=True)
             continue

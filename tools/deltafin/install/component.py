@@ -7,11 +7,11 @@ import contextlib
 import shutil
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 from tqdm import tqdm
 
@@ -24,16 +24,16 @@ from deltafin.files import WriteBatch
 from deltafin.install import filesystem
 from deltafin.install.expert_files import CACHED, LOW_DISK_BYTES
 from deltafin.install.manifest import FULL, STREAM, Manifest, ShardRecord, digest
-from deltafin.install.pipeline import CONNECTIONS, Slot, in_order, read_through
-from deltafin.install.remote import Remote, source_address
+from deltafin.install.pipeline import CONNECTIONS, Slot, already_stored, in_order, read_through
+from deltafin.install.remote import Remote, gguf_remote, source_address
 from deltafin.install.shares import WHOLE, Share
 from deltafin.install.spine_file import SpineFile
-from deltafin.install.store import Install, Part, Run
-from deltafin.settings import GB, Settings
+from deltafin.install.store import Install, Stored, span_of
+from deltafin.settings import GB, Settings, SpineKind
 
 DEFAULT_KEEP_FREE = 100 * GB
 TIGHT_KEEP_FREE = LOW_DISK_BYTES  # the default where 2-bit experts would not fit otherwise, as on a 1 TB drive
-PIECE_BYTES = 16 << 20
+NO_SHA256 = "shards have no published sha256"
 
 Read = Callable[[Slot], memoryview]
 
@@ -51,7 +51,7 @@ class SetupOptions:
     worker: bool | None = None  # None: as recorded
     drafter: bool = False
     folder: Path | None = None  # a download to adopt
-    shows_plan: bool = True  # False if the caller has shown one of its own
+    shows_plan: bool = True  # False if the caller shows one of its own, to which setup then adds nothing
     two_bit: Collection[int] | Literal["all"] | None = None  # just these layers get 2-bit experts; None: as recorded
     two_bit_from: Path | None = None  # GGUF files to read those from, in place
     confirm: Callable[[int], object] | None = None  # given the bytes that new layers would delete, it may raise
@@ -92,15 +92,25 @@ class SetupJob(contextlib.ExitStack):
         self.layers: Collection[int] = ()  # whose experts to fetch
         self.keep_free = DEFAULT_KEEP_FREE if options.keep_free is None else options.keep_free
         self.bar = no_progress()  # the progress of the component that is being fetched
-        self._source = settings, manifest
+        self._settings, self._manifest = settings, manifest
 
     @cached_property
     def remote(self) -> Remote:
-        address = source_address(*self._source, self.options.release)
-        return self.enter_context(contextlib.closing(Remote(*self._source, address)))
+        address = source_address(self._settings, self._manifest, self.options.release)
+        return self.enter_context(Remote(self._settings, self._manifest, address))
 
-    def fetch(self, shard: str, offset: int, length: int, slot: Slot) -> memoryview:
-        return self.remote.fetch(shard, offset, length, slot, self.bar.update)
+    @cached_property
+    def gguf(self) -> Remote:
+        """The source of the 2-bit experts. It is held to the target's files, so use it only once those are chosen."""
+        return self.enter_context(gguf_remote(self._settings, self.target_manifest))
+
+    @property
+    def changes_layers(self) -> bool:
+        """Whether this run makes layers 2-bit or exact. A fetch of some layers leaves an unfinished change as it is."""
+        return self.target_manifest.two_bit_next is not None and self.options.layers is None
+
+    def fetch(self, source: Span, slot: Slot) -> memoryview:
+        return self.remote.fetch(source, slot, self.bar.update)
 
     def require_room(self, folder: Path, nbytes: int) -> None:
         filesystem.require_room(folder, nbytes, self.keep_free)
@@ -132,11 +142,17 @@ class Portion:
         return self.count == self.total
 
 
-class Holdings(NamedTuple):
-    """What one component has on disk."""
+class Holdings:
+    """What an install has on disk. Each component fills in its own fields, and adds its rows for --status."""
 
-    portions: dict[str, Portion]
-    rows: dict[str, str]  # for --status
+    rows: dict[str, str]
+    spines: dict[SpineKind, Portion]
+    spine_download_bytes: int  # what setup would fetch, which is nothing for a unit that is packed
+    experts: Portion
+    own_experts: Portion  # those of its share
+    vision_bytes = vision_missing_bytes = 0  # both stay 0 if the checkpoint has no tower
+    drafter_bytes = 0
+    drafter_is_unfinished = False
 
 
 @dataclass
@@ -149,29 +165,25 @@ class Verification:
     problems: list[str] = field(default_factory=list)
     bytes_read: int = 0
     shards_matched: int = 0  # against the source's sha256
-    shards_without_sha256: int = 0
-    shards_in_part: int = 0  # not all here, as in a streaming install, so their sha256 cannot be computed
-    two_bit_layers: int = 0  # a source has a sha256 only for whole GGUF files
-    bytes_unmatched: int = 0  # of those three: checked only against the install's own checksums
+    unmatched: Counter[str] = field(default_factory=Counter)  # what has only the install's own checksums, by cause
+    bytes_unmatched: int = 0
     read_only: bool = False  # damaged files could not be set aside
     notes: list[str] = field(default_factory=list)  # remarks that are not problems
 
     def summary(self) -> str:
         """For an install with no problems."""
-        checked = f"{size(self.bytes_read)} match their checksums"
-        matched = f"{self.shards_matched} shards match the source's sha256"
-        causes = {
-            "shards have no published sha256": self.shards_without_sha256,
-            "shards are not all here": self.shards_in_part,
-            "layers have 2-bit experts, which have no sha256 of their own": self.two_bit_layers,
-        }
-        if not any(causes.values()):
-            return f"All is well: {checked}, and {matched}."
-        because = " and ".join(f"{count} {cause}" for cause, count in causes.items() if count)
+        checked = f"{size(self.bytes_read)} match their checksums, and {self.shards_matched} shards match the source's"
+        if not self.unmatched:
+            return f"All is well: {checked} sha256."
+        because = " and ".join(f"{count} {cause}" for cause, count in self.unmatched.items())
         return (
-            f"Nothing has changed since it was stored: {checked}, and {matched}. "
+            f"Nothing has changed since it was stored: {checked} sha256. "
             f"{size(self.bytes_unmatched)} could not be checked against the source, because {because}."
         )
+
+    def count_unmatched(self, cause: str, nbytes: int) -> None:
+        self.unmatched[cause] += 1
+        self.bytes_unmatched += nbytes
 
     def report(self, path: Path, problem: str | None = None) -> None:
         self.problems.append(f"{path} {problem or ('is damaged' if path.exists() else 'is missing')}.")
@@ -181,34 +193,34 @@ class Verification:
             self.damaged.add(path)
             self.report(path, problem)
 
-    def read(self, parts: list[Part], sha256: str | None = None) -> bool | None:
-        """Read stored parts, and say whether together they have that hash. None if one was damaged or had gone."""
+    def read(self, items: Sequence[Stored], sha256: str | None = None) -> bool | None:
+        """Read them, and say whether together they have that hash. None if one was damaged or had gone."""
         failed: list[Span] = []
 
-        def read(part: Part, slot: Slot) -> memoryview:
-            assert part.span is not None
-            self.bar.update(part.span.length if part.span.crc32c is not None else 0)  # its total leaves out headers
+        def read(stored: Stored, slot: Slot) -> memoryview:
+            span = span_of(stored)
+            self.bar.update(span.length if span.crc32c is not None else 0)  # its total leaves out headers
             try:
-                return self.install.read_part(part, slot)
+                return self.install.read(stored, slot)
             except DeltafinError:
-                failed.append(part.span)
+                failed.append(span)
                 return memoryview(b"")
 
-        matches = read_through(read, parts, sha256)
-        self.bytes_read += sum(part.span.length for part in parts if part.span)
+        found = read_through(read, items, hashes=sha256 is not None)
+        self.bytes_read += sum(span_of(stored).length for stored in items)
         for span in sorted(failed, key=lambda span: (span.path, span.offset)):
             if span.path.exists():
                 self.report_damage(span.path, f"is damaged in the {span.length:,} bytes from {span.offset:,}")
             elif span.path.suffix != f".{CACHED}":  # a generation may evict those
                 self.report(span.path, "vanished before it was read; check the drive, and verify again")
-        return None if failed else matches
+        return None if failed else sha256 in (None, found)
 
     def check_file(self, path: Path, file: SpineFile | None, read_blocks: bool = True) -> None:
         """Check a file in the spine's format. `file` is None if it could not be opened."""
         if file is None:
             return self.report_damage(path, "is cut short, or its table is damaged")
         if read_blocks:
-            self.read([Part(0, b.released_bytes, b.span, block=b) for tensor in file.tensors for b in tensor.blocks])
+            self.read([block for tensor in file.tensors for block in tensor.blocks])
         if not file.padding_is_clean():
             self.report_damage(file.path, "is damaged between two tensors")
 
@@ -238,15 +250,11 @@ class Component(ABC):
         """Read everything again, and report what is damaged or missing."""
 
     @abstractmethod
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         """Say what is on disk, from listings and tables alone. No weight is read."""
 
-    def folders(self, part: str) -> list[Path]:
-        """Where a part named in `removable` may lie. A model that reads it has a lock on these."""
-        raise KeyError(part)
-
     def remove(self, part: str, layers: Collection[int] | None) -> int:
-        """Delete a part named in `removable`, so that the install still works. Returns the number of bytes freed."""
+        """Delete a part named in `removable`, unless a running model reads it. Returns the number of bytes freed."""
         raise KeyError(part)
 
     def _refuse_adopted(self, what: str, fix: str = "delete that folder yourself if you no longer need it") -> None:
@@ -258,55 +266,48 @@ class Component(ABC):
         self,
         job: SetupJob,
         remote: Remote,
-        name: str,
-        source: ShardRecord,
-        runs: list[Run],
+        file: ShardRecord,
+        pieces: list[Span],
         folder: Path,
         gap_fillers: Callable[[], Iterable[dict[int, Read]]] = lambda: [{}],
-    ) -> Iterator[dict[Run, Span]]:
-        """Yield where those runs of a file are stored, once they match its sha256, and then delete them.
+    ) -> Iterator[dict[Span, Span]]:
+        """Yield where those pieces of a file are stored, once they match its sha256, and then delete them.
 
-        Each run is a file in `folder`, named for its checksum, so nothing is lost by stopping. If the runs leave gaps,
+        Each is a file in `folder`, named for its checksum, so nothing is lost by stopping. If the pieces leave gaps,
         `gap_fillers` gives ways to read those by offset, which are tried in turn for the hash.
         """
-        install = self.install
-        key = digest([source.size, source.sha256 or source.sample])[:12]  # so that another file's pieces are not taken
+        install, name = self.install, str(pieces[0].path)
+        key = digest([file.size, file.sha256 or file.sample])[:12]  # so that another file's pieces are not taken
 
-        def obtain(run: Run, slot: Slot) -> Span:
-            stem = f"{key}.{run[0]}+{run[1]}"
+        def obtain(piece: Span, slot: Slot) -> Span:
+            stem = f"{key}.{piece.offset}+{piece.length}"
             with contextlib.suppress(KeyError, ValueError, DeltafinError):
-                span = Span(folder / f"{stem}.{checksums[stem]}", 0, run[1], int(checksums[stem], 16))
-                slot.read(install.reader, span)
+                span = Span(folder / f"{stem}.{checksums[stem]}", 0, piece.length, int(checksums[stem], 16))
+                install.read(span, slot)
                 return span
-            job.require_room(folder, run[1])
-            checksum = install.crc32c(data := remote.fetch(name, *run, slot, job.bar.update))
-            span = Span(folder / f"{stem}.{checksum:08x}", 0, run[1], checksum)
-            with batch.write(span.path) as file:
-                host.write_uncached(file.fileno(), data)
+            job.require_room(folder, piece.length)
+            checksum = install.crc32c(data := remote.fetch(piece, slot, job.bar.update))
+            span = Span(folder / f"{stem}.{checksum:08x}", 0, piece.length, checksum)
+            with batch.write(span.path) as output:
+                host.write_uncached(output.fileno(), data)
             return span
 
         def matches(filler: dict[int, Read]) -> bool:
-            reads = filler | {run[0]: partial(Slot.read, reader=install.reader, span=spans[run]) for run in runs}
+            reads = filler | {piece.offset: partial(install.read, span) for piece, span in stored.items()}
+            with progress(f"Checking {name}", file.size, delay=1.0, leave=False) as bar:
+                found = read_through(lambda at, slot: reads[at](slot), sorted(reads), bar.update, width=CONNECTIONS)
+            return found == file.sha256
 
-            def read(offset: int, slot: Slot) -> memoryview:
-                bar.update(len(data := reads[offset](slot)))
-                return data
-
-            with progress(f"Checking {name}", source.size, delay=1.0, leave=False) as bar:
-                return read_through(read, sorted(reads), source.sha256, CONNECTIONS)
-
-        remote.whole_keep_free = job.keep_free
         for _ in remote.attempts(name):
             install.drives.make_folder(folder)
             host.exclude_from_backups(folder.parent)
             filesystem.remove_leftovers(folder)
             checksums = dict(each.rpartition(".")[::2] for each in filesystem.names_in(folder))
-            # A piece is on disk once it has been obtained, so spilling it writes nothing.
-            with WriteBatch() as batch, in_order(obtain, runs, CONNECTIONS, lambda _, span: lambda _: span) as results:
-                spans = dict(zip(runs, results, strict=True))
-            if source.sha256 is None or any(map(matches, gap_fillers())):
+            with WriteBatch() as batch, in_order(obtain, pieces, CONNECTIONS, already_stored) as results:
+                stored = dict(zip(pieces, results, strict=True))
+            if file.sha256 is None or any(map(matches, gap_fillers())):
                 break
             shutil.rmtree(folder, ignore_errors=True)
-        yield spans
+        yield stored
         shutil.rmtree(folder, ignore_errors=True)
-        remote.whole_path(name).unlink(missing_ok=True)
+        remote.discard_whole(name)

@@ -6,7 +6,6 @@ own embedding takes the copy's place in that hash.
 
 import contextlib
 import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -33,32 +32,34 @@ from deltafin.console import progress, say, size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, make_folder, parse_json_object, read_json_object
 from deltafin.hub.client import RangesIgnored, Unavailable
-from deltafin.install import filesystem, usage
-from deltafin.install.component import PIECE_BYTES, Component, Holdings, Need, Portion, Read, SetupJob, Verification
+from deltafin.install import filesystem
+from deltafin.install.component import Component, Holdings, Need, Read, SetupJob, Verification
 from deltafin.install.drives import DAMAGED, DRAFTER_FOLDER, PIECES, Drives, FileSet
 from deltafin.install.manifest import Manifest, ShardRecord, digest
 from deltafin.install.pipeline import Slot
 from deltafin.install.remote import Remote, source_address
 from deltafin.install.spine import converted, encoded_blocks
-from deltafin.install.spine_file import SpineFile, SpineWriter, bytes_for, checksum_digest, read_table
-from deltafin.install.store import CONVERT, DOWNLOAD, Install, Run, cut, working_on
+from deltafin.install.spine_file import SpineFile, SpineWriter, bytes_for, checksum_digest
+from deltafin.install.store import CONVERT, DOWNLOAD, Install, gaps, working_on
 from deltafin.settings import SpineKind, command_line
 
+_WEIGHTS = Path(WEIGHTS_NAME)
 _MOST_BLOCKS_IN_FLIGHT = 8  # about 40 MB each
 
 
 class DrafterFile(NamedTuple):
     config: DrafterConfig
-    stored: SpineFile  # its `made_from` is the sha256 that the download matched, if any, or the folder's identity
+    stored: SpineFile  # its "made_from" is the sha256 that the download matched, if any, or the folder's identity
 
     @classmethod
     def open(cls, path: Path) -> "DrafterFile | None":
         """None if the file is missing, cut short or has a damaged table."""
-        table = read_table(path)
-        if table is None:
-            return None
-        config = DrafterConfig.parse(table["config"], f"The config in {path}")
-        return cls(config, SpineFile.of(path, table, drafter_specs(config)))
+
+        def config_in(table: dict[str, Any]) -> DrafterConfig:
+            return DrafterConfig.parse(table["config"], f"The config in {path}")
+
+        stored = SpineFile.open(path, lambda table: drafter_specs(config_in(table)))
+        return cls(config_in(stored.table), stored) if stored else None
 
     @property
     def path(self) -> Path:
@@ -128,20 +129,19 @@ class DrafterComponent(Component):
         record, header_bytes, tensors = self._describe_weights(source)
         if record.sha256 is None:
             warn(f"{source.remote.address.host} gives no sha256, so the drafter cannot be checked against it.")
-        runs = sorted([(0, header_bytes), *((b.span.offset, b.span.length) for t in tensors for b in t.blocks)])
-        fillers = partial(self._embeddings, source.remote, [*runs, (record.size, 0)])
+        start = Span(_WEIGHTS, 0, header_bytes)
+        pieces = sorted([start, *(b.span for t in tensors for b in t.blocks)], key=lambda span: span.offset)
+        fillers = partial(self._embeddings, source.remote, gaps(_WEIGHTS, record.size, pieces))
         with (
-            self._fetch_pieces(
-                job, source.remote, WEIGHTS_NAME, record, runs, self._files.path(None, PIECES), fillers
-            ) as spans,
+            self._fetch_pieces(job, source.remote, record, pieces, self._files.path(None, PIECES), fillers) as stored,
             working_on(self.install.settings, CONVERT),
         ):
             if record.sha256:  # place the tensors by the copy of the header that the hash covered
-                text = bytes(Slot().read(self.install.reader, spans[0, header_bytes]))[header.LENGTH_BYTES :]
-                tensors = _released_tensors(source.config, Header(WEIGHTS_NAME, text, record.size), Path())
+                text = bytes(self.install.read(stored[start], Slot()))[header.LENGTH_BYTES :]
+                tensors = _released_tensors(source.config, Header(WEIGHTS_NAME, text, record.size))
             for leftover in self._files.folders[0].glob(f".{self._files.pattern}.*.tmp"):  # not a folder's conversion
                 leftover.unlink()
-            self._write(self._files.path(None), source.document, tensors, record.sha256, spans)
+            self._write(self._files.path(None), source.document, tensors, record.sha256, stored)
         self.tidy()
 
     def verify(self, verification: Verification) -> None:
@@ -149,24 +149,19 @@ class DrafterComponent(Component):
         if path.exists():
             verification.check_file(path, file.stored if file else None)
         elif self.is_unfinished:
-            verification.report(
-                path, "was found damaged before" if self._files.paths(None, DAMAGED) else "is unfinished"
-            )
+            was_damaged = self._files.paths(None, DAMAGED)
+            verification.report(path, "was found damaged before" if was_damaged else "is unfinished")
         if file:
-            origin = "matched the source's sha256" if file.stored.made_from else "had no sha256 to match"
+            origin = "matched the source's sha256" if file.stored.table["made_from"] else "had no sha256 to match"
             verification.notes.append(f"The drafter is stored in int8, and its download {origin}.")
 
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         if file := self.open():
-            return Holdings({"drafter": Portion(1, 1, file.nbytes)}, {"drafter": size(file.nbytes)})
-        if self.is_unfinished:
-            return Holdings(
-                {"drafter": Portion(0, 1, 0)}, {"drafter": f"unfinished: {command_line('setup')} --drafter"}
-            )
-        return Holdings({"drafter": Portion(0, 0, 0)}, {})
-
-    def folders(self, part: str) -> list[Path]:
-        return self._files.folders
+            holdings.drafter_bytes = file.nbytes
+            holdings.rows["drafter"] = size(file.nbytes)
+        elif self.is_unfinished:
+            holdings.drafter_is_unfinished = True
+            holdings.rows["drafter"] = f"unfinished: {command_line('setup')} --drafter"
 
     def remove(self, part: str, layers: Collection[int] | None) -> int:
         return remove_drafters(self.install.drives)
@@ -178,7 +173,7 @@ class DrafterComponent(Component):
         if (file := self.open()) is None:
             return None
         file.config.check_fits(self.install.config, file.path)
-        usage.use(user, [file.path.parent])
+        filesystem.hold_folders(user, [file.path.parent])
         repair = f"run `{command_line('setup')} --verify`, then with --drafter instead"
         return file.weights("the installed drafter", repair)
 
@@ -187,9 +182,9 @@ class DrafterComponent(Component):
         released, root = open_drafter_folder(folder, self.install.config), self.install.settings.root
         folder = Path(released.label)
         path = root / DRAFTER_FOLDER / f"folder-{digest(str(folder.resolve()))[:16]}.spine"
-        usage.use(user, [path.parent])
+        filesystem.hold_folders(user, [path.parent])
         file = DrafterFile.open(path)
-        if file is None or file.stored.made_from != released.identity:
+        if file is None or file.stored.table["made_from"] != released.identity:
             filesystem.refuse_unmounted(root)
             nbytes = stored_bytes(released.config)
             say(f"Storing the drafter of {folder} in int8, once: {size(nbytes)} in {path.parent}.")
@@ -197,7 +192,7 @@ class DrafterComponent(Component):
             self.install.repair = released.repair  # only the folder's file is read through this install
             try:
                 make_folder(path.parent)
-                usage.use(user, [path.parent])  # it may be new
+                filesystem.hold_folders(user, [path.parent])  # it may be new
                 filesystem.remove_leftovers(path.parent, filesystem.ABANDONED_S)
                 self._write(path, document, list(released.tensors.values()), released.identity, {})
             except OSError as error:
@@ -214,7 +209,7 @@ class DrafterComponent(Component):
         if model.release != "k3":
             raise DeltafinError(f"There is no drafter for {RELEASES[model.release].title} yet; leave --drafter out.")
         address = replace(source_address(settings, job.target_manifest), path=DRAFTER_RELEASE.path)
-        remote = job.enter_context(contextlib.closing(Remote(settings, Manifest(), address)))
+        remote = job.enter_context(Remote(settings, Manifest(), address))
         try:
             text, origin = remote.fetch_small(CONFIG_NAME), address.url(CONFIG_NAME)
         except Unavailable as refusal:
@@ -239,24 +234,22 @@ class DrafterComponent(Component):
             record.sha256 = SHA256[WEIGHTS_NAME]
 
         def parse(text: bytes) -> list[StoredTensor]:
-            return _released_tensors(source.config, Header(remote.address.url(WEIGHTS_NAME), text, record.size), Path())
+            return _released_tensors(source.config, Header(remote.address.url(WEIGHTS_NAME), text, record.size))
 
         start, tensors = remote.fetch_header(WEIGHTS_NAME, record.size, parse, Slot())
         return record, len(start), tensors
 
-    def _embeddings(self, remote: Remote, runs: list[Run]) -> Iterator[dict[int, Read]]:
-        """Ways to read the gap between the runs: our embedding, and then the source's, since ours may be edited."""
-        install = self.install
-        gaps = [(sum(run), after[0]) for run, after in itertools.pairwise(runs) if sum(run) < after[0]]
-        lengths = [stop - start for start, stop in gaps]
+    def _embeddings(self, remote: Remote, left_out: list[Span]) -> Iterator[dict[int, Read]]:
+        """Ways to read what the download left out: our embedding, and then the source's, since ours may be edited."""
+        install, nbytes = self.install, sum(span.length for span in left_out)
         for ours in install.exact_tensors(layout.embedding_unit(install.config)) or []:
-            if lengths == [ours.as_released().nbytes]:
-                row_bytes = ours.as_released().row_bytes
-                yield {gaps[0][0] + b.first_row * row_bytes: partial(install.read_released, b) for b in ours.blocks}
-        if gaps:
-            nbytes = size(sum(lengths))
-            say(f"Fetching the drafter's embedding ({nbytes}) only to check the rest, since ours did not match.")
-        yield {run[0]: partial(remote.fetch, WEIGHTS_NAME, *run) for gap in gaps for run in cut(*gap, PIECE_BYTES)}
+            released = ours.as_released()
+            if nbytes == released.nbytes:
+                start = left_out[0].offset
+                yield {start + b.first_row * released.row_bytes: partial(install.read, b) for b in ours.blocks}
+        if left_out:
+            say(f"Fetching the drafter's embedding ({size(nbytes)}) only to check the rest, since ours did not match.")
+        yield {span.offset: partial(remote.fetch, span) for span in left_out}
 
     def _write(
         self,
@@ -264,14 +257,10 @@ class DrafterComponent(Component):
         document: dict[str, Any],
         tensors: list[StoredTensor],
         made_from: str | None,
-        pieces: dict[Run, Span],
+        pieces: dict[Span, Span],
     ) -> None:
         """Convert the released `tensors`. Their blocks are read from `pieces` or else from where they lie."""
-        blocks = [
-            (tensor, replace(block, span=pieces.get((block.span.offset, block.span.length), block.span)))
-            for tensor in tensors
-            for block in tensor.blocks
-        ]
+        blocks = [(t, replace(block, span=pieces.get(block.span, block.span))) for t in tensors for block in t.blocks]
         host.exclude_from_backups(path.parent)
         filesystem.require_room(path.parent, stored_bytes(DrafterConfig.parse(document)))
         fix = "use an undamaged drafter, or set K3_DRAFTER=off"
@@ -288,7 +277,9 @@ class DrafterComponent(Component):
 
 def remove_drafters(drives: Drives) -> int:
     """Delete the installed drafter and the copies of folders, which a root with no install can have too."""
-    return FileSet[str](drives.beside_spine(DRAFTER_FOLDER), "*.spine").remove()
+    folders = drives.beside_spine(DRAFTER_FOLDER)
+    with filesystem.exclude_users(folders):
+        return FileSet[str](folders, "*.spine").remove()
 
 
 def stored_bytes(config: DrafterConfig) -> int:
@@ -313,6 +304,6 @@ def open_drafter_folder(folder: Path, model: ModelConfig) -> DrafterWeights:
     return DrafterWeights(config, tensors, identity, str(folder), f"download {WEIGHTS_NAME} into {folder} again")
 
 
-def _released_tensors(config: DrafterConfig, found: Header, path: Path) -> list[StoredTensor]:
+def _released_tensors(config: DrafterConfig, found: Header, path: Path = _WEIGHTS) -> list[StoredTensor]:
     check_names(config, found.entries, found.shard)
     return found.tensors(drafter_specs(config), path)

@@ -7,7 +7,6 @@ the marker tells that from files deleted by hand.
 import contextlib
 import errno
 import fnmatch
-import itertools
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from deltafin.errors import DeltafinError
 from deltafin.files import WriteBatch, spare_from_git_clean
 from deltafin.install import filesystem
 from deltafin.install.manifest import FOLDER, MANIFEST_NAME, Manifest
-from deltafin.settings import Settings, SpineKind, command_line, config_command
+from deltafin.settings import ROOT, Settings, SpineKind, command_line, config_command
 
 MARKER = ".deltafin-drive"
 EXPERTS_FOLDER = "k3-experts"
@@ -124,17 +123,14 @@ class Drives:
                     _move(batch, path, folder / path.name)
         self.check()
 
-    def expert_home(self, expert: int) -> Path:
-        return self.expert_dirs[expert % len(self.expert_dirs)] / EXPERTS_FOLDER
-
     def is_there(self, folder: Path) -> bool:
         return (folder / "k3-meta" / MANIFEST_NAME if folder == self.root else folder / MARKER).exists()
 
     def check(self) -> None:
+        """Raise if a drive has gone."""
         for folder in self.in_use:
             if folder not in self.new_dirs and not self.is_there(folder):
-                spine = "K3_SPINE_DIR" if folder == self.spine_dir else "K3_EXPERT_DIRS"
-                variable = "DELTAFIN_ROOT" if folder == self.root else spine
+                variable = {self.spine_dir: "K3_SPINE_DIR", self.root: ROOT}.get(folder, "K3_EXPERT_DIRS")
                 raise DeltafinError(
                     f"The volume with {folder} is not there, and nothing is downloaded in its place; "
                     f"reconnect it, or name its new place with `{config_command(variable, 'FOLDER')}`."
@@ -201,7 +197,7 @@ class FileSet(Generic[Key]):
 
     def drop_unfinished(self, keep_at_home: bool = False) -> None:
         """Delete damaged files and the pieces of downloads, except perhaps those in the first folder."""
-        for path in itertools.chain(self.find(DAMAGED), self.find(PIECES)):
+        for path in (*self.find(DAMAGED), *self.find(PIECES)):
             if not (keep_at_home and path.parent.resolve() == self.folders[0].resolve()):
                 filesystem.delete(path)
 

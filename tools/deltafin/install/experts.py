@@ -15,15 +15,14 @@ from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.two_bit import RELEASE
 from deltafin.console import ranges, say, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, two_bit, usage
-from deltafin.install.component import Component, Holdings, Need, Portion, SetupJob, Verification
+from deltafin.install import filesystem, two_bit
+from deltafin.install.component import NO_SHA256, Component, Holdings, Need, Portion, SetupJob, Verification
 from deltafin.install.expert_download import Download
 from deltafin.install.expert_files import CACHED, KEPT, SET_ASIDE, ExpertStore
-from deltafin.install.manifest import FOLDER, FULL, STREAM
-from deltafin.install.remote import Remote
+from deltafin.install.manifest import FOLDER, FULL, STREAM, rerun_setup
 from deltafin.install.shares import WHOLE, Share, choose_layers
 from deltafin.install.spine import SpineComponent
-from deltafin.install.store import DOWNLOAD, Install, Part, parts_digest, rerun_setup, rest_name
+from deltafin.install.store import DOWNLOAD, Install, parts_digest, rest_name, span_of
 from deltafin.settings import GB, command_line
 
 WORKING_CACHE_TOKENS = 2  # a streaming install should have room for the experts of this many tokens
@@ -41,8 +40,8 @@ class ExpertsComponent(Component):
     def plan(self, job: SetupJob) -> Need:
         """It follows the order of `fetch`, to find the most that each drive holds on the way."""
         install, config, old = self.install, self.install.config, self.install.experts
-        is_changing = job.target_manifest.two_bit_next is not None and job.options.layers is None
-        (later := install.with_layers(job.target_manifest.two_bit_wanted) if is_changing else install).check_folder()
+        later = install.with_layers(job.target_manifest.two_bit_wanted) if job.changes_layers else install
+        later.check_folder()
         store, folders, need = later.experts, install.drives.expert_dirs, Need()
         changes, grown, freed = self._changes(store, job), Counter[Path](), 0
 
@@ -77,7 +76,7 @@ class ExpertsComponent(Component):
         if freed:
             need.name = f"the change of {_layers(changes)}"
             need.notes.append(f"Deleted: {size(freed)} of old experts, each layer's once its new ones are whole.")
-        spare = self._spare_folders(store) if is_changing else {}
+        spare = self._spare_folders(store) if job.changes_layers else {}
         if spare_bytes := sum(file.stat().st_size for folder in spare for file in folder.glob("*")):
             need.notes.append(
                 f"Deleted: {size(spare_bytes)} that an earlier setup stored for {_layers({*spare.values()})}."
@@ -90,14 +89,12 @@ class ExpertsComponent(Component):
     def fetch(self, job: SetupJob) -> None:
         """Checking a shard can repair blocks of the spine, so the converted spines are mended only after it."""
         install, manifest = self.install, self.install.manifest
-        is_changing = manifest.two_bit_next is not None and job.options.layers is None
-        wanted = two_bit.record_sums(install, manifest.two_bit_wanted if is_changing else manifest.two_bit)
-        with contextlib.closing(two_bit.open_remote(install.settings, manifest)) as gguf:
-            if is_changing:
-                manifest.two_bit_next = wanted
-                self._change_layers(job, gguf)
-            Download(install, job, gguf, job.layers).run(install.shards)
-            manifest.two_bit_source = two_bit.source_of(gguf)
+        wanted = two_bit.record_sums(install, manifest.two_bit_wanted if job.changes_layers else manifest.two_bit)
+        if job.changes_layers:
+            manifest.two_bit_next = wanted
+            self._change_layers(job)
+        Download(install, job, job.layers).run(install.shards)
+        manifest.two_bit_source = job.gguf.note_source()
         job.remote.discard_whole_shards()
         if not manifest.folder:
             job.remote.note_source()
@@ -113,9 +110,8 @@ class ExpertsComponent(Component):
                 if file.expert not in usable:
                     verification.report(file.path, f"(expert {file.expert} of layer {layer}) was found damaged before")
             for file in usable.values():
-                with contextlib.suppress(FileNotFoundError):
-                    if file.path.stat().st_size != store.format(layer).nbytes:
-                        verification.report_damage(file.path, "has the wrong size")
+                if file.has_wrong_size:
+                    verification.report_damage(file.path, "has the wrong size")
             lacking = sorted(install.own_experts(layer) - {file.expert for file in files})
             if lacking and install.manifest.mode in (FULL, FOLDER) and not store.is_in_place(layer):
                 named = ", ".join(map(str, lacking[:8])) + (f" and {len(lacking) - 8} more" if lacking[8:] else "")
@@ -125,25 +121,26 @@ class ExpertsComponent(Component):
         for layer in store.two_bit:
             self._verify_two_bit(layer, verification)
 
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         """What is missing counts as it will be once a change of layers is finished."""
         install, share, layers = self.install, self.install.manifest.share, self.install.config.moe_layers
-        store, later = install.experts, install.with_layers(install.manifest.two_bit_wanted)
-        changing = [layer for layer in layers if store.two_bit.get(layer) != later.experts.two_bit.get(layer)]
-        held = {layer: install.held_experts(layer) for layer in layers}
-        held_later = held | {layer: later.held_experts(layer) for layer in changing}
+        store, later, rows = install.experts, install.next_experts, holdings.rows
+        changing = [layer for layer in layers if store.two_bit.get(layer) != later.two_bit.get(layer)]
+        held = {layer: store.held(layer) for layer in layers}
+        held_later = held | {layer: later.held(layer) for layer in changing}
 
         def portion(of: Share) -> Portion:
             wanted = {layer: of.experts(install.config, layer) for layer in layers}
             have = Counter({layer: len(wanted[layer] & held[layer]) for layer in layers})
             lack = Counter({layer: len(wanted[layer] - held_later[layer]) for layer in layers})
             total = sum(map(len, wanted.values()))
-            return Portion(have.total(), total, store.bytes_of(have), later.experts.bytes_of(lack))
+            return Portion(have.total(), total, store.bytes_of(have), later.bytes_of(lack))
 
-        every, own = portion(WHOLE), portion(share)
-        rows = {"experts": f"{size(every.bytes)}, {every.count:,} of {every.total:,}"}
-        if cached := Counter(n for n in layers for file in store.listing(n).values() if file.kind == CACHED):
-            rows["experts"] += f", of which {size(store.bytes_of(cached))} is cache"
+        every = holdings.experts = portion(WHOLE)
+        own = holdings.own_experts = portion(share)
+        rows["experts"] = f"{size(every.bytes)}, {every.count:,} of {every.total:,}"
+        if cached := sum(file.nbytes for n in layers for file in store.listing(n).values() if file.kind == CACHED):
+            rows["experts"] += f", of which {size(cached)} is cache"
         if store.two_bit:
             revision = install.manifest.two_bit_source.get("revision")
             rows["2-bit"] = _described(store) + f" at {revision}" * bool(revision)
@@ -155,10 +152,6 @@ class ExpertsComponent(Component):
         outside = {n: len(held[n] - install.own_experts(n)) for n in layers if not store.is_in_place(n)}
         if others := store.bytes_of(outside):
             rows["outside it"] = f"{size(others)}, to free with: {command_line('setup')} --remove other-experts"
-        return Holdings({"experts": every, "share": own}, rows)
-
-    def folders(self, part: str) -> list[Path]:
-        return self.install.drives.expert_folders()
 
     def remove(self, part: str, layers: Collection[int] | None) -> int:
         """The "other-experts" are those outside the share, which an earlier share or a generation has left."""
@@ -180,15 +173,15 @@ class ExpertsComponent(Component):
         # Make it streaming, or the next setup would fetch them all again. A share streams only when asked to.
         if manifest.mode == FULL and not manifest.is_partial:
             manifest.mode = STREAM
-        with install.freeing_space():
+        with filesystem.exclude_users(install.drives.expert_folders()), install.freeing_space():
             self._delete_replaced()
             for store, layer in stored:
                 for folder in store.folders(layer):
                     filesystem.remove_leftovers(folder)
                 for file in store.files(layer):
                     if not (keeps_own and file.expert in install.own_experts(layer)):
-                        store.delete(layer, file)
-                        freed += store.format(layer).nbytes
+                        store.delete(file)
+                        freed += file.nbytes
         if not keeps_own:
             when = "when a token needs them, or " * (manifest.mode == STREAM)
             say(f"They are downloaded again {when}by `{command_line('fetch')}`.")
@@ -197,13 +190,12 @@ class ExpertsComponent(Component):
     def _verify_shard(self, shard: ShardMap, verification: Verification) -> None:
         install, record = self.install, self.install.manifest.shards[shard.name]
         parts = install.parts(shard)
-        stored = [part for part in parts if part.span]
+        stored = [part.stored for part in parts if part.stored]
         sha256 = record.sha256 if len(stored) == len(parts) else None
         matches = verification.read(stored, sha256)
         if sha256 is None:
-            verification.shards_without_sha256 += record.sha256 is None
-            verification.shards_in_part += record.sha256 is not None
-            verification.bytes_unmatched += sum(part.span.length for part in parts if part.span)
+            cause = "shards are not all here" if record.sha256 else NO_SHA256
+            verification.count_unmatched(cause, sum(span_of(each).length for each in stored))
         elif matches is not None and (install.manifest.folder or install.is_intact(rest_name(shard.name))):
             record.failed, record.parts_digest = not matches, parts_digest(parts) if matches else None
             verification.shards_matched += matches
@@ -213,16 +205,16 @@ class ExpertsComponent(Component):
             verification.problems.append(f"{shard.name} does not match the source's sha256.")
 
     def _verify_two_bit(self, layer: int, verification: Verification) -> None:
-        install = self.install
+        store = self.install.experts
         try:
-            spans = [install.locate_expert(layer, expert) for expert in sorted(install.held_experts(layer))]
+            spans = [store.locate(layer, expert) for expert in sorted(store.held(layer))]
         except DeltafinError as error:  # the checksums of a file that is read in place are lost
             verification.problems += [str(error)] * (str(error) not in verification.problems)
             return
-        runs = [run for span in spans if span for run in span.runs or [span]]
-        verification.read([Part(0, run.length, run) for run in runs])
-        verification.two_bit_layers += bool(runs)
-        verification.bytes_unmatched += sum(run.length for run in runs)
+        if runs := [run for span in spans if span for run in span.runs or [span]]:
+            verification.read(runs)
+            cause = "layers have 2-bit experts, which have no sha256 of their own"
+            verification.count_unmatched(cause, sum(run.length for run in runs))
 
     def _changes(self, new: ExpertStore, job: SetupJob) -> dict[int, bool]:
         """The layers that differ in `new`, and whether each must be downloaded before it is switched, so as to stay
@@ -239,16 +231,17 @@ class ExpertsComponent(Component):
 
         return dict(sorted(changes.items(), key=lambda change: (change[1], growth(change[0]))))
 
-    def _change_layers(self, job: SetupJob, gguf: Remote) -> None:
+    def _change_layers(self, job: SetupJob) -> None:
         install, manifest = self.install, self.install.manifest
         self._delete_replaced()
         if failed := [shard for shard in install.shards if manifest.shards[shard.name].failed]:
-            Download(install.with_layers({}), job, gguf, ()).run(failed)  # its spine too is checked only with those
+            # A repair is checked by the whole shard's sha256, so it comes first, while the exact experts are there.
+            Download(install.with_layers({}), job, ()).run(failed)
         later = install.with_layers(manifest.two_bit_wanted)
         changes = self._changes(later.experts, job)
         self._switch([layer for layer, downloads in changes.items() if not downloads])
         for layer in filter(changes.get, changes):
-            Download(later, job, gguf, [layer]).run([install.shard_of_layer[layer]])
+            Download(later, job, [layer]).run([install.shard_of_layer[layer]])
             self._switch([layer])
         self._delete_replaced()
         manifest.two_bit_next = None
@@ -270,10 +263,9 @@ class ExpertsComponent(Component):
 
         Only during a change. If the manifest was lost and made again, those may be what the user still wants.
         """
-        if self.install.manifest.two_bit_next is None:
-            return
-        for folder in self._spare_folders(self.install.with_layers(self.install.manifest.two_bit_wanted).experts):
-            filesystem.delete(folder)
+        if self.install.manifest.two_bit_next is not None:
+            for folder in self._spare_folders(self.install.next_experts):
+                filesystem.delete(folder)
 
     def _spare_folders(self, new: ExpertStore) -> dict[Path, int]:
         """The folders of experts that a layer has neither now nor in `new`, with that layer."""
@@ -291,7 +283,7 @@ class ExpertsComponent(Component):
 def excluding_models(install: Install) -> contextlib.ExitStack:
     """A running model has its layers' experts in its identity and its caches, so they must not change under it."""
     try:
-        return usage.exclude_users([install.layers_lock])
+        return filesystem.exclude_users([install.layers_lock])
     except DeltafinError:
         raise DeltafinError(
             f"The model in {install.settings.root} is in use by a running server, worker or other command, so its "

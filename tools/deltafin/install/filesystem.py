@@ -1,7 +1,10 @@
-"""What the filesystem under a folder can take, and whether it is mounted, found out before hours are spent on it.
+"""Folders: whether they are mounted, what they can take, whether a model reads them, and what lies in them.
 
 A root on an unplugged drive leaves no file to look at. To tell it from a root that is merely new, each mount point
 that has held one is noted in the user's cache folder.
+
+A running model holds a shared lock on each folder that it reads, so that no command deletes or moves those under it.
+The system frees that lock when the process dies, and it needs no file, so it works on a read-only drive too.
 """
 
 import contextlib
@@ -10,6 +13,8 @@ import os
 import re
 import shutil
 import time
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 from deltafin import host
@@ -23,6 +28,8 @@ ABANDONED_S = 3600.0  # a half-written file of this age belongs to no running pr
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _UNJOURNALED = {"exfat": "exFAT", "vfat": "FAT", "msdos": "FAT", "fuseblk": "exFAT or NTFS through FUSE"}
 _MOUNT_PARENTS = re.compile(r"/(Volumes|mnt|media(/[^/]+)?|run/media(/[^/]+)?)")
+
+_held: weakref.WeakKeyDictionary[object, list[weakref.finalize]] = weakref.WeakKeyDictionary()
 
 
 def nearest_existing(path: Path) -> Path:
@@ -105,8 +112,9 @@ def prepare_root(settings: Settings) -> None:
     mount_point = next(folder for folder in (root, *root.parents) if os.path.ismount(folder))
     if mount_point != mount_point.parent:
         with contextlib.suppress(OSError):
-            _note(settings, mount_point).parent.mkdir(parents=True, exist_ok=True)
-            _note(settings, mount_point).touch()
+            note = _note(settings, mount_point)
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 
 def prepare(folder: Path) -> None:
@@ -143,6 +151,45 @@ def filesystem_type(path: Path, mount_table: str) -> str:
     mounts = re.findall(r"^.+? on (/.*?)(?: type (\S+) \(| \((\w+)[,)])", mount_table, re.MULTILINE)
     above = {Path(point): linux or mac for point, linux, mac in mounts if path.is_relative_to(point)}
     return above[max(above, key=lambda point: len(point.parts))] if above else ""
+
+
+def hold_folders(user: object, folders: Iterable[Path]) -> None:
+    """Keep the folders as they are until `release_folders(user)`, or until `user` is dropped."""
+    locks = _lock(folders, True, "{} is being removed or replaced; wait for that command, and try again.")
+    _held.setdefault(user, []).append(weakref.finalize(user, locks.close))
+
+
+def release_folders(user: object) -> None:
+    for unlock in _held.pop(user, []):
+        unlock()
+
+
+def exclude_users(paths: Iterable[Path]) -> contextlib.ExitStack:
+    """Raise if one of them is in use, and keep new users out until the end of the block."""
+    return _lock(paths, False, "{} is in use by a running server, worker or other command; stop that, and try again.")
+
+
+def is_used(paths: Iterable[Path]) -> bool:
+    try:
+        exclude_users(paths).close()
+    except DeltafinError:
+        return True
+    return False
+
+
+def _lock(paths: Iterable[Path], shared: bool, refusal: str) -> contextlib.ExitStack:
+    seen = set()  # two of the paths may be one folder
+    with contextlib.ExitStack() as locks:
+        for path in paths:
+            try:
+                locks.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            stat = os.fstat(descriptor)
+            if (stat.st_dev, stat.st_ino) not in seen and not host.try_lock(descriptor, shared):
+                raise DeltafinError(refusal.format(path))
+            seen.add((stat.st_dev, stat.st_ino))
+        return locks.pop_all()
 
 
 def names_in(folder: Path) -> list[str]:

@@ -3,10 +3,10 @@
 from deltafin.checkpoint.releases import RELEASES
 from deltafin.console import progress, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, usage
-from deltafin.install.component import Verification
+from deltafin.install import filesystem
+from deltafin.install.component import Holdings, Verification
 from deltafin.install.drafter import DrafterComponent, remove_drafters
-from deltafin.install.drives import DRAFTER_FOLDER, Drives
+from deltafin.install.drives import Drives
 from deltafin.install.manifest import FOLDER, Manifest
 from deltafin.install.plan import COMPONENTS, MODE_NAMES, download_time
 from deltafin.install.shares import parse_layers
@@ -14,23 +14,19 @@ from deltafin.install.store import CONVERT, DOWNLOAD, LAYOUT_NAME, Install, lock
 from deltafin.settings import AUTO_ORDER, Settings, SpineKind, command_line
 
 
-class Status:
+class Status(Holdings):
     """What is installed, from listings and tables alone: no weight is read and no expert's file is opened."""
 
     def __init__(self, install: Install) -> None:
         install.check_folder()
         manifest, self._install = install.manifest, install
-        self._holdings = [kind(install).status() for kind in COMPONENTS]
-        portions = {name: portion for each in self._holdings for name, portion in each.portions.items()}
         self.config, self.root, self.revision = install.config, install.settings.root, manifest.revision
         self.mode, self.share, self.worker = manifest.mode, manifest.share, manifest.worker
-        self.own_experts = portions.pop("share")
-        self.weight_bytes = sum(portion.bytes for portion in portions.values())
-        self.spines = {kind: portions[kind] for kind in SpineKind}
-        self.spine_download_bytes = self.spines[SpineKind.BF16].missing_bytes
-        self.experts, vision, drafter = portions["experts"], portions["vision"], portions["drafter"]
-        self.vision_bytes, self.vision_missing_bytes = vision.bytes, vision.missing_bytes  # both 0 if it has no tower
-        self.drafter_bytes, self.drafter_is_unfinished = drafter.bytes, not drafter.complete
+        self.rows = {}
+        for kind in COMPONENTS:
+            kind(install).status(self)
+        spine_bytes = sum(portion.bytes for portion in self.spines.values())
+        self.weight_bytes = spine_bytes + self.experts.bytes + self.vision_bytes + self.drafter_bytes
         self.shards = len(manifest.shards)
         self.shards_checked = sum(record.parts_digest is not None for record in manifest.shards.values())
 
@@ -50,7 +46,7 @@ class Status:
             "root": str(self.root),
             "model": RELEASES[self.config.release].title,
             "mode": f"{MODE_NAMES[self.mode]}{' worker' * self.worker}, {state}",
-            **{name: row for each in self._holdings for name, row in each.rows.items()},
+            **self.rows,
             "saved state": size(filesystem.bytes_under(self._install.settings.state_dir)),
             "checked": f"{self.shards_checked} of {self.shards} shards against the source's sha256",
         }
@@ -104,19 +100,16 @@ def remove(settings: Settings, what: str) -> int:
     if kind is None:
         return _remove_state(settings)
     if kind is DrafterComponent and open_install(settings) is None:
-        with usage.exclude_users([settings.root / DRAFTER_FOLDER]):
-            return remove_drafters(Drives.recorded(settings, Manifest()))
+        return remove_drafters(Drives.recorded(settings, Manifest()))
     chosen = parse_layers(layers) if colon else None
     with locked_install(settings, *kind.removable[part]) as install:
-        component = kind(install)
-        with usage.exclude_users(component.folders(part)):
-            return component.remove(part, chosen)
+        return kind(install).remove(part, chosen)
 
 
 def _remove_state(settings: Settings) -> int:
     """Delete all that was kept unasked and gives a text away. The server's answers were asked for, and stay."""
     meta_dir, trace = settings.meta_dir, settings.trace_path
-    with usage.exclude_users(meta_dir.glob("perplexity/*/lock")):
+    with filesystem.exclude_users(meta_dir.glob("perplexity/*/lock")):
         traces = trace, trace.with_suffix(".png"), *meta_dir.glob(f".{trace.name}.*.tmp")
         folders = settings.state_dir, meta_dir / "chat", meta_dir / "perplexity"
         return sum(map(filesystem.delete, traces)) + sum(map(filesystem.empty, folders))

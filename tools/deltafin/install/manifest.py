@@ -4,6 +4,7 @@ It does not list the weights: what is present is whatever lies on disk under its
 JSON files it is a record, which carries the format's version and its own checksum.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -24,6 +25,10 @@ FULL, STREAM, FOLDER = "full", "stream", "folder"
 VERSION = 1  # of the install in docs/formats.md, except for the manifests below
 SHARED_VERSION = 2  # of a share or a worker, which a release that knows only version 1 would fill up
 TWO_BIT_VERSION = 3  # of one with 2-bit layers, whose exact experts an earlier release would download
+
+
+class NewerInstall(DeltafinError):
+    """A later release wrote the file. It must not be treated as damaged and replaced."""
 
 
 @dataclass
@@ -97,8 +102,8 @@ class Manifest:
         if not path.exists():
             return None
         fix = (
-            f"delete it and run `{command_line('setup')}` as you did at first, with your latest --two-bit layers if "
-            "you have any, which keeps the weights"
+            f"delete it and {rerun_setup()} as you did at first, with your latest --two-bit layers if you have any, "
+            "which keeps the weights"
         )
         record = read_record(path, fix, TWO_BIT_VERSION)
 
@@ -150,13 +155,9 @@ class Manifest:
         return self.streams and not (settings.hf_offline or self.folder)
 
     def save(self, settings: Settings) -> None:
-        record: dict[str, Any] = asdict(self) | {"root": str(settings.root), "share": str(self.share)}
-        record |= {key: record[key] and str(record[key]) for key in ("folder", "spine_dir")}
-        record |= {key: [str(path) for path in record[key]] for key in ("expert_dirs", "former_dirs")}
+        record: dict[str, Any] = asdict(self) | {"root": settings.root, "share": str(self.share)}
         for shard in record["shards"].values():
             shard["seal"] = shard.pop("parts_digest")
-        for layer in (*record["two_bit"].values(), *(record["two_bit_next"] or {}).values()):
-            layer["folder"] = layer["folder"] and str(layer["folder"])
         if not self.has_two_bit:
             del record["two_bit"], record["two_bit_next"], record["two_bit_source"]
         version = TWO_BIT_VERSION if self.has_two_bit else SHARED_VERSION if self.is_partial else VERSION
@@ -169,8 +170,8 @@ def _after_move(path: Path, old_root: Path, root: Path) -> Path:
     return moved if path.is_relative_to(old_root) or (moved.exists() and not path.exists()) else path
 
 
-class NewerInstall(DeltafinError):
-    """A later release wrote the file. It must not be treated as damaged and replaced."""
+def rerun_setup() -> str:
+    return f"run `{command_line('setup')}`"
 
 
 def digest(value: object) -> str:
@@ -199,7 +200,8 @@ def known(kind: type, record: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_record(path: Path, content: dict[str, Any], version: int = VERSION) -> None:
-    record = json.loads(json.dumps({"version": version, **content}))  # as it will be read: keys become strings
+    # The checksum is of the record as it will be read, with its keys and paths as strings.
+    record = json.loads(json.dumps({"version": version, **content}, default=os.fspath))
     with atomic_write(path) as file:
         file.write(json.dumps(record | {"checksum": digest(record)}).encode() + b"\n")
 
@@ -211,3 +213,10 @@ def read_record(path: Path, fix: str, newest: int = VERSION) -> dict[str, Any]:
         raise DeltafinError(f"{path} is damaged (its checksum is wrong); {fix}.")
     del record["version"]
     return record
+
+
+def optional_record(path: Path) -> dict[str, Any]:
+    """A record that only saves work. It is empty if the file is missing or unusable."""
+    with contextlib.suppress(DeltafinError):
+        return read_record(path, "")
+    return {}

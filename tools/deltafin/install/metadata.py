@@ -72,11 +72,11 @@ class MetadataComponent(Component):
 
     def tidy(self) -> None:
         for name in ("", "shards", WHOLE_FOLDER):
-            filesystem.remove_leftovers(self.install.settings.meta_dir / name)
+            filesystem.remove_leftovers(self.install.meta_dir / name)
 
     def plan(self, job: SetupJob) -> Need:
         """Whole shards, from a server that ignores ranges, are deleted once taken apart, so their space comes back."""
-        returned = filesystem.bytes_under(self.install.settings.meta_dir / WHOLE_FOLDER)
+        returned = filesystem.bytes_under(self.install.meta_dir / WHOLE_FOLDER)
         return Need(disk=Counter({self.install.drives.root: -returned}))
 
     def fetch(self, job: SetupJob) -> None:
@@ -84,7 +84,7 @@ class MetadataComponent(Component):
         is_new = manifest.checkpoint is None
         with _recognising_gguf(remote):
             self._fetch_small_files(remote, is_new)
-        names = header.text_shards(install.settings.meta_dir / header.INDEX_NAME) if is_new else list(manifest.shards)
+        names = header.text_shards(install.meta_dir / header.INDEX_NAME) if is_new else list(manifest.shards)
         maps = self.fetch_rests(remote, [name for name in names if not install.is_intact(rest_name(name))])
         if is_new or not install.is_intact(LAYOUT_NAME):
             every = [maps.get(name) or self._stored_map(name) for name in names]
@@ -101,20 +101,17 @@ class MetadataComponent(Component):
     def verify(self, verification: Verification) -> None:
         for name in self.install.manifest.files:
             if not self.install.is_intact(name):
-                verification.report(self.install.settings.meta_dir / name)
+                verification.report(self.install.meta_dir / name)
 
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         manifest = self.install.manifest
-        rows = {
-            "source": str(manifest.folder or f"{manifest.host}{manifest.path}"),
-            "revision": manifest.revision or "not given by the source",
-            "metadata": size(filesystem.bytes_under(self.install.settings.meta_dir)),
-        }
-        return Holdings({}, rows)
+        holdings.rows["source"] = str(manifest.folder or f"{manifest.host}{manifest.path}")
+        holdings.rows["revision"] = manifest.revision or "not given by the source"
+        holdings.rows["metadata"] = size(filesystem.bytes_under(self.install.meta_dir))
 
     def fetch_rests(self, remote: Remote, names: list[str]) -> dict[str, ShardMap]:
         """Store each shard's header, and its other bytes that no loader reads."""
-        (self.install.settings.meta_dir / "shards").mkdir(exist_ok=True)
+        (self.install.meta_dir / "shards").mkdir(exist_ok=True)
         maps = {}
         with progress("Shard headers", len(names), "shard", delay=1.0, leave=False) as bar:
             for batch in (names[:1], names[1:]):  # one alone first, to learn cheaply how the server treats ranges
@@ -144,7 +141,7 @@ class MetadataComponent(Component):
                     raise
                 absent.append(name)
                 continue
-            with atomic_write(install.settings.meta_dir / name) as file:
+            with atomic_write(install.meta_dir / name) as file:
                 file.write(data)
             install.record_file(name)
             install.save()
@@ -158,16 +155,16 @@ class MetadataComponent(Component):
         record = install.manifest.shards.get(name) or remote.describe_shard(name, slot.cancel)
         parse = partial(header.map_shard, install.config, name, file_size=record.size)
         start, shard = remote.fetch_header(name, record.size, parse, slot)
-        runs = install.rest_runs(shard)[1:]
-        if sum(length for _, length in runs) > _MAX_REST_BYTES:
+        unused = install.rest_of(shard)[1:]
+        if sum(span.length for span in unused) > _MAX_REST_BYTES:
             raise DeltafinError(f"{name} is mostly tensors that K3 does not have; use a checkpoint in K3's format.")
-        with atomic_write(install.settings.meta_dir / rest_name(name)) as file:
+        with atomic_write(install.meta_dir / rest_name(name)) as file:
             file.write(start)
-            file.writelines(remote.fetch(name, *run, slot) for run in runs)
+            file.writelines(remote.fetch(span, slot) for span in unused)
         return shard, record
 
     def _stored_map(self, name: str) -> ShardMap:
         nbytes = self.install.manifest.shards[name].size
-        with open(self.install.settings.meta_dir / rest_name(name), "rb") as file:
+        with open(self.install.meta_dir / rest_name(name), "rb") as file:
             length = header.header_length(file.read(header.LENGTH_BYTES), nbytes, name)
             return header.map_shard(self.install.config, name, file.read(length), nbytes)

@@ -17,6 +17,7 @@ import numpy as np
 
 from deltafin import host
 from deltafin.checkpoint.weights import Span
+from deltafin.files import ignore
 from deltafin.storage.drive import Reader, window_bytes
 
 Item = TypeVar("Item")
@@ -73,16 +74,26 @@ def in_order(
             worker.join(max(0.0, deadline - time.monotonic()))
 
 
+def already_stored(item: object, result: Result) -> Callable[[Slot], Result]:
+    """The spill for work that has put its bytes on disk, and whose result needs no slot."""
+    return lambda _: result
+
+
 def read_through(
-    read: Callable[[Item, Slot], memoryview], items: Sequence[Item], sha256: str | None, width: int = DISK_READERS
-) -> bool:
-    """Read every item, and say whether their bytes together have that hash. Given no hash, it computes none."""
-    digest = hashlib.sha256()
+    read: Callable[[Item, Slot], memoryview],
+    items: Sequence[Item],
+    on_bytes: Callable[[int], object] = ignore,
+    hashes: bool = True,
+    width: int = DISK_READERS,
+) -> str:
+    """Read every item. Returns the sha256 of their bytes together, or without `hashes` an empty string."""
+    sha256 = hashlib.sha256()
     with in_order(read, items, width) as results:
         for data in results:
-            if sha256:
-                digest.update(data)
-    return sha256 in (None, digest.hexdigest())
+            on_bytes(len(data))
+            if hashes:
+                sha256.update(data)
+    return sha256.hexdigest() if hashes else ""
 
 
 class _Pipeline(Generic[Item, Result]):

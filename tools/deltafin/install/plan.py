@@ -21,13 +21,8 @@ from deltafin.install.two_bit import planned
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import Settings
 
-COMPONENTS: tuple[type[Component], ...] = (
-    MetadataComponent,
-    SpineComponent,
-    ExpertsComponent,
-    VisionComponent,
-    DrafterComponent,
-)  # in the order of fetching
+# In the order of fetching.
+COMPONENTS = MetadataComponent, SpineComponent, ExpertsComponent, VisionComponent, DrafterComponent
 PLAN_NAME = "recommended.json"  # an unfinished plan of --recommended, in k3-meta
 LINK_BYTES_PER_S = 100e6  # a gigabit link, for estimates
 MODE_NAMES = {FULL: "full", STREAM: "streaming", FOLDER: "adopted folder", None: "metadata only"}
@@ -146,11 +141,9 @@ def make_plan(
     """
     install = install or Install(settings, Manifest(), drives, config)
     job = SetupJob(settings, install.manifest, SetupOptions(keep_free=keep_free))
-    job.layers, known = (
-        layers,
-        planned(config, two_bit or ()) | install.manifest.two_bit | install.manifest.two_bit_wanted,
-    )
+    job.layers = layers
     if two_bit is not None:
+        known = planned(config, two_bit) | install.manifest.two_bit | install.manifest.two_bit_wanted
         job.target_manifest.two_bit_next = {layer: known[layer] for layer in two_bit}
     return Plan(job, [kind(install) for kind in (MetadataComponent, SpineComponent, ExpertsComponent)])
 

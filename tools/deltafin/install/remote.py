@@ -1,5 +1,6 @@
 """The source of an install's bytes, held to the revision that the manifest records."""
 
+import contextlib
 import hashlib
 import io
 import math
@@ -7,31 +8,31 @@ import re
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from deltafin import host
-from deltafin.checkpoint import header
+from deltafin.checkpoint import header, two_bit
 from deltafin.checkpoint.downloads import LFS_POINTER_START, MAX_LFS_POINTER_BYTES
 from deltafin.checkpoint.releases import DEFAULT_RELEASE, RELEASES
 from deltafin.checkpoint.weights import Span, sample_run
 from deltafin.console import progress, warn
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.files import atomic_write, ignore
-from deltafin.hub.address import HUB, Credentials, RepoAddress, clean_path, find_credentials
-from deltafin.hub.client import Client, OnBytes, RangesIgnored, RemoteFile, Unavailable
-from deltafin.hub.transport import GaveUp
+from deltafin.hub.client import Client, GaveUp, OnBytes, RangesIgnored, RemoteFile, Unavailable
+from deltafin.hub.transport import HUB, Credentials, RepoAddress, clean_path, find_credentials
 from deltafin.install import filesystem
-from deltafin.install.manifest import Manifest, ShardRecord
+from deltafin.install.manifest import Manifest, ShardRecord, known
 from deltafin.install.pipeline import NEVER, Slot
 from deltafin.settings import Settings
 
 WHOLE_FOLDER = "whole-shards"
 ATTEMPTS = 3  # at fetching a file that does not match its sha256
 MAX_FILE_BYTES = 64 << 20
+OUTAGE_S = 30.0  # how long a running model waits for the network; setup waits for ever
 
 Parsed = TypeVar("Parsed")
 
@@ -49,17 +50,28 @@ def source_address(settings: Settings, manifest: Manifest, release: str | None =
     return replace(address, path=clean_path(settings.hf_path or recorded or RELEASES[release or DEFAULT_RELEASE].path))
 
 
-class Remote:
+def gguf_remote(settings: Settings, manifest: Manifest, outage_s: float = math.inf) -> "Remote":
+    """The repository of the 2-bit experts, held to the revision and the files that the manifest records."""
+    layers = [each for each in (*manifest.two_bit.values(), *manifest.two_bit_wanted.values()) if not each.folder]
+    shards = {t.file: ShardRecord(t.size, t.sha256, t.etag, t.sample) for each in layers for t in each.tensors}
+    source = Manifest(**known(Manifest, manifest.two_bit_source if layers else {}), shards=shards)
+    address = source_address(settings, Manifest(host=source.host or manifest.host))
+    return Remote(settings, source, replace(address, path=two_bit.RELEASE.path), outage_s)
+
+
+class Remote(contextlib.AbstractContextManager):
     """Opens no connection until it is asked for something. Every method may be called from any thread."""
 
     def __init__(
         self, settings: Settings, manifest: Manifest, address: RepoAddress | None = None, outage_s: float = math.inf
     ) -> None:
         self.address = address or source_address(settings, manifest)
-        self.whole_keep_free: int | None = None  # if set, whole shards may be fetched from a server without ranges
+        self.manifest = manifest
+        # If this is set, a server that ignores ranges may send whole shards, which leave so many bytes free.
+        self.whole_keep_free: int | None = None
+        self._whole_folder = settings.meta_dir / WHOLE_FOLDER
         self._ignores_ranges = False
         self._settings = settings
-        self.manifest = manifest
         self._outage_s = outage_s
         self._client: Client | None = None
         self._confirmed: set[str] = set()
@@ -73,11 +85,12 @@ class Remote:
                 self._client = self._connect(self.manifest.pinned_path if recorded else None)
             return self._client
 
-    def note_source(self) -> None:
-        """If weights came from another source than the recorded one, put the new one in the manifest."""
+    def note_source(self) -> dict[str, Any]:
+        """If weights came from another source than the recorded one, record the new one. Returns what is recorded."""
         manifest, address = self.manifest, self.address
         if self._confirmed and (address.host, address.path) != (manifest.host, manifest.path):
             manifest.host, manifest.path, manifest.pinned_path = address.host, address.path, None
+        return {key: getattr(manifest, key) for key in ("host", "path", "pinned_path", "revision")}
 
     def pin(self, name: str = "config.json") -> None:
         """Record this source, and from now on ask for the commit of that file by name if it can serve that."""
@@ -117,7 +130,7 @@ class Remote:
             if number:
                 warn(f"{name} does not match its sha256, and is fetched again.")
             yield
-            self.whole_path(name).unlink(missing_ok=True)
+            self.discard_whole(name)
         raise error or self.keeps_sending_wrong(name)
 
     def keeps_sending_wrong(self, name: str) -> DeltafinError:
@@ -146,8 +159,8 @@ class Remote:
         """A safetensors file's bytes before its data, and what `parse` makes of the JSON in them."""
 
         def fetch() -> tuple[bytes, Parsed]:
-            first = bytes(self.fetch(name, 0, header.LENGTH_BYTES, slot))
-            text = bytes(self.fetch(name, len(first), header.header_length(first, size, name), slot))
+            first = bytes(self.fetch(Span(Path(name), 0, header.LENGTH_BYTES), slot))
+            text = bytes(self.fetch(Span(Path(name), len(first), header.header_length(first, size, name)), slot))
             return first + text, parse(text)
 
         try:
@@ -157,21 +170,17 @@ class Remote:
         except DeltafinError:  # try once more, since the header may have been damaged on its way
             return fetch()
 
-    def fetch(self, name: str, offset: int, length: int, slot: Slot, on_bytes: OnBytes = ignore) -> memoryview:
-        """A range of a file, in the slot's buffer."""
-        self.read(name, offset, data := slot.take(length), slot.cancel, on_bytes)
+    def fetch(self, source: Span, slot: Slot, on_bytes: OnBytes = ignore) -> memoryview:
+        """The span's bytes, in the slot's buffer."""
+        self.read(source, data := slot.take(source.length), slot.cancel, on_bytes)
         if slot.cancel.is_set():
             raise Cancelled
         return data
 
-    def read(self, shard: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
-        self.confirm(shard, cancel)
-        self._read(shard, offset, into, cancel, on_bytes)
-
-    def read_runs(self, runs: Iterable[Span], into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
-        """One after another. Each run's path is the name of a file here."""
-        for run in runs:
-            self.read(str(run.path), run.offset, into[: run.length], cancel, on_bytes)
+    def read(self, source: Span, into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
+        for run in source.runs or [source]:
+            self.confirm(str(run.path), cancel)
+            self._read(str(run.path), run.offset, into[: run.length], cancel, on_bytes)
             into = into[run.length :]
 
     def confirm(self, shard: str, cancel: threading.Event = NEVER) -> None:
@@ -182,15 +191,19 @@ class Remote:
                     raise self.client.changed(shard)
                 self._confirmed.add(shard)
 
-    def whole_path(self, shard: str) -> Path:
-        return self._settings.meta_dir / WHOLE_FOLDER / shard
+    def discard_whole(self, shard: str) -> None:
+        """Delete the copy that a server without ranges sent."""
+        (self._whole_folder / shard).unlink(missing_ok=True)
 
     def discard_whole_shards(self) -> None:
-        shutil.rmtree(self._settings.meta_dir / WHOLE_FOLDER, ignore_errors=True)
+        shutil.rmtree(self._whole_folder, ignore_errors=True)
 
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def _connect(self, path: str | None) -> Client:
         if self._settings.hf_offline:
@@ -220,7 +233,7 @@ class Remote:
         return hashlib.sha256(data).hexdigest()
 
     def _read(self, shard: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
-        whole = self.whole_path(shard)
+        whole = self._whole_folder / shard
         if not self._ignores_ranges and not (self.whole_keep_free is not None and whole.exists()):
             try:
                 return self.client.read(shard, offset, into, cancel, on_bytes)
@@ -239,7 +252,7 @@ class Remote:
         on_bytes(len(into))
 
     def _fetch_whole(self, shard: str, cancel: threading.Event) -> None:
-        path, size = self.whole_path(shard), self.client.describe(shard, cancel).size or 0
+        path, size = self._whole_folder / shard, self.client.describe(shard, cancel).size or 0
         path.parent.mkdir(exist_ok=True)
         host.exclude_from_backups(path.parent)
         filesystem.require_room(path.parent, size, self.whole_keep_free or 0)

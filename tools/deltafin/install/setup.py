@@ -1,9 +1,14 @@
-"""Setup: store the metadata, make a plan, and fetch each component in turn. Each skips what is done."""
+"""Setup: store the metadata, make a plan, and fetch each component in turn. Each skips what is done.
+
+The manifest takes the options only with the plan, which needs the network or a whole folder to be read first. Until
+then a first setup keeps them in a record of its own, or plain setup after a stop would download all the exact experts.
+"""
 
 import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from deltafin.checkpoint import downloads
@@ -18,7 +23,7 @@ from deltafin.install.component import Component, SetupJob, SetupOptions
 from deltafin.install.drafter import DrafterComponent
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertsComponent, excluding_models
-from deltafin.install.manifest import FOLDER, STREAM, Manifest
+from deltafin.install.manifest import FOLDER, STREAM, Manifest, read_record, write_record
 from deltafin.install.metadata import MetadataComponent, fetch_config, install_config
 from deltafin.install.plan import COMPONENTS, Plan, choose, make_plan
 from deltafin.install.spine import SpineComponent
@@ -26,11 +31,13 @@ from deltafin.install.store import CONVERT, DOWNLOAD, Install, locked_install, w
 from deltafin.settings import Settings, command_line
 
 _SUGGESTED_MARKER = ".known-answer-suggested"
+_FIRST_OPTIONS_NAME = "first-setup.json"
+_FIRST_OPTIONS = {"mode": "--stream", "folder": "--from", "two_bit": "--two-bit", "two_bit_from": "--two-bit-from"}
 
 
 def preview(settings: Settings, options: SetupOptions) -> Plan:
     """The plan, with nothing written and no weights downloaded."""
-    manifest = Manifest.load(settings) or Manifest()
+    manifest, options = Manifest.load(settings) or Manifest(), _with_first_options(settings, options)
     drives = Drives.wanted(settings, manifest)
     if manifest.checkpoint is None:
         filesystem.refuse_unmounted_root(settings)
@@ -59,11 +66,13 @@ def preview(settings: Settings, options: SetupOptions) -> Plan:
 
 def set_up(settings: Settings, options: SetupOptions, on_begun: Callable[[], object] = ignore) -> Install:
     """`on_begun` is called once nothing stands in the way, before any weight is fetched."""
-    manifest = Manifest.load(settings) or Manifest()
+    manifest, options = Manifest.load(settings) or Manifest(), _with_first_options(settings, options)
     if folder := _folder_to_adopt(manifest, options):
         if options.names_two_bit and folder != manifest.folder:
-            preview(settings, options)  # refuses the wrong files now, and not after the folder has been read through
-        SpineComponent(adopt(settings, folder, options.release, same_weights=options.folder is None)).mend_conversions()
+            preview(settings, replace(options, shows_plan=False))  # refuses wrong files before the folder is read
+        note_options = partial(_note_first_options, settings, options)
+        adopted = adopt(settings, folder, options.release, same_weights=options.folder is None, on_begun=note_options)
+        SpineComponent(adopted).mend_conversions()
         with locked_install(settings, DOWNLOAD) as install, SetupJob(settings, install.manifest, options) as job:
             two_bit.choose(install, job)
             _fetch(install, job, _beside_folder(install, job), on_begun)
@@ -73,6 +82,7 @@ def set_up(settings: Settings, options: SetupOptions, on_begun: Callable[[], obj
     with working_on(settings, DOWNLOAD):
         manifest = Manifest.load(settings) or Manifest()
         _refuse_adopted(manifest)
+        _note_first_options(settings, options)
         with SetupJob(settings, manifest, options) as job:
             install = _fetch_metadata(settings, manifest, job)
             if options.meta_only:
@@ -85,7 +95,7 @@ def set_up(settings: Settings, options: SetupOptions, on_begun: Callable[[], obj
 
 def suggest_known_answer(install: Install) -> str | None:
     """Suggest, once and only for Moonshot's K3, the check that needs the real weights."""
-    marker = install.settings.meta_dir / _SUGGESTED_MARKER
+    marker = install.meta_dir / _SUGGESTED_MARKER
     if marker.exists() or not is_released_k3(install):
         return None
     with contextlib.suppress(OSError):
@@ -94,6 +104,39 @@ def suggest_known_answer(install: Install) -> str | None:
     return (
         f"To check this install against a known answer of Kimi K3{cost}, run: {command_line('doctor')} --known-answer"
     )
+
+
+def _note_first_options(settings: Settings, options: SetupOptions) -> None:
+    """The caller holds the lock for downloading."""
+    path = settings.meta_dir / _FIRST_OPTIONS_NAME
+    if options.meta_only or ((Manifest.load(settings) or Manifest()).mode and not path.exists()):
+        return
+    record = {
+        "mode": STREAM if options.mode == STREAM else None,
+        "folder": options.folder,
+        "two_bit": options.two_bit if isinstance(options.two_bit, str) else sorted(options.two_bit or ()),
+        "two_bit_from": options.two_bit_from,
+    }
+    if any(record.values()):
+        write_record(path, record)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _with_first_options(settings: Settings, options: SetupOptions) -> SetupOptions:
+    """Add the options of a first setup that stopped before its plan, except where these say otherwise."""
+    path = settings.meta_dir / _FIRST_OPTIONS_NAME
+    if options.meta_only or not options.shows_plan or not path.exists():
+        return options
+    record = read_record(path, "delete it, and give setup its options again")
+    names = [] if options.names_weights or options.folder else ["mode", "folder"]
+    names += [] if options.names_two_bit else ["two_bit", "two_bit_from"]
+    kept = {name: record[name] for name in names if record[name]}
+    if kept:
+        flags = " and ".join(_FIRST_OPTIONS[name] for name in kept)
+        say(f"Going on with {flags} from a setup that did not finish; to start afresh, delete {path}.")
+    kept |= {name: Path(kept[name]) for name in kept.keys() & {"folder", "two_bit_from"}}
+    return replace(options, **kept)
 
 
 def _beside_folder(install: Install, job: SetupJob) -> list[Component]:
@@ -139,15 +182,16 @@ def _fetch(install: Install, job: SetupJob, components: list[Component], on_begu
     if job.options.shows_plan and (plan.download_bytes or is_change or any(need.download for need in plan.needs)):
         say("\n".join(plan.lines()))
     plan.require_fit()
-    deleted = plan.need_of(ExpertsComponent).deleted
-    if job.options.confirm and deleted and target.two_bit_wanted != manifest.two_bit_wanted:
-        job.options.confirm(deleted)
-    if not manifest.folder or plan.need_of(ExpertsComponent).download:
+    experts = plan.need_of(ExpertsComponent)
+    if job.options.confirm and experts.deleted and target.two_bit_wanted != manifest.two_bit_wanted:
+        job.options.confirm(experts.deleted)
+    if not manifest.folder or experts.download:
         install.drives.exclude_from_backups()
     manifest.mode, manifest.share, manifest.worker = target.mode, target.share, target.worker
     manifest.two_bit_next, manifest.two_bit_source = target.two_bit_next, target.two_bit_source
     manifest.bf16_removed = install.does_without_bf16
     install.save()
+    (install.meta_dir / _FIRST_OPTIONS_NAME).unlink(missing_ok=True)
     install.crc32c(b"")  # builds the C library, or fails, before any weight is fetched
     on_begun()
     for component, need in plan.components.items():

@@ -97,7 +97,6 @@ def _require_install(settings: Settings) -> "Install":
 
     if install := open_install(settings):
         return install
-    settings.require_root()
     filesystem.refuse_unmounted_root(settings)
     other = settings.recorded_root
     if settings.is_from_environment(ROOT) and other and other != settings.root and holds_install(other):

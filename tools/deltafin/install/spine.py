@@ -12,9 +12,9 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -24,13 +24,13 @@ from deltafin.checkpoint.layout import Format
 from deltafin.checkpoint.weights import Block, Span, StoredTensor, planned_tensors
 from deltafin.console import progress, say, size
 from deltafin.errors import DeltafinError
-from deltafin.install import filesystem, usage
+from deltafin.install import filesystem
 from deltafin.install.component import Component, Holdings, Need, Portion, Read, SetupJob, Verification
 from deltafin.install.drives import DAMAGED
-from deltafin.install.manifest import VERSION
-from deltafin.install.pipeline import CONNECTIONS, DISK_READERS, Slot, in_order
+from deltafin.install.manifest import VERSION, rerun_setup
+from deltafin.install.pipeline import CONNECTIONS, Slot, in_order, read_through
 from deltafin.install.spine_file import INT4_VERSION, checksum_digest, file_bytes
-from deltafin.install.store import CONVERT, DOWNLOAD, Install, locked_install, rerun_setup, working_on
+from deltafin.install.store import CONVERT, DOWNLOAD, Install, locked_install, working_on
 from deltafin.settings import Settings, SpineKind, command_line, convert_command
 from deltafin.storage.spine import decode_block, encode_block
 
@@ -38,8 +38,7 @@ BF16, PACKED, INT8, INT4 = SpineKind.BF16, SpineKind.PACKED, SpineKind.INT8, Spi
 _MOST_BLOCKS_IN_FLIGHT = 16  # about 50 MB each
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     bytes_read: int  # as released; 0 if the spine was complete already
     seconds: float
 
@@ -51,7 +50,9 @@ def convert(settings: Settings, kind: SpineKind = INT8) -> Conversion:
             install.manifest.bf16_removed = False
             install.save()
         older = older_int4_units(install) if kind is INT4 else []
-        with usage.exclude_users(install.spines[kind].folders if older else ()):  # a running model reads those files
+        with filesystem.exclude_users(
+            install.spines[kind].folders if older else ()
+        ):  # a running model reads those files
             if older:
                 say("The older int4 spine is to be replaced, so work that was saved with it will be computed again.")
             return SpineComponent(install).convert(kind, sorted({*install.missing_units(kind), *older}))
@@ -82,11 +83,9 @@ class SpineComponent(Component):
         install, config, drive = self.install, self.install.config, self.install.drives.spine_dir
         is_worker = job.target_manifest.worker
         to_fetch = self._units_to_fetch(is_worker)
-        to_unpack = (
-            [] if install.does_without_bf16 else list(filter(install.exact_tensors, install.missing_units(BF16)))
-        )
+        to_unpack = [] if install.does_without_bf16 else [*filter(install.exact_tensors, install.missing_units(BF16))]
         to_convert = [unit for unit in install.units if not (is_worker or install.spines[INT8].paths(unit))]
-        need = Need(self._planned_bytes(BF16, to_fetch))
+        need = Need(self._download_bytes(to_fetch))
         need.disk[drive] = sum(filesystem.on_disk(file_bytes(config, u, BF16), drive) for u in to_fetch + to_unpack)
         need.later[drive] = sum(file_bytes(config, unit, INT8) for unit in to_convert)
         if to_unpack:
@@ -111,56 +110,38 @@ class SpineComponent(Component):
                 for path in [file.path] if file else store.paths(unit):
                     verification.check_file(path, file, read_blocks=path not in read_with_shards)
 
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         """There are rows for the released spine, for those that are begun, and for int8, which setup suggests."""
-        is_worker, portions = self.install.manifest.worker, {kind: self._portion(kind) for kind in SpineKind}
-        rows = {
-            "spine" if kind is BF16 else f"{kind} spine": f"{size(each.bytes)}, {each.count} of {each.total} parts"
-            for kind, each in portions.items()
-            if each.count or kind in (BF16, INT8)
-        }
-        if is_worker and not any(each.count for each in portions.values()):
-            rows = {"spine": "none, since a worker needs none"}
-        elif portions[PACKED].complete and not portions[BF16].count:
+        install, rows, is_worker = self.install, holdings.rows, self.install.manifest.worker
+        holdings.spine_download_bytes = self._download_bytes(self._units_to_fetch(is_worker))
+        spines = holdings.spines = {kind: self._portion(kind) for kind in SpineKind}
+        if is_worker and not any(each.count for each in spines.values()):
+            rows["spine"] = "none, since a worker needs none"
+            return
+        for kind, each in spines.items():
+            if each.count or kind in (BF16, INT8):
+                name = "spine" if kind is BF16 else f"{kind} spine"
+                rows[name] = f"{size(each.bytes)}, {each.count} of {each.total} parts"
+        if spines[PACKED].complete and not spines[BF16].count:
             rows["spine"] = "replaced by the packed spine"
-        if portions[INT4].count and (older := len(older_int4_units(self.install))):
+        if spines[INT4].count and (older := len(older_int4_units(install))):
             rows["int4 spine"] += f", {older} of them older; for the better ones: {convert_command(INT4)}"
-        # What setup would download, which is nothing for a unit that is packed.
-        portions[BF16] = replace(
-            portions[BF16], missing_bytes=self._planned_bytes(BF16, self._units_to_fetch(is_worker))
-        )
-        return Holdings({kind.value: each for kind, each in portions.items()}, rows)
-
-    def folders(self, part: str) -> list[Path]:
-        return [
-            each for kind, store in self.install.spines.items() if part in (kind, "spine") for each in store.folders
-        ]
 
     def remove(self, part: str, layers: Collection[int] | None) -> int:
         """Refuses to delete weights that could not be made again from those that stay, except from a worker."""
-        install = self.install
-        if part == "spine":
-            return self._remove_every_kind()
-        kind = SpineKind(part)
-        if kind is BF16:
-            return self._replace_bf16_by_packed()
-        if kind is PACKED:
-            install.check_folder()
-            if any(map(install.spines[PACKED].has_file, install.missing_units(BF16))):
-                raise DeltafinError(
-                    f"The packed spine is the only copy of the released weights; run `{convert_command(BF16)}` first."
-                )
-            self._read_what_stays(BF16, going=PACKED)
-        elif not install.missing_units(kind) and not all(map(install.exact_tensors, install.units)):
-            raise DeltafinError(
-                f"The {kind} spine is complete and the released one is not; {rerun_setup()} first to restore that."
-            )
-        return install.spines[kind].remove()
+        stores = [store for kind, store in self.install.spines.items() if part in (kind, "spine")]
+        with filesystem.exclude_users(folder for store in stores for folder in store.folders):
+            if part == "spine":
+                return self._remove_every_kind()
+            if part == BF16:
+                return self._replace_bf16_by_packed()
+            self._require_spare(SpineKind(part))
+            return stores[0].remove()
 
-    def fetch_units(self, job: SetupJob, units: list[int], distrusted: tuple[str, int] | None = None) -> None:
+    def fetch_units(self, job: SetupJob, units: list[int], distrusted: Span | None = None) -> None:
         """Write the units' bf16 files, taking from an older copy every block that is still good.
 
-        `distrusted` gives the shard and the offset of a block that is to be fetched even so.
+        `distrusted` is a block of a shard that is to be fetched even so.
         """
         install, store = self.install, self.install.spines[BF16]
         plans = {unit: self._sources_and_copies(unit) for unit in units}
@@ -173,10 +154,10 @@ class SpineComponent(Component):
 
         def obtain(block: tuple[Span, Block | None], slot: Slot) -> memoryview:
             source, old = block
-            if old is not None and (source.path.name, source.offset) != distrusted:
+            if old is not None and source != distrusted:
                 with contextlib.suppress(DeltafinError):
-                    return install.read_released(old, slot)
-            return job.fetch(source.path.name, source.offset, source.length, slot)
+                    return install.read(old, slot)
+            return job.fetch(source, slot)
 
         try:
             with in_order(obtain, blocks, CONNECTIONS, lambda _, data: self._spill(job, data)) as results:
@@ -234,12 +215,11 @@ class SpineComponent(Component):
         for kind in SpineKind:
             if kind is BF16 and manifest.bf16_removed:
                 continue
-            units = [
-                unit for unit in install.missing_units(kind) if kind is exact or install.spines[kind].has_file(unit)
-            ]
+            store = install.spines[kind]
+            units = [unit for unit in install.missing_units(kind) if kind is exact or store.has_file(unit)]
             if units := [unit for unit in units if not manifest.worker or install.exact_tensors(unit)]:
                 with working_on(install.settings, CONVERT):
-                    older = kind is INT4 and set(install.spines[kind].versions().values()) == {VERSION}
+                    older = kind is INT4 and set(store.versions().values()) == {VERSION}
                     self.convert(kind, units, older)
         if manifest.bf16_removed and install.has_files(BF16):
             with working_on(install.settings, CONVERT):
@@ -259,8 +239,8 @@ class SpineComponent(Component):
             or (failed and any(tensor.path.name in failed for tensor in install.source_tensors(unit)))
         ]
 
-    def _planned_bytes(self, kind: SpineKind, units: list[int]) -> int:
-        return sum(tensor.nbytes for unit in units for tensor in planned_tensors(self.install.config, unit, kind))
+    def _download_bytes(self, units: list[int]) -> int:
+        return sum(tensor.nbytes for unit in units for tensor in planned_tensors(self.install.config, unit, BF16))
 
     def _portion(self, kind: SpineKind) -> Portion:
         present = [tensors for unit in self.install.units if (tensors := self.install.tensors(kind, unit))]
@@ -285,11 +265,26 @@ class SpineComponent(Component):
         span = Span(Path(file.name), 0, len(data), install.crc32c(data))
 
         def read_back(slot: Slot) -> memoryview:
-            block = slot.read(install.reader, span)
+            block = install.read(span, slot)
             span.path.unlink()
             return block
 
         return read_back
+
+    def _require_spare(self, kind: SpineKind) -> None:
+        """Raise unless a converted spine could be made again."""
+        install = self.install
+        if kind is PACKED:
+            install.check_folder()
+            if any(map(install.spines[PACKED].has_file, install.missing_units(BF16))):
+                raise DeltafinError(
+                    f"The packed spine is the only copy of the released weights; run `{convert_command(BF16)}` first."
+                )
+            self._read_what_stays(BF16, going=PACKED)
+        elif not install.missing_units(kind) and not all(map(install.exact_tensors, install.units)):
+            raise DeltafinError(
+                f"The {kind} spine is complete and the released one is not; {rerun_setup()} first to restore that."
+            )
 
     def _remove_every_kind(self) -> int:
         if not self.install.manifest.worker:
@@ -320,12 +315,10 @@ class SpineComponent(Component):
         install = self.install
         units = [install.tensors(staying, unit) or [] for unit in install.units if install.spines[going].has_file(unit)]
         blocks = [block for tensors in units for tensor in tensors for block in tensor.blocks]
-        with (
-            progress(f"Checking the {staying} spine", sum(b.released_bytes for b in blocks), disable=not blocks) as bar,
-            in_order(install.read_released, blocks, DISK_READERS) as results,
-        ):
-            for data in results:
-                bar.update(len(data))
+        with progress(
+            f"Checking the {staying} spine", sum(b.released_bytes for b in blocks), disable=not blocks
+        ) as bar:
+            read_through(install.read, blocks, bar.update, hashes=False)
 
 
 def converted(source: StoredTensor, kind: SpineKind, older: bool = False) -> StoredTensor:
@@ -352,7 +345,7 @@ def encoded_blocks(
     def encode(item: tuple[StoredTensor, Block], slot: Slot) -> np.ndarray:
         (tensor, block), library = item, install.library
         name, stored_as = tensor.spec.name, tensor.spec.format_in(kind, older)
-        released = install.read_released(block, slot)
+        released = install.read(block, slot)
         try:
             data = encode_block(library, stored_as, released, block.rows)
         except ValueError:

@@ -37,18 +37,20 @@ Crc = Callable[..., int]
 class SpineFile:
     path: Path
     tensors: list[StoredTensor]
-    made_from: str | None  # `checksum_digest` of the bf16 unit, for any other kind
-    version: int
+    table: dict[str, Any]  # its "made_from" is the `checksum_digest` of the bf16 unit, for any other kind
 
     @classmethod
-    def of(cls, path: Path, table: dict[str, Any], specs: list[TensorSpec]) -> "SpineFile":
+    def open(cls, path: Path, specs_of: Callable[[dict[str, Any]], list[TensorSpec]]) -> "SpineFile | None":
+        """None if the file is missing, cut short or has a damaged table. `specs_of` is given that table."""
+        if not (table := _read_table(path)):
+            return None
         tensors = []
-        for spec in specs:
+        for spec in specs_of(table):
             entry = table["tensors"][spec.name]
             place = Format(entry["format"]), path, entry["offset"], entry["block_rows"]
             packing = entry.get("lengths"), entry.get("unpacked_crc32c")
             tensors.append(StoredTensor(spec, *place, entry["crc32c"], *packing))
-        return cls(path, tensors, table["made_from"], table["version"])
+        return cls(path, tensors, table)
 
     def padding_is_clean(self) -> bool:
         """Whether the bytes between tensors, which no checksum covers, are still zero."""
@@ -92,15 +94,14 @@ class SpineStore(FileSet[int]):
         return bool(self.paths(unit) or self.paths(unit, DAMAGED))
 
     def open(self, unit: int, suffix: str = "") -> SpineFile | None:
-        """None if the file is missing, cut short or has a damaged table."""
-        for path in self.paths(unit, suffix):
-            if table := read_table(path):
-                return SpineFile.of(path, table, layout.unit_specs(self._config, unit))
-        return None
+        files = (
+            SpineFile.open(path, lambda _: layout.unit_specs(self._config, unit)) for path in self.paths(unit, suffix)
+        )
+        return next(filter(None, files), None)
 
     def versions(self) -> dict[int, int]:
         """That of each unit that has a readable file."""
-        return {unit: file.version for unit in layout.units(self._config) if (file := self.open(unit))}
+        return {unit: file.table["version"] for unit in layout.units(self._config) if (file := self.open(unit))}
 
     @contextlib.contextmanager
     def write(
@@ -168,7 +169,7 @@ class SpineWriter:
         self._file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
 
 
-def read_table(path: Path) -> dict[str, Any] | None:
+def _read_table(path: Path) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
             file.seek(-_TRAILER.size, os.SEEK_END)

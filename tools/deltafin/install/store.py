@@ -1,16 +1,17 @@
 """An install as it lies on disk, whether it was downloaded or adopted, and the locks for changing it.
 
 There is one writer at a time. Generation does not wait for it: it only adds and evicts whole cache files.
+A `Span` of the source has the file's bare name for its path.
 """
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
@@ -19,15 +20,24 @@ from deltafin.checkpoint import downloads, layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.layout import Format
-from deltafin.checkpoint.weights import Block, Span, StoredTensor
+from deltafin.checkpoint.weights import Block, Span, StoredTensor, sample_file
 from deltafin.console import say
 from deltafin.errors import DeltafinError
-from deltafin.files import spare_folders_in
-from deltafin.install import filesystem, usage
+from deltafin.files import ignore, spare_folders_in
+from deltafin.install import filesystem
 from deltafin.install.drives import DRAFTER_FOLDER, PIECES, SPINE_FOLDERS, VISION_FOLDER, Drives, FileSet
 from deltafin.install.expert_files import ExpertStore
-from deltafin.install.manifest import FOLDER, Manifest, TwoBitLayer, digest, file_digest, read_record, write_record
-from deltafin.install.pipeline import Slot
+from deltafin.install.manifest import (
+    FOLDER,
+    Manifest,
+    TwoBitLayer,
+    digest,
+    file_digest,
+    read_record,
+    rerun_setup,
+    write_record,
+)
+from deltafin.install.pipeline import Slot, read_through
 from deltafin.install.spine_file import SpineStore, checksum_digest
 from deltafin.kernels import native
 from deltafin.settings import ROOT, Settings, SpineKind, command_line, config_command
@@ -38,26 +48,10 @@ LAYOUT_NAME = "layout.json"
 TEXT_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model")
 CODE_FILES = ("modeling_kimi_linear.py", "configuration_kimi_k3.py")
 SMALL_FILES = (*TEXT_FILES, *CODE_FILES, "LICENSE")
-REST_BLOCK_BYTES = 16 << 20  # part of the stored format, so it must not change
+PIECE_BYTES = 16 << 20  # part of the stored format, so it must not change
 DOWNLOAD, CONVERT = "download", "convert"  # whoever takes both takes them in this order
 
-Run = tuple[int, int]  # an offset and a length
-
-
-def rerun_setup() -> str:
-    return f"run `{command_line('setup')}`"
-
-
-def rest_name(shard: str) -> str:
-    return f"shards/{shard}.rest"
-
-
-def sums_name(shard: str) -> str:
-    return f"shards/{shard}.sums"
-
-
-def cut(start: int, stop: int, most_bytes: int) -> list[Run]:
-    return [(offset, min(most_bytes, stop - offset)) for offset in range(start, stop, most_bytes)]
+Stored = Span | Block  # bytes on disk; a block may be packed
 
 
 def open_install(settings: Settings) -> "Install | None":
@@ -73,14 +67,13 @@ def open_install(settings: Settings) -> "Install | None":
 
 
 def require_manifest(settings: Settings) -> Manifest:
-    manifest = Manifest.load(settings)
-    if manifest is None:
-        filesystem.refuse_unmounted_root(settings)
-        raise DeltafinError(
-            f"No model is installed in {settings.root}; {rerun_setup()}, "
-            f"or name the root of one with `{config_command(ROOT, 'FOLDER')}`."
-        )
-    return manifest
+    if manifest := Manifest.load(settings):
+        return manifest
+    filesystem.refuse_unmounted_root(settings)
+    raise DeltafinError(
+        f"No model is installed in {settings.root}; {rerun_setup()}, "
+        f"or name the root of one with `{config_command(ROOT, 'FOLDER')}`."
+    )
 
 
 @contextlib.contextmanager
@@ -102,11 +95,14 @@ def working_on(settings: Settings, *jobs: str, reading: bool = False) -> Iterato
     Work that is only `reading` goes ahead without the locks where it may not write them.
     """
     host.raise_open_file_limit()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(host.keep_awake())
+    with host.keep_awake(), contextlib.ExitStack() as held:
         try:
-            for job in jobs:
-                stack.callback(_acquire(settings, job).release)
+            for lock in (FileLock(settings.meta_dir / f".{job}.lock") for job in jobs):
+                try:
+                    held.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    say(f"Another command is at work in {settings.root}; waiting for it to finish.")
+                    held.enter_context(lock.acquire(poll_interval=0.2))
         except OSError as error:
             if not reading or error.errno not in filesystem.READ_ONLY:
                 raise
@@ -114,33 +110,51 @@ def working_on(settings: Settings, *jobs: str, reading: bool = False) -> Iterato
         yield
 
 
-def _acquire(settings: Settings, job: str) -> FileLock:
-    lock = FileLock(settings.meta_dir / f".{job}.lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        say(f"Another command is at work in {settings.root}; waiting for it to finish.")
-        lock.acquire(poll_interval=0.2)
-    return lock
+def rest_name(shard: str) -> str:
+    return f"shards/{shard}.rest"
 
 
-@dataclass(frozen=True)
-class Part:
-    """A run of a shard: a block of a spine tensor, an expert, or some of the rest, which only its sha256 needs."""
+def sums_name(shard: str) -> str:
+    return f"shards/{shard}.sums"
 
-    offset: int  # in the shard
-    length: int
-    span: Span | None  # where it is stored, if it is
+
+def cut(path: Path, start: int, stop: int, most_bytes: int = PIECE_BYTES) -> list[Span]:
+    return [Span(path, offset, min(most_bytes, stop - offset)) for offset in range(start, stop, most_bytes)]
+
+
+def gaps(path: Path, size: int, spans: Iterable[Span]) -> list[Span]:
+    """The bytes of a file that those spans leave out, in pieces."""
+    pieces, end = [], 0
+    for span in sorted(spans, key=lambda span: span.offset):
+        pieces += cut(path, end, span.offset)
+        end = span.offset + span.length
+    return pieces + cut(path, end, size)
+
+
+def span_of(stored: Stored) -> Span:
+    return stored.span if isinstance(stored, Block) else stored
+
+
+def adoption_stamp(path: Path) -> list[Any]:
+    """The size, the time and a sample. Moving a file changes none of them, so it need not be read again."""
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, sample_file(path)]
+
+
+class Part(NamedTuple):
+    """A span of a shard: a block of a spine tensor, an expert, or some of the rest, which only its sha256 needs."""
+
+    source: Span
+    stored: Stored | None
     unit: int | None = None  # for a spine block
     expert: tuple[int, int] | None = None  # layer and expert
-    block: Block | None = None  # for a spine block that is stored, perhaps packed
 
     @property
     def crc32c(self) -> int | None:
-        """The checksum of the bytes as the shard has them, that is, unpacked."""
-        if self.block:
-            return self.block.released_crc32c
-        return self.span.crc32c if self.span else None
+        """The checksum of the stored bytes as the shard has them, that is, unpacked."""
+        if isinstance(self.stored, Block):
+            return self.stored.released_crc32c
+        return self.stored.crc32c if self.stored else None
 
 
 def parts_digest(parts: list[Part]) -> str:
@@ -157,19 +171,26 @@ class Install:
         self.settings = settings
         self.manifest = manifest
         self.drives = drives
+        self.meta_dir = settings.meta_dir
         self.repair = f"run `{command_line('setup')} --verify`, then the same without --verify"
         if config is None:
             self.require_intact("config.json")
-        self.config = config = config or ModelConfig.load(settings.meta_dir)
+        self.config = config = config or ModelConfig.load(self.meta_dir)
         self.units = layout.units(config)
         self.spines = {
             kind: SpineStore(config, manifest.tag, drives.beside_spine(name)) for kind, name in SPINE_FOLDERS.items()
         }
         self.experts = ExpertStore(settings, config, manifest, drives, manifest.two_bit)
-        self.layers_lock = settings.meta_dir / "shards"  # a folder that every running model has a lock on
+        self.layers_lock = self.meta_dir / "shards"  # a folder that every running model has a lock on
         self.vision_files = FileSet[str](drives.beside_spine(VISION_FOLDER), f"*.{manifest.tag}.safetensors")
         # The drafter has no tag, since it fits any K3 of its sizes.
         self.drafter_files = FileSet[None](drives.beside_spine(DRAFTER_FOLDER), "dspark.spine")
+
+    def check_folder(self) -> None:
+        """Raise if a folder that is read in place is no longer whole."""
+        self.experts.check_gguf_files()
+
+    # Reading
 
     @cached_property
     def library(self) -> native.Library:
@@ -183,6 +204,33 @@ class Install:
     def reader(self) -> Reader:
         return Reader(self.crc32c, self.repair)
 
+    def read(self, stored: Stored, slot: Slot) -> memoryview:
+        """The bytes, checked. Those of a packed block are unpacked, and so are as the source has them."""
+        span = span_of(stored)
+        data = slot.read(self.reader, span)
+        if not (isinstance(stored, Block) and stored.format is Format.PACKED):
+            return data
+        unpacked = decode_block(self.library, stored, data)
+        if self.crc32c(unpacked) != stored.released_crc32c:
+            raise DeltafinError(f"{span.path} is damaged (wrong weights at byte {span.offset:,}); {self.repair}.")
+        return unpacked.data
+
+    def sum_file(
+        self, path: Path, spans: list[Span], on_bytes: Callable[[int], object] = ignore, hashes: bool = True
+    ) -> tuple[str, dict[int, int]]:
+        """Read a file once, in order. Returns its sha256, and the checksum of each of those spans by its offset."""
+        checksums = {}
+
+        def read(span: Span, slot: Slot) -> memoryview:
+            data = self.read(Span(path, span.offset, span.length), slot)
+            checksums[span.offset] = self.crc32c(data)
+            return data
+
+        every = sorted(spans + gaps(path, path.stat().st_size, spans), key=lambda span: span.offset)
+        return read_through(read, every, on_bytes, hashes), checksums
+
+    # The metadata
+
     def save(self) -> None:
         self.manifest.save(self.settings)
 
@@ -194,44 +242,35 @@ class Install:
         yield
         self.save()
 
-    def with_layers(self, two_bit: Mapping[int, TwoBitLayer]) -> Self:
-        """The same install, seen as if just those layers had 2-bit experts."""
-        seen = copy.copy(self)
-        seen.experts = ExpertStore(self.settings, self.config, self.manifest, self.drives, two_bit)
-        return seen
-
-    def check_folder(self) -> None:
-        """Raise if a folder that is read in place is no longer whole."""
-        self.experts.check_gguf_files()
-
     def record_file(self, name: str) -> None:
         """Put the hash of a file under k3-meta in the manifest."""
-        self.manifest.files[name] = file_digest(self.settings.meta_dir / name) or ""
+        self.manifest.files[name] = file_digest(self.meta_dir / name) or ""
 
     def is_intact(self, name: str) -> bool:
-        return name in self.manifest.files and file_digest(self.settings.meta_dir / name) == self.manifest.files[name]
+        return name in self.manifest.files and file_digest(self.meta_dir / name) == self.manifest.files[name]
 
     def require_intact(self, name: str) -> None:
-        path = self.settings.meta_dir / name
+        path = self.meta_dir / name
         if name in self.manifest.files and not self.is_intact(name):
             raise DeltafinError(f"{path} is {'damaged' if path.exists() else 'missing'}; {rerun_setup()}.")
 
     def write_layout(self, shards: list[ShardMap]) -> None:
-        write_record(self.settings.meta_dir / LAYOUT_NAME, {"shards": [shard.to_json() for shard in shards]})
+        write_record(self.meta_dir / LAYOUT_NAME, {"shards": [shard.to_json() for shard in shards]})
         self.record_file(LAYOUT_NAME)
 
     @cached_property
     def shards(self) -> list[ShardMap]:
         self.require_intact(LAYOUT_NAME)
-        record = read_record(self.settings.meta_dir / LAYOUT_NAME, rerun_setup())
-        return [ShardMap.from_json(shard) for shard in record["shards"]]
+        return list(map(ShardMap.from_json, read_record(self.meta_dir / LAYOUT_NAME, rerun_setup())["shards"]))
 
     @cached_property
     def shard_of_layer(self) -> dict[int, ShardMap]:
         return {layer: shard for shard in self.shards for layer in shard.experts}
 
+    # The spine
+
     def source_tensors(self, unit: int) -> list[StoredTensor]:
-        """The unit's tensors as they lie in the shards. Each path is a shard's bare name."""
+        """The unit's tensors as they lie in the shards."""
         return [self._source_tensors[spec.name] for spec in layout.unit_specs(self.config, unit)]
 
     @cached_property
@@ -245,11 +284,15 @@ class Install:
         if (file := self.spines[kind].open(unit)) is None:
             return None
         source = self.exact_tensors(unit) if kind.is_lossy else self._bf16_tensors(unit)
-        return None if source and file.made_from != checksum_digest(source) else file.tensors
+        return None if source and file.table["made_from"] != checksum_digest(source) else file.tensors
 
     def exact_tensors(self, unit: int) -> list[StoredTensor] | None:
         """The unit with its released values: in bf16, or else packed."""
         return self._bf16_tensors(unit) or self.tensors(SpineKind.PACKED, unit)
+
+    def _bf16_tensors(self, unit: int) -> list[StoredTensor] | None:
+        file = self.spines[SpineKind.BF16].open(unit)
+        return file.tensors if file else None
 
     def missing_units(self, kind: SpineKind) -> list[int]:
         return [unit for unit in self.units if self.tensors(kind, unit) is None]
@@ -269,26 +312,27 @@ class Install:
         """The kind of spine that is meant to hold the released values."""
         return SpineKind.PACKED if self.does_without_bf16 else SpineKind.BF16
 
-    def read_released(self, block: Block, slot: Slot) -> memoryview:
-        """A block of `exact_tensors` as the source has it, checked."""
-        data = slot.read(self.reader, block.span)
-        if block.format is not Format.PACKED:
-            return data
-        unpacked = decode_block(self.library, block, data)
-        if self.crc32c(unpacked) != block.released_crc32c:
-            raise DeltafinError(
-                f"{block.span.path} is damaged (wrong weights at byte {block.span.offset:,}); {self.repair}."
-            )
-        return unpacked.data
+    # The experts
 
-    def read_part(self, part: Part, slot: Slot) -> memoryview:
-        """A stored part as its shard has it, checked."""
-        assert part.span is not None
-        return self.read_released(part.block, slot) if part.block else slot.read(self.reader, part.span)
+    def with_layers(self, two_bit: Mapping[int, TwoBitLayer]) -> Self:
+        """The same install, seen as if just those layers had 2-bit experts."""
+        seen = copy.copy(self)
+        seen.experts = ExpertStore(self.settings, self.config, self.manifest, self.drives, two_bit)
+        return seen
 
-    def _bf16_tensors(self, unit: int) -> list[StoredTensor] | None:
-        file = self.spines[SpineKind.BF16].open(unit)
-        return file.tensors if file else None
+    @property
+    def next_experts(self) -> ExpertStore:
+        """The experts as they will be once a change of 2-bit layers is finished."""
+        return self.with_layers(self.manifest.two_bit_wanted).experts
+
+    def stored_layers(self) -> list[tuple[ExpertStore, int]]:
+        """Each layer with its store, and again with that of its new experts if it is being changed."""
+        now, later, layers = self.experts, self.next_experts, self.config.moe_layers
+        return [(now, n) for n in layers] + [(later, n) for n in layers if later.folder_name(n) != now.folder_name(n)]
+
+    def own_experts(self, layer: int) -> frozenset[int]:
+        """The experts of the install's share, whether or not they are on disk."""
+        return self.manifest.share.experts(self.config, layer)
 
     def locate_expert(self, layer: int, expert: int) -> Span | None:
         return (self.experts.locate if layer in self.experts.two_bit else self.locate_released)(layer, expert)
@@ -297,59 +341,45 @@ class Install:
         """The expert as its shard has it, which a layer of 2-bit experts does not keep."""
         return None if layer in self.experts.two_bit else self.experts.locate(layer, expert)
 
-    def source_runs(self, layer: int, expert: int) -> list[Span]:
-        """Where the expert is downloaded from. Each path is a file's name at the layer's source."""
-        if two_bit := self.experts.two_bit.get(layer):
-            return two_bit.spans(self.config, expert)
+    def released_source(self, layer: int, expert: int) -> Span:
         shard = self.shard_of_layer[layer]
-        return [Span(Path(shard.name), shard.experts[layer][expert], self.experts.format(layer).nbytes)]
+        return Span(Path(shard.name), shard.experts[layer][expert], self.experts.released.nbytes)
 
-    def held_experts(self, layer: int) -> frozenset[int]:
-        is_in_place = self.experts.is_in_place(layer)
-        return frozenset(range(self.config.experts_in(layer)) if is_in_place else self.experts.listing(layer))
+    def expert_source(self, layer: int, expert: int) -> Span:
+        """Where the expert is downloaded from: its shard, or three runs of the GGUF files."""
+        two_bit = self.experts.two_bit.get(layer)
+        return Span.joining(two_bit.spans(self.config, expert)) if two_bit else self.released_source(layer, expert)
 
-    def own_experts(self, layer: int) -> frozenset[int]:
-        """The experts of the install's share, whether or not they are on disk."""
-        return self.manifest.share.experts(self.config, layer)
+    # The shards
 
-    def rest_runs(self, shard: ShardMap) -> list[Run]:
-        """What no loader reads: the header, A_log's padding and unused tensors."""
-        used = [(tensor.offset, tensor.nbytes) for _, tensor in shard.spine_tensors(self.config)]
-        runs, end = [(0, shard.data_offset)], shard.data_offset
-        for offset, length in sorted([*used, *shard.expert_runs(self.config).values(), (shard.size, 0)]):
-            runs += cut(end, offset, REST_BLOCK_BYTES)
-            end = offset + length
-        return runs
+    def rest_of(self, shard: ShardMap) -> list[Span]:
+        """What no loader reads: first the header, and then A_log's padding and unused tensors."""
+        start = Span(path := Path(shard.name), 0, shard.data_offset)
+        tensors = [Span(path, tensor.offset, tensor.nbytes) for _, tensor in shard.spine_tensors(self.config)]
+        experts = [Span(path, *run) for run in shard.expert_runs(self.config).values()]
+        return [start, *gaps(path, shard.size, [start, *tensors, *experts])]
+
+    def _stored_rest(self, shard: ShardMap, rest: list[Span]) -> list[Span]:
+        starts = accumulate((span.length for span in rest), initial=0)
+        path = self.meta_dir / rest_name(shard.name)
+        return [Span(path, start, span.length) for start, span in zip(starts, rest, strict=False)]
 
     def parts(self, shard: ShardMap) -> list[Part]:
         """Every byte of the shard once, in order."""
         for layer in shard.experts:
-            self.held_experts(layer)  # refreshes the listing that locate_expert uses
-        rest, sources = self.rest_runs(shard), list(shard.spine_tensors(self.config))
-        parts = [Part(*run, span) for run, span in zip(rest, self._rest_spans(shard, rest), strict=True)]
+            self.experts.held(layer)  # refreshes the listing that `locate_released` uses
+        path, rest, sources = Path(shard.name), self.rest_of(shard), list(shard.spine_tensors(self.config))
+        parts = [Part(*pair) for pair in zip(rest, self._stored_rest(shard, rest), strict=True)]
         stored = {t.spec.name: t for unit in dict(sources) for t in self.exact_tensors(unit) or []}
         for unit, source in sources:
             for block in stored.get(source.spec.name, source).blocks:
-                run = source.offset + block.first_row * source.row_bytes, block.released_bytes
-                is_stored = source.spec.name in stored
-                parts.append(Part(*run, block.span, unit, block=block) if is_stored else Part(*run, None, unit))
+                span = Span(path, source.offset + block.first_row * source.row_bytes, block.released_bytes)
+                parts.append(Part(span, block if source.spec.name in stored else None, unit))
         for expert, run in shard.expert_runs(self.config).items():
-            parts.append(Part(*run, self.locate_released(*expert), expert=expert))
-        return sorted(parts, key=lambda part: part.offset)
+            parts.append(Part(Span(path, *run), self.locate_released(*expert), expert=expert))
+        return sorted(parts, key=lambda part: part.source.offset)
 
-    def _rest_spans(self, shard: ShardMap, runs: list[Run]) -> list[Span]:
-        starts = accumulate((length for _, length in runs), initial=0)
-        path = self.settings.meta_dir / rest_name(shard.name)
-        return [Span(path, start, length) for start, (_, length) in zip(starts, runs, strict=False)]
-
-    def stored_layers(self) -> list[tuple[ExpertStore, int]]:
-        """Each layer with its store, and again with that of its new experts if it is being changed."""
-        now, later, layers = (
-            self.experts,
-            self.with_layers(self.manifest.two_bit_wanted).experts,
-            self.config.moe_layers,
-        )
-        return [(now, n) for n in layers] + [(later, n) for n in layers if later.folder_name(n) != now.folder_name(n)]
+    # Moving
 
     def misplaced(self) -> list[tuple[Path, Path]]:
         """Each file that is not where K3_SPINE_DIR and K3_EXPERT_DIRS now want it, with its right folder."""
@@ -366,7 +396,7 @@ class Install:
         moves = self.misplaced()
         sources = {path.parent for path, _ in moves}  # an expert's is its layer's, and the lock is on the one above
         # A model that starts from here on knows the new folders, so only those that run already stand in the way.
-        usage.exclude_users(each if each.name.startswith("k3-") else each.parent for each in sources).close()
+        filesystem.exclude_users(each if each.name.startswith("k3-") else each.parent for each in sources).close()
         self.drives.move(moves)
         drafter = self.drafter_files
         if not drafter.paths(None) and any(drafter.find(".*")):
@@ -382,15 +412,17 @@ class Install:
 class AdoptedInstall(Install):
     """The weights stay in the user's folder; their checksums, and any converted spine, are under the root."""
 
+    does_without_bf16 = False
+
     def __init__(
         self, settings: Settings, manifest: Manifest, drives: Drives, config: ModelConfig | None = None
     ) -> None:
         super().__init__(settings, manifest, drives, config)
         assert manifest.folder is not None
         self.folder = manifest.folder
-        if not manifest.has_two_bit:  # or that file may belong elsewhere, which --verify then says
+        if not manifest.has_two_bit:  # with those, the damaged file may be one under the root
             self.repair = f"check the drive, or download that file into {self.folder} again"
-        self._sums: dict[str, dict[str, Any]] = {}
+        self._shard_sums: dict[str, dict[str, Any]] = {}
 
     def check_folder(self) -> None:
         super().check_folder()
@@ -404,28 +436,24 @@ class AdoptedInstall(Install):
         if resized := [name for name in adopted if (self.folder / name).stat().st_size != adopted[name].size]:
             raise downloads.incomplete(self.config, self.folder, resized, "of another size than when adopted")
 
-    def sums(self, shard: str) -> dict[str, Any]:
-        if shard not in self._sums:
-            self.require_intact(sums_name(shard))
-            self._sums[shard] = read_record(self.settings.meta_dir / sums_name(shard), rerun_setup())["sums"]
-        return self._sums[shard]
-
-    @property
-    def does_without_bf16(self) -> bool:
-        return False
+    def locate_released(self, layer: int, expert: int) -> Span:
+        shard = self.shard_of_layer[layer]
+        checksum = self._sums(shard.name)["experts"][str(layer)][expert]
+        return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.released.nbytes, checksum)
 
     def _bf16_tensors(self, unit: int) -> list[StoredTensor]:
         tensors = []
         for source in self.source_tensors(unit):
-            block_rows, checksums = self.sums(source.path.name)["tensors"][source.spec.name]
+            block_rows, checksums = self._sums(source.path.name)["tensors"][source.spec.name]
             tensors.append(replace(source, path=self.folder / source.path, block_rows=block_rows, checksums=checksums))
         return tensors
 
-    def locate_released(self, layer: int, expert: int) -> Span:
-        shard = self.shard_of_layer[layer]
-        checksum = self.sums(shard.name)["experts"][str(layer)][expert]
-        return Span(self.folder / shard.name, shard.experts[layer][expert], self.experts.released.nbytes, checksum)
+    def _stored_rest(self, shard: ShardMap, rest: list[Span]) -> list[Span]:
+        pairs = zip(rest, self._sums(shard.name)["rest"], strict=True)
+        return [replace(span, path=self.folder / shard.name, crc32c=checksum) for span, checksum in pairs]
 
-    def _rest_spans(self, shard: ShardMap, runs: list[Run]) -> list[Span]:
-        checksums = self.sums(shard.name)["rest"]
-        return [Span(self.folder / shard.name, *run, crc) for run, crc in zip(runs, checksums, strict=True)]
+    def _sums(self, shard: str) -> dict[str, Any]:
+        if shard not in self._shard_sums:
+            self.require_intact(sums_name(shard))
+            self._shard_sums[shard] = read_record(self.meta_dir / sums_name(shard), rerun_setup())["sums"]
+        return self._shard_sums[shard]

@@ -4,51 +4,30 @@ This finds the files, refuses those that do not belong to the model, and records
 in place. The experts' component does the rest, as for any layer.
 """
 
-import contextlib
-import hashlib
-import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from deltafin.checkpoint import downloads, layout, two_bit
+from deltafin.checkpoint import downloads, two_bit
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Span, Weights, sample_file
 from deltafin.console import progress, ranges
 from deltafin.errors import DeltafinError
 from deltafin.hub.client import Unavailable
-from deltafin.install.component import PIECE_BYTES, SetupJob
+from deltafin.install.component import SetupJob
 from deltafin.install.expert_files import gguf_sums_path
-from deltafin.install.manifest import GgufTensor, Manifest, ShardRecord, TwoBitLayer, known, read_record, write_record
-from deltafin.install.pipeline import CONNECTIONS, DISK_READERS, Slot, in_order
-from deltafin.install.remote import Remote, source_address
+from deltafin.install.manifest import GgufTensor, Manifest, ShardRecord, TwoBitLayer, optional_record, write_record
+from deltafin.install.pipeline import CONNECTIONS, Slot, in_order
+from deltafin.install.remote import Remote, gguf_remote
 from deltafin.install.shares import choose_layers
-from deltafin.install.store import Install, Run, cut
-from deltafin.install.vision import adoption_stamp
+from deltafin.install.store import Install, adoption_stamp, cut
 from deltafin.settings import Settings, command_line
 
 _MOST_FILES = 40  # that a build may be cut into
 _TRIED_EXPERTS = 3  # of a tensor before it is refused, since one expert's first rows may be next to nothing
 
 _File = tuple[str, ShardRecord, two_bit.ReadAt]  # its name, its size and hashes, and a way to read it
-
-
-def open_remote(settings: Settings, manifest: Manifest, outage_s: float = math.inf) -> Remote:
-    """The GGUF repository, held to the revision and the files that the manifest records."""
-    layers = [each for each in (*manifest.two_bit.values(), *manifest.two_bit_wanted.values()) if not each.folder]
-    shards = {t.file: ShardRecord(t.size, t.sha256, t.etag, t.sample) for each in layers for t in each.tensors}
-    source = Manifest(**known(Manifest, manifest.two_bit_source if layers else {}), shards=shards)
-    address = source_address(settings, Manifest(host=source.host or manifest.host))
-    return Remote(settings, source, replace(address, path=two_bit.RELEASE.path), outage_s)
-
-
-def source_of(remote: Remote) -> dict[str, Any]:
-    """For the manifest's `two_bit_source`."""
-    remote.note_source()
-    return {key: getattr(remote.manifest, key) for key in ("host", "path", "pinned_path", "revision")}
 
 
 def choose(install: Install, job: SetupJob) -> None:
@@ -92,34 +71,29 @@ def require_same_model(install: Install, job: SetupJob, folder: Weights | None =
     items = [(layer, index) for layer, each in wanted.items() if each.tag not in before for index in range(3)]
     if not items:
         return
-    model = job.remote
-    with contextlib.closing(open_remote(install.settings, job.target_manifest)) as remote:
+    model, gguf = job.remote, job.gguf
 
-        def reader(source: Remote | None, span: Span, slot: Slot) -> two_bit.ReadAt:
-            read = partial(_fetch, source, str(span.path), slot) if source else partial(_read, span.path)
-            return lambda offset, length: read(span.offset + offset, length)
+    def released(layer: int, expert: int, slot: Slot) -> two_bit.ReadAt:
+        if span := folder.locate_expert(layer, expert) if folder else install.locate_released(layer, expert):
+            return _reader(span.path, span.offset)
+        span = install.released_source(layer, expert)
+        return _reader(span.path, span.offset, model, slot)
 
-        def released(layer: int, expert: int, slot: Slot) -> two_bit.ReadAt:
-            if span := folder.locate_expert(layer, expert) if folder else install.locate_released(layer, expert):
-                return reader(None, span, slot)
-            shard = install.shard_of_layer[layer]
-            return reader(model, Span(Path(shard.name), shard.experts[layer][expert], 0), slot)
+    def check(item: tuple[int, int], slot: Slot) -> None:
+        layer, index = item
+        each, exact = wanted[layer], install.experts.released.matrices[index]
+        experts = sorted(install.experts.listing(layer)) or range(config.experts_in(layer))  # those at hand
+        for turn in range(_TRIED_EXPERTS):
+            expert = experts[(layer + index + turn) * 7919 % len(experts)]
+            span, matrix = each.spans(config, expert)[index], each.format(config).matrices[index]
+            ours = _reader(span.path, span.offset, None if each.folder else gguf, slot)
+            if two_bit.is_rounded_from(matrix, ours, exact, released(layer, expert, slot)):
+                return
+        finding = f"its {two_bit.tensor_names(layer)[index]} does not correlate with the released experts"
+        raise two_bit.other_model(span.path if each.folder else gguf.address.url(str(span.path)), finding)
 
-        def check(item: tuple[int, int], slot: Slot) -> None:
-            layer, index = item
-            each, exact = wanted[layer], layout.released_expert_format(config).matrices[index]
-            experts = sorted(install.experts.listing(layer)) or range(config.experts_in(layer))  # those at hand
-            for turn in range(_TRIED_EXPERTS):
-                expert = experts[(layer + index + turn) * 7919 % len(experts)]
-                span, matrix = each.spans(config, expert)[index], each.format(config).matrices[index]
-                ours = reader(None if each.folder else remote, span, slot)
-                if two_bit.is_rounded_from(matrix, ours, exact, released(layer, expert, slot)):
-                    return
-            finding = f"its {two_bit.tensor_names(layer)[index]} does not correlate with the released experts"
-            raise two_bit.other_model(span.path if each.folder else remote.address.url(str(span.path)), finding)
-
-        with in_order(check, items, CONNECTIONS) as results:
-            list(progress("Checking the 2-bit experts", len(items), "tensor", iterable=results, delay=1, leave=False))
+    with in_order(check, items, CONNECTIONS) as results:
+        list(progress("Checking the 2-bit experts", len(items), "tensor", iterable=results, delay=1, leave=False))
 
 
 def record_sums(install: Install, layers: dict[int, TwoBitLayer]) -> dict[int, TwoBitLayer]:
@@ -140,7 +114,7 @@ def _survey_folder(install: Install, given: Path, layers: Collection[int]) -> di
     def describe(path: Path) -> _File:
         sample = sample_file(path)
         sha256 = downloads.published_sha256(path) or _noted_sha256(install.settings, path, sample)
-        return path.name, ShardRecord(path.stat().st_size, sha256, sample=sample), partial(_read, path)
+        return path.name, ShardRecord(path.stat().st_size, sha256, sample=sample), _reader(path)
 
     paths = two_bit.find_files(given)
     downloads.require_files(install.config, folder := paths[0].parent, [path.name for path in paths])
@@ -148,7 +122,7 @@ def _survey_folder(install: Install, given: Path, layers: Collection[int]) -> di
 
 
 def _survey_remote(install: Install, job: SetupJob, layers: Collection[int]) -> dict[int, TwoBitLayer]:
-    with contextlib.closing(open_remote(install.settings, job.target_manifest)) as remote:
+    with gguf_remote(install.settings, job.target_manifest) as remote:
         count = _count_files(remote)
         if remote.manifest.path is None:
             remote.pin(two_bit.published_name(1, count))
@@ -158,10 +132,10 @@ def _survey_remote(install: Install, job: SetupJob, layers: Collection[int]) -> 
             for number in progress("GGUF headers", count, "file", iterable=numbers, delay=1.0, leave=False):
                 name = two_bit.published_name(number, count)
                 record = remote.manifest.shards.get(name) or remote.describe_shard(name)
-                yield name, record, partial(_fetch, remote, name, Slot())
+                yield name, record, _reader(Path(name), remote=remote)
 
         found = _survey(install.config, files(), layers, str(remote.address))
-        job.target_manifest.two_bit_source = source_of(remote)
+        job.target_manifest.two_bit_source = remote.note_source()
         return found
 
 
@@ -199,46 +173,34 @@ def _survey(
 
 def _noted_sha256(settings: Settings, path: Path, sample: str | None) -> str | None:
     """If the file's checksums are recorded, and it has not changed since."""
-    with contextlib.suppress(DeltafinError):
-        record = read_record(gguf_sums_path(settings, path.name, sample), "")
-        return record["sha256"] if record["stamp"] == adoption_stamp(path) else None
-    return None
+    record = optional_record(gguf_sums_path(settings, path.name, sample))
+    return record["sha256"] if record and record["stamp"] == adoption_stamp(path) else None
 
 
 def _sum_file(install: Install, path: Path, file: GgufTensor, on_bytes: Callable[[int], object]) -> str:
-    """One pass in order, for the checksum of each expert's matrices and the sha256 of the whole, which it returns."""
-    config, stamp = install.config, adoption_stamp(path)
-    tensors = two_bit.read_header(config, partial(_read, path), file.size, path).values()
-    matrices = {t.offset: cut(t.offset, t.offset + t.nbytes, t.nbytes // t.experts) for t in tensors}
-    runs, end, sha256, checksums = list[Run](), 0, hashlib.sha256(), {}
-    for tensor in sorted(tensors, key=lambda t: t.offset):
-        runs += cut(end, tensor.offset, PIECE_BYTES) + matrices[tensor.offset]
-        end = tensor.offset + tensor.nbytes
-
-    def read(run: Run, slot: Slot) -> memoryview:
-        checksums[run] = install.crc32c(data := slot.read(install.reader, Span(path, *run)))
-        return data
-
-    with in_order(read, runs + cut(end, file.size, PIECE_BYTES), DISK_READERS) as results:
-        for data in results:
-            sha256.update(data)
-            on_bytes(len(data))
-    if file.sha256 not in (None, sha256.hexdigest()):
+    """Record the checksum of each expert's matrices, and return the sha256 of the whole."""
+    stamp, tensors = adoption_stamp(path), two_bit.read_header(install.config, _reader(path), file.size, path).values()
+    matrices = {t.offset: cut(path, t.offset, t.offset + t.nbytes, t.nbytes // t.experts) for t in tensors}
+    sha256, checksums = install.sum_file(path, [span for spans in matrices.values() for span in spans], on_bytes)
+    if file.sha256 not in (None, sha256):
         is_published = file.sha256 == downloads.published_sha256(path)
         way_out = "" if is_published else f", or accept it as it is with `{command_line('setup')} --two-bit-from`"
         raise DeltafinError(
             f"{path} does not have the sha256 that was noted for it; download that file again{way_out}."
         )
-    sums = {offset: [checksums[run] for run in each] for offset, each in matrices.items()}
-    record = {"stamp": stamp, "sha256": sha256.hexdigest(), "sums": sums}
+    sums = {offset: [checksums[span.offset] for span in spans] for offset, spans in matrices.items()}
+    record = {"stamp": stamp, "sha256": sha256, "sums": sums}
     write_record(gguf_sums_path(install.settings, path.name, file.sample), record)
-    return sha256.hexdigest()
+    return sha256
 
 
-def _read(path: Path, offset: int, length: int) -> bytes:
-    with open(path, "rb") as file:
-        return os.pread(file.fileno(), length, offset).ljust(length, b"\0")
+def _reader(path: Path, start: int = 0, remote: Remote | None = None, slot: Slot | None = None) -> two_bit.ReadAt:
+    """Reads a file of `remote`, or else a local one, at offsets that count from `start`."""
 
+    def read(offset: int, length: int) -> bytes:
+        if remote:
+            return bytes(remote.fetch(Span(path, start + offset, length), slot or Slot()))
+        with open(path, "rb") as file:
+            return os.pread(file.fileno(), length, start + offset).ljust(length, b"\0")
 
-def _fetch(remote: Remote, name: str, slot: Slot, offset: int, length: int) -> bytes:
-    return bytes(remote.fetch(name, offset, length, slot))
+    return read

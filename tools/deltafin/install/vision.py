@@ -17,19 +17,27 @@ from deltafin.checkpoint import downloads, header
 from deltafin.checkpoint.folder import FolderWeights, find_tower, tower_tensors, vision_weights
 from deltafin.checkpoint.header import REFETCH
 from deltafin.checkpoint.vision import PREPROCESSOR_NAME, Preprocessor, TowerConfig, tower_specs
-from deltafin.checkpoint.weights import Span, StoredTensor, VisionWeights, no_tower, sample_file
+from deltafin.checkpoint.weights import StoredTensor, VisionWeights, no_tower
 from deltafin.console import say, size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, ignore, parse_json_object
 from deltafin.hub.client import Unavailable
 from deltafin.install import filesystem
-from deltafin.install.component import PIECE_BYTES, Component, Holdings, Need, Portion, SetupJob, Verification
+from deltafin.install.component import NO_SHA256, Component, Holdings, Need, SetupJob, Verification
 from deltafin.install.drives import DAMAGED, PIECES
-from deltafin.install.manifest import NewerInstall, ShardRecord, file_digest, known, read_record, write_record
+from deltafin.install.manifest import (
+    NewerInstall,
+    ShardRecord,
+    file_digest,
+    known,
+    read_record,
+    rerun_setup,
+    write_record,
+)
 from deltafin.install.metadata import fetch_config
 from deltafin.install.pipeline import Slot
 from deltafin.install.remote import Remote
-from deltafin.install.store import DOWNLOAD, Install, Part, cut, rerun_setup
+from deltafin.install.store import DOWNLOAD, PIECE_BYTES, Install, adoption_stamp, cut
 from deltafin.settings import command_line
 
 RECORD_NAME = "vision.json"
@@ -62,8 +70,8 @@ class VisionComponent(Component):
         super().__init__(install)
         self._files = install.vision_files
         self._adopted = install.manifest.folder
-        self._record_path = install.settings.meta_dir / RECORD_NAME
-        self._preprocessor_path = install.settings.meta_dir / PREPROCESSOR_NAME
+        self._record_path = install.meta_dir / RECORD_NAME
+        self._preprocessor_path = install.meta_dir / PREPROCESSOR_NAME
 
     def plan(self, job: SetupJob) -> Need:
         """A shard is put together from its pieces, and so needs its room twice for a moment."""
@@ -95,35 +103,32 @@ class VisionComponent(Component):
             if not path.exists():
                 verification.report(path, "was found damaged before" if self._path(name, DAMAGED).exists() else None)
                 continue
-            parts = [Part(*run, Span(path, *run)) for run in cut(0, shard.size, PIECE_BYTES)]
-            if not (self._has_shard(name, shard) and verification.read(parts, shard.sha256)):
+            if not (self._has_shard(name, shard) and verification.read(cut(path, 0, shard.size), shard.sha256)):
                 verification.report_damage(path, "is damaged")
             verification.bar.update(shard.size)
             verification.shards_matched += shard.is_published
-            verification.shards_without_sha256 += not shard.is_published
-            verification.bytes_unmatched += 0 if shard.is_published else shard.size
+            if not shard.is_published:
+                verification.count_unmatched(NO_SHA256, shard.size)
 
-    def status(self) -> Holdings:
+    def status(self, holdings: Holdings) -> None:
         if record := self._complete_record():
-            nbytes = sum(shard.size for shard in record.shards.values())
-            return Holdings({"vision": Portion(1, 1, nbytes)}, {"vision": size(nbytes)})
-        missing, rows = self._missing_bytes(), {}
+            holdings.vision_bytes = sum(shard.size for shard in record.shards.values())
+            holdings.rows["vision"] = size(holdings.vision_bytes)
+            return
+        missing = holdings.vision_missing_bytes = self._missing_bytes()
         if missing and not self.install.manifest.worker:
-            rows["vision"] = f"not installed; pictures need {size(missing)}: {command_line('setup')}"
-        return Holdings({"vision": Portion(0, 1, 0, missing)}, rows)
-
-    def folders(self, part: str) -> list[Path]:
-        return self._files.folders
+            holdings.rows["vision"] = f"not installed; pictures need {size(missing)}: {command_line('setup')}"
 
     def remove(self, part: str, layers: Collection[int] | None) -> int:
         self._refuse_adopted("The vision weights are")
-        self._record_path.unlink(missing_ok=True)
-        self._preprocessor_path.unlink(missing_ok=True)
-        say(f"Pictures need them, and `{command_line('setup')}` downloads them again.")
-        return self._files.remove()
+        with filesystem.exclude_users(self._files.folders):
+            self._record_path.unlink(missing_ok=True)
+            self._preprocessor_path.unlink(missing_ok=True)
+            say(f"Pictures need them, and `{command_line('setup')}` downloads them again.")
+            return self._files.remove()
 
     def open(self, label: str) -> VisionWeights:
-        meta_dir = self.install.settings.meta_dir
+        meta_dir = self.install.meta_dir
         record, tower = self._complete_record(), TowerConfig.load(meta_dir)
         if record is None or tower is None:
             raise self._absent(label)
@@ -195,28 +200,26 @@ class VisionComponent(Component):
         self._save(preprocessor, shards)
 
     def _download_shard(self, job: SetupJob, name: str, source: ShardRecord) -> Path:
-        path, runs, slot = self._path(name), cut(0, source.size, PIECE_BYTES), Slot()
+        path, pieces, slot = self._path(name), cut(Path(name), 0, source.size, PIECE_BYTES), Slot()
         if not (self._has_shard(name, source) and source.sha256 in (None, file_digest(path))):
-            with self._fetch_pieces(job, job.remote, name, source, runs, self._path(name, PIECES)) as spans:
+            with self._fetch_pieces(job, job.remote, source, pieces, self._path(name, PIECES)) as stored:
                 filesystem.require_room(path.parent, source.size)
                 with atomic_write(path) as file:
-                    file.writelines(slot.read(self.install.reader, span) for span in spans.values())
+                    file.writelines(self.install.read(span, slot) for span in stored.values())
         return path
 
     def _sum_shard(self, path: Path, tower: TowerConfig, published: str | None) -> VisionShard:
         """`published` is the sha256 that the file must have, if one is known."""
-        sha256, slot, install = file_digest(path), Slot(), self.install
-        if sha256 is None or published not in (None, sha256):
+        tensors = tower_tensors(path, tower)
+        sha256, crcs = self.install.sum_file(path, [block.span for tensor in tensors for block in tensor.blocks])
+        if published not in (None, sha256):
             raise unlike_published(path)
-        tensors = {
-            t.spec.name: [t.offset, t.block_rows, [install.crc32c(slot.read(install.reader, b.span)) for b in t.blocks]]
-            for t in tower_tensors(path, tower)
-        }
-        return VisionShard(path.stat().st_size, sha256, published is not None, tensors)
+        places = {t.spec.name: [t.offset, t.block_rows, [crcs[b.span.offset] for b in t.blocks]] for t in tensors}
+        return VisionShard(path.stat().st_size, sha256, published is not None, places)
 
     def _find_tower(self) -> tuple[TowerConfig, list[str]] | None:
         """The tower and its shards, or None if the checkpoint has none. Raises if it has one that cannot be used."""
-        found = find_tower(self._adopted or self.install.settings.meta_dir)
+        found = find_tower(self._adopted or self.install.meta_dir)
         if found and not self._adopted and (mixed := set(found[1]) & set(self.install.manifest.shards)):
             raise header.unsupported_layout(f"{min(mixed)} holds both the vision tower and the language model")
         return found
@@ -296,12 +299,6 @@ def _source_tower_bytes(remote: Remote) -> int:
         return tower_bytes(tower) if tower and remote.describe(PREPROCESSOR_NAME) else 0
     except Unavailable:
         return 0
-
-
-def adoption_stamp(path: Path) -> list[Any]:
-    """The size, the time and a sample. Moving a shard changes none of them, so it need not be read again."""
-    stat = path.stat()
-    return [stat.st_size, stat.st_mtime_ns, sample_file(path)]
 
 
 def unlike_published(path: Path) -> DeltafinError:

@@ -3,30 +3,29 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
-from tqdm import tqdm
-
+from deltafin import host
 from deltafin.checkpoint.layout import ExpertFormat
 from deltafin.checkpoint.weights import Span, StoredTensor, VisionWeights, Weights, hash_checkpoint
-from deltafin.console import no_progress, progress, size
+from deltafin.console import no_progress, progress, say, size, warn_once
 from deltafin.errors import DeltafinError
-from deltafin.install import usage
-from deltafin.install.expert_files import CACHED, ExpertCache
-from deltafin.install.hashes import shard_hashes
-from deltafin.install.manifest import Manifest, digest
+from deltafin.install import filesystem
+from deltafin.install.expert_files import CACHED, LOW_DISK_BYTES, ExpertCache
+from deltafin.install.manifest import Manifest, digest, optional_record, rerun_setup, write_record
+from deltafin.install.pipeline import Slot, read_through
 from deltafin.install.plan import download_time
-from deltafin.install.remote import Remote
+from deltafin.install.remote import OUTAGE_S, Remote, gguf_remote
 from deltafin.install.shares import WHOLE
 from deltafin.install.spine import older_int4_advice, older_int4_units
 from deltafin.install.spine_file import checksum_digest
-from deltafin.install.store import TEXT_FILES, Install, rerun_setup
-from deltafin.install.two_bit import open_remote, stop_command
+from deltafin.install.store import TEXT_FILES, Install, Part, cut, rest_name
+from deltafin.install.two_bit import stop_command
 from deltafin.install.vision import VisionComponent
 from deltafin.settings import AUTO_ORDER, SpineKind, command_line, config_command, convert_command
 
-OUTAGE_S = 30.0  # how long a generation waits for the network
 _ADVISED_MARKER = ".better-int4-suggested"
 
 
@@ -35,7 +34,7 @@ class InstalledExperts(Weights):
 
     def __init__(self, install: Install, streams: bool = False) -> None:
         self._install, self._streams = install, streams
-        usage.use(self, [install.layers_lock])
+        filesystem.hold_folders(self, [install.layers_lock])
         if (Manifest.load(install.settings) or install.manifest).two_bit != install.manifest.two_bit:
             raise DeltafinError("Setup has just changed which layers have 2-bit experts; start again.")
         install.check_folder()
@@ -47,20 +46,16 @@ class InstalledExperts(Weights):
                     f"The stored {name} does not match the source's sha256; {rerun_setup()} to repair it."
                 )
         self.config = install.config
-        self.folder = install.settings.meta_dir
+        self.folder = install.meta_dir
         self.repair = install.repair
         self.label = str(install.manifest.folder or f"the install in {install.settings.root}")
         self.spine = SpineKind.BF16
         # It adds nothing to the identity of exact experts, under which users have saved their work.
         self._two_bit = [f"{layer} {each.tag}" for layer, each in sorted(install.manifest.two_bit.items())]
         self.identity = digest([install.manifest.checkpoint, install.manifest.repairs, *self._two_bit])
-        self._cache = ExpertCache(install.experts, install.settings.cache_gb)
-        self._cache.trim()
-        self._bar = _FetchBar()
-        self._remote_lock = threading.Lock()
-        self._remotes: dict[bool, Remote] = {}  # by whether it is the source of the 2-bit experts
+        self._stream = _ExpertStream(install)
         if not streams or install.settings.hf_offline:  # otherwise a removed expert is simply fetched again
-            usage.use(self, install.drives.expert_folders())
+            filesystem.hold_folders(self, install.drives.expert_folders())
 
     def tensors(self, unit: int) -> list[StoredTensor]:
         raise DeltafinError(f"Only the experts of {self.label} were opened, and not its spine.")
@@ -73,8 +68,8 @@ class InstalledExperts(Weights):
             return self._install.locate_expert(layer, expert)
         file = self._install.experts.find(layer, expert)
         if file and file.kind == CACHED:
-            self._cache.touch(layer, file)
-        return file and self._install.experts.span(layer, file)
+            self._stream.cache.touch(file)
+        return file and file.span
 
     def fetch_expert(self, layer: int, expert: int, into: memoryview, cancel: threading.Event) -> None:
         manifest = self._install.manifest
@@ -93,46 +88,25 @@ class InstalledExperts(Weights):
                 f"Expert {expert} of layer {layer} has gone from {self.label}; if its share has changed, restart "
                 f"Deltafin there, and otherwise {rerun_setup()}."
             )
-        with self._cache.fetching():
-            self._download(layer, expert, into, cancel)
+        self._stream.download(layer, expert, into, cancel)
 
     def held_experts(self, layer: int) -> frozenset[int]:
-        return self._install.held_experts(layer)
+        return self._install.experts.held(layer)
 
     @cached_property
     def checkpoint_hash(self) -> str:
-        return hash_checkpoint(self.folder, shard_hashes(self._install))
+        return hash_checkpoint(self.folder, _shard_hashes(self._install))
 
     def close(self) -> None:
-        self._bar.close()
-        usage.release(self)
-        for remote in self._remotes.values():
-            remote.close()
-            self._cache.trim()
-
-    def _download(self, layer: int, expert: int, data: memoryview, cancel: threading.Event) -> None:
-        install, is_two_bit = self._install, layer in self._install.experts.two_bit
-        install.drives.check()
-        runs = install.source_runs(layer, expert)
-        with self._remote_lock:
-            if is_two_bit not in self._remotes:
-                connect = open_remote if is_two_bit else Remote
-                self._remotes[is_two_bit] = connect(install.settings, install.manifest, outage_s=OUTAGE_S)
-        try:
-            with self._bar.fetching(layer, len(data)) as bar:
-                self._remotes[is_two_bit].read_runs(runs, data, cancel, bar.update)
-        except DeltafinError as error:
-            raise DeltafinError(
-                f"Expert {expert} of layer {layer} is not on disk and cannot be fetched: {error}"
-            ) from None
-        self._cache.add(layer, expert, data, install.crc32c(data))
+        filesystem.release_folders(self)
+        self._stream.close()
 
     def _read_if_arrived(self, layer: int, expert: int, into: memoryview) -> bool:
         """Look on disk once more, since another process may have fetched, renamed or moved the expert."""
         if file := self._install.experts.listing(layer).get(expert):
             with contextlib.suppress(OSError):
                 data = file.path.read_bytes()
-                if len(data) == self.expert_format(layer).nbytes and self._install.crc32c(data) == file.crc32c:
+                if len(data) == file.nbytes and self._install.crc32c(data) == file.crc32c:
                     into[:] = data
                     return True
         return False
@@ -162,7 +136,7 @@ class InstalledWeights(InstalledExperts):
                 f"The install in {settings.root} holds only share {manifest.share} of the experts; "
                 f"{_get_other_shares()}."
             )
-        usage.use(self, install.spines[self.spine].folders)
+        filesystem.hold_folders(self, install.spines[self.spine].folders)
 
     def tensors(self, unit: int) -> list[StoredTensor]:
         return self._units[unit]
@@ -197,7 +171,7 @@ class InstalledWeights(InstalledExperts):
 
     def _open_vision(self) -> VisionWeights:
         vision = VisionComponent(self._install).open(self.label)
-        usage.use(self, self._install.vision_files.folders)
+        filesystem.hold_folders(self, self._install.vision_files.folders)
         return vision
 
     @cached_property
@@ -263,7 +237,7 @@ def _on_older_int4(install: Install) -> list[str]:
     """The advice is given once for an install, and a replacement that was stopped is named at every start."""
     if len(older_int4_units(install)) < len(install.units):
         return [f"The older int4 spine is only partly replaced; `{convert_command(SpineKind.INT4)}` finishes that."]
-    if (marker := install.settings.meta_dir / _ADVISED_MARKER).exists():
+    if (marker := install.meta_dir / _ADVISED_MARKER).exists():
         return []
     with contextlib.suppress(OSError):
         marker.touch()
@@ -275,29 +249,123 @@ def _get_other_shares() -> str:
     return f"name the machines with the others in K3_WORKERS, or run `{stream}` to have them downloaded when needed"
 
 
-class _FetchBar:
-    """One bar for all the fetches that overlap. It leaves the screen when the last has ended."""
+class _ExpertStream:
+    """Downloads experts for a generation, and caches them.
 
-    def __init__(self) -> None:
+    Downloads that overlap, as a layer's do, share one progress bar and one commit, which come with the last to end.
+    """
+
+    def __init__(self, install: Install) -> None:
+        self.cache = ExpertCache(install.experts, install.settings.cache_gb)
+        self.cache.trim()
+        self._install = install
         self._lock = threading.Lock()
+        self._remotes: dict[bool, Remote] = {}  # by whether it is the source of the 2-bit experts
         self._bar = no_progress()
         self._running = 0
 
-    @contextlib.contextmanager
-    def fetching(self, layer: int, nbytes: int) -> Iterator[tqdm]:
+    def download(self, layer: int, expert: int, into: memoryview, cancel: threading.Event) -> None:
+        install, is_two_bit = self._install, layer in self._install.experts.two_bit
+        install.drives.check()
+        source = install.expert_source(layer, expert)
         with self._lock:
+            if is_two_bit not in self._remotes:
+                connect = gguf_remote if is_two_bit else Remote
+                self._remotes[is_two_bit] = connect(install.settings, install.manifest, outage_s=OUTAGE_S)
             if not self._running:
                 self._bar = progress("", 0, leave=False, delay=0.5)
-            self._bar.total = (self._bar.total or 0) + nbytes
+            self._bar.total = (self._bar.total or 0) + len(into)
             self._bar.set_description(f"Fetching experts of layer {layer}", refresh=False)
             self._running += 1
         try:
-            yield self._bar
+            self._remotes[is_two_bit].read(source, into, cancel, self._bar.update)
+        except DeltafinError as error:
+            raise DeltafinError(
+                f"Expert {expert} of layer {layer} is not on disk and cannot be fetched: {error}"
+            ) from None
+        else:
+            self.cache.add(layer, expert, into, install.crc32c(into))
         finally:
             with self._lock:
                 self._running -= 1
-                if not self._running:
-                    self.close()
+                if is_last := not self._running:
+                    self._bar.close()
+            if is_last:
+                self.cache.commit()
 
     def close(self) -> None:
         self._bar.close()
+        for remote in self._remotes.values():
+            remote.close()
+        if self._remotes:
+            self.cache.trim()
+
+
+def _shard_hashes(install: Install) -> dict[str, str]:
+    """The sha256 of each shard by its name, and an entry for each 2-bit layer that covers its files and places."""
+    settings, manifest = install.settings, install.manifest
+    hashes = {name: record.sha256 or "" for name, record in manifest.shards.items()}
+    if not all(hashes.values()):
+        parts = {shard.name: install.parts(shard) for shard in install.shards if not hashes[shard.name]}
+        hashes |= _computed_hashes(install, Remote(settings, manifest, outage_s=OUTAGE_S), parts)
+    if unknown := {t.file: t.size for each in manifest.two_bit.values() for t in each.tensors if not t.sha256}:
+        parts = {name: [Part(span, None) for span in cut(Path(name), 0, nbytes)] for name, nbytes in unknown.items()}
+        computed = _computed_hashes(install, gguf_remote(settings, manifest, OUTAGE_S), parts)
+    for layer, each in manifest.two_bit.items():
+        hashes[f"2-bit layer {layer}"] = digest([[t.offset, t.sha256 or computed[t.file]] for t in each.tensors])
+    return hashes
+
+
+def _computed_hashes(install: Install, remote: Remote, files: dict[str, list[Part]]) -> dict[str, str]:
+    """The sha256 of files whose source published none, from the stored parts and the source's copy of the others.
+
+    Each is noted with the checksum of every part, and holds for as long as the stored parts have those.
+    """
+    hashes, notes, checkpoint = {}, {}, install.manifest.checkpoint
+    for name, parts in files.items():
+        # A GGUF file is no part of `checkpoint`, so its sample tells it from a later one of that name.
+        stem = (
+            name if name in install.manifest.shards else f"{Path(name).name}.{remote.manifest.shards[name].sample:.12}"
+        )
+        notes[name] = install.meta_dir / "shards" / f"{stem}.hash"
+        note = optional_record(notes[name])
+        is_current = note and note["checkpoint"] == checkpoint
+        if is_current and all(part.crc32c in (None, note["parts"].get(str(part.source.offset))) for part in parts):
+            hashes[name] = note["sha256"]
+    unread = [part for name, parts in files.items() if name not in hashes for part in parts]
+    if not unread:
+        return hashes
+    if absent := sum(part.source.length for part in unread if not part.stored):
+        say(
+            f"{remote.address.host} gives no sha256, which a pool needs, so the {size(absent)} that this "
+            "machine lacks are read from there once, and not kept."
+        )
+    remote.whole_keep_free, total = LOW_DISK_BYTES, sum(part.source.length for part in unread)
+    with remote, host.keep_awake(), progress("Hashing the weights for the pool, once", total, delay=1.0) as bar:
+        for name in sorted(files.keys() - hashes.keys()):
+            install.require_intact(rest_name(name))
+            hashes[name], checksums = _hash_parts(install, remote, files[name], bar.update)
+            try:
+                write_record(notes[name], {"checkpoint": checkpoint, "sha256": hashes[name], "parts": checksums})
+                remote.discard_whole(name)
+            except OSError as error:
+                warn_once(f"cannot write in {notes[name].parent} ({error.strerror}), so the next run will hash again.")
+    return hashes
+
+
+def _hash_parts(
+    install: Install, remote: Remote, parts: list[Part], on_bytes: Callable[[int], object]
+) -> tuple[str, dict[int, int]]:
+    """Their sha256, and the checksum of each by its offset."""
+    checksums = {}
+
+    def read(part: Part, slot: Slot) -> memoryview:
+        try:
+            data = install.read(part.stored, slot) if part.stored else remote.fetch(part.source, slot)
+        except DeltafinError as error:
+            need = f"A pool needs the sha256 of {part.source.path}, which only its source can give"
+            raise (error if part.stored else DeltafinError(f"{need}: {error}")) from None
+        checksums[part.source.offset] = install.crc32c(data)
+        return data
+
+    return read_through(read, parts, on_bytes), checksums
