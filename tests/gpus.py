@@ -15,7 +15,7 @@ from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
 from deltafin.kernels.gpu import NARROW_TOKENS
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe_cases import CASES, MATMULS, SeededInputs, Shapes
+from deltafin.kernels.probe import CASES, MATMULS, SeededInputs, Shapes
 from deltafin.settings import Settings
 from foreign_device import ForeignDevice
 from metal_emulation import EmulatedMps

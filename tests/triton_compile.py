@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import gpus
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
-from deltafin.kernels.probe_cases import Shapes
+from deltafin.kernels.probe import Shapes
 from deltafin.kernels.triton_kernels import DECODERS
 from deltafin.settings import Settings
 

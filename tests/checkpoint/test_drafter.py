@@ -13,7 +13,6 @@ from safetensors import safe_open
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.drafter import (
     EMBEDDING_NAME,
-    WEIGHTS_BYTES,
     WEIGHTS_NAME,
     DrafterConfig,
     check_names,
@@ -28,6 +27,7 @@ from support import MINI
 
 DOCUMENT = json.loads((MINI_DRAFTER / "config.json").read_text())
 PUBLISHED_HEADER_BYTES = 7520
+PUBLISHED_FILE_BYTES = 7_124_633_450
 
 
 def shapes_in(folder):
@@ -45,7 +45,7 @@ def test_the_published_sizes_give_the_published_file_and_rope():
     config = DrafterConfig.parse(dspark_config())
     config.check_fits(ModelConfig.parse(k3_config()), "here")
     data_bytes = 2 * sum(map(math.prod, shapes_of(config).values()))
-    assert writer.LENGTH_BYTES + PUBLISHED_HEADER_BYTES + data_bytes == WEIGHTS_BYTES
+    assert writer.LENGTH_BYTES + PUBLISHED_HEADER_BYTES + data_bytes == PUBLISHED_FILE_BYTES
     assert np.allclose(config.rope.frequencies(64), drafter_goldens()["real_rope.inv_freq"], rtol=1e-6, atol=0)
     golden = json.loads((MINI_DRAFTER / "golden.json").read_text())
     assert config.softmax_scale == pytest.approx(golden["real_softmax_scale"], rel=1e-12)

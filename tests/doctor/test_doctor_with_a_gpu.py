@@ -12,7 +12,7 @@ from deltafin import host
 from deltafin.doctor import checks, report
 from deltafin.kernels import select
 from deltafin.kernels.gpu import GpuBackend, MatmulSpeed
-from deltafin.kernels.probe_cases import MATMULS
+from deltafin.kernels.probe import MATMULS
 from deltafin.settings import GIB, Settings
 from deltafin.storage.plan import make_plan
 

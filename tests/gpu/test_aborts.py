@@ -9,7 +9,7 @@ from deltafin.checkpoint.layout import Format
 from deltafin.errors import DeviceAborted
 from deltafin.kernels.backend import Matrix
 from deltafin.kernels.metal import BATCH_WORK
-from deltafin.kernels.probe_cases import SeededInputs
+from deltafin.kernels.probe import SeededInputs
 from deltafin.model.trial import TrialLayer
 from kernel_cases import normal, same_bits
 from metal_emulation import EmulatedMps, Runner
@@ -131,7 +131,7 @@ def test_a_pinned_layers_long_prefill_goes_to_the_gpu_in_short_batches(mps, monk
         weights = Matrix(Format.BF16, 12288, 7168, metal.device_buffer(2 * 12288 * 7168))
         q = metal.matmul(torch.empty(7000, 7168), weights).view(7000, 96, 128)
         state, gate = torch.empty(96, 128, 128), (torch.empty(96), torch.empty(12288), -5.0)
-        metal.kda(q, q, q, q, torch.empty(7000, 96), *gate, state, torch.empty_like(state))
+        metal.kda((q, q, q, q, torch.empty(7000, 96)), gate, state, torch.empty_like(state))
         metal.confirm()
     assert sum(batches) == 7000 * 12288 * (7168 + 4 * 128)
     assert max(batches) <= 0.05 * 600e9

@@ -14,7 +14,7 @@ import gpus
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels import gpu as dispatch
 from deltafin.kernels.backend import Matrix
-from deltafin.kernels.probe_cases import CASES, SITU, SeededInputs
+from deltafin.kernels.probe import CASES, SITU, SeededInputs
 from kernel_cases import FORMATS, mxfp4_matrix, normal, placed, random_matrix, relative_error, same_bits
 from support import OP_TOLERANCE, golden_tensors
 
@@ -180,7 +180,7 @@ def kda_in_pieces(gpu, inputs, gate, state, cuts):
     outputs = []
     for start, stop in zip([0, *cuts], cuts, strict=False):
         before, state = state, torch.empty_like(state)
-        outputs.append(gpu.kda(*(x[start:stop] for x in inputs), *gate, -5.0, before, state))
+        outputs.append(gpu.kda([x[start:stop] for x in inputs], (*gate, -5.0), before, state))
     return torch.cat(outputs).cpu(), state.cpu()
 
 

@@ -14,7 +14,7 @@ import gpus
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels import metal as metal_module
 from deltafin.kernels.metal import shader_source
-from deltafin.kernels.probe_cases import SeededInputs
+from deltafin.kernels.probe import SeededInputs
 from metal_emulation import EmulatedMps, Runner, as_cpp, compile_source
 
 STRICT = "-DCHECK_ADDRESS_SPACES", "-fsyntax-only", "-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion", "-Werror"

@@ -17,8 +17,8 @@ from deltafin.errors import DeltafinError
 from deltafin.kernels import probe, select
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe import CRASHED
-from deltafin.kernels.probe_cases import CASES, MATMULS
+from deltafin.kernels.probe import CASES, MATMULS
+from deltafin.kernels.select import CRASHED
 from deltafin.model.trial import TrialLayer
 from deltafin.settings import Settings
 from metal_emulation import EmulatedMps
@@ -277,7 +277,7 @@ def test_an_interrupted_probe_resumes_and_blames_nothing(mac):
 def test_a_trial_that_kills_the_process_is_not_run_again(tmp_path):
     program = """if True:
         import os, pathlib, signal, sys
-        from deltafin.kernels.probe import ProbeRecord
+        from deltafin.kernels.select import ProbeRecord
         record = ProbeRecord(pathlib.Path(sys.argv[1]), "a GPU")
         with record.opened():
             print(record.trial("kda", lambda: os.kill(os.getpid(), signal.SIGKILL)).fault)

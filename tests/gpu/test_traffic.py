@@ -8,7 +8,7 @@ import pytest
 import gpus
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels import metal as metal_module
-from deltafin.kernels.probe_cases import SeededInputs
+from deltafin.kernels.probe import SeededInputs
 from metal_emulation import COUNTING, EmulatedMps, Runner
 
 ROWS, COLUMNS = 64, 512

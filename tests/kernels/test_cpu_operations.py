@@ -117,7 +117,7 @@ def run_kda(inputs, a_log, dt_bias, state):
 
     def compute(each):
         before, new_state = state.clone(), torch.full_like(state, torch.nan)
-        out = each.kda(*inputs, a_log, dt_bias, -5.0, state, new_state)
+        out = each.kda(inputs, (a_log, dt_bias, -5.0), state, new_state)
         assert same_bits(state, before)
         return torch.cat([out.flatten(), new_state.flatten()])
 
@@ -212,7 +212,7 @@ def test_shapes_that_do_not_fit_never_reach_c():
         lambda: each.weighted_sum(normal(2, 3), normal(2, 4, 8)),
         lambda: each.conv(normal(2, 8), normal(8, 4)),
         lambda: each.conv(normal(4, 7), normal(8, 4)),
-        lambda: each.kda(heads, heads, heads, heads, normal(1, 2), normal(2), normal(16), -5, state, state.mT),
+        lambda: each.kda([heads] * 4 + [normal(1, 2)], (normal(2), normal(16), -5), state, state.mT),
         lambda: each.latent_attention(normal(5, 2, 16), kv_b, normal(4, 40), 1.0),
         lambda: each.latent_attention(normal(1, 2, 16), kv_b, normal(4, 31), 1.0),
     ]:

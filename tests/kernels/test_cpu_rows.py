@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from deltafin.checkpoint.layout import Format
 from deltafin.host import ALIGNMENT
 from deltafin.kernels import cpu
-from deltafin.kernels.arena import Arena
 from deltafin.kernels.backend import Backend, Situ
+from deltafin.kernels.cpu import Arena
 from kernel_cases import agreed, backend, normal, random_matrix, same_bits
 
 ROWS = cpu.SHARED_FLOATS // 100

@@ -6,7 +6,7 @@ import pytest
 from deltafin.checkpoint.releases import k3_config
 from deltafin.engine.request import Request
 from deltafin.kernels import cpu
-from deltafin.kernels.arena import Arena
+from deltafin.kernels.cpu import Arena
 from deltafin.model import model
 from deltafin.storage.drive import Drive, Priority
 from deltafin_bench.generation import Tokens

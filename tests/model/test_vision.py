@@ -71,8 +71,7 @@ def test_features_are_moonshots(mini, name):
 
 
 def test_the_stages_on_the_way_are_moonshots(mini):
-    tensors = {tensor.spec.key.removesuffix(".weight"): tensor for tensor in mini.tensors}
-    run = vision._Run(mini.tower, tensors, reader(), backend(), golden_picture(mini, "odd.png"), float)
+    run = vision._Run(tower(mini), golden_picture(mini, "odd.png"), float)
     embedded = run.embed()
     assert largest_error(embedded, "odd.png.embedded") < 1e-6
     in_squares = run.encode(embedded).view(2, 2, 5, 2, -1).transpose(1, 2).contiguous()

@@ -9,8 +9,7 @@ import pytest
 
 import installing
 import support
-from deltafin.checkpoint import hashes
-from deltafin.checkpoint.folder import FolderWeights
+from deltafin.checkpoint.folder import FileHashes, FolderWeights
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
 from deltafin.errors import DeltafinError
@@ -70,9 +69,9 @@ def test_a_folder_that_is_edited_under_a_running_worker_gives_no_token_and_is_re
 
 
 def test_a_folder_is_hashed_once_and_goes_on_where_it_was_interrupted(root, tmp_path, monkeypatch):
-    folder, read, opened = copy_of(support.MINI, tmp_path), hashes.FileHashes._read, []
+    folder, read, opened = copy_of(support.MINI, tmp_path), FileHashes._read, []
     expected = hash_of(root, folder)
-    monkeypatch.setattr(hashes, "SETTLED_S", 0.0)
+    monkeypatch.setattr("deltafin.checkpoint.folder.SETTLED_S", 0.0)
     shutil.rmtree(root, ignore_errors=True)
 
     def read_unless_third(self, path, on_bytes):
@@ -81,7 +80,7 @@ def test_a_folder_is_hashed_once_and_goes_on_where_it_was_interrupted(root, tmp_
             raise KeyboardInterrupt
         return read(self, path, on_bytes)
 
-    monkeypatch.setattr(hashes.FileHashes, "_read", read_unless_third)
+    monkeypatch.setattr(FileHashes, "_read", read_unless_third)
     with pytest.raises(KeyboardInterrupt):
         hash_of(root, folder)
     assert hash_of(root, folder) == hash_of(root, folder) == expected

@@ -10,8 +10,7 @@ import torch
 
 from deltafin.checkpoint.layout import Format
 from deltafin.kernels.gpu import GpuBackend, row_slice
-from deltafin.kernels.probe import GpuProbe, best_seconds, stored_bytes
-from deltafin.kernels.probe_cases import MATMULS, SeededInputs, Shapes
+from deltafin.kernels.probe import MATMULS, GpuProbe, SeededInputs, Shapes, best_seconds, stored_bytes
 from deltafin.kernels.select import open_backend
 from deltafin.settings import GB, Settings
 from deltafin_bench.findings import Findings, by_round

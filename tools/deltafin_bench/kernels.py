@@ -163,11 +163,11 @@ def _attention(backend: CpuBackend, library: native.Library, heads: int) -> Work
 def _kda(backend: CpuBackend, heads: int) -> Work:
     """Each token takes an element of the state through a product and three multiply-adds."""
     tokens, state = 64, _normal(heads, HEAD_DIM, HEAD_DIM)
-    q, k, v, g = _normal(4, tokens, heads, HEAD_DIM)
-    gates, new_state = (_normal(tokens, heads), _normal(heads), _normal(heads * HEAD_DIM)), torch.empty_like(state)
+    inputs = [*_normal(4, tokens, heads, HEAD_DIM), _normal(tokens, heads)]
+    gate, new_state = (_normal(heads), _normal(heads * HEAD_DIM), -5.0), torch.empty_like(state)
 
     def work() -> float:
-        backend.kda(q, k, v, g, *gates, -5.0, state, new_state)
+        backend.kda(inputs, gate, state, new_state)
         return 7 * tokens * state.numel()
 
     return work

@@ -23,8 +23,7 @@ from typing import IO, NamedTuple, NoReturn
 from deltafin import console, host
 from deltafin.batch.tasks import RowTask
 from deltafin.checkpoint.downloads import stamps
-from deltafin.checkpoint.folder import FolderWeights
-from deltafin.checkpoint.hashes import FileHashes
+from deltafin.checkpoint.folder import FileHashes, FolderWeights
 from deltafin.checkpoint.weights import hash_checkpoint
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, make_folder

@@ -4,9 +4,7 @@ A key that Deltafin does not know may change the arithmetic, and a run that igno
 model. So every key must be read, or be listed here as harmless, or be null.
 """
 
-import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +15,13 @@ from deltafin.files import read_json_object
 MXFP4_GROUP = 32
 MLA_NORM_EPS = 1e-6  # Moonshot's code builds the two MLA norms without the config's rms_norm_eps
 MOST_EXPERTS = 16384
+REFETCH = "download that file again"
 NVFP4_BUILD = "an NVFP4 build, which is for NVIDIA's engines"
 _MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear", None)  # the third is K3's text model, saved by itself
 
 # Where a config could describe another architecture, the values that K3 has. The first must be present, since
 # Moonshot's code has other defaults for them.
-_STATED = {"hidden_act": "situ", "mla_use_nope": True, "mla_use_output_gate": True, "latent_moe_use_norm": True}
+STATED = {"hidden_act": "situ", "mla_use_nope": True, "mla_use_output_gate": True, "latent_moe_use_norm": True}
 _DEFAULTS = {
     "moe_router_activation_func": "sigmoid",
     "moe_renormalize": True,
@@ -44,7 +43,7 @@ _INDEXER_DEFAULTS = {
     "index_topk_freq": 1,
     "indexer_use_fp8": False,
 }
-_MXFP4_FORMAT = {"format": "mxfp4-pack-quantized"}
+MXFP4_FORMAT = "mxfp4-pack-quantized"
 _MXFP4_WEIGHTS = {
     "type": "float",
     "num_bits": 4,
@@ -134,24 +133,21 @@ class Keys:
 
     def number(self, key: str, sign: int = 1, absent: float | None = None) -> float:
         value = self.get(key, absent)
-        holds = type(value) in (int, float) and 0 < value * sign < 1e30 and math.isfinite(value)
+        holds = type(value) in (int, float) and 0 < value * sign < 1e30  # which a NaN fails too
         self.require(key, holds, f"a {'positive' if sign > 0 else 'negative'} number")
         return float(value)
 
     def refuse_unknown(self) -> None:
         """Call this last, when every key that Deltafin knows has been read."""
-        for name, value in self._unknown():
-            raise DeltafinError(
-                f"{self.origin} has {name!a:.100} = {value!r:.60}, which Deltafin does not know and which may change "
-                "what the model computes; update Deltafin or, if you know that the key is only a note, delete it."
-            )
-
-    def _unknown(self) -> Iterator[tuple[str, Any]]:
         for key, value in self.values.items():
             if not (key in self._read or key in _HARMLESS or _NOTE.fullmatch(key) or value is None):
-                yield self.prefix + key, value
+                raise DeltafinError(
+                    f"{self.origin} has {self.prefix + key!a:.100} = {value!r:.60}, which Deltafin does not know and "
+                    "which may change what the model computes; update Deltafin or, if you know that the key is only a "
+                    "note, delete it."
+                )
         for section in self._sections:
-            yield from section._unknown()
+            section.refuse_unknown()
 
 
 @dataclass(frozen=True)
@@ -239,8 +235,7 @@ class ModelConfig:
 
     @classmethod
     def load(cls, folder: Path) -> "ModelConfig":
-        path = folder / "config.json"
-        return cls.parse(read_json_object(path, "download that file again"), str(path))
+        return cls.parse(read_json_object(folder / "config.json", REFETCH), str(folder / "config.json"))
 
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = "config.json") -> "ModelConfig":
@@ -332,7 +327,7 @@ def _other_quantization(part: dict[str, Any]) -> str | None:
 
 
 def _require_k3_architecture(outer: Keys, text: Keys) -> None:
-    text.require_values(_STATED)
+    text.require_values(STATED)
     text.require_values(_DEFAULTS, may_be_absent=True)
     for key in ("rope_scaling", "rope_parameters"):  # K3 rotates nothing, but a scaled rope also scales the scores
         text.section(key).require_values({"rope_type": "default"}, may_be_absent=True)
@@ -343,7 +338,7 @@ def _require_k3_architecture(outer: Keys, text: Keys) -> None:
 
 
 def _require_mxfp4(quantization: Keys) -> None:
-    quantization.require_values(_MXFP4_FORMAT)
+    quantization.require_values({"format": MXFP4_FORMAT})
     plain = {"quant_method": "compressed-tensors", "kv_cache_scheme": None}
     quantization.require_values(plain, may_be_absent=True)
     for key in ("sparsity_config", "transform_config"):  # newer tools write these, empty
@@ -351,7 +346,7 @@ def _require_mxfp4(quantization: Keys) -> None:
     groups = quantization.section("config_groups")
     for name in groups.values:
         group = groups.section(name)
-        group.require("format", group.get("format") in (None, _MXFP4_FORMAT["format"]), repr(_MXFP4_FORMAT["format"]))
+        group.require("format", group.get("format") in (None, MXFP4_FORMAT), repr(MXFP4_FORMAT))
         group.require_values({"input_activations": None, "output_activations": None})
         group.section("weights").require_values(_MXFP4_WEIGHTS, may_be_absent=True)
 

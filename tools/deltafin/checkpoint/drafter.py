@@ -12,7 +12,7 @@ from typing import Any
 
 from deltafin.checkpoint.config import Keys, ModelConfig
 from deltafin.checkpoint.layout import Role, TensorSpec
-from deltafin.checkpoint.releases import RELEASES, Release
+from deltafin.checkpoint.releases import DSPARK_ARCHITECTURE, RELEASES, Release
 from deltafin.errors import DeltafinError
 from deltafin.files import read_json_object
 
@@ -22,22 +22,10 @@ SHA256 = {
     CONFIG_NAME: "5a3c2f4f91c965ed93b14de5f12a4e9c17fd98d8c99916ed2deb26ce8702f970",
     WEIGHTS_NAME: "f9972a636d92a11994cdcfc88fd4c5b5d50d6eb2a89af016031593b8c65c2053",
 }
-WEIGHTS_BYTES = 7_124_633_450
 EMBEDDING_NAME = "embed_tokens.weight"  # a copy of K3's, which is never read
 BLOCK = 7  # guesses in a draft; it was trained so, and the config does not say it
 # Tokens from a pass with 1 to 7 guesses, K3's own included, as SemiAnalysis's InferenceX measured them on code.
 PUBLISHED_TOKENS = (1.84, 2.45, 2.87, 3.22, 3.44, 3.54, 3.78)
-
-ARCHITECTURE = {
-    "model_type": "k3_dspark",
-    "architectures": ["K3DSparkModel"],
-    "mla_use_nope": False,
-    "mla_use_output_gate": False,
-    "markov_head_type": "vanilla",
-    "enable_confidence_head": True,
-    "confidence_head_with_markov": True,
-}
-
 _FIX = f"use {DRAFTER_RELEASE.repository}, or set K3_DRAFTER=off"
 
 
@@ -104,7 +92,7 @@ class DrafterConfig:
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = "The drafter's config.json") -> "DrafterConfig":
         keys = Keys(document, origin, "Deltafin's drafter", _FIX)
-        keys.require_values(ARCHITECTURE)
+        keys.require_values(DSPARK_ARCHITECTURE)
         vocab_size, target_layers = keys.count("vocab_size", most=1 << 24), keys.count("target_num_hidden_layers")
         taps = keys.counts("target_layer_ids")
         in_order = bool(taps) and taps == sorted(set(taps)) and taps[0] >= 0 and taps[-1] < target_layers

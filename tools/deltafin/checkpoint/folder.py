@@ -1,31 +1,29 @@
 """A Hugging Face download, read where it lies and never written to."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from deltafin import host
 from deltafin.checkpoint import downloads, header, layout
-from deltafin.checkpoint.config import ModelConfig
-from deltafin.checkpoint.hashes import FileHashes
+from deltafin.checkpoint.config import REFETCH, ModelConfig
 from deltafin.checkpoint.header import ShardMap
 from deltafin.checkpoint.vision import PREFIXES, PREPROCESSOR_NAME, Preprocessor, TowerConfig, tower_specs
-from deltafin.checkpoint.weights import (
-    Span,
-    StoredTensor,
-    VisionWeights,
-    Weights,
-    hash_checkpoint,
-    no_tower,
-)
-from deltafin.console import progress, warn
+from deltafin.checkpoint.weights import Span, StoredTensor, VisionWeights, Weights, hash_checkpoint, no_tower
+from deltafin.console import progress, warn, warn_once
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write
 from deltafin.settings import SpineKind
 
 MAP_VERSION = 1
 WORTH_CACHING_BYTES = 1 << 20  # a smaller index and its headers parse faster than anyone notices
+SETTLED_S = 2.0  # the coarsest clock of a filesystem: a file that is younger could change again and keep its times
 
 
 class FolderWeights(Weights):
@@ -109,7 +107,7 @@ def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tup
     downloads.require_files(config, folder, [header.INDEX_NAME])
     cache = None
     if cache_dir is not None and _stat(index).st_size >= WORTH_CACHING_BYTES:
-        cache = cache_dir / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]}.json"
+        cache = cache_dir / f"{_name_in_cache(folder)}.json"
         if cached := _read_cache(cache, folder):
             downloads.require_files(config, folder, [shard.name for shard in cached[0]])
             return cached
@@ -119,7 +117,9 @@ def _load_maps(folder: Path, config: ModelConfig, cache_dir: Path | None) -> tup
     shards = _read_maps(config, folder, names)
     header.check_complete(config, shards, folder)
     if cache is not None:
-        _write_cache(cache, shards, identity)
+        record = {"version": MAP_VERSION, "identity": identity, "shards": [shard.to_json() for shard in shards]}
+        body = json.dumps(record)
+        _write_cache(cache, f"{hashlib.sha256(body.encode()).hexdigest()}\n{body}", "read the shard headers again")
     return shards, identity
 
 
@@ -147,21 +147,16 @@ def _read_maps(config: ModelConfig, folder: Path, names: list[str]) -> list[Shar
 
 def read_map(config: ModelConfig, path: Path) -> tuple[ShardMap, list[bool]]:
     """The shard's map and, for a few of its matrices and experts, whether each ends in zeros."""
-    size = _stat(path).st_size
-    try:
-        with open(path, "rb") as file:
-            length = header.header_length(file.read(header.LENGTH_BYTES), size, path)
-            shard = header.map_shard(config, path.name, file.read(length), size)
-            return shard, downloads.sample_zeros(config, shard, file.fileno())
-    except OSError as error:
-        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None
+    with header.opened(path) as (descriptor, header_json, size):
+        shard = header.map_shard(config, path.name, header_json, size)
+        return shard, downloads.sample_zeros(config, shard, descriptor)
 
 
 def _stat(path: Path) -> os.stat_result:
     try:
         return path.stat()
     except OSError as error:
-        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {header.REFETCH}.") from None
+        raise DeltafinError(f"Cannot read {path} ({error.strerror}); {REFETCH}.") from None
 
 
 def _identity(folder: Path, shard_names: list[str]) -> str:
@@ -184,12 +179,75 @@ def _read_cache(cache: Path, folder: Path) -> tuple[list[ShardMap], str] | None:
     return (shards, identity) if identity == record["identity"] else None
 
 
-def _write_cache(cache: Path, shards: list[ShardMap], identity: str) -> None:
-    record = {"version": MAP_VERSION, "identity": identity, "shards": [shard.to_json() for shard in shards]}
-    body = json.dumps(record).encode()
+def _name_in_cache(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+
+
+def _write_cache(path: Path, text: str, otherwise: str) -> None:
     try:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(cache, durable=False) as file:
-            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, durable=False) as file:
+            file.write(text.encode())
     except OSError as error:
-        warn(f"cannot write {cache} ({error.strerror}), so the next run will read the shard headers again.")
+        warn_once(f"cannot write in {path.parent} ({error.strerror}), so the next run will {otherwise}.")
+
+
+class FileHashes:
+    """The sha256 of shards. Each is read once, and remembered for as long as its file stays the same.
+
+    `notes_dir` gets a note as soon as a file is hashed, so an interruption loses the work on one file at most.
+    """
+
+    def __init__(self, notes_dir: Path | None) -> None:
+        self._notes_dir = notes_dir
+        self._stats: dict[Path, os.stat_result] = {}  # from before each file was read
+
+    def of(self, paths: Sequence[Path]) -> dict[str, str]:
+        """By each file's name."""
+        self._stats = {path: path.stat() for path in paths}
+        hashes = {path: self._noted(path) for path in paths}
+        if unread := [path for path in paths if not hashes[path]]:
+            total = sum(self._stats[path].st_size for path in unread)
+            with host.keep_awake(), progress("Hashing the weights, once", total, delay=1.0) as bar:
+                hashes |= {path: self._read(path, bar.update) for path in unread}
+        if changed := self.changed():
+            raise DeltafinError(f"{changed} changed while it was hashed; start again once nothing writes to it.")
+        return {path.name: sha256 for path, sha256 in hashes.items()}
+
+    def changed(self, only: Path | None = None) -> Path | None:
+        """A file that is no longer the one that was hashed. One that has gone is left to the read that needs it."""
+        for path, stat in self._stats.items():
+            with contextlib.suppress(OSError):
+                if only in (None, path) and _stamp(path.stat()) != _stamp(stat):
+                    return path
+        return None
+
+    def _read(self, path: Path, on_bytes: Callable[[int], object]) -> str:
+        stat, digest, piece = self._stats[path], hashlib.sha256(), memoryview(bytearray(1 << 22))
+        is_settled = abs(time.time() - stat.st_ctime) >= SETTLED_S
+        try:
+            with open(path, "rb", buffering=0) as file:
+                while count := file.readinto(piece):
+                    digest.update(piece[:count])
+                    on_bytes(count)
+        except OSError as error:
+            raise DeltafinError(f"Cannot read {path} ({error.strerror}); check the drive and the file.") from None
+        if is_settled and (note := self._note(path)):
+            _write_cache(note, f"{_stamp(stat)} {digest.hexdigest()}\n", "hash again")
+        return digest.hexdigest()
+
+    def _noted(self, path: Path) -> str:
+        """Empty unless there is a whole note on the file as it is now."""
+        with contextlib.suppress(OSError, ValueError):
+            if note := self._note(path):
+                sha256 = note.read_text().removeprefix(_stamp(self._stats[path]))
+                return sha256.strip() if re.fullmatch(" [0-9a-f]{64}\n", sha256) else ""
+        return ""
+
+    def _note(self, path: Path) -> Path | None:
+        return self._notes_dir and self._notes_dir / f"{_name_in_cache(path)}.sha256"
+
+
+def _stamp(stat: os.stat_result) -> str:
+    """It has the time of the last change too, which no tool can set back."""
+    return str([stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns])

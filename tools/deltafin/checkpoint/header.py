@@ -4,6 +4,7 @@ A real header lists 5,400 tensors. What is kept is each spine tensor's place and
 Headers may come from a mirror, so every number is checked against the config and the file's size.
 """
 
+import contextlib
 import math
 import mmap
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from deltafin.checkpoint import layout
-from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.config import REFETCH, ModelConfig
 from deltafin.checkpoint.weights import StoredTensor
 from deltafin.errors import DeltafinError
 from deltafin.files import parse_json_object, read_json_object
@@ -23,7 +24,6 @@ INDEX_NAME = "model.safetensors.index.json"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100 << 20  # the safetensors format's own limit
 MAX_INDEX_BYTES = 256 << 20
-REFETCH = "download that file again"
 _SHARD_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,200}\.safetensors")
 _ITEM_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
 
@@ -125,11 +125,10 @@ def header_length(first_bytes: bytes, file_size: int, shard: object) -> int:
 def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int) -> ShardMap:
     header = Header(name, header_json, file_size)
     tensors = {}
-    for unit in layout.units(config):
-        for spec in layout.unit_specs(config, unit):
-            if spec.name in header.entries:
-                dtypes = ("BF16", "F32") if spec.role is layout.Role.VECTOR else ("BF16",)
-                tensors[spec.name] = header.place(spec.name, dtypes, spec.shape, padded=spec.key.endswith("A_log"))
+    for spec in layout.spine_specs(config):
+        if spec.name in header.entries:
+            dtypes = ("BF16", "F32") if spec.role is layout.Role.VECTOR else ("BF16",)
+            tensors[spec.name] = header.place(spec.name, dtypes, spec.shape, padded=spec.key.endswith("A_log"))
     experts = {
         layer: header.expert_offsets(config, layer)
         for layer in config.moe_layers
@@ -138,23 +137,27 @@ def map_shard(config: ModelConfig, name: str, header_json: bytes, file_size: int
     return ShardMap(name, file_size, header.data_offset, tensors, experts)
 
 
-def read_header(path: Path) -> "Header":
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[int, bytes, int]]:
+    """A safetensors file's descriptor, the JSON of its header, and its size."""
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            length = header_length(file.read(LENGTH_BYTES), size, path)
-            return Header(str(path), file.read(length), size)
+            yield file.fileno(), file.read(header_length(file.read(LENGTH_BYTES), size, path)), size
     except OSError as error:
         raise DeltafinError(f"Cannot read {path} ({error.strerror}); {REFETCH}.") from None
+
+
+def read_header(path: Path) -> "Header":
+    with opened(path) as (_, header_json, size):
+        return Header(str(path), header_json, size)
 
 
 def check_complete(config: ModelConfig, shards: list[ShardMap], origin: object) -> None:
     """Refuse a checkpoint whose shards, together, lack something that the config implies."""
     tensors = {name for shard in shards for name in shard.tensors}
     layers = {layer for shard in shards for layer in shard.experts}
-    missing = [
-        s.name for unit in layout.units(config) for s in layout.unit_specs(config, unit) if s.name not in tensors
-    ]
+    missing = [spec.name for spec in layout.spine_specs(config) if spec.name not in tensors]
     missing += [f"{layout.expert_prefix(n, 0)}w1.weight_packed" for n in config.moe_layers if n not in layers]
     if missing:
         raise DeltafinError(

@@ -134,6 +134,10 @@ def layer_prefix(layer: int) -> str:
     return f"language_model.model.layers.{layer}."
 
 
+def spine_specs(config: ModelConfig) -> list[TensorSpec]:
+    return [spec for unit in units(config) for spec in _unit_specs(config, unit)]
+
+
 def unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
     return _unit_specs(config, unit).copy()
 
@@ -214,7 +218,7 @@ def expert_prefix(layer: int, expert: int) -> str:
     return f"{layer_prefix(layer)}block_sparse_moe.experts.{expert}."
 
 
-_Row = tuple[str, tuple[int, ...], Role, Format]
+_Row = tuple[str, tuple[int, ...], Role, Format]  # a `TensorSpec` without its prefix
 
 
 def _vector(module: str, *shape: int, stored_as: Format = Format.BF16) -> _Row:

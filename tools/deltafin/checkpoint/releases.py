@@ -7,7 +7,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.config import MXFP4_FORMAT, STATED, ModelConfig
 from deltafin.errors import DeltafinError
 
 
@@ -62,6 +62,15 @@ _K31_INDEXER = {
     "index_topk_freq": 1,
     "index_skip_topk_offset": 1,
 }
+DSPARK_ARCHITECTURE = {
+    "model_type": "k3_dspark",
+    "architectures": ["K3DSparkModel"],
+    "mla_use_nope": False,
+    "mla_use_output_gate": False,
+    "markov_head_type": "vanilla",
+    "enable_confidence_head": True,
+    "confidence_head_with_markov": True,
+}
 _DSPARK_SIZES: dict[str, Any] = {
     "vocab_size": 163840,
     "hidden_size": 7168,
@@ -113,12 +122,9 @@ def k3_config(**overrides: Any) -> dict[str, Any]:
     implied = {
         "model_type": "kimi_linear",
         "dtype": "bfloat16",
-        "hidden_act": "situ",
-        "mla_use_nope": True,
-        "mla_use_output_gate": True,
-        "latent_moe_use_norm": True,
+        **STATED,
         "num_key_value_heads": text["num_attention_heads"],
-        "quantization_config": {"format": "mxfp4-pack-quantized", "quant_method": "compressed-tensors"},
+        "quantization_config": {"format": MXFP4_FORMAT, "quant_method": "compressed-tensors"},
     }
     text = implied | ids | text | {"linear_attn_config": _K3_KDA | kda | given_kda}
     if "dsa_config" in overrides:
@@ -129,8 +135,6 @@ def k3_config(**overrides: Any) -> dict[str, Any]:
 
 def dspark_config(model: ModelConfig | None = None, **overrides: Any) -> dict[str, Any]:
     """A config.json with the published drafter's sizes, except for those that must fit `model` and the given keys."""
-    from deltafin.checkpoint.drafter import ARCHITECTURE  # that module imports this one
-
     sizes = dict(_DSPARK_SIZES)
     if model is not None:
         taps = {tap * model.layers // sizes["target_num_hidden_layers"] for tap in sizes["target_layer_ids"]}
@@ -138,4 +142,4 @@ def dspark_config(model: ModelConfig | None = None, **overrides: Any) -> dict[st
         sizes |= {"target_num_hidden_layers": model.layers, "target_layer_ids": sorted(taps)}
     sizes |= overrides
     implied = {"mask_token_id": sizes["vocab_size"] - 3, "rope_parameters": _DSPARK_ROPE}
-    return copy.deepcopy(ARCHITECTURE | implied | sizes)
+    return copy.deepcopy(DSPARK_ARCHITECTURE | implied | sizes)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deltafin.checkpoint import downloads, layout
-from deltafin.checkpoint.config import MXFP4_GROUP, ModelConfig
+from deltafin.checkpoint.config import MXFP4_GROUP, REFETCH, ModelConfig
 from deltafin.checkpoint.layout import IQ_BLOCK, TWO_BIT_FORMATS, ExpertFormat, ExpertMatrix, Format
 from deltafin.checkpoint.releases import RELEASES, Release
 from deltafin.errors import DeltafinError
@@ -111,7 +111,7 @@ def read_header(config: ModelConfig, read: ReadAt, size: int, origin: object) ->
         if type(alignment := keys.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError
     except (ValueError, KeyError):
-        raise DeltafinError(f"{origin} has no whole GGUF header; download that file again.") from None
+        raise DeltafinError(f"{origin} has no whole GGUF header; {REFETCH}.") from None
     _require_same_kind(config, keys, [*keys, *table], origin)
     released = layout.released_expert_format(config).matrices
     shapes = {
@@ -132,7 +132,7 @@ def read_header(config: ModelConfig, read: ReadAt, size: int, origin: object) ->
             )
         nbytes = math.prod(shape[:2]) * Format(stored_as).row_bytes(shape[2])
         if offset + nbytes > size or offset % 2:
-            raise DeltafinError(f"{origin} is cut short or damaged (at {name}); download that file again.")
+            raise DeltafinError(f"{origin} is cut short or damaged (at {name}); {REFETCH}.")
         tensors[name] = ExpertTensor(offset, nbytes, shape[0], Format(stored_as))
     return tensors
 
@@ -144,9 +144,8 @@ def is_rounded_from(matrix: ExpertMatrix, read: ReadAt, released: ExpertMatrix, 
     rows, columns = min(matrix.rows, math.ceil(_SAMPLED_WEIGHTS / matrix.columns)), matrix.columns
     codes = np.frombuffer(read_released(released.offset, rows * Format.MXFP4.row_bytes(columns)), np.uint8)
     scales = np.frombuffer(read_released(released.scale_offset, rows * Format.MXFP4.scale_bytes(columns)), np.uint8)
-    exact = _MXFP4_VALUES[np.stack([codes & 15, codes >> 4], axis=1).ravel()] * np.exp2(
-        scales.repeat(MXFP4_GROUP) - 127.0
-    )
+    values = _MXFP4_VALUES[np.stack([codes & 15, codes >> 4], axis=1).ravel()]
+    exact = values * np.exp2(scales.repeat(MXFP4_GROUP) - 127.0)
     blocks = np.frombuffer(read(0, rows * matrix.format.row_bytes(columns)), np.uint8)
     with np.errstate(all="ignore"):  # zeros and garbage give a NaN, which is no match
         rounded = gguf.dequantize(blocks, gguf.GGMLQuantizationType[matrix.format.value])

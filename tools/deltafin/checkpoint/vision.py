@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deltafin.checkpoint.config import Keys
+from deltafin.checkpoint.config import REFETCH, Keys
 from deltafin.checkpoint.layout import Role, TensorSpec
 from deltafin.errors import DeltafinError
 from deltafin.files import read_json_object
@@ -37,14 +37,6 @@ _DEFAULTS = {
     "mlp_type": "mlp2",
     "pos_emb_type": "divided_fixed",
 }
-_FOR_VIDEO = (
-    "in_patch_limit_each_frame",
-    "in_patch_limit_video",
-    "sample_fps",
-    "max_num_frames_each_video",
-    "temporal_merge_kernel_size",
-    "timestamp_mode",
-)
 
 
 @dataclass(frozen=True)
@@ -76,8 +68,7 @@ class TowerConfig:
 
     @classmethod
     def load(cls, folder: Path) -> "TowerConfig | None":
-        path = folder / "config.json"
-        return cls.parse(read_json_object(path, "download that file again"), str(path))
+        return cls.parse(read_json_object(folder / "config.json", REFETCH), str(folder / "config.json"))
 
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = "config.json") -> "TowerConfig | None":
@@ -146,14 +137,14 @@ class Preprocessor:
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
-        path = folder / PREPROCESSOR_NAME
-        return cls.parse(read_json_object(path, "download that file again"), str(path))
+        return cls.parse(read_json_object(folder / PREPROCESSOR_NAME, REFETCH), str(folder / PREPROCESSOR_NAME))
 
     @classmethod
     def parse(cls, document: dict[str, Any], origin: str = PREPROCESSOR_NAME) -> "Preprocessor":
         keys = Keys(document, origin).section("media_proc_cfg")
         keys.require_values({"fixed_output_tokens": None, "transparent_bg_fill_stage": "after_resize"})
-        keys.ignore("config_type", *_FOR_VIDEO)
+        keys.ignore("config_type", "in_patch_limit_each_frame", "in_patch_limit_video", "max_num_frames_each_video")
+        keys.ignore("sample_fps", "temporal_merge_kernel_size", "timestamp_mode")  # like those three, only for video
         preprocessor = cls(
             patch=keys.count("patch_size", most=256),
             merge=keys.count("merge_kernel_size", most=16),

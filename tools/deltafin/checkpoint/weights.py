@@ -11,18 +11,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from deltafin.checkpoint import layout
-from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.config import REFETCH, ModelConfig
+from deltafin.checkpoint.drafter import DrafterConfig
 from deltafin.checkpoint.layout import ExpertFormat, Format, TensorSpec
 from deltafin.checkpoint.vision import Preprocessor, TowerConfig
 from deltafin.errors import DeltafinError, InputError
 from deltafin.files import read_json_object
 from deltafin.settings import SpineKind
-
-if TYPE_CHECKING:
-    from deltafin.checkpoint.drafter import DrafterConfig
 
 ESCAPED_SHARE = 0.01  # of a packed spine's groups, for plans; real weights have about 0.003
 SAMPLE_BYTES = 1024  # part of the stored format, so it must not change
@@ -152,7 +149,7 @@ class VisionWeights:
 
 @dataclass(frozen=True, eq=False)
 class DrafterWeights:
-    config: "DrafterConfig"
+    config: DrafterConfig
     tensors: dict[str, StoredTensor]  # by name, in the order of use
     identity: str
     label: str
@@ -161,7 +158,7 @@ class DrafterWeights:
 
 def hash_checkpoint(folder: Path, shard_hashes: dict[str, str]) -> str:
     """Covers the config in `folder` and, given each shard's sha256 by its name, every byte of the weights."""
-    config = read_json_object(folder / "config.json", "download that file again")
+    config = read_json_object(folder / "config.json", REFETCH)
     return hashlib.sha256(json.dumps([config, shard_hashes], sort_keys=True).encode()).hexdigest()
 
 

@@ -16,7 +16,7 @@ from deltafin.engine.cache.snapshot import Snapshot, Unfinished
 from deltafin.engine.sequence import PrefillPosition, Segment, Sequence
 from deltafin.model.binding import Stream
 from deltafin.model.model import Model
-from deltafin.model.state import LayerCall, LayerState, MlaState, SharedCall, begin_call, trimmed
+from deltafin.model.state import LayerCall, LayerState, MlaState, trimmed
 from deltafin.storage.plan import USEFUL_PASS
 
 RouteObserver = Callable[[Segment, int, np.ndarray, np.ndarray], None]  # the layer, experts [rows, k], their weights
@@ -136,8 +136,8 @@ class Pass:
                 return
             for attempt in model.attempts():
                 with attempt:
-                    calls = [begin_call(p.layers[layer], p.cuts, model.backend, model.memory) for p in self._parts]
-                    shared = SharedCall(calls, [part.segment.width for part in self._parts])
+                    calls = [model.memory.begin_call(part.layers[layer], part.cuts) for part in self._parts]
+                    shared = list(zip(calls, self._rows(), strict=True))
                     stream, routes = model.run_layer(layer, shared, self._stream, self._certain_rows)
                     parts = [part.after(layer, call) for part, call in zip(self._parts, calls, strict=True)]
                     if layer in self._tapped:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # setup and the doctor load this module without torch
     from deltafin.kernels.cpu import CpuBackend
 
 CHUNK_BYTES = 32 << 20  # of the widest temporary in a chain of operations
+KdaGate = tuple["Tensor", "Tensor", float]  # a_log [heads], dt_bias [heads * dim], and the least log of a decay
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,11 @@ class Backend(ABC):
         """A CPU tensor's values on the device. On the CPU this is `x` itself."""
         return x.to(self.device)
 
+    def from_numpy(self, values: np.ndarray) -> Tensor:
+        import torch
+
+        return self.to_device(torch.from_numpy(values))
+
     def to_host(self, x: Tensor) -> Tensor:
         """A device tensor's values on the CPU, once `confirm` has passed. On the CPU this is `x` itself."""
         return x.cpu()
@@ -126,15 +132,14 @@ class Backend(ABC):
         The caller drops whatever it put on the device since the last `confirm`.
         """
 
-    # Activations. Torch does these exactly, and on a GPU in parallel and in memory that it reuses.
+    # Activations. Torch does these exactly. On the CPU it has one thread and fresh memory, so that backend has its own.
 
     def reuse_memory(self, nbytes: int) -> None:  # noqa: B027
         """Until the next call, results take at most about so much between them, and their memory is worth keeping."""
 
+    @abstractmethod
     def empty(self, *shape: int) -> Tensor:
-        import torch
-
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+        """fp32 memory on the device."""
 
     def add(self, a: Tensor, b: Tensor | float) -> Tensor:
         """With torch's broadcasting."""
@@ -148,10 +153,8 @@ class Backend(ABC):
         """Into a tensor of the same shape, which does not overlap it."""
         out.copy_(x)
 
-    def concatenate(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-        import torch
-
-        return torch.cat(list(parts), dim)
+    @abstractmethod
+    def concatenate(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor: ...
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         """x [n, columns], int64 rows [count] -> [count, columns]"""
@@ -186,8 +189,7 @@ class Backend(ABC):
         """Elementwise, on two tensors of one shape."""
 
     @abstractmethod
-    def sigmoid(self, x: Tensor) -> Tensor:
-        """Elementwise."""
+    def sigmoid(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
     def row_sum(self, x: Tensor) -> Tensor:
@@ -213,22 +215,10 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def kda(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        a_log: Tensor,
-        dt_bias: Tensor,
-        lower_bound: float,
-        state: Tensor,
-        new_state: Tensor,
-    ) -> Tensor:
-        """The KDA recurrence, one token after another, from raw inputs. Returns S q: [tokens, heads, dim].
+    def kda(self, inputs: Sequence[Tensor], gate: KdaGate, state: Tensor, new_state: Tensor) -> Tensor:
+        """The KDA recurrence, one token after another. Returns S q: [tokens, heads, dim].
 
-        q, k, v and g are [tokens, heads, dim], beta [tokens, heads], a_log [heads] and dt_bias [heads * dim].
+        The inputs are raw: q, k, v and g, each [tokens, heads, dim], and beta [tokens, heads].
         This normalises q and k, and applies the gate's and beta's sigmoids. `state` [heads, value, key] is left
         as it is; the state after the last token goes into `new_state`, another contiguous tensor of that shape.
         """
@@ -250,7 +240,7 @@ class Backend(ABC):
         """
 
     # Chains of those operations. They go a chunk of tokens at a time, so that a long pass holds no temporaries for all
-    # of its tokens, and no bit depends on the chunks. A backend may do a chain in one step, with the same bits.
+    # of its tokens, and no bit depends on the chunks. The CPU does each chain in one step, with the same bits.
     # A *stack* is a list of parts [tokens, vectors, dim], and stands for their concatenation along the vectors.
 
     def situ_in_place(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
@@ -310,9 +300,7 @@ class Backend(ABC):
 
     def weigh_rows(self, weights: Tensor, x: Tensor, rows: np.ndarray) -> Tensor:
         """`weighted_sum` of x[rows], with x [n, dim], and weights and int64 rows [tokens, terms]."""
-        import torch
-
-        index, (tokens, terms), dim = self.to_device(torch.from_numpy(rows)), rows.shape, x.shape[1]
+        index, (tokens, terms), dim = self.from_numpy(rows), rows.shape, x.shape[1]
 
         def summed(at: slice) -> Tensor:
             return self.weighted_sum(weights[at], self.gather(x, index[at].view(-1)).view(-1, terms, dim))

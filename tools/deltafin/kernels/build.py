@@ -34,19 +34,26 @@ def source_path() -> Path:
     return (checkout / "tools" if checkout else PACKAGE_DIR / "kernels" / "c") / "fused_gemv.c"
 
 
+def source_files(source: Path) -> list[Path]:
+    return [source, *sorted((source.parent / "kernel").glob("[!.]*.h"))]
+
+
 def open_library(settings: Settings, source: Path) -> ctypes.CDLL:
     if not source.is_file():
         raise DeltafinError(f"The kernel's source, {source}, is missing; install Deltafin again.")
-    sources = [source, *sorted((source.parent / "kernel").glob("[!.]*.h"))]
-    edited = max(path.stat().st_mtime for path in sources)
+    edited = max(path.stat().st_mtime for path in source_files(source))
     outdated = None
-    for path in (source.with_name(name) for name in HAND_BUILT):
-        if path.is_file() and (library := _open_hand_built(path)):
-            if path.stat().st_mtime >= edited:
-                return library
-            outdated = path, library
+    for path in filter(Path.is_file, map(source.with_name, HAND_BUILT)):
+        try:
+            library = _open(path)
+        except OSError as error:
+            warn(f"Ignoring {path} ({str(error).splitlines()[0]}); delete it or build it again.")
+            continue
+        if path.stat().st_mtime >= edited:
+            return library
+        outdated = path, library
     try:
-        return _open_own(settings, sources)
+        return _open_own(settings, source)
     except _CannotBuild as error:
         if outdated is None:
             raise
@@ -61,29 +68,19 @@ def _open(path: Path) -> ctypes.CDLL:
     return library
 
 
-def _open_hand_built(path: Path) -> ctypes.CDLL | None:
-    try:
-        return _open(path)
-    except OSError as error:
-        warn(f"Ignoring {path} ({str(error).splitlines()[0]}); delete it or build it again.")
-        return None
-
-
-def _open_own(settings: Settings, sources: list[Path]) -> ctypes.CDLL:
+def _open_own(settings: Settings, source: Path) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((FLAGS, platform.system().lower(), platform.machine())).encode())
-    for path in sources:
+    for path in source_files(source):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     target = settings.user_cache_dir / "kernels" / f"fused_gemv-{digest.hexdigest()[:16]}.so"
     try:
-        return _open_cached(settings, sources[0], target)
+        return _open_cached(settings, source, target)
     except OSError as error:
-        warn(
-            f"Cannot keep the kernel in {target.parent} ({error.strerror or error}), so it is built for this run only."
-        )
+        reason = error.strerror or error
+        warn(f"Cannot keep the kernel in {target.parent} ({reason}), so it is built for this run only.")
     try:
         with tempfile.TemporaryDirectory(prefix="deltafin-") as folder:
-            _compile(settings, sources[0], Path(folder) / target.name)
-            return _open(Path(folder) / target.name)
+            return _open(_compile(settings, source, Path(folder) / target.name))
     except OSError as error:
         raise _CannotBuild(
             f"Cannot build and load the kernel ({error}); set XDG_CACHE_HOME to a folder where programs may be run."
@@ -98,8 +95,7 @@ def _open_cached(settings: Settings, source: Path, target: Path) -> ctypes.CDLL:
         if library := _open_if_whole(target):  # another process built it while we waited
             return library
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            built = Path(folder) / target.name
-            _compile(settings, source, built)
+            built = _compile(settings, source, Path(folder) / target.name)
             target.with_suffix(".sha256").write_bytes(_checksum(built))
             os.replace(built, target)
         return _open(target)
@@ -138,17 +134,16 @@ def find_compilers(settings: Settings) -> list[list[str]]:
     return [command]
 
 
-def _compile(settings: Settings, source: Path, target: Path) -> None:
+def _compile(settings: Settings, source: Path, target: Path) -> Path:
     compilers = find_compilers(settings)
     say("Building the CPU kernel (once, up to half a minute)...")
     # Under Rosetta, Python and the compiler may not agree on what this machine is.
     architecture = ["-arch", platform.machine()] if host.ON_MAC else []
     failures = []
     for compiler in compilers:
-        command = [*compiler, *FLAGS, *architecture, "-o", str(target), str(source)]
-        result = host.run(command)
+        result = host.run([*compiler, *FLAGS, *architecture, "-o", str(target), str(source)])
         if result.returncode == 0:
-            return
+            return target
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[0])
         failures.append(f"{compiler[0]} could not build the kernel ({reason.strip()})")

@@ -1,8 +1,10 @@
 """The CPU backend. Every dtype, shape and stride is checked here before a pointer crosses into C."""
 
+import bisect
 import math
 import struct
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,9 +13,9 @@ from torch import Tensor
 from deltafin import host
 from deltafin.checkpoint.config import MXFP4_GROUP
 from deltafin.checkpoint.layout import IQ_BLOCK, TWO_BIT_FORMATS, Format
+from deltafin.host import ALIGNMENT
 from deltafin.kernels import native
-from deltafin.kernels.arena import Arena
-from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.backend import Backend, KdaGate, Matrix, Situ
 from deltafin.settings import Settings
 
 ARITHMETIC = 1  # raise it when any bit of a kernel's result changes, so that saved states are computed again
@@ -72,9 +74,6 @@ class CpuBackend(Backend):
 
     to_host = to_device
 
-    def confirm(self) -> None:
-        """A result is there once its call has returned."""
-
     def reuse_memory(self, nbytes: int) -> None:
         if self._arena is not None and self._arena.nbytes != nbytes:
             self._arena.trim()  # a tensor that is still in use keeps its mapping alive
@@ -101,10 +100,8 @@ class CpuBackend(Backend):
         rows, n = _as_rows(a)
         if b.shape not in (a.shape, (n,), (1, n)[-a.dim() :]):
             return None
-        a, b, out = _dense(a), _dense(b), self.empty(*a.shape)
-        inputs = a.data_ptr(), rows, n, b.data_ptr(), n if b.shape == a.shape else 0
-        self._c.df_pairwise(self.context.handle, multiplies, *inputs, out.data_ptr())
-        return out
+        b_stride = n if b.shape == a.shape else 0
+        return self._result(self._c.df_pairwise, a.shape, multiplies, _dense(a), rows, n, _dense(b), b_stride)
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         if not _is_worth_sharing(x):
@@ -114,10 +111,10 @@ class CpuBackend(Backend):
         _check(out, x.shape)
         if x.dim() == 3 and out.stride(0) != out.shape[1] * out.stride(1):  # only whole matrices lie evenly apart
             rows, n = len(x), x.shape[1] * n
-        (x, stride), out = _rows(x.reshape(rows, n), rows, n), out.view(rows, n)
+        out = out.view(rows, n)
         if n > 1 and out.stride(1) != 1:
             raise ValueError("the rows to be written must be contiguous")
-        self._c.df_copy_rows(self.context.handle, x.data_ptr(), stride, None, rows, n, out.data_ptr(), out.stride(0))
+        self._call(self._c.df_copy_rows, *_rows(x.reshape(rows, n), rows, n), None, rows, n, out, out.stride(0))
 
     def concatenate(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
         if not any(map(_is_worth_sharing, parts)):
@@ -130,17 +127,18 @@ class CpuBackend(Backend):
         return out
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
-        (x, stride), n, index = _rows(x, *x.shape), x.shape[1], _index(rows.numpy(), rows.shape[:1], len(x))
+        (count, n), index = x.shape, _index(rows.numpy(), rows.shape[:1], len(x))
         out = self.empty(len(index), n)
-        inputs = x.data_ptr(), stride, index.ctypes.data, len(index), n
-        self._c.df_copy_rows(self.context.handle, *inputs, out.data_ptr(), n)
+        self._call(self._c.df_copy_rows, *_rows(x, count, n), index.ctypes.data, len(index), n, out, n)
         return out
 
     def top(self, scores: Tensor, count: int) -> Tensor:
-        scores, count = _dense(scores), min(count, scores.shape[-1])
+        count = min(count, scores.shape[-1])
         out = torch.empty((*scores.shape[:-1], count), dtype=torch.int64, device=_CPU)
-        self._c.df_top(self.context.handle, scores.data_ptr(), *_as_rows(scores), count, out.data_ptr())
+        self._call(self._c.df_top, _dense(scores), *_as_rows(scores), count, out)
         return out
+
+    # The three products with weights are most of a layer's calls, so they take their addresses without `_call`.
 
     def matmul(self, x: Tensor, weights: Matrix, out: Tensor | None = None) -> Tensor:
         rows, tokens = weights.rows, x.shape[0]
@@ -153,14 +151,14 @@ class CpuBackend(Backend):
             if tokens and ((rows > 1 and step != 1) or (tokens > 1 and out_stride < rows)):
                 raise ValueError("`out` must be a slice of the columns of a contiguous tensor")
         activations = x.data_ptr(), x_stride, tokens, out.data_ptr(), out_stride
-        _scratch(self._c.df_matmul(self.context.handle, *self._described(weights), *activations))
+        self._c.df_matmul(self.context.handle, *self._described(weights), *activations)
         return out
 
     def linear(self, x: Tensor, weights: Matrix) -> Tensor:
         leading, rows, columns = x.shape[:-1], weights.rows, weights.columns
         x, out = _dense(x, (*leading, columns)), self.empty(*leading, rows)
         activations = x.data_ptr(), columns, leading.numel(), out.data_ptr(), rows
-        _scratch(self._c.df_matmul(self.context.handle, *self._described(weights), *activations))
+        self._c.df_matmul(self.context.handle, *self._described(weights), *activations)
         return out
 
     def expert(self, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, situ: Situ, out: Tensor) -> None:
@@ -172,80 +170,47 @@ class CpuBackend(Backend):
         matrices = *self._described(gate)[:3], *self._described(up)[:3], *self._described(down)[:3], width, latent
         activations = x.data_ptr(), x_stride, tokens
         target = _target(out, (tokens, latent))
-        _scratch(self._c.df_expert(self.context.handle, *matrices, *activations, situ.beta, situ.linear_beta, target))
+        self._c.df_expert(self.context.handle, *matrices, *activations, situ.beta, situ.linear_beta, target)
 
     def situ(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
-        gate, up = _dense(gate), _dense(up, gate.shape)
-        out = self.empty(*gate.shape)
-        inputs = gate.data_ptr(), up.data_ptr(), gate.numel()
-        self._c.df_situ(self.context.handle, *inputs, situ.beta, situ.linear_beta, out.data_ptr())
-        return out
+        inputs = _dense(gate), _dense(up, gate.shape), gate.numel()
+        return self._result(self._c.df_situ, gate.shape, *inputs, situ.beta, situ.linear_beta)
 
     def sigmoid(self, x: Tensor) -> Tensor:
-        x = _dense(x)
-        out = self.empty(*x.shape)
-        self._c.df_sigmoid(self.context.handle, x.data_ptr(), x.numel(), out.data_ptr())
-        return out
+        return self._result(self._c.df_sigmoid, x.shape, _dense(x), x.numel())
 
     def row_sum(self, x: Tensor) -> Tensor:
-        x = _dense(x)
-        out = self.empty(*x.shape[:-1])
-        self._c.df_row_sum(self.context.handle, x.data_ptr(), *_as_rows(x), out.data_ptr())
-        return out
+        return self._result(self._c.df_row_sum, x.shape[:-1], _dense(x), *_as_rows(x))
 
     def softmax(self, x: Tensor) -> Tensor:
-        x = _dense(x)
-        out = self.empty(*x.shape)
-        self._c.df_softmax(self.context.handle, x.data_ptr(), *_as_rows(x), out.data_ptr())
-        return out
+        return self._result(self._c.df_softmax, x.shape, _dense(x), *_as_rows(x))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, weight = _dense(x), _dense(weight, (x.shape[-1],))
-        out = self.empty(*x.shape)
-        self._c.df_rms_norm(self.context.handle, x.data_ptr(), weight.data_ptr(), *_as_rows(x), eps, out.data_ptr())
-        return out
+        rows, n = _as_rows(x)
+        return self._result(self._c.df_rms_norm, x.shape, _dense(x), _dense(weight, (n,)), rows, n, eps)
 
     def weighted_sum(self, weights: Tensor, vectors: Tensor) -> Tensor:
         tokens, terms, dim = vectors.shape
-        weights, vectors, out = _dense(weights, (tokens, terms)), _dense(vectors), self.empty(tokens, dim)
-        inputs = weights.data_ptr(), vectors.data_ptr()
-        self._c.df_weighted_sum(self.context.handle, *inputs, tokens, terms, dim, out.data_ptr())
-        return out
+        inputs = _dense(weights, (tokens, terms)), _dense(vectors)
+        return self._result(self._c.df_weighted_sum, (tokens, dim), *inputs, tokens, terms, dim)
 
     def conv(self, x: Tensor, weight: Tensor) -> Tensor:
         channels, width = weight.shape
-        tokens = x.shape[0] - (width - 1)
+        tokens = len(x) - (width - 1)
         if tokens < 0 or width < 1:
-            raise ValueError(f"a filter of width {width} cannot run on {x.shape[0]} inputs")
-        x, weight, out = _dense(x, (x.shape[0], channels)), _dense(weight), self.empty(tokens, channels)
-        inputs = x.data_ptr(), weight.data_ptr()
-        _scratch(self._c.df_conv(self.context.handle, *inputs, tokens, channels, width, out.data_ptr()))
-        return out
+            raise ValueError(f"a filter of width {width} cannot run on {len(x)} inputs")
+        inputs = _dense(x, (len(x), channels)), _dense(weight)
+        return self._result(self._c.df_conv, (tokens, channels), *inputs, tokens, channels, width)
 
-    def kda(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        a_log: Tensor,
-        dt_bias: Tensor,
-        lower_bound: float,
-        state: Tensor,
-        new_state: Tensor,
-    ) -> Tensor:
-        tokens, heads, dim = shape = q.shape
-        inputs = [_dense(x, shape) for x in (q, k, v, g)]
-        inputs += _dense(beta, (tokens, heads)), _dense(a_log, (heads,)), _dense(dt_bias, (heads * dim,))
-        state, out = _dense(state, (heads, dim, dim)), self.empty(*shape)
-        states = state.data_ptr(), _target(new_state, state.shape)
-        pointers = [x.data_ptr() for x in inputs]
-        _scratch(self._c.df_kda(self.context.handle, *pointers, lower_bound, *states, *shape, out.data_ptr()))
-        return out
+    def kda(self, inputs: Sequence[Tensor], gate: KdaGate, state: Tensor, new_state: Tensor) -> Tensor:
+        (*qkvg, beta), (a_log, dt_bias, lower_bound) = inputs, gate
+        tokens, heads, dim = shape = qkvg[0].shape
+        inputs = [_dense(x, shape) for x in qkvg] + [_dense(beta, (tokens, heads))]
+        gate = _dense(a_log, (heads,)), _dense(dt_bias, (heads * dim,)), lower_bound
+        states = _dense(state, (heads, dim, dim)), _target(new_state, (heads, dim, dim))
+        return self._result(self._c.df_kda, shape, *inputs, *gate, *states, *shape)
 
     def latent_attention(self, q: Tensor, kv_b: Matrix, latents: Tensor, scale: float) -> Tensor:
-        q, latents = _dense(q), _dense(latents)
         (tokens, heads, query_dim), (positions, width), rank = q.shape, latents.shape, kv_b.columns
         rope = width - rank
         nope = query_dim - rope
@@ -253,95 +218,84 @@ class CpuBackend(Backend):
         is_expert = kv_b.format in (Format.MXFP4, *TWO_BIT_FORMATS)
         if is_expert or kv_b.rows % heads or min(rope, nope, value, positions - tokens) < 0:
             raise ValueError(f"queries {tuple(q.shape)} and latents {tuple(latents.shape)} do not fit kv_b")
-        out = self.empty(tokens, heads, value)
-        inputs = q.data_ptr(), *self._described(kv_b)[:3], latents.data_ptr()
+        inputs = _dense(q), *self._described(kv_b)[:3], _dense(latents)
         sizes = tokens, positions, heads, nope, rope, value, rank
-        _scratch(self._c.df_latent_attention(self.context.handle, *inputs, *sizes, scale, out.data_ptr()))
-        return out
+        return self._result(self._c.df_latent_attention, (tokens, heads, value), *inputs, *sizes, scale)
 
     def index_scores(self, q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-        q, (tokens, heads, dim), positions = _dense(q), q.shape, len(keys)
-        weights, (keys, stride) = _dense(weights, (tokens, heads)), _rows(keys, positions, dim)
-        out, inputs = self.empty(tokens, positions), (q.data_ptr(), weights.data_ptr(), keys.data_ptr(), stride)
-        _scratch(self._c.df_index_scores(self.context.handle, *inputs, tokens, positions, heads, dim, out.data_ptr()))
-        return out
+        (tokens, heads, dim), positions = q.shape, len(keys)
+        inputs = _dense(q), _dense(weights, (tokens, heads)), *_rows(keys, positions, dim)
+        return self._result(self._c.df_index_scores, (tokens, positions), *inputs, tokens, positions, heads, dim)
 
     # Chains of operations, each as one job of the threads
 
     def situ_in_place(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
-        gate, up = _dense(gate), _dense(up, gate.shape)
-        inputs = gate.data_ptr(), up.data_ptr(), gate.numel()
-        self._c.df_situ(self.context.handle, *inputs, situ.beta, situ.linear_beta, gate.data_ptr())
+        gate = _dense(gate)
+        self._call(self._c.df_situ, gate, _dense(up, gate.shape), gate.numel(), situ.beta, situ.linear_beta, gate)
         return gate
 
     def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-        tokens, heads, dim = shape = x.shape
-        x, gate, weight = _dense(x), _dense(gate, shape), _dense(weight, (dim,))
-        inputs = x.data_ptr(), gate.data_ptr(), weight.data_ptr()
-        _scratch(self._c.df_gated_norm(self.context.handle, *inputs, tokens, heads, dim, eps))
+        x, (tokens, heads, dim) = _dense(x), x.shape
+        self._call(self._c.df_gated_norm, x, _dense(gate, x.shape), _dense(weight, (dim,)), tokens, heads, dim, eps)
         return x
 
     def stepwise_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, weight, out = _dense(x), _dense(weight, (x.shape[-1],)), self.empty(*x.shape)
-        inputs = x.data_ptr(), weight.data_ptr(), *_as_rows(x)
-        _scratch(self._c.df_stepwise_norm(self.context.handle, *inputs, eps, out.data_ptr()))
-        return out
+        rows, n = _as_rows(x)
+        return self._result(self._c.df_stepwise_norm, x.shape, _dense(x), _dense(weight, (n,)), rows, n, eps)
 
     def convolve(self, x: Tensor, weight: Tensor, history: Tensor, new_history: Tensor) -> None:
         (tokens, channels), width = x.shape, weight.shape[2]
-        weight, history = _dense(weight, (channels, 1, width)), _dense(history, (width - 1, channels))
-        inputs = _target(x, (tokens, channels)), weight.data_ptr(), history.data_ptr(), tokens, channels, width
-        _scratch(self._c.df_convolve(self.context.handle, *inputs, _target(new_history, (width - 1, channels))))
+        inputs = _target(x, None), _dense(weight, (channels, 1, width)), _dense(history, (width - 1, channels))
+        self._call(self._c.df_convolve, *inputs, tokens, channels, width, _target(new_history, history.shape))
 
     def mix(self, stack: Sequence[Tensor], score_weight: Tensor, eps: float) -> Tensor:
         parts = _Stack(stack)
-        weight, out = _dense(score_weight, (parts.dim,)), self.empty(parts.tokens, parts.dim)
-        _scratch(self._c.df_mix(self.context.handle, *parts.arguments, weight.data_ptr(), eps, out.data_ptr()))
-        return out
+        weight = _dense(score_weight, (parts.dim,))
+        return self._result(self._c.df_mix, (parts.tokens, parts.dim), *parts.arguments, weight, eps)
 
     def product_sums(self, stack: Sequence[Tensor], factors: tuple[Tensor, Tensor] | None) -> Tensor:
-        parts = _Stack(stack)
-        out, pointers = self.empty(parts.tokens, parts.terms), (0, 0)
+        parts, by_term, by_column = _Stack(stack), None, None
         if factors is not None:
             by_term, by_column = _dense(factors[0], (parts.tokens, parts.terms, 1)), _dense(factors[1], (parts.dim,))
-            pointers = by_term.data_ptr(), by_column.data_ptr()
-        _scratch(self._c.df_product_sums(self.context.handle, *parts.arguments, *pointers, out.data_ptr()))
-        return out
+        return self._result(self._c.df_product_sums, (parts.tokens, parts.terms), *parts.arguments, by_term, by_column)
 
     def weigh_stack(self, weights: Tensor, stack: Sequence[Tensor]) -> Tensor:
         parts = _Stack(stack)
-        weights, out = _dense(weights, (parts.tokens, parts.terms)), self.empty(parts.tokens, parts.dim)
-        _scratch(self._c.df_weigh(self.context.handle, *parts.arguments, None, weights.data_ptr(), out.data_ptr()))
-        return out
+        weights = _dense(weights, (parts.tokens, parts.terms))
+        return self._result(self._c.df_weigh, (parts.tokens, parts.dim), *parts.arguments, None, weights)
 
     def weigh_rows(self, weights: Tensor, x: Tensor, rows: np.ndarray) -> Tensor:
-        (tokens, terms), (count, dim) = weights.shape, x.shape
-        weights, x, out = _dense(weights), _dense(x), self.empty(tokens, dim)
-        index = _index(rows, (tokens, terms), count)
-        inputs = _STACK_PART.pack(x.data_ptr(), 1), tokens, terms, dim, index.tobytes(), weights.data_ptr()
-        _scratch(self._c.df_weigh(self.context.handle, *inputs, out.data_ptr()))
-        return out
+        x, (tokens, terms), (count, dim) = _dense(x), weights.shape, x.shape
+        stack, index = _STACK_PART.pack(x.data_ptr(), 1), _index(rows, (tokens, terms), count).tobytes()
+        return self._result(self._c.df_weigh, (tokens, dim), stack, tokens, terms, dim, index, _dense(weights))
 
     # The vision tower's own operations. It runs here whatever the device is, so no other backend has them.
 
     def gelu(self, x: Tensor, by_erf: bool) -> Tensor:
         """Elementwise, by the error function or else by its usual approximation through tanh."""
-        x = _dense(x)
-        out = self.empty(*x.shape)
-        self._c.df_gelu(self.context.handle, x.data_ptr(), x.numel(), by_erf, out.data_ptr())
-        return out
+        return self._result(self._c.df_gelu, x.shape, _dense(x), x.numel(), by_erf)
 
     def full_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """softmax(scale * q kᵀ) v for one head, with no mask: q [queries, dim], k and v [positions, dim].
 
         Scratch memory is about 60 kB a thread at any length.
         """
-        q, (queries, dim), positions = _dense(q), q.shape, len(k)
+        (queries, dim), positions = q.shape, len(k)
         if not positions:
             raise ValueError("attention needs at least one position")
-        (k, k_stride), (v, v_stride), out = _rows(k, positions, dim), _rows(v, positions, dim), self.empty(queries, dim)
-        inputs = q.data_ptr(), k.data_ptr(), k_stride, v.data_ptr(), v_stride, queries, positions, dim
-        _scratch(self._c.df_full_attention(self.context.handle, *inputs, scale, out.data_ptr()))
+        inputs = _dense(q), *_rows(k, positions, dim), *_rows(v, positions, dim)
+        return self._result(self._c.df_full_attention, q.shape, *inputs, queries, positions, dim, scale)
+
+    # Crossing into C
+
+    def _call(self, function: Callable[..., None], *arguments: object) -> None:
+        """A tensor goes as its address. Being an argument keeps it alive until the function has returned."""
+        function(self.context.handle, *[a.data_ptr() if isinstance(a, Tensor) else a for a in arguments])
+
+    def _result(self, function: Callable[..., None], shape: tuple[int, ...], *arguments: object) -> Tensor:
+        """`_call` for a function whose last argument is a new tensor to be filled."""
+        out = self.empty(*shape)
+        self._call(function, *arguments, out)
         return out
 
     def _described(self, weights: Matrix) -> tuple[int, ...]:
@@ -373,6 +327,60 @@ def check_matrix(weights: Matrix) -> None:
     count = 0 if scales is None else scales.numel()
     if stored_as is Format.MXFP4 and (columns % MXFP4_GROUP or count != rows * stored_as.scale_bytes(columns)):
         raise ValueError(f"{rows} MXFP4 rows of {columns} columns cannot have {count} scales")
+
+
+class Arena:
+    """Memory for the activations of a long pass, which every layer uses again. The C allocator would give each large
+    tensor fresh pages, and touching those costs more than the arithmetic between two matmuls.
+
+    It is one mapping. A tensor takes the lowest gap that holds it, until its last view is dropped, on any thread.
+    Gaps may be too narrow to be used, so the mapping is twice as large as `nbytes`. When more than those have been
+    touched, the excess goes back to the system. So it costs at most `nbytes`, or what its tensors take if that is more.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._is_touched = np.zeros(2 * nbytes // ALIGNMENT, bool)  # for each page
+        self._memory = host.aligned_buffer(len(self._is_touched) * ALIGNMENT)
+        self._taken: list[tuple[int, int, weakref.ref[np.ndarray]]] = []  # start, stop and holder, in rising order
+
+    @property
+    def touched_bytes(self) -> int:
+        return int(np.count_nonzero(self._is_touched)) * ALIGNMENT
+
+    def take(self, shape: tuple[int, ...]) -> Tensor | None:
+        """fp32 memory. None if no gap holds it."""
+        nbytes = 4 * math.prod(shape)
+        for start, stop in self._gaps():
+            if nbytes <= stop - start:
+                values = np.ndarray(shape, np.float32, self._memory.data, start)
+                end = start + nbytes + -nbytes % ALIGNMENT
+                bisect.insort(self._taken, (start, end, weakref.ref(values)))
+                if not (pages := self._is_touched[start // ALIGNMENT : end // ALIGNMENT]).all():
+                    pages[:] = True
+                    self.trim(self.nbytes)
+                return torch.from_numpy(values)
+        return None
+
+    def trim(self, allowed_bytes: int = 0) -> None:
+        """Give the gaps' pages back to the system, the highest first, until no more than so much is touched."""
+        for start, stop in reversed(list(self._gaps())):
+            excess = math.ceil((self.touched_bytes - allowed_bytes) / ALIGNMENT)
+            pages = self._is_touched[start // ALIGNMENT : stop // ALIGNMENT]
+            if excess > 0 and pages.any():
+                first = int(np.flatnonzero(pages)[-excess:][0]) if allowed_bytes else 0
+                host.release_pages(self._memory[start + first * ALIGNMENT : stop])
+                pages[first:] = False
+
+    def _gaps(self) -> Iterator[tuple[int, int]]:
+        self._taken = [piece for piece in self._taken if piece[2]() is not None]
+        start = 0
+        for stop, end, _ in self._taken:
+            if start < stop:
+                yield start, stop
+            start = end
+        if start < len(self._memory):
+            yield start, len(self._memory)
 
 
 class _Stack:
@@ -408,7 +416,7 @@ def _check(x: Tensor, shape: tuple[int, ...] | None) -> None:
 
 
 def _dense(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-    """`x` or a contiguous copy. Keep the result in a variable for as long as its pointer is in use."""
+    """`x` or a contiguous copy, which must be kept for as long as its address is in use."""
     _check(x, shape)
     return x.contiguous()
 
@@ -425,13 +433,8 @@ def _as_rows(x: Tensor) -> tuple[int, int]:
     return math.prod(leading), n
 
 
-def _target(out: Tensor, shape: tuple[int, ...]) -> int:
+def _target(out: Tensor, shape: tuple[int, ...] | None) -> int:
     _check(out, shape)
     if not out.is_contiguous():
         raise ValueError("the tensor to be written must be contiguous")
     return out.data_ptr()
-
-
-def _scratch(failed: int) -> None:
-    if failed:
-        raise MemoryError("no memory for the kernel's scratch space")

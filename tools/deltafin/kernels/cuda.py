@@ -39,6 +39,7 @@ TILES = {
 }
 # The inputs that a product takes at a step: a power of two from 16 to 256. A deeper wide tile spills registers.
 DEPTHS = {"matmul_narrow": 128, "matmul": 16, "combine": 16}
+PACKED_COMBINE_ACROSS = 32  # at most: its decoder needs the most registers, and a wider tile spills on sm_80
 
 
 class CudaBackend(GpuBackend):
@@ -64,12 +65,14 @@ class CudaBackend(GpuBackend):
         self._pinning = True
         self.model = cuda.get_device_name(index)
         self.card_bytes = cuda.mem_get_info()[1] - RESERVED_BYTES
-        source = Path(triton_kernels.__file__).read_bytes()
+        source = b"".join(Path(file).read_bytes() for file in (__file__, triton_kernels.__file__))  # with the tiles
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
-        self._identify(source + repr((INT4_VALUES, TILES, DEPTHS)).encode(), ARITHMETIC, versions)
+        self._identify(source + repr(INT4_VALUES).encode(), ARITHMETIC, versions)
 
     def launch(self, kernel: str, extent: Extent, *arguments: Argument, stored_as: Format | None = None) -> None:
         across, down = self.tiles[kernel]
+        if (kernel, stored_as) == ("combine", Format.PACKED):
+            across = min(across, PACKED_COMBINE_ACROSS)
         counts = math.ceil(extent[0] / across), math.ceil(extent[1] / down)
         constants: dict[str, Any] = {"ACROSS": across}
         if stored_as is not None:

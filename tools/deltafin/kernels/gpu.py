@@ -7,7 +7,7 @@ operation is cut along tokens or rows, which never cuts a sum and so changes no 
 import hashlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from deltafin import host
 from deltafin.checkpoint.layout import TWO_BIT_FORMATS, Format
-from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.backend import Backend, KdaGate, Matrix, Situ
 from deltafin.kernels.cpu import CpuBackend, check_matrix
 
 Extent = tuple[int, int, int]  # how many results there are along each axis of a kernel's grid
@@ -85,11 +85,17 @@ class GpuBackend(Backend):
     def make_room(self, work: int) -> None:
         """Called before so much work is queued."""
 
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+    def concatenate(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+        return torch.cat(list(parts), dim)
+
     # Operations
 
     def matmul(self, x: Tensor, weights: Matrix, out: Tensor | None = None) -> Tensor:
         _check_weights(weights, x.shape[1])
-        out = self._empty(len(x), weights.rows) if out is None else out
+        out = self.empty(len(x), weights.rows) if out is None else out
         if out.shape != (len(x), weights.rows) or (weights.rows > 1 and out.stride(1) != 1):
             raise ValueError(f"out must be [{len(x)}, {weights.rows}] with contiguous rows")
         if self.fp16_from is not None and len(x) >= self.fp16_from:
@@ -110,20 +116,20 @@ class GpuBackend(Backend):
         out.copy_(self.to_device(on_host))
 
     def situ(self, gate: Tensor, up: Tensor, situ: Situ) -> Tensor:
-        out = self._empty(*gate.shape)
+        out = self.empty(*gate.shape)
         for parts in self._by_rows(out.view(-1), gate.reshape(-1), up.view_as(gate).reshape(-1)):
             count = len(parts[0])
             self._run("situ", (count, 1, 1), *parts, count, float(situ.beta), float(situ.linear_beta))
         return out
 
     def sigmoid(self, x: Tensor) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self.empty(*x.shape)
         for results, values in self._by_rows(out.view(-1), x.reshape(-1)):
             self._run("sigmoid", (len(values), 1, 1), results, values, len(values))
         return out
 
     def row_sum(self, x: Tensor) -> Tensor:
-        out = self._empty(*x.shape[:-1])
+        out = self.empty(*x.shape[:-1])
         for sums, rows in self._by_rows(out.view(-1), _as_rows(x)):
             self._run("row_sum", (len(rows), 1, 1), sums, rows, *rows.shape)
         return out
@@ -132,58 +138,47 @@ class GpuBackend(Backend):
         return self._softmax(x, seen=x.shape[-1], first_row=0, heads=1, scale=1.0)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, weight = self._empty(*x.shape), weight.view(x.shape[-1])
+        out, weight = self.empty(*x.shape), weight.view(x.shape[-1])
         for results, rows in self._by_rows(_as_rows(out), _as_rows(x)):
             self._run("rms_norm", (len(rows), 1, 1), results, rows, weight, *rows.shape, float(eps))
         return out
 
     def weighted_sum(self, weights: Tensor, vectors: Tensor) -> Tensor:
         tokens, n, dim = vectors.shape
-        out = self._empty(tokens, dim)
+        out = self.empty(tokens, dim)
         for parts in self._by_rows(out, weights.view(tokens, n), vectors):
             self._run("weighted_sum", (dim, len(parts[0]), 1), *parts, n, dim)
         return out
 
     def conv(self, x: Tensor, weight: Tensor) -> Tensor:
         channels, width = weight.shape
-        x, out = x.view(len(x), channels), self._empty(len(x) - width + 1, channels)
+        x, out = x.view(len(x), channels), self.empty(len(x) - width + 1, channels)
         for part in self._pieces(len(out), VALUE_WORK * channels):
             inputs = x[part.start : part.stop + width - 1]
             self._run("conv", (channels, part.stop - part.start, 1), out[part], inputs, weight, width, channels)
         return out
 
-    def kda(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        a_log: Tensor,
-        dt_bias: Tensor,
-        lower_bound: float,
-        state: Tensor,
-        new_state: Tensor,
-    ) -> Tensor:
+    def kda(self, inputs: Sequence[Tensor], gate: KdaGate, state: Tensor, new_state: Tensor) -> Tensor:
+        (q, k, v, g, beta), (a_log, dt_bias, lower_bound) = inputs, gate
         tokens, heads, dim = q.shape
         if not (state.shape == new_state.shape == (heads, dim, dim) and new_state.is_contiguous()):
             raise ValueError(f"both states must be [{heads}, {dim}, {dim}], and the new one contiguous")
         if dim > MAX_KDA_DIM:
-            q, k, v, g, beta, a_log, dt_bias, state = map(self.to_host, (q, k, v, g, beta, a_log, dt_bias, state))
+            *inputs, a_log, dt_bias, state = map(self.to_host, (*inputs, a_log, dt_bias, state))
             on_host = torch.empty(state.shape, device="cpu")
-            out = self.cpu.kda(q, k, v, g, beta, a_log, dt_bias, lower_bound, state, on_host)
+            out = self.cpu.kda(inputs, (a_log, dt_bias, lower_bound), state, on_host)
             new_state.copy_(self.to_device(on_host))
             return self.to_device(out)
         if tokens == 0:
             new_state.copy_(state)
-        out, gate = self._empty(tokens, heads, dim), (a_log[:heads].view(heads), dt_bias.view(heads * dim))
+        out, a_log, dt_bias = self.empty(tokens, heads, dim), a_log[:heads].view(heads), dt_bias.view(heads * dim)
         k, v, g, beta = k.view_as(q), v.view_as(q), g.view_as(q), beta.view(tokens, heads)
         for part in self._pieces(tokens, heads * dim * (STATE_WORK * dim + 4 * VALUE_WORK)):
             count = part.stop - part.start
-            prepared, rows = self._empty(count, heads, 3, dim), count * heads
-            raw = q[part], k[part], g[part], *gate
+            prepared, rows = self.empty(count, heads, 3, dim), count * heads
+            raw = q[part], k[part], g[part], a_log, dt_bias
             self._run("kda_inputs", (rows, 1, 1), prepared, *raw, rows, heads, dim, float(lower_bound))
-            after = new_state if part.stop == tokens else self._empty(heads, dim, dim)
+            after = new_state if part.stop == tokens else self.empty(heads, dim, dim)
             self._run("kda", (dim, heads, 1), out[part], after, state, prepared, v[part], beta[part], count, heads, dim)
             state = after
         return out
@@ -195,10 +190,10 @@ class GpuBackend(Backend):
         nope_dim = key_dim - (width - rank)
         if positions < tokens:
             raise ValueError("the latents must end with the queries' own")
-        out = self._empty(tokens, heads, head_rows - nope_dim)
+        out = self.empty(tokens, heads, head_rows - nope_dim)
         for start in range(0, tokens, ATTENTION_TOKENS):
             batch = slice(start, start + ATTENTION_TOKENS)
-            queries = self._empty(len(q[batch]), heads, width)
+            queries = self.empty(len(q[batch]), heads, width)
             self._product("combine", queries[..., :rank], q[batch, :, :nope_dim], kv_b, head_rows)
             queries[..., rank:] = q[batch, :, nope_dim:]
             mixed = self._attend(queries, latents, rank, positions - tokens + start + 1, scale)
@@ -213,18 +208,18 @@ class GpuBackend(Backend):
     def _attend(self, queries: Tensor, latents: Tensor, rank: int, seen: int, scale: float) -> Tensor:
         """Each head's mean of the latents, weighted by attention. The first token sees `seen` positions."""
         tokens, heads, width = queries.shape
-        queries, mixed = queries.view(-1, width), self._empty(tokens * heads, rank)
+        queries, mixed = queries.view(-1, width), self.empty(tokens * heads, rank)
         stored = Matrix(Format.F32, len(latents), width, latents.contiguous().view(-1).view(torch.uint8))
         step = max(1, ATTENTION_SCORE_BYTES // (4 * len(latents)))
         for start in range(0, len(queries), step):
             stop = min(start + step, len(queries))
-            scores = self._empty(stop - start, seen + (stop - 1) // heads)
+            scores = self.empty(stop - start, seen + (stop - 1) // heads)
             self._product("matmul", scores, queries[start:stop], stored)
             self._product("combine", mixed[start:stop], self._softmax(scores, seen, start, heads, scale), stored)
         return mixed.view(tokens, heads, rank)
 
     def _softmax(self, x: Tensor, seen: int, first_row: int, heads: int, scale: float) -> Tensor:
-        out = self._empty(*x.shape)
+        out = self.empty(*x.shape)
         for results, rows in self._by_rows(_as_rows(out), _as_rows(x)):
             self._run("softmax", (len(rows), 1, 1), results, rows, *rows.shape, seen, first_row, heads, float(scale))
             first_row += len(rows)
@@ -264,9 +259,6 @@ class GpuBackend(Backend):
         if all(extent):
             _check_fp32(*arguments)
             self.launch(kernel, extent, *(a.contiguous() if isinstance(a, Tensor) else a for a in arguments))
-
-    def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     # Cutting work into pieces
 

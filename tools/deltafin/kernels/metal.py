@@ -5,9 +5,11 @@ batches, because macOS aborts a long one while the display is on. torch does not
 one to a counter follows each of our launches and ends each batch. If the counter falls short, work was lost.
 """
 
+import functools
 import math
 import threading
 import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +66,6 @@ class MetalBackend(GpuBackend):
         self._mps = mps
         self._thread = threading.get_ident()
         self._kernels: dict[str, Any] = {}
-        self._library: Any = None
         self._slabs = Slabs(self.device)
         self._shared: dict[int, Tensor] = {}  # a host buffer's address -> the same bytes on the device
         self._queued_work = 0
@@ -92,10 +93,13 @@ class MetalBackend(GpuBackend):
         self._reading = True
         self._count()  # here too, because torch may commit what is queued before we end the batch
 
+    @functools.cached_property
+    def _library(self) -> Any:
+        """Compiled at the first launch, so that a compiler's error or crash falls in one of the probe's trials."""
+        return self._mps.compile_shader(shader_source())
+
     def _compiled(self, name: str) -> Any:
         if name not in self._kernels:
-            if self._library is None:
-                self._library = self._mps.compile_shader(shader_source())
             self._kernels[name] = getattr(self._library, name)
         return self._kernels[name]
 
@@ -208,12 +212,12 @@ class MetalBackend(GpuBackend):
         self._mps.empty_cache()
 
 
+@dataclass
 class _Slab:
-    def __init__(self, storage: torch.UntypedStorage, kind: object) -> None:
-        self.storage = weakref.ref(storage)  # only its buffers keep it alive
-        self.kind = kind
-        self.free_bytes = storage.nbytes()
-        self.buffers: list[tuple[weakref.ref[Tensor], int]] = []  # with their sizes
+    storage: weakref.ref[torch.UntypedStorage]  # only its buffers keep it alive
+    kind: object
+    free_bytes: int
+    buffers: list[tuple[weakref.ref[Tensor], int]] = field(default_factory=list)  # with their sizes
 
 
 class Slabs:
@@ -252,7 +256,7 @@ class Slabs:
             if slab.kind == kind and slab.free_bytes >= size and (storage := slab.storage()) is not None:
                 return slab, storage
         storage = self._empty(math.ceil(SLAB_BYTES / size) * size).untyped_storage()  # equal buffers leave no gap
-        self._slabs.append(_Slab(storage, kind))
+        self._slabs.append(_Slab(weakref.ref(storage), kind, storage.nbytes()))
         return self._slabs[-1], storage
 
     def _empty(self, nbytes: int) -> Tensor:

@@ -1,10 +1,11 @@
 """The C library through ctypes, without torch. Every call releases the GIL."""
 
-import ctypes
 import functools
 import math
+import re
 import threading
 import weakref
+from ctypes import CDLL, c_double, c_float, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -19,64 +20,22 @@ KERNELS = ("avx512", "avx2", "neon", "scalar")  # the fastest first
 FORMAT_CODES = {Format.BF16: 0, Format.INT8: 1, Format.MXFP4: 2, Format.PACKED: 3, Format.INT6: 4, Format.INT4: 5}
 FORMAT_CODES |= {Format.IQ2_XS: 6, Format.IQ3_XXS: 7}
 
-_TYPES: dict[str, Any] = {
-    "p": ctypes.c_void_p,
-    "s": ctypes.c_char_p,
-    "n": ctypes.c_size_t,
-    "i": ctypes.c_int,
-    "u": ctypes.c_uint32,
-    "f": ctypes.c_float,
-    "d": ctypes.c_double,
-    "-": None,
-}
-# The result's type, then the arguments', as in fused_gemv.c.
-_SIGNATURES = {
-    "df_kernel": "p s",
-    "df_set_grids": "- ss",
-    "df_crc32c": "u pupn",
-    "df_encode": "n pipnnp",
-    "df_unpack": "- ppnnnp",
-    "df_open": "p pi",
-    "df_approximate": "i p",
-    "df_threads": "i p",
-    "df_release_scratch": "- p",
-    "df_close": "- p",
-    "df_matmul": "i pippnnpnnpn",
-    "df_situ": "- pppnffp",
-    "df_expert": "i pippippippnnpnnffp",
-    "df_sigmoid": "- ppnp",
-    "df_row_sum": "- ppnnp",
-    "df_softmax": "- ppnnp",
-    "df_rms_norm": "- pppnnfp",
-    "df_weighted_sum": "- pppnnnp",
-    "df_pairwise": "- pipnnpnp",
-    "df_copy_rows": "- ppnpnnpn",
-    "df_top": "- ppnnnp",
-    "df_weigh": "i ppnnnppp",
-    "df_product_sums": "i ppnnnppp",
-    "df_mix": "i ppnnnpfp",
-    "df_stepwise_norm": "i pppnnfp",
-    "df_gated_norm": "i ppppnnnf",
-    "df_convolve": "i ppppnnnp",
-    "df_conv": "i pppnnnp",
-    "df_kda": "i ppppppppfppnnnp",
-    "df_latent_attention": "i ppipppnnnnnnnfp",
-    "df_index_scores": "i ppppnnnnnp",
-    "df_gelu": "- ppnip",
-    "df_full_attention": "i pppnpnnnnfp",
-    "df_read_memory": "n ppnin",
-    "df_burn_fma": "d pn",
-}
+_PROTOTYPE = re.compile(r"^EXPORT ([^(]+)\b(df_\w+)\(([^)]*)\)", re.MULTILINE)  # the result, the name, the arguments
+_C_TYPES = {"int": c_int, "size_t": c_size_t, "uint32_t": c_uint32, "float": c_float, "double": c_double, "void": None}
+_NO_STATUS = ("df_version", "df_approximate", "df_threads")  # from any other function, a nonzero int means failure
 
 
 class Library:
-    """Safe on any thread. `functions` holds the raw entry points, which check nothing."""
+    """Safe on any thread. `functions` holds the raw entry points, which are typed as their source declares them."""
 
-    def __init__(self, functions: ctypes.CDLL) -> None:
-        for name, signature in _SIGNATURES.items():
-            result, arguments = signature.split()
+    def __init__(self, functions: CDLL) -> None:
+        source = "".join(path.read_text(encoding="utf-8") for path in build.source_files(build.source_path()))
+        for result, name, arguments in _PROTOTYPE.findall(source):
             function = getattr(functions, name)
-            function.restype, function.argtypes = _TYPES[result], [_TYPES[code] for code in arguments]
+            function.restype = _c_type(result)
+            function.argtypes = [_c_type(argument) for argument in arguments.split(",") if argument != "void"]
+            if function.restype is c_int and name not in _NO_STATUS:
+                function.errcheck = _check_scratch
         self.functions = functions
         self._tables = {name: table for name in KERNELS if (table := functions.df_kernel(name.encode()))}
         self.kernels = tuple(self._tables)  # those that this CPU runs, the fastest first
@@ -85,12 +44,10 @@ class Library:
     def choose(self, kernel: str) -> str:
         if kernel == "auto":
             return self.kernels[0]
-        if kernel not in self.kernels:
-            choices = ", ".join(("auto", *self.kernels))
-            raise DeltafinError(
-                f"K3_KERNEL={kernel} needs instructions that this CPU lacks; set it to one of {choices}."
-            )
-        return kernel
+        if kernel in self.kernels:
+            return kernel
+        choices = ", ".join(("auto", *self.kernels))
+        raise DeltafinError(f"K3_KERNEL={kernel} needs instructions that this CPU lacks; set it to one of {choices}.")
 
     def table(self, kernel: str) -> int:
         return self._tables[self.choose(kernel)]
@@ -135,6 +92,15 @@ class Library:
         return out
 
 
+def _c_type(declaration: str) -> Any:
+    return c_void_p if "*" in declaration else _C_TYPES[declaration.split()[0]]
+
+
+def _check_scratch(failed: int, *call: object) -> None:
+    if failed:
+        raise MemoryError("no memory for the kernel's scratch space")
+
+
 @functools.lru_cache(maxsize=1 << 14)  # it runs for every streamed block
 def check_size(stored_as: Format, rows: int, columns: int, nbytes: int) -> None:
     beyond_rows = nbytes - rows * stored_as.row_bytes(columns)
@@ -147,14 +113,13 @@ class Context:
 
     def __init__(self, library: Library, kernel: str, threads: int) -> None:
         self.kernel = library.choose(kernel)
-        handle = library.functions.df_open(library.table(kernel), threads)
-        if not handle:
-            raise MemoryError("no memory for the kernel's threads")
-        self.handle: int = handle
         self._functions = library.functions
-        self._finalizer = weakref.finalize(self, library.functions.df_close, handle)
+        self.handle: int = self._functions.df_open(library.table(kernel), threads)
+        if not self.handle:
+            raise MemoryError("no memory for the kernel's threads")
+        self._finalizer = weakref.finalize(self, self._functions.df_close, self.handle)
         self._finalizer.atexit = False  # a daemon thread may still be inside a call
-        self.threads: int = library.functions.df_threads(handle)
+        self.threads: int = self._functions.df_threads(self.handle)
         if self.threads < threads:
             warn(f"The system allowed only {self.threads} of {threads} threads; set K3_THREADS to silence this.")
 

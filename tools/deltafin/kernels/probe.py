@@ -1,48 +1,171 @@
-"""A GPU is checked before it is trusted: each operation is compared with the CPU's, and matmuls and a layer are timed.
+"""The first-use check of a GPU: each operation is compared with the CPU's, and matmuls and a layer are timed.
 
-The results are cached for each GPU and set of versions. A driver can kill the process without an exception. So a trial
-is first recorded as having done that, and the record is put right when the trial ends: the next start then takes the
-CPU, instead of dying in the same place.
+The inputs are seeded, have K3's shapes, and are built alike on any backend. The benchmark uses them too.
 """
 
-import contextlib
-import hashlib
-import json
 import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
-from tqdm import tqdm
 
-from deltafin.checkpoint.layout import Format
-from deltafin.console import progress, say, warn
-from deltafin.errors import DeltafinError
-from deltafin.files import atomic_write, read_json_object
-from deltafin.kernels.backend import Backend, Matrix
+from deltafin.checkpoint.config import MXFP4_GROUP
+from deltafin.checkpoint.layout import BLOCK_BYTES, ESCAPE_BYTES, GROUP, Format, matrix_format
+from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.kernels.gpu import NARROW_TOKENS, GpuBackend
 from deltafin.kernels.native import Library
-from deltafin.kernels.probe_cases import CASES, MATMULS, SeededInputs, Shapes
+from deltafin.settings import SpineKind
 
-FORMAT_VERSION = 2
 FASTER = 1.15  # a smaller difference between two timings may be noise
-CRASHED = "ended the process when it was checked"
 # Largest differences from the CPU, as a share of the largest value.
 OPERATION_BOUND = 2e-5
 LAYER_BOUND = 1e-3
 FP16_BOUND = 5e-3
 DECODE_ROUNDS = 3
 IDLE_S = 1.5  # a GPU that has waited for a second has slowed its clock, and macOS has unwired its memory
+SITU = Situ(4.0, 25.0)
+SPINE_FORMATS = [matrix_format(kind) for kind in SpineKind]
+MATMULS = {each: f"{each.name.lower()} matmul" for each in SPINE_FORMATS} | {Format.MXFP4: "MXFP4 matmul"}
 
 CheckLayer = Callable[[Backend, int], Tensor]  # runs one whole streamed layer on so many tokens
+Step = Callable[[int], list[Tensor]]  # runs an operation on its first n tokens; its first result has a row for each
+
+
+@dataclass(frozen=True)
+class Shapes:
+    tokens: int = 7
+    hidden: int = 7168
+    dense_width: int = 33792
+    block_bytes: int = BLOCK_BYTES
+    expert_latent: int = 3584
+    expert_width: int = 3072
+    experts: int = 896
+    mixed: int = 9  # vectors in an AttnRes mix
+    heads: int = 96
+    head_dim: int = 128
+    rope_dim: int = 64
+    kv_rank: int = 512
+    context: int = 1100
+    prefill_tokens: int = 256  # of the layer's trial
+    race_tokens: int = 256  # of the matmuls' race
+
+
+class SeededInputs:
+    """A stream of seeded tensors on a backend's device."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._random = np.random.default_rng(0)
+
+    def floats(self, *shape: int, spread: float = 1.0) -> Tensor:
+        return self.backend.from_numpy(self._random.standard_normal(shape, dtype=np.float32) * np.float32(spread))
+
+    def matrix(self, stored_as: Format, rows: int, columns: int, offset: int = 0) -> Matrix:
+        """Weights of about 0.03."""
+        data = self._random.integers(0, 256, (rows, stored_as.row_bytes(columns)), np.uint8)
+        return self.uploaded(stored_as, rows, columns, _modest_block(stored_as, data, columns), offset)
+
+    def uploaded(self, stored_as: Format, rows: int, columns: int, block: np.ndarray, offset: int = 0) -> Matrix:
+        """A block's bytes, from `offset` in a host buffer as when it is streamed. MXFP4's scales follow its rows."""
+        stored = self.backend.host_buffer(offset + block.size)[offset:]
+        stored[:] = block
+        data = self.backend.upload(stored)
+        self.backend.finish_reading()
+        if stored_as is not Format.MXFP4:
+            return Matrix(stored_as, rows, columns, data)
+        return Matrix(stored_as, rows, columns, data[: rows * columns // 2], data[rows * columns // 2 :])
+
+
+def _modest_block(stored_as: Format, data: np.ndarray, columns: int) -> np.ndarray:
+    """A block of small, finite weights, made by overwriting the exponents in rows of random bytes."""
+    groups, after_rows = math.ceil(columns / GROUP), np.empty(0, np.uint8)
+    if stored_as is Format.BF16:
+        data[:, 1::2] = data[:, 1::2] & 0x81 | 0x3C
+    elif stored_as is Format.PACKED:
+        tops, escaping = 96 * groups, data[::4]  # the first group of every fourth row escapes
+        data[:, tops:] = 0x3D
+        escaping[:, tops] = 128
+        after_rows = _modest_block(Format.BF16, np.resize(data, (len(escaping), ESCAPE_BYTES)), GROUP)
+        escaping[:, :4] = np.arange(len(escaping), dtype="<u4")[:, None].view(np.uint8)
+    elif stored_as is Format.MXFP4:
+        after_rows = 118 + data[:, : columns // MXFP4_GROUP].ravel() % 5
+    else:
+        data[:, 1 - 2 * groups :: 2] = 0x39  # each scale's high byte
+    return np.concatenate([data.ravel(), after_rows])
+
+
+def matmul(stored_as: Format, inputs: SeededInputs, s: Shapes) -> Step:
+    """A block of the commonest width, and some of the longest rows, at the worst alignment that a file can give."""
+    rows = s.block_bytes // stored_as.row_bytes(s.hidden)
+    block, long = inputs.matrix(stored_as, rows, s.hidden), inputs.matrix(stored_as, 37, s.dense_width, offset=2)
+    x, y = inputs.floats(s.tokens, s.hidden), inputs.floats(s.tokens, s.dense_width)
+    return lambda n: [inputs.backend.matmul(x[:n], block), inputs.backend.matmul(y[:n], long)]
+
+
+def expert_matmuls(inputs: SeededInputs, s: Shapes) -> Step:
+    up = inputs.matrix(Format.MXFP4, s.expert_width, s.expert_latent)
+    down = inputs.matrix(Format.MXFP4, s.expert_latent, s.expert_width, offset=2)
+    x = inputs.floats(s.tokens, s.expert_latent)
+    return lambda n: [inputs.backend.matmul(inputs.backend.matmul(x[:n], up), down)]
+
+
+def situ(inputs: SeededInputs, s: Shapes) -> Step:
+    gate, up = inputs.floats(s.tokens, s.expert_width, spread=30), inputs.floats(s.tokens, s.expert_width, spread=300)
+    return lambda n: [inputs.backend.situ(gate[:n], up[:n], SITU)]
+
+
+def rowwise(operation: str, inputs: SeededInputs, s: Shapes) -> Step:
+    x = inputs.floats(s.tokens, s.mixed, s.hidden if operation == "row_sum" else s.experts, spread=30)
+    return lambda n: [getattr(inputs.backend, operation)(x[:n])]
+
+
+def rms_norm(inputs: SeededInputs, s: Shapes) -> Step:
+    x, weight = inputs.floats(s.tokens, s.hidden), inputs.floats(s.hidden)
+    return lambda n: [inputs.backend.rms_norm(x[:n], weight, 1e-5)]
+
+
+def weighted_sum(inputs: SeededInputs, s: Shapes) -> Step:
+    weights, vectors = inputs.floats(s.tokens, s.mixed), inputs.floats(s.tokens, s.mixed, s.hidden)
+    return lambda n: [inputs.backend.weighted_sum(weights[:n], vectors[:n])]
+
+
+def conv(inputs: SeededInputs, s: Shapes) -> Step:
+    x, weight = inputs.floats(3 + s.tokens, s.heads * s.head_dim), inputs.floats(s.heads * s.head_dim, 4)
+    return lambda n: [inputs.backend.conv(x[: 3 + n], weight)]
+
+
+def kda(inputs: SeededInputs, s: Shapes) -> Step:
+    raw = [inputs.floats(s.tokens, s.heads, s.head_dim) for _ in "qkvg"] + [inputs.floats(s.tokens, s.heads)]
+    gate = inputs.floats(s.heads), inputs.floats(s.heads * s.head_dim), -5.0
+    state, after = (inputs.floats(s.heads, s.head_dim, s.head_dim) for _ in range(2))
+    return lambda n: [inputs.backend.kda([x[:n] for x in raw], gate, state, after), after]
+
+
+def attention(inputs: SeededInputs, s: Shapes) -> Step:
+    every = [inputs.matrix(stored_as, s.heads * 2 * s.head_dim, s.kv_rank) for stored_as in SPINE_FORMATS]
+    q = inputs.floats(s.tokens, s.heads, s.head_dim + s.rope_dim)
+    latents, scale = inputs.floats(s.context + s.tokens, s.kv_rank + s.rope_dim), q.shape[2] ** -0.5
+    return lambda n: [inputs.backend.latent_attention(q[:n], kv_b, latents[: s.context + n], scale) for kv_b in every]
+
+
+# The names are those of the trials in the probe's record.
+CASES: dict[str, Callable[[SeededInputs, Shapes], Step]] = {
+    **{MATMULS[stored_as]: partial(matmul, stored_as) for stored_as in SPINE_FORMATS},
+    MATMULS[Format.MXFP4]: expert_matmuls,
+    "situ": situ,
+    **{operation: partial(rowwise, operation) for operation in ("sigmoid", "row_sum", "softmax")},
+    "rms_norm": rms_norm,
+    "weighted_sum": weighted_sum,
+    "conv": conv,
+    "kda": kda,
+    "attention": attention,
+}
 
 
 @dataclass(frozen=True)
@@ -59,80 +182,6 @@ class ProbeResult:
     def share_of_rival(self) -> float:
         """Of its speed. 0 if no time is on record."""
         return self.rival_seconds / self.seconds if self.seconds else 0.0
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
-class ProbeRecord:
-    def __init__(self, cache_dir: Path, identity: str) -> None:
-        self.path = cache_dir / f"gpu-probe-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-        self._identity = identity
-        self._trials: dict[str, ProbeResult] = {}
-        self._writable = True
-        self._bar: tqdm | None = None  # from the first trial that is not on record
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Locks the record, since a second process would spoil the timings and take a running trial for a crash."""
-        with contextlib.ExitStack() as held:
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(self.path.with_suffix(".lock"))
-                try:
-                    held.enter_context(lock.acquire(timeout=1))
-                except Timeout:
-                    say("Waiting for another Deltafin process to finish checking the GPU.")
-                    held.enter_context(lock)
-            except (OSError, NotImplementedError):
-                pass  # go on without a lock; `_save` warns of a folder that cannot be written
-            self._load()
-            try:
-                yield
-            finally:
-                if self._bar is not None:
-                    self._bar.close()
-
-    def trial(self, name: str, measure: Callable[..., ProbeResult], *arguments: object) -> ProbeResult:
-        """The recorded result, or a new one. An exception is not recorded: its cause may be gone next time."""
-        if name in self._trials:
-            return self._trials[name]
-        if self._bar is None:
-            say("Checking the GPU against the CPU; this is done once for each version of the software.")
-            self._bar = progress("GPU check", None, " trials", leave=False)
-        self._bar.set_postfix_str(name)
-        self._save(self._trials | {name: ProbeResult(CRASHED)})
-        try:
-            self._trials[name] = measure(*arguments)
-            return self._trials[name]
-        except Exception as error:
-            return ProbeResult(f"failed ({first_line(error)})")
-        finally:
-            self._save(self._trials)
-            self._bar.update()
-
-    def _load(self) -> None:
-        """A record that is absent, damaged or of another format is made again."""
-        with contextlib.suppress(DeltafinError, AttributeError, KeyError, TypeError, ValueError):
-            document = read_json_object(self.path, "it will be made again")
-            if document["format"] == FORMAT_VERSION:
-                self._trials = {
-                    name: ProbeResult(t["fault"] and str(t["fault"]), float(t["seconds"]), float(t["rival_seconds"]))
-                    for name, t in document["trials"].items()
-                }
-
-    def _save(self, trials: dict[str, ProbeResult]) -> None:
-        if not self._writable:
-            return
-        results = {name: asdict(result) for name, result in trials.items()}
-        document = {"format": FORMAT_VERSION, "for": self._identity, "trials": results}
-        try:
-            with atomic_write(self.path) as file:
-                file.write(json.dumps(document, indent=1).encode())
-        except OSError as error:
-            self._writable = False
-            warn(f"Cannot write {self.path} ({error.strerror}), so the GPU will be checked again at every start.")
 
 
 def best_seconds(backend: Backend, work: Callable[[], object], calls: int = 4, rounds: int = 3) -> float:
@@ -152,29 +201,25 @@ def stored_bytes(weights: Matrix) -> int:
     return len(weights.data) + (0 if weights.scales is None else len(weights.scales))
 
 
-def _cold_seconds(backend: Backend, work: Callable[[], object]) -> float:
-    """The usual time of one call that follows a wait for the drive."""
+def _layer_seconds(backend: Backend, work: Callable[[], object], from_idle: bool) -> float:
     times = []
-    for _ in range(DECODE_ROUNDS):
-        time.sleep(IDLE_S)
-        times.append(_warm_seconds(backend, work))
+    for _ in range(DECODE_ROUNDS if from_idle else 1):
+        if from_idle:
+            time.sleep(IDLE_S)
+        times.append(best_seconds(backend, work, calls=1, rounds=1))
     return statistics.median(times)
 
 
-def _warm_seconds(backend: Backend, work: Callable[[], object]) -> float:
-    return best_seconds(backend, work, calls=1, rounds=1)
-
-
+@dataclass(frozen=True)
 class GpuProbe:
     """Each method runs one trial."""
 
-    def __init__(self, gpu: GpuBackend, shapes: Shapes) -> None:
-        self._gpu = gpu
-        self._shapes = shapes
+    gpu: GpuBackend
+    shapes: Shapes
 
     def shared_memory(self) -> ProbeResult:
         """Read a file into one buffer again and again, as the ring does, and see that the GPU sees each version."""
-        gpu, nbytes = self._gpu, self._shapes.block_bytes
+        gpu, nbytes = self.gpu, self.shapes.block_bytes
         block, random = gpu.host_buffer(nbytes + 2)[2:], np.random.default_rng(0)
         with tempfile.TemporaryFile(buffering=0) as file:
             for _ in range(3):
@@ -191,9 +236,9 @@ class GpuProbe:
         return ProbeResult()
 
     def operation(self, name: str) -> ProbeResult:
-        gpu, tokens = self._gpu, self._shapes.tokens
-        references = CASES[name](SeededInputs(gpu.cpu), self._shapes)(tokens)
-        step = CASES[name](SeededInputs(gpu), self._shapes)
+        gpu, tokens = self.gpu, self.shapes.tokens
+        references = CASES[name](SeededInputs(gpu.cpu), self.shapes)(tokens)
+        step = CASES[name](SeededInputs(gpu), self.shapes)
         results = step(tokens)
         if fault := self._difference(results, references, OPERATION_BOUND):
             return ProbeResult(fault)
@@ -206,7 +251,7 @@ class GpuProbe:
 
         Its rival is torch's own matmul, on weights that are fp32 already. The times are for each stored byte and token.
         """
-        gpu, tokens, inputs = self._gpu, self._shapes.race_tokens, SeededInputs(self._gpu)
+        gpu, tokens, inputs = self.gpu, self.shapes.race_tokens, SeededInputs(self.gpu)
         x, weights = self._block(inputs, stored_as, tokens)
         product = gpu.matmul(x, weights)
         reference = gpu.cpu.matmul(*self._block(SeededInputs(gpu.cpu), stored_as, tokens))
@@ -221,7 +266,7 @@ class GpuProbe:
 
     def streamed(self, stored_as: Format) -> ProbeResult:
         """One token's matmul, with the upload and the wait that each streamed block has. The time is for each byte."""
-        gpu = self._gpu
+        gpu = self.gpu
         x, weights = self._block(SeededInputs(gpu), stored_as, 1)
         slot = gpu.host_buffer(stored_bytes(weights))
 
@@ -234,7 +279,7 @@ class GpuProbe:
 
     def packing(self, library: Library) -> ProbeResult:
         """The packed spine shares the bf16 one's saved states, so it must give that one's very bits."""
-        gpu, s, inputs = self._gpu, self._shapes, SeededInputs(self._gpu)
+        gpu, s, inputs = self.gpu, self.shapes, SeededInputs(self.gpu)
         shape = s.heads * 2 * s.head_dim, s.kv_rank
         bits = (np.random.default_rng(0).normal(0, 0.03, shape).astype(np.float32).view(np.uint32) >> 16).astype("<u2")
         bits[::5, -1] = 0  # which makes its group escape
@@ -243,30 +288,26 @@ class GpuProbe:
 
         def results(stored_as: Format, block: np.ndarray) -> list[Tensor]:
             weights = inputs.uploaded(stored_as, *shape, block)
-            products = (
-                gpu.matmul(x[:1], weights),
-                gpu.matmul(x, weights),
-                gpu.latent_attention(q, weights, latents, 0.1),
-            )
-            return [gpu.to_host(product) for product in products]
+            products = gpu.matmul(x[:1], weights), gpu.matmul(x, weights)
+            return [gpu.to_host(each) for each in (*products, gpu.latent_attention(q, weights, latents, 0.1))]
 
         plain = results(Format.BF16, bits.ravel().view(np.uint8))
         packed = results(Format.PACKED, library.encode(Format.PACKED, bits))
-        return ProbeResult(
-            None if all(map(torch.equal, plain, packed)) else "gives other bits than its bf16 arithmetic"
-        )
+        if not all(map(torch.equal, plain, packed)):
+            return ProbeResult("gives other bits than its bf16 arithmetic")
+        return ProbeResult()
 
     def layer(self, check_layer: CheckLayer, tokens: int) -> ProbeResult:
         """Its rival is the CPU. One token is timed from idle, since decoding waits for the drive in each layer."""
-        gpu, seconds = self._gpu, _cold_seconds if tokens == 1 else _warm_seconds
+        gpu, from_idle = self.gpu, tokens == 1
         on_gpu, on_cpu = partial(check_layer, gpu, tokens), partial(check_layer, gpu.cpu, tokens)
         if fault := self._difference([on_gpu()], [on_cpu()], LAYER_BOUND):
             return ProbeResult(fault)
-        return ProbeResult(None, seconds(gpu, on_gpu), seconds(gpu.cpu, on_cpu))
+        return ProbeResult(None, _layer_seconds(gpu, on_gpu, from_idle), _layer_seconds(gpu.cpu, on_cpu, from_idle))
 
     def fp16(self, tokens: int) -> ProbeResult:
         """Its rivals are the exact matmuls."""
-        gpu, shapes = self._gpu, replace(self._shapes, tokens=tokens)
+        gpu, shapes = self.gpu, replace(self.shapes, tokens=tokens)
         seconds = exact_seconds = 0.0
         for name in MATMULS.values():
             references = CASES[name](SeededInputs(gpu.cpu), shapes)(tokens)
@@ -281,12 +322,12 @@ class GpuProbe:
 
     def _block(self, inputs: SeededInputs, stored_as: Format, tokens: int) -> tuple[Tensor, Matrix]:
         """Inputs, and one matrix of an expert or about one block of the spine."""
-        columns = self._shapes.expert_latent if stored_as is Format.MXFP4 else self._shapes.hidden
-        return inputs.floats(tokens, columns), inputs.matrix(stored_as, self._shapes.expert_width, columns)
+        columns = self.shapes.expert_latent if stored_as is Format.MXFP4 else self.shapes.hidden
+        return inputs.floats(tokens, columns), inputs.matrix(stored_as, self.shapes.expert_width, columns)
 
     def _difference(self, results: list[Tensor], references: list[Tensor], bound: float) -> str | None:
         for result, reference in zip(results, references, strict=True):
-            error = float((self._gpu.to_host(result) - reference).abs().max() / reference.abs().max())
+            error = float((self.gpu.to_host(result) - reference).abs().max() / reference.abs().max())
             if not error <= bound:
                 return f"differs from the CPU by {error:.1e} (the bound is {bound:.0e})"
         return None

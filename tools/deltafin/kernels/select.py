@@ -5,24 +5,32 @@ prompt. A device that was named is kept if it is only slower, and is refused if 
 """
 
 import contextlib
-from dataclasses import replace
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
+from tqdm import tqdm
 
-from deltafin.console import say, warn
+from deltafin.console import progress, say, warn, warn_once
 from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write, read_json_object
 from deltafin.kernels import native
 from deltafin.kernels.backend import Backend
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.cuda import CudaBackend
 from deltafin.kernels.gpu import GpuBackend, MatmulSpeed
 from deltafin.kernels.metal import MetalBackend
-from deltafin.kernels.probe import CheckLayer, GpuProbe, ProbeRecord, ProbeResult, first_line
-from deltafin.kernels.probe_cases import CASES, MATMULS, Shapes
+from deltafin.kernels.probe import CASES, MATMULS, CheckLayer, GpuProbe, ProbeResult, Shapes
 from deltafin.packages import import_problem, pip_command
 from deltafin.settings import Settings
 
+RECORD_VERSION = 2
+CRASHED = "ended the process when it was checked"
 FP16_TOKENS = (1, 8, 64)  # the sizes of pass at which fp16 is timed
 
 
@@ -66,6 +74,7 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
     """`gpu` if it passes the probe, or else its CPU backend."""
     record = ProbeRecord(settings.user_cache_dir, f"{gpu.identity}; against {gpu.cpu.kernel}")
     probe, named = GpuProbe(gpu, shapes), settings.device != "auto"
+    chosen: Backend = gpu
 
     def require(name: str, *trial: Any) -> ProbeResult:
         if (result := record.trial(name, *trial)).fault:
@@ -92,10 +101,10 @@ def prove(gpu: GpuBackend, settings: Settings, check_layer: CheckLayer | None, s
                 gpu.use_fp16_from(_choose_fp16(gpu.name, trials, named))
     except _Unfit as why:
         _give_up(gpu.name, str(why), settings, f"delete {record.path} to check it again")
-        _release(gpu)
-        return gpu.cpu
-    _release(gpu)
-    return gpu
+        chosen = gpu.cpu
+    with contextlib.suppress(Exception):  # a device that failed the probe may refuse even this
+        gpu.release_cached()
+    return chosen
 
 
 def _open_gpu(name: str, cpu: CpuBackend, settings: Settings) -> GpuBackend | None:
@@ -111,7 +120,7 @@ def _open_gpu(name: str, cpu: CpuBackend, settings: Settings) -> GpuBackend | No
                 raise
             warn(f"Running on the CPU. {import_problem(error)}")
         else:
-            _give_up(name, f"it does not start ({first_line(error)})", settings, "check its driver")
+            _give_up(name, f"it does not start ({_first_line(error)})", settings, "check its driver")
         return None
 
 
@@ -119,11 +128,6 @@ def _give_up(name: str, why: str, settings: Settings, fix: str) -> None:
     if settings.device != "auto":
         raise DeltafinError(f"K3_DEV={settings.device} cannot be used: {why}; set K3_DEV=auto, or {fix}.") from None
     warn(f"Running on the CPU, not on {name}: {why}; {fix}.")
-
-
-def _release(gpu: GpuBackend) -> None:
-    with contextlib.suppress(Exception):  # a device that failed the probe may refuse even this
-        gpu.release_cached()
 
 
 def _judge_speed(device: str, name: str, trial: ProbeResult, named: bool) -> None:
@@ -150,3 +154,77 @@ def _choose_fp16(device: str, trials: dict[int, ProbeResult], named: bool) -> in
         which = "matmuls" if least == 1 else f"matmuls of {least} tokens or more"
         warn(f"K3_APPROX=1: {which} run in fp16, so near-ties may flip and a repeated request may get another reply.")
     return least
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+class ProbeRecord:
+    """The probe's results, kept for each GPU and set of versions.
+
+    A driver can kill the process without an exception. So a trial is first recorded as having done that, and the record
+    is put right when the trial ends: the next start then takes the CPU, instead of dying in the same place.
+    """
+
+    def __init__(self, cache_dir: Path, identity: str) -> None:
+        self.path = cache_dir / f"gpu-probe-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+        self._identity = identity
+        self._trials: dict[str, ProbeResult] = {}
+        self._bar: tqdm | None = None  # from the first trial that is not on record
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Locks the record, since a second process would spoil the timings and take a running trial for a crash."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):  # `_save` warns of a folder that cannot be written
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(self.path.with_suffix(".lock"))
+                try:
+                    held.enter_context(lock.acquire(timeout=1))
+                except Timeout:
+                    say("Waiting for another Deltafin process to finish checking the GPU.")
+                    held.enter_context(lock)
+            self._load()
+            try:
+                yield
+            finally:
+                if self._bar is not None:
+                    self._bar.close()
+
+    def trial(self, name: str, measure: Callable[..., ProbeResult], *arguments: object) -> ProbeResult:
+        """The recorded result, or a new one. An exception is not recorded: its cause may be gone next time."""
+        if name in self._trials:
+            return self._trials[name]
+        if self._bar is None:
+            say("Checking the GPU against the CPU; this is done once for each version of the software.")
+            self._bar = progress("GPU check", None, " trials", leave=False)
+        self._bar.set_postfix_str(name)
+        self._save(self._trials | {name: ProbeResult(CRASHED)})
+        try:
+            self._trials[name] = measure(*arguments)
+            return self._trials[name]
+        except Exception as error:
+            return ProbeResult(f"failed ({_first_line(error)})")
+        finally:
+            self._save(self._trials)
+            self._bar.update()
+
+    def _load(self) -> None:
+        """A record that is absent, damaged or of another format is made again."""
+        with contextlib.suppress(DeltafinError, AttributeError, KeyError, TypeError, ValueError):
+            document = read_json_object(self.path, "it will be made again")
+            if document["format"] == RECORD_VERSION:
+                self._trials = {
+                    name: ProbeResult(t["fault"] and str(t["fault"]), float(t["seconds"]), float(t["rival_seconds"]))
+                    for name, t in document["trials"].items()
+                }
+
+    def _save(self, trials: dict[str, ProbeResult]) -> None:
+        results = {name: asdict(result) for name, result in trials.items()}
+        document = {"format": RECORD_VERSION, "for": self._identity, "trials": results}
+        try:
+            with atomic_write(self.path) as file:
+                file.write(json.dumps(document, indent=1).encode())
+        except OSError as error:
+            warn_once(f"Cannot write {self.path} ({error.strerror}), so the GPU will be checked again at every start.")

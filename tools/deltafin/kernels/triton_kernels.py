@@ -102,8 +102,8 @@ def decode_packed(codes, apart, columns, row, group, live):
     bits = (nibble & 8) << 12 | ((top - (nibble & 7)) & 127) << 8 | low
     escaped, halves = top == 128, stored.to(tl.pointer_type(tl.uint16))
     number = tl.load(halves, escaped, 0).to(tl.int64) | tl.load(halves + 1, escaped, 0).to(tl.int64) << 16
-    plain = tl.load(apart.to(tl.pointer_type(tl.uint16)) + number * 64 + group % 4 * GROUP + column, escaped, 0)
-    return from_bf16(tl.where(group * GROUP + column < columns, tl.where(escaped, plain.to(tl.int32), bits), 0))
+    plain = apart.to(tl.pointer_type(tl.uint16)) + number * 64 + group % 4 * GROUP + column
+    return from_bf16(tl.where(group * GROUP + column < columns, tl.load(plain, escaped, bits.to(tl.uint16)), 0))
 
 
 @triton.jit

@@ -4,9 +4,10 @@ Wherever a layer would touch a weight or its state, a *leaf* takes the place of 
 weights: it finds those of the running layer in the `LayerContext`. So one `Template` serves all layers of a shape.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -15,15 +16,18 @@ from torch import Tensor, nn
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Role
-from deltafin.kernels.backend import Backend, Matrix, Situ
+from deltafin.kernels.backend import Backend, KdaGate, Matrix, Situ
 from deltafin.model.routing import ExpertRunner, Predictor, Routes
 from deltafin.model.sparse import Index
-from deltafin.model.state import SharedCall
 from deltafin.storage.drive import Meter
 from deltafin.storage.plan import USEFUL_PASS
 
 T = TypeVar("T")
 Stream = tuple[Tensor, Tensor]  # the residual stream: hidden [tokens, hidden], AttnRes blocks [tokens, n, hidden]
+LayerResult = tuple[Stream, Routes | None]  # the stream after a layer, and the experts that it chose
+# Each sequence's `state.LayerCall`, with its rows of the stream. Only the convolution, the recurrence and attention
+# relate one row to another, so only they need to know where a sequence ends.
+Calls = Sequence[tuple[Any, slice]]
 
 
 def outside_torch_modes(method: Callable[..., T]) -> Callable[..., T]:
@@ -45,26 +49,22 @@ class SpineMatrices(Protocol):
     def blocks(self, tensor: Any, /) -> Iterator[tuple[int, Matrix]]: ...
 
 
+@dataclass
 class LayerContext:
-    """What all the leaves of a model share. `Template.run` sets the fields below for the length of one call."""
+    """What all the leaves of a model share."""
 
-    layer: int
-    tensors: Mapping[str, Any]  # the layer's matrices, by their keys in `checkpoint.layout`
-    call: SharedCall
-    certain_rows: Sequence[int]
-    routes: Routes | None
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        backend: Backend,
-        meter: Meter,
-        spine: SpineMatrices,
-        experts: ExpertRunner,
-        predictor: Predictor | None = None,
-    ) -> None:
-        self.config, self.backend, self.meter = config, backend, meter
-        self.spine, self.experts, self.predictor = spine, experts, predictor
+    config: ModelConfig
+    backend: Backend
+    meter: Meter
+    spine: SpineMatrices
+    experts: ExpertRunner
+    predictor: Predictor | None = None
+    # `Template.run` sets the rest, for the length of one call.
+    layer: int = 0
+    matrices: Mapping[str, Any] = field(default_factory=dict)  # by their keys in `checkpoint.layout`
+    calls: Calls = ()
+    certain_rows: Sequence[int] = ()
+    routes: Routes | None = None
 
     def start_loading_experts(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
         """The router, given x [tokens, hidden], has chosen experts [tokens, k]."""
@@ -74,56 +74,50 @@ class LayerContext:
             self.predictor.observe(self.layer, x, self.routes)
 
     @outside_torch_modes
-    def recur(self, inputs: tuple[Tensor, ...], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> Tensor:
+    def recur(self, inputs: tuple[Tensor, ...], gate: KdaGate) -> Tensor:
         """The KDA recurrence on the layer's states. The inputs have a batch dimension of one. It overwrites v."""
         with self.meter("attention"):
-            self.call.recur([x[0] for x in inputs], a_log, dt_bias, lower_bound)
+            for call, rows in self.calls:
+                call.recur([x[0, rows] for x in inputs], gate)
         return inputs[2]
 
 
 class Template:
     """A layer without weights, which can stand for any layer of its shape."""
 
-    def __init__(self, module: nn.Module, context: LayerContext, layer: int) -> None:
+    def __init__(self, module: Any, context: LayerContext, layer: int) -> None:
         self.module, self.context, config = module, context, context.config
-        self._vector_owners: dict[str, tuple[nn.Module, str]] = {}
+        self._vector_places: dict[str, tuple[dict[str, Any], str]] = {}
         for spec in layout.unit_specs(config, layer):
-            path, _, attribute = spec.key.rpartition(".")
-            if leaf := _leaf_for(context, spec, path):
-                module.set_submodule(path, leaf)
-            owner = module.get_submodule(path)
-            owner._parameters.pop(attribute, None)
-            if spec.role is Role.ROUTER:
-                vars(owner)[attribute] = RouterWeight(context, spec.key)
-            elif spec.role is Role.VECTOR:
-                self._vector_owners[spec.key] = (owner, attribute)
+            if leaf := _leaf_for(context, spec):
+                attach(module, spec.key if spec.role is Role.ROUTER else spec.key.removesuffix(".weight"), leaf)
+            if spec.role is Role.VECTOR:
+                self._vector_places[spec.key] = _place_of(module, spec.key)
         dense = "block_sparse_moe.shared_experts" if layer in config.moe_layers else "mlp"
-        module.set_submodule(f"{dense}.act_fn", Activation(context))
-        for part in module.modules():  # where Python finds a child at once, and not through Module.__getattr__
-            vars(part).update(part._modules)
+        attach(module, f"{dense}.act_fn", Activation(context.backend, Situ(config.situ_beta, config.situ_linear_beta)))
 
     def run(
         self,
         layer: int,
         vectors: Mapping[str, Tensor],
-        tensors: Mapping[str, Any],
-        call: SharedCall,
+        matrices: Mapping[str, Any],
+        calls: Calls,
         stream: Stream,
         certain_rows: Sequence[int],
-    ) -> tuple[Stream, Routes | None]:
-        """The stream after that layer, and the experts that it chose."""
-        for key, (owner, attribute) in self._vector_owners.items():
-            vars(owner)[attribute] = vectors[key]
+    ) -> LayerResult:
+        for key, (attributes, name) in self._vector_places.items():
+            attributes[name] = vectors[key]
         vars(self.module)["layer_idx"] = layer
-        context, (hidden, blocks) = self.context, stream
-        context.layer, context.tensors, context.call = layer, tensors, call
-        context.certain_rows, context.routes = certain_rows, None
+        context = self.context
+        context.layer, context.matrices, context.calls, context.certain_rows = layer, matrices, calls, certain_rows
         try:
-            with self._calling() as keywords:
-                hidden, blocks = self.module(hidden[None], block_residual=blocks, **keywords)
+            hidden, blocks = self._forward(stream[0][None], stream[1])
             return (hidden[0], blocks if blocks is stream[1] else self._joined(*blocks)), context.routes
         finally:
-            del context.call, context.routes  # they hold states and activations
+            context.calls, context.routes = (), None  # they hold states and activations
+
+    def _forward(self, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Any]:
+        return self.module(hidden, block_residual=blocks)
 
     def _joined(self, blocks: Tensor, new: Tensor) -> Tensor:
         """A layer that starts a block returns the two apart, since the old blocks are held until it has ended.
@@ -138,10 +132,6 @@ class Template:
         backend.copy(new, joined[:, count:])
         return joined
 
-    def _calling(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
-        """Surrounds a call of the module, and gives any further arguments that its class wants."""
-        return contextlib.nullcontext({})
-
 
 class LayerClass(Protocol):
     name: str
@@ -151,38 +141,58 @@ class LayerClass(Protocol):
     def template(self, context: LayerContext, layer: int) -> Template: ...
 
 
-class Bound(nn.Module):
-    """A module that works through the context. Subclasses define `__call__`, since they need none of torch's hooks."""
-
-    def __init__(self, context: LayerContext) -> None:
-        super().__init__()
-        self.context = context
+def attach(layer: object, path: str, leaf: object) -> None:
+    """Set an attribute of this instance, which hides any child or parameter that torch holds under that name."""
+    attributes, name = _place_of(layer, path)
+    attributes[name] = leaf
 
 
-class Linear(Bound):
-    def __init__(self, context: LayerContext, key: str) -> None:
-        super().__init__(context)
-        self.key = key
+def _place_of(part: object, path: str) -> tuple[dict[str, Any], str]:
+    """The attributes of the part that owns a dotted path, and its last name.
+
+    The built-in layer does not make the parts that only hold vectors, so those are added here.
+    """
+    *parents, name = path.split(".")
+    for parent in parents:
+        part = vars(part).setdefault(parent, SimpleNamespace())
+    return vars(part), name
+
+
+def _leaf_for(context: LayerContext, spec: layout.TensorSpec) -> object | None:
+    module = spec.key.removesuffix(".weight").rpartition(".")[2]
+    if module == "kv_b_proj":
+        return LatentKeysAndValues(context, spec.key)
+    if module == "o_norm":
+        return GatedNorm(context)
+    if module.endswith("_conv1d"):
+        return Convolution(context, "qkv".index(module[0]))
+    if spec.role is Role.ROUTER:
+        return RouterWeight(Linear(context, spec.key))
+    return Linear(context, spec.key) if spec.role is Role.MATRIX else None
+
+
+@dataclass
+class Linear:
+    context: LayerContext
+    key: str
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():  # as `outside_torch_modes`, without its call on the hottest path
-            return self.context.spine.matmul(x, self.context.tensors[self.key])
+            return self.context.spine.matmul(x, self.context.matrices[self.key])
 
 
+@dataclass
 class RouterWeight:
     """Stands where the router's `weight` tensor would be, for `F.linear` to be redirected to."""
 
-    def __init__(self, context: LayerContext, key: str) -> None:
-        self.multiply = Linear(context, key)
+    multiply: Linear
 
     def type(self, dtype: torch.dtype) -> "RouterWeight":
         return self
 
     @classmethod
     def __torch_function__(cls, function: object, types: object, arguments: tuple, keywords: object = None) -> Tensor:
-        if function is not nn.functional.linear:
-            return NotImplemented
-        return arguments[1].multiply(arguments[0])
+        return arguments[1].multiply(arguments[0]) if function is nn.functional.linear else NotImplemented
 
 
 class LatentKeysAndValues(Linear):
@@ -197,56 +207,51 @@ class LatentKeysAndValues(Linear):
     @outside_torch_modes
     def attend(self, q: Tensor, rope: Tensor, scale: float, index: Index | None = None) -> Tensor:
         """q [tokens, heads, nope + rope], rope [tokens, rope] -> [tokens, heads, value]"""
-        context = self.context
+        context, latent = self.context, vars(self).pop("latent")
         with context.meter("attention"):
-            blocks = context.spine.blocks(context.tensors[self.key])  # the layout keeps this matrix in one
-            (out,) = (context.call.attend(q, self.latent, rope, kv_b, scale, index) for _, kv_b in blocks)
-        del self.latent
-        return out
+            outputs = [
+                call.attend(q[rows], latent[rows], rope[rows], kv_b, scale, index and index.of(rows))
+                for _, kv_b in context.spine.blocks(context.matrices[self.key])  # the layout keeps this matrix in one
+                for call, rows in context.calls
+            ]
+            return outputs[0] if len(outputs) == 1 else context.backend.concatenate(outputs)
 
 
-class Convolution(Bound):
+@dataclass
+class Convolution:
     """In place of fla's `ShortConvolution`. It overwrites x. The history lives in the layer's state."""
 
-    weight: Tensor
-
-    def __init__(self, context: LayerContext, which: int) -> None:
-        super().__init__(context)
-        self.which = which
+    context: LayerContext
+    which: int
+    weight: Tensor = field(init=False)
 
     @outside_torch_modes
     def __call__(self, x: Tensor, **unused: object) -> tuple[Tensor, None]:
         with self.context.meter("attention"):
-            self.context.call.convolve(self.which, x[0], self.weight)
+            for call, rows in self.context.calls:
+                call.convolve(self.which, x[0, rows], self.weight)
         return x, None
 
 
-class GatedNorm(Bound):
+@dataclass
+class GatedNorm:
     """In place of fla's `FusedRMSNormGated`. It may overwrite x [1, tokens, heads, dim]."""
 
-    weight: Tensor
+    context: LayerContext
+    weight: Tensor = field(init=False)
 
     @outside_torch_modes
     def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
         return self.context.backend.gated_norm(x[0], gate[0], self.weight, self.context.config.norm_eps)[None]
 
 
-class Activation(Bound):
-    def __init__(self, context: LayerContext) -> None:
-        super().__init__(context)
-        self.situ = Situ(context.config.situ_beta, context.config.situ_linear_beta)
+@dataclass
+class Activation:
+    """In place of `SituAndMul`. It may overwrite the gate. Both halves are [1, tokens, width]."""
+
+    backend: Backend
+    situ: Situ
 
     @outside_torch_modes
     def __call__(self, gate_and_up: tuple[Tensor, Tensor]) -> Tensor:
-        """It may overwrite the gate. Both are [1, tokens, width]."""
-        return self.context.backend.situ_in_place(*gate_and_up, self.situ)
-
-
-def _leaf_for(context: LayerContext, spec: layout.TensorSpec, path: str) -> nn.Module | None:
-    if path.endswith("kv_b_proj"):
-        return LatentKeysAndValues(context, spec.key)
-    if path.endswith("o_norm"):
-        return GatedNorm(context)
-    if path.endswith("_conv1d"):
-        return Convolution(context, "qkv".index(path.removesuffix("_conv1d")[-1]))
-    return Linear(context, spec.key) if spec.role is Role.MATRIX else None
+        return self.backend.situ_in_place(*gate_and_up, self.situ)

@@ -1,28 +1,25 @@
 """Our own decoder layer, for when Moonshot's file is not at hand, and for K3.1, which has none.
 
-It has the child names and the call shape of `KimiDecoderLayer`, so one binding serves both. Its matrices, filters
-and activation start as placeholders, which the binding replaces with leaves. Activations are [1, tokens, width].
+It has the child names and the call shape of `KimiDecoderLayer`, so one binding serves both. The binding attaches each
+matrix, filter and vector under its name in the checkpoint. Activations are [1, tokens, width].
 """
 
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from deltafin.checkpoint.config import MLA_NORM_EPS, Indexer, ModelConfig
-from deltafin.model.binding import Bound, LatentKeysAndValues, LayerContext, Template
+from deltafin.checkpoint.config import MLA_NORM_EPS, ModelConfig
+from deltafin.model.binding import LayerContext, Template
 from deltafin.model.sparse import KEY_NORM_EPS, Index
 
 
-class _LayerPart(Bound):
-    if TYPE_CHECKING:  # children and weights are attached by name
+class _LayerPart:
+    def __init__(self, context: LayerContext) -> None:
+        self.context, self.config, self.backend = context, context.config, context.backend
+
+    if TYPE_CHECKING:  # what the binding attaches
 
         def __getattr__(self, name: str) -> Any: ...
-
-    def __init__(self, context: LayerContext, placeholders: str = "") -> None:
-        super().__init__(context)
-        self.config = context.config
-        for name in placeholders.split():
-            self.add_module(name, nn.Module())
 
 
 class Norm(_LayerPart):
@@ -31,42 +28,31 @@ class Norm(_LayerPart):
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.context.backend.rms_norm(x, self.weight, self.eps)
+        return self.backend.rms_norm(x, self.weight, self.eps)
 
 
 class Mlp(_LayerPart):
-    def __init__(self, context: LayerContext) -> None:
-        super().__init__(context, "gate_proj up_proj down_proj act_fn")
-
     def __call__(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn((self.gate_proj(x), self.up_proj(x))))
 
 
 class DeltaAttention(_LayerPart):
-    def __init__(self, context: LayerContext) -> None:
-        filters = "q_conv1d k_conv1d v_conv1d"
-        super().__init__(context, f"q_proj k_proj v_proj {filters} f_a_proj f_b_proj b_proj g_proj o_norm o_proj")
-
     def __call__(self, x: Tensor) -> Tensor:
         by_head = (1, x.shape[1], self.config.kda_heads, self.config.kda_dim)
         q = self.q_conv1d(self.q_proj(x))[0].view(by_head)
         k = self.k_conv1d(self.k_proj(x))[0].view(by_head)
         v = self.v_conv1d(self.v_proj(x))[0].view(by_head)
         decay = self.f_b_proj(self.f_a_proj(x)).view(by_head)
-        out = self.context.recur(
-            (q, k, v, decay, self.b_proj(x)), self.A_log, self.dt_bias, self.config.gate_lower_bound
-        )
+        gate = self.A_log, self.dt_bias, self.config.gate_lower_bound
+        out = self.context.recur((q, k, v, decay, self.b_proj(x)), gate)
         return self.o_proj(self.o_norm(out, self.g_proj(x).view(by_head)).flatten(2))
 
 
 class SparseIndexer(_LayerPart):
-    def __init__(self, context: LayerContext, sizes: Indexer) -> None:
-        super().__init__(context, "wq_b wk weights_proj k_norm")
-        self.sizes = sizes
-
     def __call__(self, x: Tensor, low_rank_q: Tensor) -> Index:
         """The scores lack their constant factor, which changes no ranking. The keys' norm is a LayerNorm."""
-        backend, sizes = self.context.backend, self.sizes
+        backend, sizes = self.backend, self.config.indexer
+        assert sizes is not None
         queries, keys = self.wq_b(low_rank_q)[0].view(-1, sizes.heads, sizes.dim), self.wk(x)[0]
         centred = keys - backend.row_sum(keys)[:, None] / sizes.dim
         keys = backend.rms_norm(centred, self.k_norm.weight, KEY_NORM_EPS) + self.k_norm.bias
@@ -74,17 +60,14 @@ class SparseIndexer(_LayerPart):
 
 
 class LatentAttention(_LayerPart):
-    kv_b_proj: LatentKeysAndValues
-
     def __init__(self, context: LayerContext, layer: int) -> None:
-        super().__init__(context, "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj g_proj o_proj")
-        config = self.config
-        self.indexer = SparseIndexer(context, config.indexer) if config.indexer and config.is_indexed(layer) else None
+        super().__init__(context)
+        self.indexer = SparseIndexer(context) if self.config.is_indexed(layer) else None
         self.q_a_layernorm = Norm(context, MLA_NORM_EPS)
         self.kv_a_layernorm = Norm(context, MLA_NORM_EPS)
 
     def __call__(self, x: Tensor) -> Tensor:
-        c, backend = self.config, self.context.backend
+        c, backend = self.config, self.backend
         low_rank_q = self.q_a_layernorm(self.q_a_proj(x))
         q = self.q_b_proj(low_rank_q).view(x.shape[1], c.mla_heads, -1)
         latent, rope = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)  # K3 rotates nothing
@@ -97,7 +80,7 @@ class LatentAttention(_LayerPart):
 class Router(_LayerPart):
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The bias only chooses. The weights are the unbiased scores, normalised."""
-        backend, count = self.context.backend, self.config.experts_per_token
+        backend, count = self.backend, self.config.experts_per_token
         scores = backend.sigmoid(self.weight.multiply(x[0]))
         chosen = backend.top(backend.add(scores, self.e_score_correction_bias), count)
         shares = scores.gather(1, chosen)
@@ -108,7 +91,7 @@ class Router(_LayerPart):
 
 class MoeBlock(_LayerPart):
     def __init__(self, context: LayerContext) -> None:
-        super().__init__(context, "routed_expert_down_proj routed_expert_up_proj")
+        super().__init__(context)
         self.gate = Router(context)
         self.routed_expert_norm = Norm(context, self.config.norm_eps)
         self.shared_experts = Mlp(context)
@@ -119,23 +102,23 @@ class MoeBlock(_LayerPart):
         context.experts.submit(self.routed_expert_down_proj(x[0]))
         shared = self.shared_experts(x)  # while the routed experts load
         routed = self.routed_expert_up_proj(self.routed_expert_norm(context.experts.collect()))
-        return context.backend.add(routed[None], shared)
+        return self.backend.add(routed[None], shared)
 
 
 class DecoderLayer(_LayerPart):
     def __init__(self, context: LayerContext, layer_idx: int) -> None:
-        super().__init__(context, "self_attention_res_norm self_attention_res_proj mlp_res_norm mlp_res_proj")
+        super().__init__(context)
         config, self.layer_idx = self.config, layer_idx
         self.input_layernorm = Norm(context, config.norm_eps)
         is_mla = layer_idx in config.mla_layers
         self.self_attn = LatentAttention(context, layer_idx) if is_mla else DeltaAttention(context)
         self.post_attention_layernorm = Norm(context, config.norm_eps)
         self.ffn_name = "block_sparse_moe" if layer_idx in config.moe_layers else "mlp"
-        self.add_module(self.ffn_name, MoeBlock(context) if layer_idx in config.moe_layers else Mlp(context))
+        setattr(self, self.ffn_name, MoeBlock(context) if layer_idx in config.moe_layers else Mlp(context))
 
     def __call__(self, hidden_states: Tensor, block_residual: Tensor) -> tuple[Tensor, Tensor | list[Tensor]]:
         """`hidden_states` is the sum within the current AttnRes block, `block_residual` the finished blocks."""
-        backend, blocks, x = self.context.backend, [block_residual], hidden_states
+        backend, blocks, x = self.backend, [block_residual], hidden_states
         if block_residual.shape[1]:  # each step replaces x, so that the one before is freed
             x = self._mix(blocks, x, self.self_attention_res_norm, self.self_attention_res_proj)
         x = self.input_layernorm(x)
@@ -149,7 +132,7 @@ class DecoderLayer(_LayerPart):
 
     def _mix(self, blocks: list[Tensor], current: Tensor, norm: _LayerPart, proj: _LayerPart) -> Tensor:
         stack = [*blocks, current.transpose(0, 1)]
-        return self.context.backend.mix(stack, norm.weight * proj.weight[0], self.config.norm_eps)[None]
+        return self.backend.mix(stack, norm.weight * proj.weight[0], self.config.norm_eps)[None]
 
 
 class BuiltinLayers:

@@ -11,9 +11,9 @@ from torch import Tensor
 from deltafin.checkpoint import layout
 from deltafin.errors import DeltafinError, DeviceAborted
 from deltafin.kernels.backend import Backend
-from deltafin.model.binding import LayerClass, LayerContext, Stream, Template
-from deltafin.model.routing import LocalRunner, MakeRunner, Predictor, Routes
-from deltafin.model.state import SharedCall, StateMemory
+from deltafin.model.binding import Calls, LayerClass, LayerContext, LayerResult, Stream, Template
+from deltafin.model.routing import LocalRunner, MakeRunner, Predictor
+from deltafin.model.state import StateMemory
 from deltafin.settings import Settings
 from deltafin.storage.drive import Drive
 from deltafin.storage.experts import Experts
@@ -47,10 +47,7 @@ class Model:
         self._token_bytes = layer_token_bytes(config)
         self._head_unit = layout.head_unit(config)
         units = (read_vectors(drive.reader, drive.weights.tensors(unit)) for unit in range(self._head_unit + 1))
-        self.vectors = [
-            {tensor.spec.key: backend.to_device(torch.from_numpy(values)) for tensor, values in unit.items()}
-            for unit in units
-        ]
+        self.vectors = [{t.spec.key: backend.from_numpy(values) for t, values in unit.items()} for unit in units]
         (table,) = drive.weights.tensors(layout.embedding_unit(config))
         self._embedding = Embedding(table, drive.reader, drive.library)
         self.empty_states = self.retry_on_gpu_abort(self.memory.empty_states)  # all sequences start from these
@@ -75,9 +72,7 @@ class Model:
         hidden = self.backend.to_device(rows)
         return hidden, hidden.new_empty(len(token_ids), 0, self.config.hidden_size)
 
-    def run_layer(
-        self, layer: int, call: SharedCall, stream: Stream, certain_rows: Sequence[int]
-    ) -> tuple[Stream, Routes | None]:
+    def run_layer(self, layer: int, calls: Calls, stream: Stream, certain_rows: list[int]) -> LayerResult:
         """`certain_rows` are those that are no draft, the latest first: their experts are the ones to cache."""
         tokens = stream[0].shape[0]
         self.backend.reuse_memory(tokens * self._token_bytes)
@@ -86,7 +81,7 @@ class Model:
         elif tokens >= LONG_PASS and layer in self.config.moe_layers:  # it will need most of them
             self.experts.prefetch(layer, range(self.config.experts_in(layer)))
         vectors, matrices = self.vectors[layer], self.spine.matrices[layer]
-        return self.templates[layer].run(layer, vectors, matrices, call, stream, certain_rows)
+        return self.templates[layer].run(layer, vectors, matrices, calls, stream, certain_rows)
 
     def logits(self, stream: Stream, rows: list[int]) -> np.ndarray:
         self.backend.reuse_memory(0)

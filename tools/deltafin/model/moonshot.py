@@ -4,10 +4,10 @@ No class or module of theirs is patched. What we change is set on instances, by 
 hooks that torch and transformers offer.
 """
 
-import contextlib
 import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,13 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import warn
 from deltafin.errors import DeltafinError
 from deltafin.kernels.backend import Backend
 from deltafin.model import fla_shim
-from deltafin.model.binding import Bound, LayerClass, LayerContext, Template, outside_torch_modes
+from deltafin.model.binding import LayerClass, LayerContext, Template, attach, outside_torch_modes
 from deltafin.model.builtin import BuiltinLayers
 from deltafin.settings import Settings
 
@@ -37,7 +36,9 @@ _KDA_FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid
 
 def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
     chosen = _choose(weights, settings, trust_remote_code)
-    return MoonshotLayers(weights.config.routed_to(settings.experts), chosen) if isinstance(chosen, Code) else chosen
+    if isinstance(chosen, Code):
+        chosen.execute()  # now, so that a failure comes early, and the memory plan sees what its imports take
+    return chosen
 
 
 def layer_class_identity(weights: Weights, settings: Settings, trust_remote_code: bool) -> str:
@@ -45,8 +46,8 @@ def layer_class_identity(weights: Weights, settings: Settings, trust_remote_code
     return _choose(weights, settings, trust_remote_code).identity
 
 
-def _choose(weights: Weights, settings: Settings, trust_remote_code: bool) -> "BuiltinLayers | Code":
-    config = weights.config.routed_to(settings.experts)
+def _choose(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
+    config = weights.config
     if settings.modeling == "builtin":
         return BuiltinLayers(config)
     if config.indexer is not None:
@@ -61,7 +62,9 @@ def _choose(weights: Weights, settings: Settings, trust_remote_code: bool) -> "B
 
 
 class Code:
-    """The two files' bytes, read once, so that what is executed is what was hashed."""
+    """The layer class in the two files. They are read once, so that what is executed is what was hashed."""
+
+    name = "moonshot"
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -70,6 +73,19 @@ class Code:
         self.altered = [folder / name for name in hashes if hashes[name] != PINNED_SHA256[name]]
         self.digest = hashlib.sha256("".join(hashes.values()).encode()).hexdigest()[:16]
         self.identity = f"moonshot-{self.digest}"
+        self.description = f"Moonshot's KimiDecoderLayer from {folder}" + (" (not pinned)" if self.altered else "")
+
+    def template(self, context: LayerContext, layer: int) -> Template:
+        modeling = self.execute()
+        from transformers import AttentionInterface  # slow, and only this layer class needs it
+
+        AttentionInterface.register(ATTENTION, _latent_attention)
+        # A template needs no experts of its own, and the router learns their number from its weights.
+        config = modeling.KimiLinearConfig(**(context.config.text_config | {"num_experts": 1}))
+        config._attn_implementation = ATTENTION
+        with torch.device("meta"):
+            module = modeling.KimiDecoderLayer(config, layer).eval()
+        return _MoonshotTemplate(module, context, layer)
 
     def execute(self) -> ModuleType:
         """The modeling module. Nothing is written beside the files."""
@@ -121,60 +137,40 @@ def find_code(folders: Sequence[Path], trust_remote_code: bool, required: bool) 
     return None
 
 
-class MoonshotLayers:
-    name = "moonshot"
-
-    def __init__(self, config: ModelConfig, code: Code) -> None:
-        self._module = code.execute()
-        from transformers import AttentionInterface  # slow, and only this layer class needs it
-
-        AttentionInterface.register(ATTENTION, _latent_attention)
-        # A template needs no experts of its own, and the router learns their number from its weights.
-        self._config = self._module.KimiLinearConfig(**(config.text_config | {"num_experts": 1}))
-        self._config._attn_implementation = ATTENTION
-        self.identity = code.identity
-        self.description = f"Moonshot's KimiDecoderLayer from {code.folder}" + (" (not pinned)" if code.altered else "")
-
-    def template(self, context: LayerContext, layer: int) -> Template:
-        with torch.device("meta"):
-            module = self._module.KimiDecoderLayer(self._config, layer).eval()
-        return _MoonshotTemplate(module, context, layer)
-
-
 class _MoonshotTemplate(Template):
-    def __init__(self, module: nn.Module, context: LayerContext, layer: int) -> None:
-        for path, norm in list(module.named_modules()):
+    def __init__(self, module: Any, context: LayerContext, layer: int) -> None:
+        for path, part in module.named_modules():
+            vars(part).update(part._modules)  # where Python finds a child at once, and not through Module.__getattr__
             if path.endswith(("layernorm", "routed_expert_norm")):
-                module.set_submodule(path, _Norm(context, norm.variance_epsilon))
+                attach(module, path, _Norm(context, part.variance_epsilon))
         super().__init__(module, context, layer)
         self._mode = FixedOrder(context.backend)
         if layer in context.config.moe_layers:
-            block: Any = module.get_submodule("block_sparse_moe")
-            block.shared_experts = overlap = _SharedExpertFirst(context, block.shared_experts)
-            block.moe_infer = overlap.moe_infer
+            block = module.block_sparse_moe
+            overlap = _SharedExpertFirst(context, block.shared_experts)
+            vars(block).update(shared_experts=overlap, moe_infer=overlap.moe_infer)
             block.gate.register_forward_hook(overlap.after_router)
 
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[dict[str, Any]]:
+    def _forward(self, hidden: Tensor, blocks: Tensor) -> tuple[Tensor, Any]:
         with self._mode:
-            yield {"past_key_values": _Cache(self.context)}
+            return self.module(hidden, block_residual=blocks, past_key_values=_Cache(self.context))
 
 
-class _Norm(Bound):
+@dataclass
+class _Norm:
     """In place of `KimiRMSNorm`: the same steps and the same bits, in one pass over each row."""
 
-    weight: Tensor
-
-    def __init__(self, context: LayerContext, eps: float) -> None:
-        super().__init__(context)
-        self.eps = eps
+    context: LayerContext
+    eps: float
+    weight: Tensor = field(init=False)
 
     @outside_torch_modes
     def __call__(self, x: Tensor) -> Tensor:
         return self.context.backend.stepwise_norm(x, self.weight, self.eps)
 
 
-class _SharedExpertFirst(Bound):
+@dataclass
+class _SharedExpertFirst:
     """Makes Moonshot's MoE block work in the order of `builtin.MoeBlock`, so that the drive never waits.
 
     Their block calls its router, `moe_infer` and `shared_experts`, in that order, and may not be edited. So the routed
@@ -182,9 +178,8 @@ class _SharedExpertFirst(Bound):
     call of `shared_experts` only picks up that result.
     """
 
-    def __init__(self, context: LayerContext, shared_expert: nn.Module) -> None:
-        super().__init__(context)
-        self.shared_expert = shared_expert
+    context: LayerContext
+    shared_expert: nn.Module
 
     @outside_torch_modes
     def after_router(self, router: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor]) -> None:
@@ -220,7 +215,7 @@ def _kda(**arguments: Any) -> tuple[Tensor, object]:
     if not (isinstance(context, LayerContext) and is_k3s_form):
         return fla_shim.kda(**arguments)  # which refuses any other form
     inputs = tuple(arguments[name] for name in ("q", "k", "v", "g", "beta"))
-    return context.recur(inputs, arguments["A_log"], arguments["dt_bias"], arguments["lower_bound"]), context
+    return context.recur(inputs, (arguments["A_log"], arguments["dt_bias"], arguments["lower_bound"])), context
 
 
 @outside_torch_modes

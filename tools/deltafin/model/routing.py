@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deltafin.kernels.backend import Backend, Situ
@@ -43,9 +42,7 @@ class Mixture:
         self._backend = backend
         self._x = x
         self._situ = situ
-        self._token_of_row = (
-            backend.to_device(torch.from_numpy(routes.token_of_row)) if len(routes.chosen) > 1 else None
-        )
+        self._token_of_row = backend.from_numpy(routes.token_of_row) if len(routes.chosen) > 1 else None
         self._results = backend.empty(routes.chosen.size, x.shape[1])
 
     def run(self, number: int, expert: Expert) -> None:
@@ -55,13 +52,11 @@ class Mixture:
 
     def put(self, number: int, results: np.ndarray) -> None:
         """What another machine computed for this expert's tokens."""
-        self._results[self._routes.rows[number]] = self._backend.to_device(torch.from_numpy(results))
+        self._results[self._routes.rows[number]] = self._backend.from_numpy(results)
 
     def weighted_sum(self) -> Tensor:
-        routes = self._routes
-        return self._backend.weigh_rows(
-            routes.shares, self._results, routes.order.argsort().reshape(routes.chosen.shape)
-        )
+        row_of_choice = self._routes.order.argsort().reshape(self._routes.chosen.shape)
+        return self._backend.weigh_rows(self._routes.shares, self._results, row_of_choice)
 
 
 class ExpertRunner(Protocol):

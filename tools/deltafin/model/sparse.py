@@ -59,5 +59,4 @@ def attend_to(
     backend: Backend, q: Tensor, kv_b: Matrix, latents: Tensor, positions: np.ndarray, scale: float
 ) -> Tensor:
     """One token's attention over those positions alone."""
-    gathered = latents.index_select(0, backend.to_device(torch.from_numpy(positions)))
-    return backend.latent_attention(q, kv_b, gathered, scale)
+    return backend.latent_attention(q, kv_b, latents.index_select(0, backend.from_numpy(positions)), scale)

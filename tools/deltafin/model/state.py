@@ -4,20 +4,18 @@ A state never changes: a call makes the next one. So a snapshot is a list of ref
 cancelled halfway leaves nothing behind.
 """
 
-import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deltafin.checkpoint.config import ModelConfig
-from deltafin.kernels.backend import Backend, Matrix
+from deltafin.kernels.backend import Backend, KdaGate, Matrix
 from deltafin.model.sparse import Index, sparse_attention
 from deltafin.storage.plan import latent_capacity
 
@@ -44,8 +42,12 @@ def trimmed(state: LayerState) -> LayerState:
     return MlaState(state.buffer[: state.length], state.length) if isinstance(state, MlaState) else state
 
 
+def tensors_of(state: LayerState) -> tuple[Tensor, ...]:
+    return (state.matrix, state.history) if isinstance(state, KdaState) else (state.buffer[: state.length],)
+
+
 class StateMemory:
-    """Makes the tensors that states consist of.
+    """Makes the tensors that states consist of, and the calls that make one state from another.
 
     On the CPU each is a mapping of its own, so the allocator's gaps cannot add up. KDA matrices, of which every
     layer needs a new one for every token, are reused once the last state that holds them has gone.
@@ -53,7 +55,7 @@ class StateMemory:
 
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
         self._config = config
-        self._backend = backend
+        self.backend = backend
         self._spare: deque[np.ndarray] = deque()
         self.expect(sequences=1)
 
@@ -62,17 +64,21 @@ class StateMemory:
         if self._spare.maxlen != sequences + 2:
             self._spare = deque(self._spare, sequences + 2)
 
+    def begin_call(self, before: LayerState, cuts: Collection[int]) -> "LayerCall":
+        """`cuts` are the token counts after which the state will be wanted."""
+        return KdaCall(before, cuts, self) if isinstance(before, KdaState) else MlaCall(before, self)
+
     def empty_states(self) -> tuple[LayerState, ...]:
         c = self._config
-        history = torch.zeros(3, c.conv_width - 1, c.kda_heads * c.kda_dim, device=self._backend.device)
+        history = torch.zeros(3, c.conv_width - 1, c.kda_heads * c.kda_dim, device=self.backend.device)
         kda, mla = KdaState(self.matrix().zero_(), history), MlaState(self.latents(0), 0)
         return tuple(mla if layer in c.mla_layers else kda for layer in range(c.layers))
 
     def matrix(self) -> Tensor:
         shape = (self._config.kda_heads, self._config.kda_dim, self._config.kda_dim)
-        if self._backend.device.type != "cpu":
-            return torch.empty(shape, device=self._backend.device)
-        memory = self._spare.pop() if self._spare else self._backend.host_buffer(4 * math.prod(shape))
+        if self.backend.device.type != "cpu":
+            return torch.empty(shape, device=self.backend.device)
+        memory = self._spare.pop() if self._spare else self.backend.host_buffer(4 * math.prod(shape))
         values = memory.view(np.float32)
         weakref.finalize(values, _recycle, weakref.ref(self), memory).atexit = False
         return torch.from_numpy(values).view(shape)
@@ -86,9 +92,9 @@ class StateMemory:
 
     def latents(self, rows: int) -> Tensor:
         width = self._config.cached_width
-        if rows == 0 or self._backend.device.type != "cpu":
-            return torch.empty(rows, width, device=self._backend.device)
-        return torch.from_numpy(self._backend.host_buffer(4 * rows * width).view(np.float32)).view(rows, width)
+        if rows == 0 or self.backend.device.type != "cpu":
+            return torch.empty(rows, width, device=self.backend.device)
+        return torch.from_numpy(self.backend.host_buffer(4 * rows * width).view(np.float32)).view(rows, width)
 
 
 def _recycle(owner: "weakref.ref[StateMemory]", memory: np.ndarray) -> None:
@@ -99,14 +105,13 @@ def _recycle(owner: "weakref.ref[StateMemory]", memory: np.ndarray) -> None:
 class KdaCall:
     """The stateful half of a KDA layer, for one sequence's rows.
 
-    `cuts` are the token counts after which the state will be wanted. The call records its inputs, so the state
-    after any later count, which is the accepted part of a draft, is a short replay.
+    It keeps the state at each of the `cuts`, and records the inputs after the last. So the state after any later count,
+    which is the accepted part of a draft, is a short replay.
     """
 
-    def __init__(self, before: KdaState, cuts: Collection[int], backend: Backend, memory: StateMemory) -> None:
+    def __init__(self, before: KdaState, cuts: Collection[int], memory: StateMemory) -> None:
         self._before = before
         self._cuts = cuts
-        self.backend = backend
         self._memory = memory
         self._histories = {cut: torch.empty_like(before.history) for cut in sorted(cuts)}
         self._drafted: dict[int, Tensor] = {}  # by filter: its history at the last cut, and then the draft's inputs
@@ -117,21 +122,21 @@ class KdaCall:
         history, start = self._before.history[which], 0
         for cut, histories in self._histories.items():
             after = histories[which]
-            self.backend.convolve(x[start:cut], weight, history, after)
+            self._memory.backend.convolve(x[start:cut], weight, history, after)
             history, start = after, cut
         if start < x.shape[0]:
             self._drafted[which] = torch.cat([history, x[start:]])
-            self.backend.convolve(x[start:], weight, history, torch.empty_like(history))
+            self._memory.backend.convolve(x[start:], weight, history, torch.empty_like(history))
 
-    def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> None:
-        """`inputs` are q, k, v, g and beta, as `Backend.kda` takes them. The result takes the place of v."""
+    def recur(self, inputs: Sequence[Tensor], gate: KdaGate) -> None:
+        """`Backend.kda` on q, k, v, g and beta. The result takes the place of v."""
         has_draft = bool(self._drafted)  # then the call is kept, and must not hold other sequences' rows
         self._inputs = [x.clone() for x in inputs] if has_draft else inputs
-        self._gate = (a_log, dt_bias, lower_bound)
+        self._gate = gate
         matrix, start = self._before.matrix, 0
         for stop in sorted({*self._cuts, inputs[0].shape[0]}):
             out, matrix = self._advance(matrix, start, stop)
-            self.backend.copy(out, inputs[2][start:stop])
+            self._memory.backend.copy(out, inputs[2][start:stop])
             del out
             if stop in self._cuts:
                 self._matrices[stop] = matrix
@@ -148,17 +153,15 @@ class KdaCall:
         return KdaState(self._advance(self._matrices[start], start, tokens)[1], history)
 
     def _advance(self, matrix: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        q, k, v, g, beta = (x[start:stop] for x in self._inputs)
         after = self._memory.matrix()
-        return self.backend.kda(q, k, v, g, beta, *self._gate, matrix, after), after
+        return self._memory.backend.kda([x[start:stop] for x in self._inputs], self._gate, matrix, after), after
 
 
 class MlaCall:
     """The stateful half of an MLA layer, for one sequence's rows."""
 
-    def __init__(self, before: MlaState, backend: Backend, memory: StateMemory) -> None:
+    def __init__(self, before: MlaState, memory: StateMemory) -> None:
         self._buffer, self._start = before.buffer, before.length
-        self.backend = backend
         self._memory = memory
 
     def attend(
@@ -172,51 +175,12 @@ class MlaCall:
         if index is None:
             if keys.numel():  # other layers have an indexer
                 keys[start:] = 0
-            return self.backend.latent_attention(q, kv_b, latents.contiguous(), scale)
+            return self._memory.backend.latent_attention(q, kv_b, latents.contiguous(), scale)
         keys[start:] = index.keys
-        return sparse_attention(self.backend, q, kv_b, latents, keys, index, scale)
+        return sparse_attention(self._memory.backend, q, kv_b, latents, keys, index, scale)
 
     def state_after(self, tokens: int) -> MlaState:
         return MlaState(self._buffer, self._start + tokens)
 
 
 LayerCall = KdaCall | MlaCall
-
-
-class SharedCall:
-    """One layer's calls for all the sequences of a pass, whose rows lie one after another.
-
-    Only these three operations relate one row to another, so only they need to know where a sequence ends.
-    """
-
-    def __init__(self, calls: Sequence[LayerCall], widths: Sequence[int]) -> None:
-        self._backend = calls[0].backend
-        bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
-        self._parts: list[tuple[Any, slice]] = list(zip(calls, itertools.starmap(slice, bounds), strict=True))
-
-    def convolve(self, which: int, x: Tensor, weight: Tensor) -> None:
-        for call, rows in self._parts:
-            call.convolve(which, x[rows], weight)
-
-    def recur(self, inputs: Sequence[Tensor], a_log: Tensor, dt_bias: Tensor, lower_bound: float) -> None:
-        for call, rows in self._parts:
-            call.recur([x[rows] for x in inputs], a_log, dt_bias, lower_bound)
-
-    def attend(
-        self, q: Tensor, latent: Tensor, rope: Tensor, kv_b: Matrix, scale: float, index: Index | None
-    ) -> Tensor:
-        outputs = [
-            call.attend(q[rows], latent[rows], rope[rows], kv_b, scale, index and index.of(rows))
-            for call, rows in self._parts
-        ]
-        return outputs[0] if len(outputs) == 1 else self._backend.concatenate(outputs)
-
-
-def begin_call(before: LayerState, cuts: Collection[int], backend: Backend, memory: StateMemory) -> LayerCall:
-    if isinstance(before, KdaState):
-        return KdaCall(before, cuts, backend, memory)
-    return MlaCall(before, backend, memory)
-
-
-def tensors_of(state: LayerState) -> tuple[Tensor, ...]:
-    return (state.matrix, state.history) if isinstance(state, KdaState) else (state.buffer[: state.length],)

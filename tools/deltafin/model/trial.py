@@ -20,7 +20,7 @@ from deltafin.kernels.backend import Backend, Matrix, Situ
 from deltafin.model.binding import LayerContext
 from deltafin.model.builtin import BuiltinLayers
 from deltafin.model.routing import Mixture, Routes
-from deltafin.model.state import SharedCall, StateMemory, begin_call
+from deltafin.model.state import StateMemory
 from deltafin.storage.drive import Meter
 from deltafin.storage.experts import expert_viewer
 
@@ -51,7 +51,7 @@ class _SeededLayer:
         self._random = np.random.default_rng(0)
         specs = layout.unit_specs(config, LAYER)
         self._matrices = {spec.key: spec for spec in specs if spec.role is not Role.VECTOR}
-        self._vectors = {spec.key: self._vector(spec) for spec in specs if spec.role is Role.VECTOR}
+        self._vectors = {s.key: backend.from_numpy(self._random_vector(s)) for s in specs if s.role is Role.VECTOR}
         self._block_slots = self._slots_like(self._random_block())
         self._expert_slots = self._slots_like(self._random_expert())
         self._inputs: dict[int, tuple[Tensor, Tensor]] = {}  # hidden and blocks, by the number of tokens
@@ -63,11 +63,12 @@ class _SeededLayer:
     def run(self, tokens: int) -> Tensor:
         if tokens not in self._inputs:
             values = np.random.default_rng(tokens).standard_normal((tokens, 3, self._config.hidden_size), np.float32)
-            self._inputs[tokens] = self._on_device(values[:, 0].copy()), self._on_device(values[:, 1:].copy())
+            hidden, blocks = (self._backend.from_numpy(part.copy()) for part in (values[:, 0], values[:, 1:]))
+            self._inputs[tokens] = hidden, blocks
         self._next_blocks = itertools.cycle(self._block_slots)
-        call = SharedCall([begin_call(self._state, [tokens], self._backend, self._memory)], [tokens])
+        calls = [(self._memory.begin_call(self._state, [tokens]), slice(0, tokens))]
         with torch.inference_mode():
-            (hidden, _), _ = self._template.run(LAYER, self._vectors, self._matrices, call, self._inputs[tokens], ())
+            (hidden, _), _ = self._template.run(LAYER, self._vectors, self._matrices, calls, self._inputs[tokens], ())
         return hidden
 
     # As the spine
@@ -107,10 +108,10 @@ class _SeededLayer:
 
     # Seeded values
 
-    def _vector(self, spec: layout.TensorSpec) -> Tensor:
+    def _random_vector(self, spec: layout.TensorSpec) -> np.ndarray:
         if spec.key.endswith("e_score_correction_bias"):  # far apart, so that rounding cannot change a choice
-            return self._on_device(2 * self._random.permutation(spec.shape[0]).astype(np.float32))
-        return self._on_device(self._random.standard_normal(spec.shape, np.float32) / 2)
+            return 2 * self._random.permutation(spec.shape[0]).astype(np.float32)
+        return self._random.standard_normal(spec.shape, np.float32) / 2
 
     def _random_block(self) -> np.ndarray:
         """Int8 rows of any width: each pair of bytes can be two codes, or a scale of about 0.0003 and either sign."""
@@ -129,6 +130,3 @@ class _SeededLayer:
         for number, slot in enumerate(slots):
             np.bitwise_xor(data, number % 2, out=slot)
         return slots
-
-    def _on_device(self, values: np.ndarray) -> Tensor:
-        return self._backend.to_device(torch.from_numpy(values))

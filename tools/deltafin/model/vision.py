@@ -9,6 +9,7 @@ import decimal
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from deltafin.checkpoint.layout import BLOCK_BYTES, Format
 from deltafin.checkpoint.vision import ROPE_BASE, TOWER_NORM_EPS, TowerConfig, tower_specs
 from deltafin.checkpoint.weights import StoredTensor
 from deltafin.kernels.backend import Backend, Matrix
-from deltafin.kernels.cpu import ARITHMETIC, CpuBackend
+from deltafin.kernels.cpu import ARITHMETIC
 from deltafin.pictures.picture import Picture
 from deltafin.storage.drive import Reader, window_bytes
 
@@ -33,23 +34,22 @@ Progress = Callable[[float], None]
 _Rowwise = Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True)
 class Tower:
     """It holds no weights and no activations between pictures. Use it on the thread that owns `backend`."""
 
-    def __init__(self, config: TowerConfig, tensors: Sequence[StoredTensor], reader: Reader, backend: Backend) -> None:
-        self._config = config
-        self._tensors = {tensor.spec.key.removesuffix(".weight"): tensor for tensor in tensors}
-        self._reader = reader
-        self._cpu = backend.cpu
+    config: TowerConfig
+    tensors: Sequence[StoredTensor]
+    reader: Reader
+    backend: Backend
 
     def features(self, picture: Picture, progress: Progress = lambda done: None) -> Tensor:
         """fp32 [tokens, out_width] on the CPU. `progress` gets the share that is done, and may raise to stop."""
-        run = _Run(self._config, self._tensors, self._reader, self._cpu, picture, progress)
+        run = _Run(self, picture, progress)
         return run.project(run.encode(run.embed()))
 
 
-def multiply_adds(config: TowerConfig, patches: int) -> int:
-    c = config
+def multiply_adds(c: TowerConfig, patches: int) -> int:
     block = 4 * c.attention_width * c.width + 2 * c.mlp_width * c.width + 2 * patches * c.attention_width
     projector = c.merged_width * (c.merged_width + c.out_width)
     return patches * (c.patch_values * c.width + c.layers * block) + patches // c.merge**2 * projector
@@ -72,19 +72,12 @@ def tower_bytes(config: TowerConfig, picture: Picture) -> int:
 class _Run:
     """One picture on its way through the tower."""
 
-    def __init__(
-        self,
-        config: TowerConfig,
-        tensors: dict[str, StoredTensor],
-        reader: Reader,
-        cpu: CpuBackend,
-        picture: Picture,
-        progress: Progress,
-    ) -> None:
-        self._config, self._tensors, self._reader, self._cpu = config, tensors, reader, cpu
+    def __init__(self, tower: Tower, picture: Picture, progress: Progress) -> None:
+        self._config, self._reader, self._cpu = tower.config, tower.reader, tower.backend.cpu
+        self._tensors = {tensor.spec.key.removesuffix(".weight"): tensor for tensor in tower.tensors}
         self._picture, self._patches = picture, picture.rows * picture.columns
-        self._buffer = host.aligned_buffer(window_bytes(max(tensor.longest_block for tensor in tensors.values())))
-        self._progress, self._done, self._total = progress, 0, multiply_adds(config, self._patches)
+        self._buffer = host.aligned_buffer(window_bytes(max(tensor.longest_block for tensor in tower.tensors)))
+        self._progress, self._done, self._total = progress, 0, multiply_adds(tower.config, self._patches)
 
     def embed(self) -> Tensor:
         """The input of the first block: [patches, width]."""
