@@ -290,12 +290,12 @@ class CpuBackend(Backend):
 
     def _call(self, function: Callable[..., None], *arguments: object) -> None:
         """A tensor goes as its address. Being an argument keeps it alive until the function has returned."""
-        function(self.context.handle, *[a.data_ptr() if isinstance(a, Tensor) else a for a in arguments])
+        function(self.context.handle, *[a.data_ptr() if type(a) is Tensor else a for a in arguments])
 
     def _result(self, function: Callable[..., None], shape: tuple[int, ...], *arguments: object) -> Tensor:
-        """`_call` for a function whose last argument is a new tensor to be filled."""
+        """`_call` for a function whose last argument is a new tensor. It is written out, to save a call's time."""
         out = self.empty(*shape)
-        self._call(function, *arguments, out)
+        function(self.context.handle, *[a.data_ptr() if type(a) is Tensor else a for a in arguments], out.data_ptr())
         return out
 
     def _described(self, weights: Matrix) -> tuple[int, ...]:
@@ -418,7 +418,7 @@ def _check(x: Tensor, shape: tuple[int, ...] | None) -> None:
 def _dense(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     """`x` or a contiguous copy, which must be kept for as long as its address is in use."""
     _check(x, shape)
-    return x.contiguous()
+    return x if x.is_contiguous() else x.contiguous()
 
 
 def _rows(x: Tensor, tokens: int, columns: int) -> tuple[Tensor, int]:
