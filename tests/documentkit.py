@@ -5,7 +5,7 @@ import io
 import zipfile
 import zlib
 
-from deltafin.text.documents import file_part, input_file
+from deltafin.text.parts import file_part, input_file
 from responseskit import RESPONSES
 from serving import CHAT, MESSAGES
 

@@ -34,4 +34,5 @@ def parse(tokenizer, ids, thinking=True, chunk=1):
     parser = ReplyParser(tokenizer, thinking)
     pieces = [parser.feed(ids[start : start + chunk]) for start in range(0, len(ids), chunk)] + [parser.finish()]
     calls = [(call.name, call.arguments) for piece in pieces for call in piece.calls]
-    return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), calls, parser.stopped
+    stopped = not tokenizer.stop_ids.isdisjoint(ids)
+    return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), calls, stopped

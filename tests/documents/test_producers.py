@@ -22,7 +22,7 @@ from deltafin.documents import reader
 from deltafin.documents.reader import read_document
 from deltafin.errors import InputError
 from deltafin.pictures.reader import MOST_CPU_S, Recent
-from deltafin.text.documents import file_part
+from deltafin.text.parts import file_part
 from documentkit import PHOTO, asking, docx, paragraph, pdf, run, words
 from serving import CHAT, Server, assert_error
 from visionkit import GOLDEN

@@ -15,10 +15,10 @@ from deltafin.protocol import dialect_at
 from deltafin.protocol.body import parse_body, to_json
 from deltafin.protocol.parsing import Upload
 from deltafin.settings import Settings
-from deltafin.text import chat
+from deltafin.text import media
 from deltafin.text.conversation import printable
-from deltafin.text.documents import file_part
 from deltafin.text.message_files import as_markdown
+from deltafin.text.parts import file_part
 from dialectkit import mini_parser, parsed, prompt_text
 from documentkit import DRAWING, asking, docx, encrypted_pdf, paragraph, part_for, pdf, words
 from responseskit import RESPONSES
@@ -130,8 +130,8 @@ def test_a_file_id_gives_what_the_upload_itself_would_and_a_kept_request_holds_i
 
 def test_documents_are_spared_a_bodys_limit_on_text_and_have_their_own(monkeypatch):
     monkeypatch.setattr(bodies, "MAX_TEXT_BYTES", 500)
-    monkeypatch.setattr(chat, "MOST_TEXT_BYTES", 1000)
-    monkeypatch.setattr(chat, "MOST_DOCUMENTS", 2)
+    monkeypatch.setattr(media, "MOST_TEXT_BYTES", 1000)
+    monkeypatch.setattr(media, "MOST_DOCUMENTS", 2)
     for path in (CHAT, RESPONSES, MESSAGES):
         assert "a " * 300 in prompt_text(path, asking(path, part := part_for(path, "a", b"a " * 300)))
     for count, cause in ((2, "MiB of text"), (3, "more than 2 documents")):
@@ -150,7 +150,7 @@ def test_a_page_without_text_is_a_picture_whose_cost_is_told(capsys, monkeypatch
         assert summary[:6] == ("a.pdf", "PDF", 2, with_it.prompt_tokens - without.prompt_tokens, 1, 9)
         assert capsys.readouterr().err.count("no text on page 2, so it goes in as a picture: 9 tokens") == 1
         assert model.parse(CHAT, asking(CHAT, file_part("a", picture_bytes("dot.png")))).requests[0].pictures
-        monkeypatch.setattr(chat, "MOST_PICTURES", 0)
+        monkeypatch.setattr(media, "MOST_PICTURES", 0)
         with pytest.raises(InputError, match="have OCR add their text"):
             model.parse(CHAT, body)
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from deltafin.text.images import picture_part
+from deltafin.text.parts import picture_part
 from serving import Server, user
 from support import wait_for
 from visionkit import copy_mini_vision, encoded, jpeg_with_a_scan_for_each_colour, jpeg_with_repeated_scans, noise

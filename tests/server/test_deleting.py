@@ -22,7 +22,7 @@ from deltafin.protocol.errors import ApiError
 from deltafin.server.dispatcher import Dispatcher
 from deltafin.server.kept import service
 from deltafin.settings import Settings
-from deltafin.text.images import to_data_url
+from deltafin.text.parts import to_data_url
 from responseskit import RESPONSES
 from serving import CHAT, NO_STOP, user
 from support import wait_for

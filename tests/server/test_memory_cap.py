@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from batchkit import begin_raw, bodies, upload
-from deltafin.text.images import to_data_url
+from deltafin.text.parts import to_data_url
 from serving import CHAT, COMPLETIONS, Server, assert_error, together, user
 from visionkit import copy_mini_vision, encoded, noise
 

@@ -13,7 +13,7 @@ from deltafin.answers import items
 from deltafin.answers.store import MIGRATIONS
 from deltafin.checkpoint.vision import PREPROCESSOR_NAME
 from deltafin.protocol.body import MAX_TEXT_BYTES
-from deltafin.text.images import to_data_url
+from deltafin.text.parts import to_data_url
 from picture_requests import CASES, as_chat, as_messages, as_responses, image_part
 from responseskit import RESPONSES
 from serving import (

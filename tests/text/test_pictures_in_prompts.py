@@ -22,8 +22,9 @@ from deltafin.protocol.chat import read_chat
 from deltafin.settings import Settings
 from deltafin.text.chat import render_chat
 from deltafin.text.conversation import Image
-from deltafin.text.images import ImageProcessor, picture_part, to_data_url
+from deltafin.text.media import ImageProcessor
 from deltafin.text.message_files import as_markdown
+from deltafin.text.parts import picture_part, to_data_url
 from deltafin.text.tokenizer import Tokenizer
 from dialectkit import ODD_VALUES, mini_parser, places, replaced
 from picture_requests import CASES, as_chat, as_messages, as_responses, image_part

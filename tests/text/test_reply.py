@@ -100,7 +100,7 @@ def test_text_ends_at_the_first_stop_string_however_it_arrives(pieces, stops):
             break
     stop_filter = StopFilter(stops)
     passed = "".join(map(stop_filter.feed, pieces)) + stop_filter.flush()
-    assert (passed, stop_filter.stopped) == ((text, False) if expected is None else (expected, True))
+    assert (passed, bool(stop_filter.found)) == ((text, False) if expected is None else (expected, True))
 
 
 def test_only_a_possible_stop_string_is_held_back():

@@ -22,8 +22,7 @@ from deltafin.protocol.body import Fields
 from deltafin.protocol.parsing import MAX_STOP_CHARACTERS, MAX_STOPS, ParsedRequest
 from deltafin.settings import Settings, parse_path
 from deltafin.text.attachments import attach, with_files_read
-from deltafin.text.documents import file_part
-from deltafin.text.images import is_data_url
+from deltafin.text.parts import file_part, is_data_url
 
 Text = str | Sequence[int]
 _SCORED_AT_ONCE = 256  # more than a pass takes, and each holds memory while it waits

@@ -17,7 +17,7 @@ from deltafin.protocol.answer import Answer, AnswerListener, DeltaStream
 from deltafin.protocol.body import Fields
 from deltafin.protocol.parsing import Limits, ParsedRequest, RequestParser
 from deltafin.settings import GIB, Settings
-from deltafin.text.images import ImageProcessor
+from deltafin.text.media import ImageProcessor
 from deltafin.text.tokenizer import RANKS_FILE, Tokenizer
 
 if TYPE_CHECKING:

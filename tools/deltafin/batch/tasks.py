@@ -24,8 +24,8 @@ from deltafin.protocol.parsing import ParsedRequest
 from deltafin.settings import DEFAULT_EFFORT, EFFORTS
 from deltafin.text.attachments import with_files_read
 from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_text
-from deltafin.text.images import is_data_url
 from deltafin.text.message_files import Messages
+from deltafin.text.parts import is_data_url
 
 URLS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")

@@ -37,8 +37,7 @@ from deltafin.protocol.events import Delta
 from deltafin.protocol.responses_output import ResponseWriter, listed_input
 from deltafin.settings import DEFAULT_EFFORT, Settings, command_line
 from deltafin.text.conversation import File, Image, Message, Part, Text
-from deltafin.text.documents import input_file
-from deltafin.text.images import to_data_url
+from deltafin.text.parts import input_file, to_data_url
 from deltafin.text.reply import ToolCall
 
 Document = dict[str, Any]
@@ -96,7 +95,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 def leave_with_server(server: Server, messages: Messages, arguments: argparse.Namespace, settings: Settings) -> int:
     """Hand a chat's messages, with the options of `run`, to the server as a kept answer, and print its id."""
     conversation = read_chat({"messages": messages})
-    if conversation.continues or any(m.functions or (m.name and m.role != "tool") for m in conversation.messages):
+    if conversation.continues or any(m.tools or (m.name and m.role != "tool") for m in conversation.messages):
         problem = "A kept answer cannot have tools, speakers' names or a partial reply among its messages"
         raise DeltafinError(f"{problem}; take them out, or leave out --background.")
     effort = arguments.reasoning_effort or settings.effort or DEFAULT_EFFORT  # as alone, whatever the server's is

@@ -15,7 +15,8 @@ from deltafin.errors import Cancelled, DeltafinError
 from deltafin.notify import Notice
 from deltafin.protocol.events import Delta, Event, Finished, Started, Usage, Wrote
 from deltafin.protocol.parsing import ParsedRequest
-from deltafin.text.reply import Piece, ReplyParser, StopFilter, ToolCall
+from deltafin.text.conversation import ToolCall
+from deltafin.text.reply import Piece, ReplyParser, StopFilter
 from deltafin.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,10 +54,7 @@ class Transcript:
         """As an OpenAI message. Sent back unchanged, it lets the next turn reuse this one's state."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
         if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = [call.entry() for call in self.tool_calls]
         return message
 
 
@@ -70,16 +68,7 @@ class Reply(Transcript):
         super().__init__()
         self.finish_reason: str | None = None  # "stop", "length" or "tool_calls"; None until then, or if cut short
         self._parser = ReplyParser(tokenizer, thinking) if tokenizer else None
-        self._stops = StopFilter(stop)
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has come."""
-        return self._stops.stopped
-
-    @property
-    def stop_string(self) -> str | None:
-        return self._stops.found
+        self.stops = StopFilter(stop)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -90,16 +79,16 @@ class Reply(Transcript):
 
     def finish(self, reason: str | None) -> Delta | None:
         """No more tokens come, for the engine's `reason`. Returns the text that had been held back, if any."""
-        self.finish_reason = "tool_calls" if reason == "stop" and self.tool_calls and not self.stopped else reason
-        if self.stopped or self._parser is None:
+        self.finish_reason = "tool_calls" if reason == "stop" and self.tool_calls and not self.stops.found else reason
+        if self.stops.found or self._parser is None:
             return None
         delta = self._take(None, self._parser.finish())
         return delta if delta.reasoning or delta.content else None
 
     def _take(self, token: Token | None, piece: Piece) -> Delta:
-        content = self._stops.feed(piece.content)
+        content = self.stops.feed(piece.content)
         if token is None or piece.calls:  # the content is over, and a stream should end it before a call
-            content += self._stops.flush()
+            content += self.stops.flush()
         return self.add(Delta(token, piece.reasoning, content, piece.calls))
 
 
@@ -238,7 +227,7 @@ class Answer:
         reply = self.replies[index]
         assert reply.finish_reason is not None
         self._used += self._usage_of(index)
-        finished = Finished(index, reply.finish_reason, reply.stop_string, reply, self._used, last=self.ended)
+        finished = Finished(index, reply.finish_reason, reply.stops.found, reply, self._used, last=self.ended)
         self.listener.on_event(finished)
         if self.ended:
             self.finished = finished
@@ -273,12 +262,12 @@ class _Choice(Listener):
         if self.repeats:
             if token.id != self.repeats.popleft():
                 raise DeltafinError("The reply so far was not saved, so it cannot go on; ask again.")
-            return self._reply.stopped and not self.repeats
+            return bool(self._reply.stops.found) and not self.repeats
         self._answer.tokens_ahead -= 1
         if self._answer.tokens_ahead < 0:
             self._answer.reserve_ahead(self._answer.sequences[self._index])
         self._send(self._reply.feed(token))
-        return self._reply.stopped
+        return bool(self._reply.stops.found)
 
     def on_end(self, sequence: Sequence) -> None:
         error = sequence.error

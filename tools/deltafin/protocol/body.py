@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 from deltafin import memory
 from deltafin.errors import InputError
 from deltafin.protocol.errors import TOO_LARGE
-from deltafin.text.documents import FILE_TYPES, base64_of
-from deltafin.text.images import PICTURE_TYPES, url_of
+from deltafin.text.parts import FILE_TYPES, PICTURE_TYPES, base64_of, url_of
 from deltafin.text.tokenizer import CHARACTER_BYTES
 
 Document = dict[str, Any]  # a JSON object
@@ -55,7 +54,7 @@ def parse_body(raw: bytes) -> "Fields":
         raise InputError("The body is not a JSON object; send one, with the request's fields in it.")
     for name, value in document.items():
         _check_tree(name[:80], value)
-    encoded = [*map(_encoded, file_parts(document)), document.get("file")]  # or the page's
+    encoded = [*map(_encoded, file_parts(document)), document.get("file")]  # the chat page's upload has `file`
     files = sum(len(text) for text in encoded if isinstance(text, str))
     if len(raw) > MAX_TEXT_BYTES and _text_length(document) - files > MAX_TEXT_BYTES:
         raise InputError(_TOO_LARGE, code=TOO_LARGE)
@@ -144,9 +143,8 @@ class Fields:
         raise InputError(f"`{self.path(name)}` must be {wanted} (it is {found}).", self.path(name))
 
     def _typed(self, name: str, kind: type, wanted: str) -> Any:
-        if self.get(name) is not None and not isinstance(self.get(name), kind):
-            self.refuse(name, wanted)
-        return self.get(name)
+        value = self.get(name)
+        return value if value is None or isinstance(value, kind) else self.refuse(name, wanted)
 
     def switch(self, name: str) -> bool | None:
         return self._typed(name, bool, "true or false")
@@ -163,13 +161,13 @@ class Fields:
         return self.refuse(name, "a string") if text is None else text
 
     def required_choice(self, name: str, options: Collection[str]) -> str:
-        return self.choice(name, options) or self.refuse(name, f"one of {', '.join(options)}")
-
-    def choice(self, name: str, options: Collection[str]) -> str | None:
         value = self.get(name)
-        if value is not None and not (isinstance(value, str) and value in options):
+        if not (isinstance(value, str) and value in options):
             self.refuse(name, f"one of {', '.join(options)}")
         return value
+
+    def choice(self, name: str, options: Collection[str]) -> str | None:
+        return None if self.get(name) is None else self.required_choice(name, options)
 
     def integer(self, name: str, least: int | None = None, most: int | None = None) -> int | None:
         wanted = "a whole number" + ("" if least is None else f" from {least} {'up' if most is None else f'to {most}'}")

@@ -1,4 +1,4 @@
-"""What a dialect is, and the parts of a request that all of them read alike."""
+"""What a dialect is, and the parts of a conversation that all of them read alike: content, tools and formats."""
 
 import base64
 import json
@@ -6,19 +6,17 @@ import re
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from deltafin.console import warn_once
 from deltafin.errors import InputError
 from deltafin.pictures.reader import base64_bytes, data_url_bytes, format_of
 from deltafin.protocol.body import Document, Fields
 from deltafin.protocol.errors import ApiError
-from deltafin.protocol.foreign import refuse_lacking
+from deltafin.protocol.options import refuse_lacking
 from deltafin.protocol.parsing import ParsedRequest, RequestParser
-from deltafin.text import markup
 from deltafin.text.conversation import (
     File,
-    Function,
     Image,
     JsonFormat,
     Part,
@@ -29,9 +27,12 @@ from deltafin.text.conversation import (
     Unreadable,
     note_on_unreadable,
 )
-from deltafin.text.documents import FILE_TYPES, holder_of
-from deltafin.text.images import PICTURE_TYPES, is_data_url, is_low_detail, url_of
+from deltafin.text.markup import dump_json
+from deltafin.text.parts import FILE_TYPES, PICTURE_TYPES, holder_of, is_data_url, is_low_detail, url_of
 
+Encoded = TypeVar("Encoded", Image, File)
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}  # OpenAI's
 MAX_SCHEMA_BYTES = 256 * 2**10
 _MOST_NAMED = 20  # fields without effect, in one line of the log
 _NOT_FETCHED = "Deltafin fetches no URL and opens no path for a request; send the file itself, as a base64 data: URL"
@@ -110,35 +111,33 @@ def read_entries(body: Fields) -> list[Fields]:
     raise InputError(f"`messages` is {state}; give at least one message.", "messages")
 
 
-def read_parts(parent: Fields, name: str, from_tool: bool = False) -> list[Part]:
-    """Content: a string, null, or a list of texts, pictures and documents."""
+def read_blocks(parent: Fields, name: str = "content") -> list[Fields]:
+    """Content in its long form, as a list of parts. It may also be a string or null."""
     content = parent.get(name)
-    if content is None or isinstance(content, str):
-        return [Text(content)] if content else []
-    if not isinstance(content, list):
+    if isinstance(content, list):
+        return parent.children(name)
+    if not isinstance(content, str | None):
         parent.refuse(name, "a string, a list of parts or null")
-    return [read_part(part, from_tool) for part in parent.children(name)]
+    return [Fields({"type": "text", "text": content}, parent.path(name))] if content else []
+
+
+def read_parts(parent: Fields, name: str = "content", from_tool: bool = False) -> list[Part]:
+    return [read_part(block, from_tool) for block in read_blocks(parent, name)]
 
 
 def read_part(part: Fields, from_tool: bool = False) -> Part:
     """What a tool returned is not its caller's to mend, so if that cannot be read it is a note from the start."""
-    if (kind := part.text("type")) in PICTURE_TYPES:
-        if image := _read_image(part):
-            return image
-        what, problem = "an image", _why_absent(part)
-    elif kind in FILE_TYPES:
-        if file := _read_file(part, from_tool):
-            return file
-        what, problem = "a file", _why_absent(part)
+    kind = part.text("type")
+    if kind in (*PICTURE_TYPES, *FILE_TYPES):
+        if found := _read_image(part) if kind in PICTURE_TYPES else _read_file(part, from_tool):
+            return found
+        what = "an image" if kind in PICTURE_TYPES else "a file"
+        problem = _NOT_UPLOADED if holder_of(part.values).get("file_id") else _NOT_FETCHED
     elif kind in _TEXTS or isinstance(part.get("text"), str):
         return Text(part.required_text("refusal" if kind == "refusal" else "text"))
     else:
         what, problem = f"a part of the type {kind!r:.80}", _NOT_READ
     return note_on_unreadable(what, f"{problem}.") if from_tool else Unreadable(what, problem, part.field)
-
-
-def _why_absent(part: Fields) -> str:
-    return _NOT_UPLOADED if holder_of(part.values).get("file_id") else _NOT_FETCHED
 
 
 def _read_file(part: Fields, from_tool: bool) -> File | Image | None:
@@ -151,31 +150,25 @@ def _read_file(part: Fields, from_tool: bool) -> File | Image | None:
     text = holder.text("data" if holder.get("type") == "base64" else "file_data")
     if text is None or "://" in text[:16]:
         return None
-    try:
-        data = _bytes_of(text, file.label, file.field)
-    except InputError as error:
-        return replace(file, fault=str(error))
-    return Image(data, part.field) if format_of(data) else replace(file, data=data)
+    file = _decoded(file, text)
+    return Image(file.data, part.field) if format_of(file.data) else file
 
 
 def _read_image(part: Fields) -> Image | None:
     """None if the part only says where the picture is."""
     if (source := part.child("source")).get("type") == "base64":  # the bytes tell the format, not `media_type`
         return _decoded(Image(b"", part.field), source.required_text("data"))
-    if is_data_url(url := url_of(part.values)):
-        return _decoded(Image(b"", part.field, is_low_detail(part.values)), url)
-    return None
+    url = url_of(part.values)
+    return _decoded(Image(b"", part.field, is_low_detail(part.values)), url) if is_data_url(url) else None
 
 
-def _decoded(image: Image, text: str) -> Image:
+def _decoded(empty: Encoded, text: str) -> Encoded:
+    """With the bytes in `text`, or else with its `fault`."""
+    decode = data_url_bytes if is_data_url(text) else base64_bytes
     try:
-        return replace(image, data=_bytes_of(text, image.name, image.field))
+        return replace(empty, data=decode(text, empty.label, empty.field))
     except InputError as error:
-        return replace(image, fault=str(error))
-
-
-def _bytes_of(text: str, name: str, field: str) -> bytes:
-    return (data_url_bytes if is_data_url(text) else base64_bytes)(text, name, field)
+        return replace(empty, fault=str(error))
 
 
 def read_tool_choice(body: Fields, read_object: Callable[[Fields, bool], ToolChoice]) -> ToolChoice:
@@ -188,24 +181,22 @@ def read_tool_choice(body: Fields, read_object: Callable[[Fields, bool], ToolCho
     return ToolChoice(given or "auto", parallel=parallel)
 
 
-def read_arguments(call: Fields, name: str) -> str:
+def read_arguments(call: Fields, name: str = "arguments") -> str:
     """A call's arguments as JSON text. A string is kept as it is, since that is how the model wrote it."""
     arguments = call.get(name)
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
     if not isinstance(arguments, dict):
         call.refuse(name, "an object, or a string that holds one")
-    with markup.as_json(call.path(name)):
-        return json.dumps(arguments, ensure_ascii=False)
+    return dump_json(arguments, call.path(name), ensure_ascii=False)
 
 
-def read_function(entry: Fields, schema_name: str = "parameters", name: str | None = None) -> Function:
+def read_tool(entry: Fields, schema_name: str = "parameters") -> Tool:
     """From an object with `name`, `description`, a schema and `strict`. It is shown as a chat request would have it."""
-    tool = Tool(name or read_name(entry), read_schema(entry, schema_name), entry.flag("strict"))
-    shown: dict[str, Any] = {"name": tool.name, "description": entry.get("description")}
-    shown |= {"parameters": entry.get(schema_name), "strict": entry.get("strict")}
-    function = {key: value for key, value in shown.items() if value is not None}
-    return Function({"type": "function", "function": function}, tool, entry.field)
+    keys = {"name": "name", "description": "description", "parameters": schema_name, "strict": "strict"}
+    function = {key: entry.get(given) for key, given in keys.items() if entry.get(given) is not None}
+    declaration = {"type": "function", "function": function}
+    return Tool(read_name(entry), read_schema(entry, schema_name), entry.flag("strict"), declaration, entry.field)
 
 
 def read_name(function: Fields) -> str:
@@ -216,8 +207,7 @@ def read_schema(parent: Fields, name: str, required: bool = False) -> Schema:
     document, path = parent.document(name), parent.path(name)
     if document is None and required:
         parent.refuse(name, "a JSON Schema")
-    with markup.as_json(path):
-        size = len(json.dumps(document, separators=(",", ":")))
+    size = len(dump_json(document, path, separators=(",", ":")))
     if size > MAX_SCHEMA_BYTES:
         raise InputError(f"`{path}` takes {size} bytes, over the limit of {MAX_SCHEMA_BYTES}; shorten it.", path)
     return Schema({"additionalProperties": False} if document is None else document, path)  # a tool with no parameters

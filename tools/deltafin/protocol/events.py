@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from deltafin.engine.request import Score, Token
 from deltafin.protocol.body import Document, to_json
 from deltafin.protocol.errors import ApiError
-from deltafin.text.reply import ToolCall
+from deltafin.text.conversation import ToolCall
 
 if TYPE_CHECKING:
     from deltafin.protocol.answer import Transcript

@@ -4,49 +4,31 @@ The blocks of a whole reply are built by the steps that make a stream's events, 
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from deltafin.protocol import dialect, options
 from deltafin.protocol.body import Document, Fields, to_json
-from deltafin.protocol.dialect import (
-    Dialect,
-    check_content,
-    decode_reasoning,
-    encode_reasoning,
-    leave_out,
-    leave_out_tool,
-    read_arguments,
-    read_entries,
-    read_function,
-    read_images,
-    read_name,
-    read_part,
-    read_parts,
-    read_schema,
-)
 from deltafin.protocol.errors import ApiError, anthropic_error
 from deltafin.protocol.events import Delta, Encoder, Event, Finished, Started, Usage
-from deltafin.protocol.foreign import read_budget, read_effort, read_max_tokens
-from deltafin.protocol.parsing import ParsedRequest, RequestParser, read_stop
+from deltafin.protocol.parsing import ParsedRequest, RequestParser
 from deltafin.text.conversation import (
     EFFORTS,
-    Call,
     Conversation,
     File,
-    Function,
-    Image,
     JsonFormat,
     Message,
     Part,
     Text,
+    Tool,
+    ToolCall,
     ToolChoice,
-    Unreadable,
     without_attribution,
 )
-from deltafin.text.reply import ToolCall
 
 # Clients return a thinking block only if it has a signature. Ours holds the reasoning that the block does not show.
 _SIGNATURE = "deltafin-1:"
@@ -61,14 +43,12 @@ _DELTAS = {  # for each kind of block, its deltas' type and the key of their tex
 
 def parse(parser: RequestParser, body: Fields) -> ParsedRequest:
     body.skip("inference_geo", "speed")
-    request = parser.request(body, read_max_tokens(body))
+    request = options.request(parser, body, top_logprobs=None)
     conversation = read_conversation(body)
-    parsed = parser.chat(request, conversation, "messages", read_stop(body, "stop_sequences"))
+    parsed = parser.chat(request, conversation, "messages", options.stop(body, "stop_sequences"))
     first = "thinking" if parsed.thinking else None if conversation.choice.mode in ("required", "named") else "text"
-    encoder = partial(
-        _MessageEncoder, first_kind=first, hide_reasoning=body.child("thinking").text("display") == "omitted"
-    )
-    return replace(parsed, make_encoder=encoder)
+    hide = body.child("thinking").text("display") == "omitted"
+    return replace(parsed, make_encoder=partial(_MessageEncoder, first_kind=first, hide_reasoning=hide))
 
 
 def count_tokens(parser: RequestParser, body: Fields) -> Document:
@@ -77,9 +57,9 @@ def count_tokens(parser: RequestParser, body: Fields) -> Document:
 
 def read_conversation(body: Fields) -> Conversation:
     """Raises InputError, naming the field at fault."""
-    entries = read_entries(body)
+    entries = dialect.read_entries(body)
     last_question = max((place for place, entry in enumerate(entries) if entry.get("role") == "user"), default=0)
-    system = _in_lines(without_attribution(read_parts(body, "system")))
+    system = _in_lines(without_attribution(dialect.read_parts(body, "system")))
     messages, effort = [Message("system", "system", system)] if system else [], None
     withdrawn: set[str] = set()
     for place, entry in enumerate(entries):
@@ -89,77 +69,68 @@ def read_conversation(body: Fields) -> Conversation:
             messages += _system(entry, is_cleared, withdrawn)
         else:
             messages += [_assistant(entry)] if entry.get("role") == "assistant" else _user(entry)
-        check_content(entry)
-    functions, choice = list(_functions(body.children("tools"))), _tool_choice(body.child("tool_choice"))
+        dialect.check_content(entry)
+    tools, choice = list(_tools(body.children("tools"))), _tool_choice(body.child("tool_choice"))
     if withdrawn and choice.names is None:
-        declared = [*functions, *(function for message in messages for function in message.functions)]
-        choice = replace(choice, names=[each.tool.name for each in declared if each.tool.name not in withdrawn])
+        declared = [*tools, *(tool for message in messages for tool in message.tools)]
+        choice = replace(choice, names=[tool.name for tool in declared if tool.name not in withdrawn])
     json_format = _format(body.child("output_config").child("format")) or _format(body.child("output_format"))
     continues = entries[-1].get("role") == "assistant"
-    return Conversation(
-        messages, functions, read_effort(body, effort), read_budget(body), choice, json_format, continues
-    )
-
-
-def _blocks(parent: Fields) -> list[Fields]:
-    if isinstance(parent.get("content"), list):
-        return parent.children("content")
-    texts = (part.text for part in read_parts(parent, "content") if isinstance(part, Text))
-    return [Fields({"type": "text", "text": text}, parent.path("content")) for text in texts]
+    return Conversation(messages, tools, options.thinking(body, effort), choice, json_format, continues)
 
 
 def _in_lines(parts: Iterable[Part]) -> list[Part]:
     """K3 puts nothing between two texts, but this API's clients count on each block starting a line."""
-    runs: list[list[str] | Image | File | Unreadable] = []
-    for part in parts:
-        if not isinstance(part, Text):
-            runs.append(part)
-        elif part.text and runs and isinstance(texts := runs[-1], list):
-            texts.append(part.text if texts[-1].endswith("\n") else f"\n{part.text}")
-        elif part.text:
-            runs.append([part.text])
-    return [Text("".join(run)) if isinstance(run, list) else run for run in runs]
+    joined: list[Part] = []
+    for is_text, run in itertools.groupby((part for part in parts if part != Text("")), lambda p: isinstance(p, Text)):
+        if is_text:
+            *lines, last = (part.text for part in run if isinstance(part, Text))
+            joined.append(Text("".join(line.removesuffix("\n") + "\n" for line in lines) + last))
+        else:
+            joined += run
+    return joined
 
 
 def _system(entry: Fields, is_cleared: bool, withdrawn: set[str]) -> list[Message]:
     """A system message among the others. It may add tools, or put their names in `withdrawn`."""
-    parts, functions = read_images(entry), list[Function]()
-    for block in _blocks(entry):
+    parts, tools = dialect.read_images(entry), list[Tool]()
+    for block in dialect.read_blocks(entry):
         if (kind := block.text("type") or "text") not in _TOOL_CHANGES:
             parts += [] if is_cleared else without_attribution(_parts(block))
         elif (tool := block.child("tool")).get("type") == "tool_definition":
-            functions += _functions([tool.child("definition")])
-            withdrawn -= {function.tool.name for function in functions}
+            tools += _tools([tool.child("definition")])
+            withdrawn -= {each.name for each in tools}
         elif tool.get("type") == "tool_reference":  # it has been declared from the start
-            (withdrawn.add if kind == "tool_removal" else withdrawn.discard)(name := read_name(tool))
+            (withdrawn.add if kind == "tool_removal" else withdrawn.discard)(name := dialect.read_name(tool))
             parts.append(Text(f"The tool {name} {_TOOL_CHANGES[kind]}."))
         else:
-            leave_out_tool(tool.get("type"))
-    text, more = Message("system", entry.field, _in_lines(parts)), Message("system", entry.field, functions=functions)
-    return [text] * text.has_content + [more] * bool(functions)
+            dialect.leave_out_tool(tool.get("type"))
+    text, more = Message("system", entry.field, _in_lines(parts)), Message("system", entry.field, tools=tools)
+    return [text] * text.has_content + [more] * bool(tools)
 
 
 def _user(entry: Fields) -> list[Message]:
     """Claude Code may put the file that a tool read beside its result, so there it counts as the tool's."""
-    blocks = _blocks(entry)
+    blocks = dialect.read_blocks(entry)
     results = [_result(block) for block in blocks if block.get("type") == "tool_result"]
     others = (part for block in blocks if block.get("type") != "tool_result" for part in _parts(block, bool(results)))
-    parts = _in_lines([*read_images(entry), *others])
+    parts = _in_lines([*dialect.read_images(entry), *others])
     return [*results, Message("user", entry.field, parts)] if parts or not results else results
 
 
 def _assistant(entry: Fields) -> Message:
-    reasoning, parts, calls, blocks = "", read_images(entry), [], _blocks(entry)
+    reasoning, parts, calls, blocks = "", dialect.read_images(entry), [], dialect.read_blocks(entry)
     for block in blocks:
         kind = block.text("type") or "text"
         if kind == "thinking":
-            reasoning += block.text("thinking") or decode_reasoning(_SIGNATURE, block.text("signature") or "")
+            reasoning += block.text("thinking") or dialect.decode_reasoning(_SIGNATURE, block.text("signature") or "")
         elif kind == "tool_use":
-            calls.append(Call(block.text("id") or "", read_name(block), read_arguments(block, "input")))
+            call_id = block.text("id") or ""
+            calls.append(ToolCall(call_id, dialect.read_name(block), dialect.read_arguments(block, "input")))
         elif kind in ("text", "image", "document", "compaction") or block.get("text"):
             parts += _parts(block)
         else:
-            leave_out(block)
+            dialect.leave_out(block)
     is_cited = any(block.get("citations") for block in blocks)  # then one sentence is cut into several blocks
     return Message("assistant", entry.field, parts if is_cited else _in_lines(parts), reasoning=reasoning, calls=calls)
 
@@ -168,12 +139,12 @@ def _result(block: Fields) -> Message:
     """K3's markup has no mark for a tool that failed, so the text says it."""
     parts = [Text("Error: ")] * block.flag("is_error") + _in_lines(_content(block, from_tool=True))
     call_id = block.text("tool_use_id") or ""
-    check_content(block, may_be_empty=True)
+    dialect.check_content(block, may_be_empty=True)
     return Message("tool", block.field, parts, call_id=call_id)
 
 
 def _content(parent: Fields, from_tool: bool) -> list[Part]:
-    return [part for block in _blocks(parent) for part in _parts(block, from_tool)]
+    return [part for block in dialect.read_blocks(parent) for part in _parts(block, from_tool)]
 
 
 def _parts(block: Fields, from_tool: bool = False) -> list[Part]:
@@ -189,28 +160,28 @@ def _parts(block: Fields, from_tool: bool = False) -> list[Part]:
         if len(pieces := [part for part in parts if not isinstance(part, File)]) < len(parts):
             source.refuse("content", "a list of texts and pictures")
         return [File(block.text("title") or "", b"", block.field, context=block.text("context") or "", parts=pieces)]
-    return [read_part(block, from_tool)]
+    return [dialect.read_part(block, from_tool)]
 
 
 def _texts(block: Fields, *names: str) -> list[Part]:
     return [Text(text) for name in names if (text := block.text(name))]
 
 
-def _functions(entries: Iterable[Fields]) -> Iterator[Function]:
+def _tools(entries: Iterable[Fields]) -> Iterator[Tool]:
     for entry in entries:
         if entry.text("type") not in (None, "custom"):
-            leave_out_tool(entry.get("type"))
+            dialect.leave_out_tool(entry.get("type"))
             continue
         if examples := entry.children("input_examples"):
             shown = json.dumps([example.values for example in examples], ensure_ascii=False)
             about = f"{entry.text('description') or ''}\n\nExamples of its input: {shown}".lstrip()
             entry = Fields(entry.values | {"description": about}, entry.field)
-        yield read_function(entry, "input_schema")
+        yield dialect.read_tool(entry, "input_schema")
 
 
 def _tool_choice(choice: Fields) -> ToolChoice:
     mode = _CHOICES[choice.required_choice("type", _CHOICES)] if choice.values else "auto"
-    names = [read_name(choice)] if mode == "named" else None
+    names = [dialect.read_name(choice)] if mode == "named" else None
     return ToolChoice(mode, names, parallel=not choice.flag("disable_parallel_tool_use"))
 
 
@@ -218,7 +189,7 @@ def _format(wanted: Fields) -> JsonFormat | None:
     if not wanted.values:
         return None
     wanted.required_choice("type", ["json_schema"])
-    return JsonFormat(wanted.field, read_schema(wanted, "schema", required=True))
+    return JsonFormat(wanted.field, dialect.read_schema(wanted, "schema", required=True))
 
 
 class _MessageEncoder(Encoder):
@@ -283,7 +254,7 @@ class _MessageEncoder(Encoder):
             block["text"] = text
         elif block["type"] == "thinking":
             shown, hidden = ("", text) if self._hide_reasoning else (text, "")
-            block |= {"thinking": shown, "signature": encode_reasoning(_SIGNATURE, hidden)}
+            block |= {"thinking": shown, "signature": dialect.encode_reasoning(_SIGNATURE, hidden)}
             events.append(self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]}))
         return [*events, self._event("stop")]
 
@@ -333,4 +304,4 @@ def _usage(usage: Usage) -> Document:
     }
 
 
-DIALECT = Dialect("/v1/messages", "msg_", parse, anthropic_error)
+DIALECT = dialect.Dialect("/v1/messages", "msg_", parse, anthropic_error)

@@ -13,8 +13,8 @@ from deltafin import memory
 from deltafin.checkpoint.weights import Weights
 from deltafin.engine.request import Request, Sampling, Score, Setup, thinking_budget
 from deltafin.pictures.picture import Picture, Size
-from deltafin.protocol.body import Document, Fields
-from deltafin.protocol.parsing import Limits, ParsedRequest, RequestParser, with_samples
+from deltafin.protocol.body import Document
+from deltafin.protocol.parsing import Limits, ParsedRequest, RequestParser
 from deltafin.settings import PACKAGE_DIR
 from deltafin.text.conversation import ReplyRules, Schema, Tool
 
@@ -86,8 +86,7 @@ def read_request(document: Document, parser: RequestParser, weights: Weights, pi
         if rules := document["rules"]:
             request = replace(request, constraint=parser.constraint(_read_rules(rules), thinking, document["begun"]))
         requests.append(parser.with_prompt(request, prompt["ids"], "prompt"))
-    parsed = ParsedRequest(requests, thinking, document["stop"], id=document["id"])
-    return with_samples(parsed, Fields({"n": document["n"]}))
+    return ParsedRequest(requests, thinking, document["stop"], id=document["id"]).with_samples(document["n"])
 
 
 def write_score(score: Score | None) -> list[Any] | None:

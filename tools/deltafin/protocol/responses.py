@@ -8,29 +8,17 @@ from functools import partial
 
 from deltafin.console import warn_once
 from deltafin.errors import InputError
+from deltafin.protocol import dialect, options
 from deltafin.protocol.body import Document, Fields
-from deltafin.protocol.choices import chat_logprobs
-from deltafin.protocol.dialect import (
-    Dialect,
-    check_content,
-    decode_reasoning,
-    leave_out,
-    read_format,
-    read_images,
-    read_part,
-    read_parts,
-    read_tool_choice,
-)
+from deltafin.protocol.completions import chat_logprob
 from deltafin.protocol.errors import ApiError, openai_error
 from deltafin.protocol.events import Encoder, Event, Finished, Started, Wrote, server_sent
-from deltafin.protocol.foreign import read_budget, read_effort, read_max_tokens, read_verbosity
-from deltafin.protocol.parsing import MAX_TOP_LOGPROBS, ParsedRequest, RequestParser
+from deltafin.protocol.parsing import ParsedRequest, RequestParser
 from deltafin.protocol.responses_output import REASONING_PREFIX, KeptAnswer, KeptPiece, ResponseWriter
 from deltafin.protocol.responses_tools import Toolbox
 from deltafin.text.conversation import EFFORTS, Conversation, Message, Part, Text, Unreadable, note_on_unreadable
 from deltafin.text.tokenizer import Tokenizer
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _ENCRYPTED = "gAAAAA"  # how OpenAI's ciphertexts start; what K3 wrote for another agent is plain text in that field
 _KEPT_ELSEWHERE = {
     "conversation": "use `previous_response_id`, or send the whole conversation as `input`",
@@ -47,7 +35,7 @@ def parse(parser: RequestParser, body: Fields, earlier: Sequence[Document] | Non
     if body.flag("background") and not body.flag("store", default=True):
         raise InputError("An answer in the `background` has to be kept; leave out `store`, or set it to true.", "store")
     body.switch("store")
-    request = parser.request(body, read_max_tokens(body), _top_logprobs(body))
+    request = options.request(parser, body, _top_logprobs(body))
     parsed = parser.chat(request, read_conversation(body, earlier), "input")
     items = [item.values for item in read_input(body)]
     if earlier is None:  # a batch holds every row's body, so keep only what the answer repeats
@@ -78,18 +66,18 @@ def read_conversation(body: Fields, earlier: Sequence[Document] | None = None) -
         items[-1].refuse("type", "message, reasoning, function_call or function_call_output")
     if not (messages or said):
         body.refuse("input", "a string, or a list with at least one message")
-    effort, json_format = None, read_format(body.child("text").child("format"))
+    effort, json_format = None, dialect.read_format(body.child("text").child("format"))
     for update in (item for item in items if item.get("type") == "configuration_update"):
         effort = update.child("reasoning").choice("effort", EFFORTS) or effort
         if (wanted := update.child("text").child("format")).values:
-            json_format = read_format(wanted)
+            json_format = dialect.read_format(wanted)
         if update.get("tools"):
             warn_once("the `tools` of a configuration_update are left out; change the request's own.")
     if isinstance(body.get("reasoning"), dict):
         body.child("reasoning").skip("summary", "generate_summary")  # the reasoning comes whole
-    messages += [*read_verbosity(body.child("text")), *said]
-    choice = read_tool_choice(body, toolbox.chosen_tools)
-    return Conversation(messages, toolbox.functions, read_effort(body, effort), read_budget(body), choice, json_format)
+    messages += [*options.verbosity(body.child("text")), *said]
+    choice = dialect.read_tool_choice(body, toolbox.chosen_tools)
+    return Conversation(messages, toolbox.tools, options.thinking(body, effort), choice, json_format)
 
 
 def _cannot_be_left_out(last: Fields, said: list[Message]) -> bool:
@@ -114,13 +102,13 @@ def _message(item: Fields, toolbox: Toolbox) -> Message | None:
     """The conversation joins the items of one turn."""
     match item.text("type") or "message":
         case "message":
-            role, parts = _ROLES[item.required_choice("role", _ROLES)], read_images(item) + read_parts(item, "content")
-            check_content(item, may_be_empty=role == "assistant")
+            role = dialect.ROLES[item.required_choice("role", dialect.ROLES)]
+            parts = dialect.read_images(item) + dialect.read_parts(item)
+            dialect.check_content(item, may_be_empty=role == "assistant")
             return Message(role, item.field, parts)
         case "agent_message":
-            return Message(
-                "user", item.field, [*map(_agents_part, item.children("content"))], item.text("author") or ""
-            )
+            parts = [_agents_part(part) for part in item.children("content")]
+            return Message("user", item.field, parts, item.text("author") or "")
         case "compaction" | "compaction_summary" | "context_compaction":
             note = note_on_unreadable("a summary of earlier turns", "only its provider can read it.", from_tool=False)
             return Message("user", item.field, [note])
@@ -130,14 +118,15 @@ def _message(item: Fields, toolbox: Toolbox) -> Message | None:
             return Message("assistant", item.field, calls=[toolbox.read_call(item)])
         case "function_call_output" | "custom_tool_call_output":
             name, call_id = item.text("name") or "", item.text("call_id") or ""
-            check_content(item, "output", may_be_empty=True)
-            return Message("tool", item.field, read_parts(item, "output", from_tool=True), name, call_id=call_id)
+            dialect.check_content(item, "output", may_be_empty=True)
+            parts = dialect.read_parts(item, "output", from_tool=True)
+            return Message("tool", item.field, parts, name, call_id=call_id)
         case "additional_tools":
-            return Message("system", item.field, functions=more) if (more := toolbox.declare(item)) else None
+            return Message("system", item.field, tools=more) if (more := toolbox.declare(item)) else None
         case "item_reference":
             raise InputError(f"`{item.field}` refers to an item that is not kept; send the item itself.", item.field)
         case kind if kind != "configuration_update":
-            leave_out(item)
+            dialect.leave_out(item)
     return None
 
 
@@ -145,19 +134,19 @@ def _agents_part(part: Fields) -> Part:
     """Of a message from another agent, whose sender cannot be asked to mend it."""
     if (text := part.text("encrypted_content")) and not text.startswith(_ENCRYPTED):
         return Text(text)
-    read = read_part(part)
+    read = dialect.read_part(part)
     return note_on_unreadable(read.what, read.problem, from_tool=False) if isinstance(read, Unreadable) else read
 
 
 def _reasoning(item: Fields) -> str:
     """Clients differ in which of these they send back."""
     whole, summary = ([part.required_text("text") for part in item.children(name)] for name in ("content", "summary"))
-    decoded = "".join(whole) or decode_reasoning(REASONING_PREFIX, item.text("encrypted_content") or "")
+    decoded = "".join(whole) or dialect.decode_reasoning(REASONING_PREFIX, item.text("encrypted_content") or "")
     return decoded or "\n\n".join(summary)
 
 
 def _top_logprobs(body: Fields) -> int | None:
-    top, include = body.integer("top_logprobs", 0, MAX_TOP_LOGPROBS), body.get("include")
+    top, include = body.integer("top_logprobs", 0, options.MAX_TOP_LOGPROBS), body.get("include")
     if include is not None and not (isinstance(include, list) and all(isinstance(name, str) for name in include)):
         body.refuse("include", "a list of strings")
     return (top or 0) if top or "message.output_text.logprobs" in (include or ()) else None
@@ -177,9 +166,8 @@ def failed_stream(model: str, error: InputError) -> bytes:
 
 
 def piece_of(event: Wrote, tokenizer: Tokenizer) -> KeptPiece:
-    delta, scores = event.delta, chat_logprobs(tokenizer, event.delta.token)
-    token, logprob = delta.token.id if delta.token else None, scores["content"][0] if scores else None
-    return KeptPiece(token, delta.reasoning, delta.content, tuple(delta.calls), logprob)
+    delta, token = event.delta, event.delta.token.id if event.delta.token else None
+    return KeptPiece(token, delta.reasoning, delta.content, tuple(delta.calls), chat_logprob(tokenizer, delta.token))
 
 
 def status_of(finished: Finished) -> str:
@@ -218,4 +206,4 @@ class ResponseEncoder(Encoder):
         return self.writer.opening() + self.writer.closing(replace(self.answer, status="failed", error=str(error)))
 
 
-DIALECT = Dialect("/v1/responses", "resp_", parse, openai_error)
+DIALECT = dialect.Dialect("/v1/responses", "resp_", parse, openai_error)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from deltafin.protocol.body import Document, to_json
 from deltafin.protocol.dialect import encode_reasoning
 from deltafin.protocol.responses_tools import Toolbox
-from deltafin.text.reply import ToolCall
+from deltafin.text.conversation import ToolCall
 
 OPEN = ("queued", "in_progress")  # the other statuses are completed, incomplete, cancelled and failed
 REASONING_PREFIX = "deltafin:"  # of `encrypted_content`, which is all that some clients send back
@@ -95,7 +95,9 @@ class ResponseWriter:
         self._toolbox = Toolbox.of(request)
         self._encodes_reasoning = "reasoning.encrypted_content" in (request.get("include") or ())
         self._done: list[Document] = []
-        self._open: _TextItem | None = None
+        self._open: str | None = None  # the kind of the item that is growing, with its texts and their scores
+        self._texts: list[str] = []
+        self._scores: list[Document] = []
         self._has_answered = False
         self._unspoken: list[Document] = []  # scores of tokens that hold the start of a character
 
@@ -103,10 +105,9 @@ class ResponseWriter:
         """The events that begin a stream, or none once it has begun."""
         if self.next_number:
             return []
-        if not self.echo["background"]:
-            return [self._snapshot("created", "in_progress"), self._snapshot("in_progress", "in_progress")]
-        steps = (("created", "queued"), ("queued", "queued"), ("in_progress", "in_progress"))
-        return [self._snapshot(kind, status) for kind, status in steps]
+        statuses = OPEN if self.echo["background"] else ("in_progress",)
+        created = self._event("created", response=self._head(statuses[0]))
+        return [created, *(self._event(status, response=self._head(status)) for status in statuses)]
 
     def feed(self, pieces: Iterable[KeptPiece]) -> list[Document]:
         return [event for piece in pieces for event in self._feed(piece)]
@@ -149,15 +150,12 @@ class ResponseWriter:
         }
 
     def _output(self, unfinished_status: str) -> list[Document]:
-        return [*self._done, self._open.item(unfinished_status)] if self._open else list(self._done)
+        return [*self._done, self._item(unfinished_status)] if self._open else list(self._done)
 
     def _head(self, status: str) -> Document:
         first = self._first
         head = {"id": first.id, "object": "response", "created_at": first.created_at, "model": first.model}
         return head | {"status": status, "error": None, "incomplete_details": None, "output": [], **self.echo}
-
-    def _snapshot(self, kind: str, status: str) -> Document:
-        return self._event(kind, response=self._head(status))
 
     def _event(self, kind: str, **fields: Any) -> Document:
         self.next_number += 1
@@ -176,68 +174,65 @@ class ResponseWriter:
             yield from self._call(call)
 
     def _write(self, kind: str, text: str, scores: list[Document]) -> Iterator[Document]:
-        if self._open is None or self._open.kind != kind:
+        if self._open != kind:
             yield from self._close("completed")
             yield from self._begin(kind)
-        assert self._open is not None
-        self._open.texts.append(text)
-        self._open.scores += scores
-        more = {"logprobs": scores} if kind == "message" else {}
-        yield self._event(f"{self._open.part_kind}.delta", **self._open.place, delta=text, **more)
+        self._texts.append(text)
+        self._scores += scores
+        yield self._text_event("delta", scores, delta=text)
 
     def _begin(self, kind: str) -> Iterator[Document]:
-        item = self._open = _TextItem(kind, self._item_id("rs" if kind == "reasoning" else "msg"), len(self._done))
-        yield self._event("output_item.added", output_index=item.index, item=item.item("in_progress") | {"content": []})
-        yield self._event("content_part.added", **item.place, part=item.part())
+        self._open, self._texts, self._scores = kind, [], []
+        yield self._item_event("added", self._item("in_progress") | {"content": []})
+        yield self._event("content_part.added", **self._place(), part=self._item("in_progress")["content"][0])
 
     def _close(self, status: str) -> Iterator[Document]:
-        if (item := self._open) is None:
+        if self._open is None:
             return
-        self._open, part, done = None, item.part(), item.item(status)
-        if item.kind == "reasoning" and self._encodes_reasoning:
-            done["encrypted_content"] = encode_reasoning(REASONING_PREFIX, part["text"])
-        more = {"logprobs": item.scores} if item.kind == "message" else {}
-        yield self._event(f"{item.part_kind}.done", **item.place, text=part["text"], **more)
-        yield self._event("content_part.done", **item.place, part=part)
-        yield self._finish(done)
+        item = self._item(status)
+        (part,) = item["content"]
+        if self._open == "reasoning" and self._encodes_reasoning:
+            item["encrypted_content"] = encode_reasoning(REASONING_PREFIX, part["text"])
+        yield self._text_event("done", self._scores, text=part["text"])
+        yield self._event("content_part.done", **self._place(), part=part)
+        yield self._item_event("done", item)
+        self._done.append(item)
+        self._open = None
 
     def _call(self, call: ToolCall) -> Iterator[Document]:
         yield from self._close("completed")
-        item = self._toolbox.call_item(call) | {"id": self._item_id("fc"), "status": "completed"}
+        item = self._toolbox.call_item(call) | {"id": self._item_id(), "status": "completed"}
         place = {"item_id": item["id"], "output_index": len(self._done)}
         key, kind = ("input", "custom_tool_call_input") if "input" in item else ("arguments", "function_call_arguments")
-        yield self._event(
-            "output_item.added", output_index=len(self._done), item=item | {key: "", "status": "in_progress"}
-        )
+        yield self._item_event("added", item | {key: "", "status": "in_progress"})
         yield self._event(f"{kind}.delta", **place, delta=item[key])
         yield self._event(f"{kind}.done", **place, name=item["name"], **{key: item[key]})
-        yield self._finish(item)
-
-    def _finish(self, item: Document) -> Document:
+        yield self._item_event("done", item)
         self._done.append(item)
-        return self._event("output_item.done", output_index=len(self._done) - 1, item=item)
 
-    def _item_id(self, prefix: str) -> str:
+    def _item_event(self, step: str, item: Document) -> Document:
+        return self._event(f"output_item.{step}", output_index=len(self._done), item=item)
+
+    def _text_event(self, step: str, scores: list[Document], **text: str) -> Document:
+        if self._open == "reasoning":
+            return self._event(f"reasoning_text.{step}", **self._place(), **text)
+        return self._event(f"output_text.{step}", **self._place(), **text, logprobs=scores)
+
+    def _item(self, status: str) -> Document:
+        """The open one, as far as it has come."""
+        item, text = {"id": self._item_id(), "type": self._open, "status": status}, "".join(self._texts)
+        if self._open == "reasoning":
+            return {**item, "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._scores)}
+        return {**item, "role": "assistant", "content": [part]}
+
+    def _place(self) -> Document:
+        return {"item_id": self._item_id(), "output_index": len(self._done), "content_index": 0}
+
+    def _item_id(self) -> str:
+        """Of the open item, or else of the call that comes next."""
+        prefix = {"reasoning": "rs", "message": "msg", None: "fc"}[self._open]
         return f"{prefix}_{self._first.id.removeprefix('resp_')}_{len(self._done)}"
-
-
-class _TextItem:
-    """Reasoning or a message, while it grows."""
-
-    def __init__(self, kind: str, item_id: str, index: int) -> None:
-        self.kind, self.index = kind, index
-        self.part_kind = "reasoning_text" if kind == "reasoning" else "output_text"
-        self.place: Document = {"item_id": item_id, "output_index": index, "content_index": 0}
-        self.texts: list[str] = []
-        self.scores: list[Document] = []
-
-    def part(self) -> Document:
-        more = {"annotations": [], "logprobs": list(self.scores)} if self.kind == "message" else {}
-        return {"type": self.part_kind, "text": "".join(self.texts), **more}
-
-    def item(self, status: str) -> Document:
-        more: Document = {"role": "assistant"} if self.kind == "message" else {"summary": []}
-        return {"id": self.place["item_id"], "type": self.kind, "status": status, **more, "content": [self.part()]}
 
 
 def listed_input(items: Iterable[Document]) -> list[Document]:

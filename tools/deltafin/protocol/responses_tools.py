@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from deltafin.console import warn_once
 from deltafin.protocol.body import Document, Fields
-from deltafin.protocol.dialect import leave_out_tool, read_arguments, read_function, read_name
-from deltafin.text.conversation import Call, Function, ToolChoice
-from deltafin.text.reply import ToolCall
+from deltafin.protocol.dialect import leave_out_tool, read_arguments, read_name, read_tool
+from deltafin.text.conversation import Tool, ToolCall, ToolChoice
 
 _CALLABLE = ("function", "custom")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -29,7 +28,7 @@ class Toolbox:
         self._flat_names: dict[_Origin, str] = {}
         self._origins: dict[str, _Origin] = {}
         self._custom: set[str] = set()
-        self.functions = self.declare(body)
+        self.tools = self.declare(body)
 
     @classmethod
     def of(cls, request: Document) -> "Toolbox":
@@ -40,7 +39,7 @@ class Toolbox:
                 toolbox.declare(item)
         return toolbox
 
-    def declare(self, parent: Fields) -> list[Function]:
+    def declare(self, parent: Fields) -> list[Tool]:
         """The functions in `parent`'s `tools`."""
         entries = parent.children("tools")
         for entry in entries:  # these have the first claim to their names
@@ -48,12 +47,12 @@ class Toolbox:
                 self._name(_Origin(None, read_name(entry)))
         return [function for entry in entries for function in self._flatten(entry)]
 
-    def read_call(self, item: Fields) -> Call:
+    def read_call(self, item: Fields) -> ToolCall:
         if item.get("type") == "custom_tool_call":
             arguments = json.dumps({"input": item.required_text("input")}, ensure_ascii=False)
         else:
-            arguments = read_arguments(item, "arguments")
-        return Call(item.text("call_id") or "", self._named_by(item), arguments)
+            arguments = read_arguments(item)
+        return ToolCall(item.text("call_id") or "", self._named_by(item), arguments)
 
     def chosen_tools(self, choice: Fields, parallel: bool) -> ToolChoice:
         if choice.required_choice("type", [*_CALLABLE, "allowed_tools"]) != "allowed_tools":
@@ -68,7 +67,7 @@ class Toolbox:
             return {"type": "custom_tool_call", **item, "input": _free_text(call.arguments)}
         return {"type": "function_call", **item, "arguments": call.arguments}
 
-    def _flatten(self, entry: Fields, namespace: str | None = None, note: str = "") -> Iterator[Function]:
+    def _flatten(self, entry: Fields, namespace: str | None = None, note: str = "") -> Iterator[Tool]:
         kind = _kind(entry)
         if kind in _CALLABLE:
             yield self._function(entry, self._name(_Origin(namespace, read_name(entry))), note)
@@ -81,8 +80,8 @@ class Toolbox:
         else:
             leave_out_tool(kind)
 
-    def _function(self, entry: Fields, name: str, note: str) -> Function:
-        notes, values = [entry.text("description"), note], dict(entry.values)
+    def _function(self, entry: Fields, name: str, note: str) -> Tool:
+        notes, values = [entry.text("description"), note], entry.values | {"name": name}
         if _kind(entry) == "custom":
             self._custom.add(name)
             values["parameters"] = _FREE_TEXT
@@ -91,7 +90,7 @@ class Toolbox:
                 notes.append(f"The input must follow this grammar:\n{grammar}")
         if any(notes[1:]):
             values["description"] = "\n\n".join(filter(None, notes))
-        return read_function(Fields(values, entry.field), name=name)
+        return read_tool(Fields(values, entry.field))
 
     def _name(self, origin: _Origin) -> str:
         if origin not in self._flat_names:

@@ -8,8 +8,7 @@ import functools
 import os
 import re
 import urllib.parse
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +18,8 @@ from deltafin.errors import InputError
 from deltafin.pictures.picture import Picture
 from deltafin.pictures.reader import file_bytes, format_of
 from deltafin.text.conversation import Image, printable
-from deltafin.text.documents import FILE_TYPES, file_part, holder_of
-from deltafin.text.images import PICTURE_TYPES, ImageProcessor, is_low_detail, picture_part, url_of
+from deltafin.text.media import ImageProcessor
+from deltafin.text.parts import FILE_TYPES, PICTURE_TYPES, file_part, holder_of, is_low_detail, picture_part, url_of
 
 _HOLDERS = ("messages", "input", "content", "output")  # the keys that lead to parts, in any API
 _DEEPEST = 4  # lists: messages, their blocks, those of a tool's result, and those of a document in it
@@ -62,18 +61,15 @@ def attach(paths: Sequence[Path], say: Callable[[str], object] = console.say) ->
     return files
 
 
-def _folder(path: Path, name: str, say: Callable[[str], object]) -> Iterator[AttachedFile]:
+def _folder(path: Path, name: str, say: Callable[[str], object]) -> list[AttachedFile]:
     taken, left = read_folder(path)
-    by_reason = defaultdict(list)
-    for each, reason in left.items():
-        by_reason[reason].append(each)
     if taken:
         say(printable(f"Taken from {path}: {', '.join(taken)}"))
-    for reason, names in by_reason.items():
-        say(printable(f"Left out of {path} ({reason}): {', '.join(names)}"))
+    for reason in dict.fromkeys(left.values()):
+        say(printable(f"Left out of {path} ({reason}): {', '.join(each for each in left if left[each] == reason)}"))
     if not taken:
         raise InputError(f"The folder {path} gives no text file; name each document that you mean, such as a PDF.")
-    return (AttachedFile(path / each, data, f"{name}/{each}") for each, data in taken.items())
+    return [AttachedFile(path / each, data, f"{name}/{each}") for each, data in taken.items()]
 
 
 def user_message(pieces: Sequence[str | AttachedFile]) -> dict[str, Any]:

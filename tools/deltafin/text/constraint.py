@@ -9,52 +9,101 @@ import copy
 import functools
 import hashlib
 import itertools
+import json
+import re
+import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from deltafin import console
-from deltafin.errors import DeltafinError
+from deltafin.errors import DeadEnd, DeltafinError, InputError
 from deltafin.packages import pip_command
 from deltafin.text import markup
 from deltafin.text.conversation import ReplyRules, Schema
-from deltafin.text.grammar import Matcher, Vocabulary
 from deltafin.text.schemas import terminals
-from deltafin.text.schemas.compiler import Compiler, Grammar, unsupported
+from deltafin.text.schemas.compiler import Compiler, unsupported
+from deltafin.text.schemas.lark import Grammar
 from deltafin.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 T = TypeVar("T")
 Steps = Generator[np.ndarray, int, T]
 
+FUEL = 5 * terminals.TRIAL_FUEL  # a real vocabulary takes more work than the trial's
+_NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f\x7f]')
+
 
 class Constraints:
-    """One for each model, shared between threads."""
+    """One for each model, shared between threads. What a constraint needs of the vocabulary is built on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.tokenizer, self._vocabulary, self._compiler = tokenizer, Vocabulary(tokenizer, vocab_size), Compiler()
+        self.tokenizer, self.vocab_size, self.compiler = tokenizer, vocab_size, Compiler()
+        self._tries: dict[bool, LLTokenizer] = {}
+        self._lock = threading.Lock()
 
-    def for_reply(self, rules: ReplyRules, thinking: bool) -> "ReplyConstraint | None":
-        """None if any reply will do. Raises InputError for a schema that cannot be enforced."""
+    def for_reply(self, rules: ReplyRules, thinking: bool, begun: Sequence[int] = ()) -> "ReplyConstraint | None":
+        """None if any reply will do. Raises InputError for a schema that cannot be enforced.
+
+        `begun` is the start of the reply, if that stands in the prompt. Reasoning that is continued is not checked.
+        """
         if not rules.bind:
             return None
         if not find_spec("llguidance"):
             fix = f"run: {pip_command(['llguidance'])}"
             raise DeltafinError(f"A format, a strict tool or a forced call needs llguidance; {fix}")
-        return ReplyConstraint(self._vocabulary, self._compiler, rules, thinking)
+        return ReplyConstraint(self, rules, thinking, () if thinking else begun)
+
+    @functools.cached_property
+    def without_quote(self) -> np.ndarray:
+        """The mask of the tokens that may stand inside an attribute's value."""
+        return np.array([b'"' not in self.tokenizer.token_bytes(token_id) for token_id in range(self.vocab_size)])
+
+    def matcher(self, grammar: Grammar, start: str, bare_string: bool = False) -> "LLMatcher":
+        """Follows one value, up to and including the CLOSE after it. `start` is any Lark that uses the grammar's rules.
+
+        A string argument is written bare: without quotes or escapes.
+        """
+        with self._lock:
+            if bare_string not in self._tries:
+                self._tries[bare_string] = self._trie(bare_string)
+        matcher = terminals.matcher(self._tries[bare_string], f"{grammar.rules}start: {start}", FUEL)
+        if bare_string:
+            matcher.consume_token(self.tokenizer.close)  # the opening quote
+        return matcher
+
+    def _trie(self, bare_string: bool) -> "LLTokenizer":
+        """CLOSE ends every value, so in JSON text it stands as the end-of-text token. For a bare string it is spelled
+        as the quote, and each token as JSON would escape it, so that the keywords for strings hold."""
+        tokenizer = self.tokenizer
+        special = list(range(tokenizer.first_special, self.vocab_size))
+        tokens = [tokenizer.token_bytes(token_id) for token_id in range(tokenizer.first_special)]
+        tokens += [b"\xff%d" % token_id for token_id in special]  # no UTF-8 text has that byte
+        if bare_string:
+            tokens = [_NEEDS_ESCAPE.sub(_json_escape, token) for token in tokens]
+            tokens[tokenizer.close] = b'"'
+            special.remove(tokenizer.close)
+        end = tokenizer.end if bare_string else tokenizer.close
+        return terminals.Vocabulary(tokens, special, end, tokenizer.encode_each).trie()
 
 
 class ReplyConstraint:
-    def __init__(self, vocabulary: Vocabulary, compiler: Compiler, rules: ReplyRules, thinking: bool) -> None:
-        self._vocabulary = vocabulary
-        self._tokenizer = vocabulary.tokenizer
-        self._rules, self._header = rules, functools.partial(markup.header, self._tokenizer)
-        self._early_stops = () if rules.fixes_the_ending else tuple(self._tokenizer.stop_ids)
+    def __init__(self, shared: Constraints, rules: ReplyRules, thinking: bool, begun: Sequence[int]) -> None:
+        self.key = hashlib.sha256(ascii((rules, thinking)).encode()).hexdigest()
+        self._shared, self._tokenizer = shared, shared.tokenizer
+        self._rules, self._thinking, self._begun = rules, thinking, begun
+        self._header = functools.partial(markup.header, shared.tokenizer)
+        self._opening = functools.partial(markup.opening, shared.tokenizer)
+        self._closing = functools.partial(markup.closing, shared.tokenizer)
+        self._early_stops = () if rules.fixes_the_ending else tuple(shared.tokenizer.stop_ids)
         tools = rules.tools if rules.choice != "none" else ()
         held = [tool for tool in tools if tool.strict or rules.choice == "required"]
         schemas = [(tool.parameters, True) for tool in held] + ([(rules.answer, False)] if rules.answer else [])
-        grammars = compiler.compile(schemas)
+        grammars = shared.compiler.compile(schemas)
         self._answer: Grammar | None = None
         if rules.answer:  # one that cannot be enforced at all is always refused, since JSON was asked for
             answer = grammars.pop()
@@ -62,8 +111,6 @@ class ReplyConstraint:
         self._tools: dict[str, Grammar | None] = dict.fromkeys(tool.name for tool in tools)  # None: any arguments
         for tool, grammar in zip(held, grammars, strict=True):
             self._tools[tool.name] = _enforced(grammar, tool.parameters, tool.strict)
-        self.key = hashlib.sha256(ascii((rules, thinking)).encode()).hexdigest()
-        self._thinking = thinking
         self._start()
 
     def fresh(self) -> "ReplyConstraint":
@@ -72,9 +119,14 @@ class ReplyConstraint:
         return other
 
     def _start(self) -> None:
-        self._steps = self._reply(self._thinking)
+        self._steps = self._reply()
         self._allowed: np.ndarray | None = None
         self._last: int | None = None
+        for token_id in self._begun:
+            if not self.allowed()[token_id]:
+                problem = "The message to be continued does not start as its JSON format or a forced call demands"
+                raise InputError(f"{problem}; change it, or leave it out.", "messages")
+            self.advance(token_id)
 
     def allowed(self) -> np.ndarray:
         if self._allowed is None:
@@ -85,20 +137,20 @@ class ReplyConstraint:
         self.allowed()
         self._allowed, self._last = None, token_id
 
-    def _reply(self, thinking: bool) -> Steps[None]:
+    def _reply(self) -> Steps[None]:
         tokenizer = self._tokenizer
-        if thinking:
+        if self._thinking:
             if (yield from self._text(tokenizer.close, tokenizer.open, *self._early_stops)) == tokenizer.close:
                 yield from self._exactly([*self._header("think"), tokenizer.open])
             yield from self._exactly(self._header("response"))
         must_call = yield from self._content()
         yield from self._exactly(self._header("response"))
-        ways = {"tools": self._opener("tools")} if self._tools else {}
+        ways = {"tools": self._opening("tools")} if self._tools else {}
         if not must_call:
-            ways["message"] = self._closer("message")
+            ways["message"] = self._closing("message")
         if (yield from self._one_of(ways)) == "tools":
             yield from self._calls()
-            yield from self._exactly(self._closer("message"))
+            yield from self._exactly(self._closing("message"))
         while True:
             yield self._mask([tokenizer.end])
 
@@ -111,18 +163,18 @@ class ReplyConstraint:
         if self._answer is None:
             yield from self._text(close, *self._early_stops)
             return False
-        matcher = Matcher(self._vocabulary, self._answer.rules, self._answer.start)
-        first = yield matcher.allowed() | self._mask([close] if self._tools else [])  # calls may stand for the answer
+        matcher = self._shared.matcher(self._answer, self._answer.start)
+        first = yield _allowed(matcher) | self._mask([close] if self._tools else [])  # calls may stand for the answer
         if first != close:
-            matcher.advance(first)
+            matcher.consume_token(first)
             yield from self._value({None: matcher})
         return first == close
 
     def _calls(self) -> Steps[None]:
         for index in itertools.count(1):
-            ways: dict[str | None, list[int]] = {None: self._closer("tools")} if index > 1 else {}
+            ways: dict[str | None, list[int]] = {None: self._closing("tools")} if index > 1 else {}
             if index == 1 or self._rules.parallel:
-                ways |= {name: self._opener("call", tool=name, index=str(index)) for name in self._tools}
+                ways |= {name: self._opening("call", tool=name, index=str(index)) for name in self._tools}
             name = yield from self._one_of(ways)
             if name is None:
                 return
@@ -139,40 +191,42 @@ class ReplyConstraint:
                 (place, index): matcher
                 for place, form in enumerate(forms)
                 for index, (keys, _) in enumerate(form.others_after(used))
-                if (matcher := self._other_keys(grammar, keys, [*form.named, *used])).is_possible
+                if (matcher := self._other_keys(grammar, keys, [*form.named, *used]))
             }
             ways = {True: opener} if others or any(named) else {}
             if any(form.is_complete(used) for form in forms):
-                ways[False] = self._closer("call")
+                ways[False] = self._closing("call")
             if not (yield from self._one_of(ways)):
                 return
             key, fitting = yield from self._key({key for keys in named for key in keys}, others)
             types = {place: keys[key] for place, keys in enumerate(named) if key in keys}
             types |= {place: forms[place].others[index][1] for place, index in fitting}
-            kind = yield from self._one_of(
-                {kind: self._header("", type=kind) for rules in types.values() for kind in rules}
-            )
+            headers = {kind: self._header("", type=kind) for rules in types.values() for kind in rules}
+            kind = yield from self._one_of(headers)
             rules = {place: rules[kind] for place, rules in types.items() if kind in rules}
-            matchers = {r: Matcher(self._vocabulary, grammar.rules, r, kind == "string") for r in set(rules.values())}
+            matchers = {rule: self._shared.matcher(grammar, rule, kind == "string") for rule in set(rules.values())}
             fitted = yield from self._value(matchers)
             forms, used = [forms[place] for place in rules if rules[place] in fitted], [*used, key]
             yield from self._exactly(self._header("argument"))
 
-    def _other_keys(self, grammar: Grammar, keys: str, taken: Sequence[str]) -> Matcher:
+    def _other_keys(self, grammar: Grammar, keys: str, taken: Sequence[str]) -> "LLMatcher | None":
+        """For a key that fits the terminal `keys` and is not `taken`. None if no such key is left."""
         spellings = [terminals.key_literal(text) for key in taken for text in (key, markup.escape(key))]
         new = f"{keys} & ~({' | '.join(spellings)})" if taken else keys
-        return Matcher(self._vocabulary, grammar.rules, f'KEY\nKEY: "\\"" ({new}) "\\""', bare_string=True)
+        matcher = self._shared.matcher(grammar, f'KEY\nKEY: "\\"" ({new}) "\\""', bare_string=True)
+        matcher.compute_bitmask()
+        return None if matcher.is_error() else matcher
 
-    def _key(self, named: Iterable[str], others: Mapping[T, Matcher]) -> Steps[tuple[str, list[T]]]:
+    def _key(self, named: Iterable[str], others: Mapping[T, "LLMatcher"]) -> Steps[tuple[str, list[T]]]:
         """Up to its closing quote, which the matchers know as CLOSE. Returns it, and those of `others` that it fits."""
         close, (quote,) = self._tokenizer.close, self._tokenizer.encode_each('"')
         ways = [self._tokenizer.encode_each(markup.escape(key), '"') for key in named]
         ids: list[int] = []
         while True:
-            masks = {name: matcher.allowed() for name, matcher in others.items()}
+            masks = {name: _allowed(matcher) for name, matcher in others.items()}
             mask = self._mask(way[len(ids)] for way in ways)
             for allowed in masks.values():
-                mask |= allowed & self._vocabulary.without_quote
+                mask |= allowed & self._shared.without_quote
             mask[quote], mask[close] = mask[quote] or mask[close], False
             if (token_id := (yield mask)) == quote:
                 return markup.unescape(self._tokenizer.decode(ids)), [name for name in masks if masks[name][close]]
@@ -182,16 +236,16 @@ class ReplyConstraint:
 
     def _any_arguments(self) -> Steps[None]:
         tokenizer = self._tokenizer
-        ways = {True: [tokenizer.open, *tokenizer.encode_each("argument", " key")], False: self._closer("call")}
+        ways = {True: [tokenizer.open, *tokenizer.encode_each("argument", " key")], False: self._closing("call")}
         while (yield from self._one_of(ways)):
             yield from self._text(tokenizer.sep)
             yield from self._text(tokenizer.close)
             yield from self._exactly(self._header("argument"))
 
-    def _value(self, matchers: Mapping[T, Matcher]) -> Steps[list[T]]:
+    def _value(self, matchers: Mapping[T, "LLMatcher"]) -> Steps[list[T]]:
         """A value that fits any of them, and its CLOSE. Returns those that it fits."""
         while True:
-            masks = {name: matcher.allowed() for name, matcher in matchers.items()}
+            masks = {name: _allowed(matcher) for name, matcher in matchers.items()}
             if (token_id := (yield functools.reduce(np.logical_or, masks.values()))) == self._tokenizer.close:
                 return [name for name in masks if masks[name][token_id]]
             matchers = _advanced(matchers, masks, token_id)
@@ -219,15 +273,9 @@ class ReplyConstraint:
         return self._one_of({None: ids})
 
     def _mask(self, ids: Iterable[int]) -> np.ndarray:
-        mask = np.zeros(self._vocabulary.size, bool)
+        mask = np.zeros(self._shared.vocab_size, bool)
         mask[list(ids)] = True
         return mask
-
-    def _opener(self, tag: str, **attributes: str) -> list[int]:
-        return [self._tokenizer.open, *self._header(tag, **attributes)]
-
-    def _closer(self, tag: str) -> list[int]:
-        return [self._tokenizer.close, *self._header(tag)]
 
 
 def _enforced(grammar: Grammar, schema: Schema, strict: bool) -> Grammar | None:
@@ -243,9 +291,21 @@ def _enforced(grammar: Grammar, schema: Schema, strict: bool) -> Grammar | None:
     return grammar
 
 
-def _advanced(matchers: Mapping[T, Matcher], masks: Mapping[T, np.ndarray], token_id: int) -> dict[T, Matcher]:
+def _json_escape(match: re.Match[bytes]) -> bytes:
+    return json.dumps(match[0].decode())[1:-1].encode()
+
+
+def _allowed(matcher: "LLMatcher") -> np.ndarray:
+    mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+    if matcher.is_error():
+        reason = terminals.reason(matcher.get_error())
+        raise DeadEnd(f"The reply cannot be held to its schema ({reason}); simplify the schema.")
+    return mask
+
+
+def _advanced(matchers: Mapping[T, "LLMatcher"], masks: Mapping[T, np.ndarray], token_id: int) -> dict[T, "LLMatcher"]:
     """Advance the matchers that allowed the token, and return them."""
     left = {name: matcher for name, matcher in matchers.items() if masks[name][token_id]}
     for matcher in left.values():
-        matcher.advance(token_id)
+        matcher.consume_token(token_id)
     return left

@@ -4,6 +4,7 @@ Equal conversations give equal tokens, whichever API they came from. A `field` s
 that an error can name it.
 """
 
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +35,7 @@ class Image:
     fault: str = ""  # why it gave no bytes; `render_chat` makes that a refusal or a note
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
         return f"The image in `{self.field}`"
 
 
@@ -71,30 +72,29 @@ Part = Text | Image | File | Unreadable
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str  # pairs it with its result, and never reaches the prompt
     name: str
     arguments: str  # JSON text, as the model wrote it
+
+    def entry(self) -> dict[str, Any]:
+        """For the `tool_calls` of an OpenAI message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 @dataclass(frozen=True)
 class Schema:
     document: dict[str, Any]
-    field: str  # where the request has it
+    field: str
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     parameters: Schema
-    strict: bool = False  # its schema holds even when the model is free not to call
-
-
-@dataclass(frozen=True)
-class Function:
-    declaration: dict[str, Any]  # what the model is shown: an entry of a chat completion's `tools`
-    tool: Tool  # what a call of it is held to
-    field: str
+    strict: bool  # its schema holds even when the model is free not to call
+    declaration: dict[str, Any] = dataclasses.field(repr=False)  # what the model is shown: an entry of a chat's `tools`
+    field: str = dataclasses.field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ class Message:
     parts: Sequence[Part] = ()
     name: str = ""  # the speaker's; or the tool's, for a result that no id pairs with a call
     reasoning: str = ""  # an assistant's, as are the calls
-    calls: Sequence[Call] = ()
+    calls: Sequence[ToolCall] = ()
     call_id: str = ""  # the call that a tool's message answers
-    functions: Sequence[Function] = ()  # a system message that has some declares them, in place of its content
+    tools: Sequence[Tool] = ()  # a system message that has some declares them, in place of its content
 
     @property
     def has_content(self) -> bool:
@@ -130,7 +130,7 @@ class JsonFormat:
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """What a reply is held to. Its repr is part of a stored journal's name, so keep its fields and their order."""
+    """What a reply is held to. Its repr is part of a stored journal's name, so that and its parts' must stay."""
 
     answer: Schema | None = None
     tools: Sequence[Tool] = ()
@@ -152,14 +152,15 @@ class ReplyRules:
 
 
 @dataclass(frozen=True)
-class Effort:
-    asked: str | None = None  # one of `EFFORTS`
-    thinking: bool | None = None  # a request's switch, which outranks it
+class Thinking:
+    effort: str | None = None  # one of `EFFORTS`
+    switch: bool | None = None  # outranks the effort
+    most_tokens: int | None = None  # the reasoning is closed after so many
 
     def told(self, default: str | None = None) -> str | None:
-        """What K3 is told: low, high or max. None turns thinking off. `default` is for a request that asks for none."""
-        effort = self.asked or default or DEFAULT_EFFORT
-        return None if self.thinking is False or (self.thinking is None and effort == "none") else EFFORTS[effort]
+        """The effort that K3 is told: low, high or max. None is no thinking. `default` is for a request with none."""
+        effort = self.effort or default or DEFAULT_EFFORT
+        return None if self.switch is False or (self.switch is None and effort == "none") else EFFORTS[effort]
 
 
 @dataclass(frozen=True)
@@ -167,9 +168,8 @@ class Conversation:
     """The pieces of one assistant's turn may be given as several messages. They are joined here."""
 
     messages: Sequence[Message]
-    functions: Sequence[Function] = ()
-    effort: Effort = Effort()
-    think_tokens: int | None = None  # the reasoning is closed after so many
+    tools: Sequence[Tool] = ()
+    thinking: Thinking = Thinking()
     choice: ToolChoice = ToolChoice()
     format: JsonFormat | None = None
     continues: bool = False  # the reply goes on with the last message, which is an assistant's
@@ -179,27 +179,22 @@ class Conversation:
 
     def rules(self) -> ReplyRules:
         """Raises InputError if the choice of tools does not fit those that are declared."""
-        choice, answer = self.choice, None
-        if self.format is not None:
-            answer = self.format.schema or Schema({"type": "object"}, self.format.field)
-        tools = self._callable_tools()
-        if choice.mode == "required" and not tools:
+        choice, wanted = self.choice, self.format
+        declared = [*self.tools, *(tool for message in self.messages for tool in message.tools)]
+        if len(declared) > MAX_TOOLS:
+            raise InputError(f"There are {len(declared)} `tools`, over the limit of {MAX_TOOLS}; send fewer.", "tools")
+        by_name = {tool.name: tool for tool in declared}
+        names = dict.fromkeys(by_name if choice.names is None else choice.names)
+        if unknown := [name for name in names if name not in by_name]:
+            problem = f"`{choice.field}` names {unknown[0]!r:.80}, which is not in `tools`"
+            raise InputError(f"{problem}; declare it there.", choice.field)
+        if choice.mode == "required" and not names:
             raise InputError(f"`{choice.field}` forces a call, but there is no tool; add `tools`.", choice.field)
-        strict = self.format is None or self.format.strict
+        answer = None if wanted is None else wanted.schema or Schema({"type": "object"}, wanted.field)
+        tools, strict = [by_name[name] for name in names], wanted is None or wanted.strict
         if choice.mode == "named":
             return ReplyRules(answer, tools, "required", parallel=False, strict_answer=strict)
         return ReplyRules(answer, tools, choice.mode, choice.parallel, choice.names is not None, strict)
-
-    def _callable_tools(self) -> list[Tool]:
-        declared = [*self.functions, *(function for message in self.messages for function in message.functions)]
-        if len(declared) > MAX_TOOLS:
-            raise InputError(f"There are {len(declared)} `tools`, over the limit of {MAX_TOOLS}; send fewer.", "tools")
-        tools, field = {function.tool.name: function.tool for function in declared}, self.choice.field
-        names = list(tools) if self.choice.names is None else list(dict.fromkeys(self.choice.names))
-        for name in names:
-            if name not in tools:
-                raise InputError(f"`{field}` names {name!r:.80}, which is not in `tools`; declare it there.", field)
-        return [tools[name] for name in names]
 
 
 def printable(text: str) -> str:

@@ -21,10 +21,6 @@ _OPTIONS = {formats.PDF: "--file", formats.WORD: "--file", formats.PICTURE: "--i
 _STDIN = ("-", "/dev/stdin", "/dev/fd/0")
 
 
-class _Silent(Exception):
-    pass
-
-
 def display_name(path: str | os.PathLike[str]) -> str:
     return "Standard input" if os.fspath(path) == "-" else os.fspath(path)
 
@@ -58,7 +54,7 @@ def replace_contents(path: Path, data: bytes) -> None:
 
 def read_text(path: str | os.PathLike[str], most_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text ("-" is stdin) with LF line ends, without a BOM, the last line's end or blank lines after it."""
-    return text_of(_read(path, most_bytes), display_name(path))
+    return text_of(_read(path, most_bytes) or b"", display_name(path))
 
 
 def is_piped(named: Iterable[str]) -> bool:
@@ -76,9 +72,8 @@ def is_piped(named: Iterable[str]) -> bool:
 
 def read_piped() -> str | None:
     """Standard input that nobody asked for by name. None if no text comes, as when a parent only holds a pipe open."""
-    try:
-        data = _read("-", MAX_TEXT_BYTES, gives_up=True)
-    except _Silent:
+    data = _read("-", MAX_TEXT_BYTES, gives_up=True)
+    if data is None:
         console.say(
             f"Nothing came on standard input in {PIPE_WAIT_S} s, so it is not used; "
             "`--prompt-file -` waits for it, and `</dev/null` skips the wait."
@@ -97,20 +92,17 @@ def refuse_late_text() -> None:
             )
 
 
-def _arrives(descriptor: int) -> bool:
-    return bool(select.select([descriptor], [], [], PIPE_WAIT_S)[0])
-
-
-def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False) -> bytes:
+def _read(path: str | os.PathLike[str], most_bytes: int, gives_up: bool = False) -> bytes | None:
+    """None if it `gives_up`, and standard input has sent no text after PIPE_WAIT_S."""
     name, data, is_stdin, has_waited = display_name(path), bytearray(), os.fspath(path) == "-", False
     if is_stdin and sys.stdin is None:
         raise DeltafinError("Standard input is closed; pipe the text in, or name a file.")
     try:
         with open(sys.stdin.fileno() if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
             while len(data) <= most_bytes:
-                if is_stdin and not _arrives(file.fileno()):
+                if is_stdin and not select.select([file], [], [], PIPE_WAIT_S)[0]:
                     if gives_up and not data.strip():
-                        raise _Silent
+                        return None
                     if not (has_waited or file.isatty()):
                         console.say("Waiting for the end of standard input.")
                     select.select([file], [], [])  # a read would not wait if the parent made the pipe non-blocking

@@ -1,13 +1,14 @@
-"""The spelling that a prompt and a reply share: attribute values, and the arguments of a tool call."""
+"""The spelling that a prompt and a reply share: tags, their attributes, and the arguments of a tool call."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from deltafin.errors import InputError
 from deltafin.text.tokenizer import Tokenizer
+
+_TYPES = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}  # by first character
+_NEXT_TOKEN = re.compile(r"[^ \t\r\n,:]")  # in JSON that is known to be well formed
 
 
 class Argument(NamedTuple):
@@ -30,6 +31,14 @@ def header(tokenizer: Tokenizer, tag: str, **attributes: str) -> list[int]:
     return [*tokenizer.encode_each(tag, *segments), tokenizer.sep]
 
 
+def opening(tokenizer: Tokenizer, tag: str, **attributes: str) -> list[int]:
+    return [tokenizer.open, *header(tokenizer, tag, **attributes)]
+
+
+def closing(tokenizer: Tokenizer, tag: str) -> list[int]:
+    return [tokenizer.close, *header(tokenizer, tag)]
+
+
 def parse_header(text: str) -> tuple[str, dict[str, str]]:
     """`call tool="f" index="1"` as its tag and its attributes."""
     attributes = re.findall(r' ([^\s="]+)="([^"]*)"', text)
@@ -37,47 +46,39 @@ def parse_header(text: str) -> tuple[str, dict[str, str]]:
     return tag, {key: unescape(value) for key, value in attributes}
 
 
-@contextlib.contextmanager
-def as_json(field: str) -> Iterator[None]:
-    """Around `json.dumps` of a request's value, which a caller in Python may have made of anything."""
+def dump_json(value: Any, field: str, **options: Any) -> str:
+    """`json.dumps` for a request's value, which a caller in Python may have made of anything."""
     try:
-        yield
+        return json.dumps(value, **options)
     except (TypeError, ValueError, RecursionError):
         raise InputError(f"`{field}` must be plain JSON data that is not nested too deeply.", field) from None
 
 
 def split_arguments(source: str) -> list[Argument] | None:
     """The members of the JSON object that `source` starts with, each value as written. None if there is none."""
-    decoder = _decoder(strict=False)
-    position = _skip_blanks(source, 0)
+    source, decoder = source.lstrip(" \t\r\n"), _decoder(strict=False)
     try:
-        if not isinstance(decoder.raw_decode(source, position)[0], dict):
+        if not isinstance(decoder.raw_decode(source)[0], dict):
             return None
     except (ValueError, RecursionError):
         return None
-    # The object is known to be well formed, so each step is over one of `{`, `:`, `,` and `}`.
-    arguments = []
-    while source[position] != "}" and source[start := _skip_blanks(source, position + 1)] != "}":
-        key, end = decoder.raw_decode(source, start)
-        start = _skip_blanks(source, _skip_blanks(source, end) + 1)
-        value, end = decoder.raw_decode(source, start)
-        arguments.append(_argument(key, value, source[start:end]))
-        position = _skip_blanks(source, end)
-    return arguments
+    tokens, end = [], 1  # keys and values by turns, each with its text
+    while (found := _NEXT_TOKEN.search(source, end)) and found[0] != "}":
+        value, end = decoder.raw_decode(source, found.start())
+        tokens.append((value, source[found.start() : end]))
+    return [
+        Argument(key, _TYPES.get(text[0], "number"), value if isinstance(value, str) else text)
+        for (key, _), (value, text) in zip(tokens[::2], tokens[1::2], strict=True)
+    ]
 
 
 def join_arguments(arguments: list[Argument]) -> str:
     """Always valid JSON: a value that is not what its type claims becomes a string."""
-    members = (
-        f"{_quote(key)}: {text if kind != 'string' and _is_json(text) else _quote(text)}"
-        for key, kind, text in arguments
-    )
+    members = []
+    for key, kind, text in arguments:
+        value = text if kind != "string" and _is_json(text) else json.dumps(text, ensure_ascii=False)
+        members.append(f"{json.dumps(key, ensure_ascii=False)}: {value}")
     return "{" + ", ".join(members) + "}"
-
-
-def _argument(key: str, value: Any, source: str) -> Argument:
-    kinds = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-    return Argument(key, kinds.get(source[0], "number"), value if isinstance(value, str) else source)
 
 
 def _decoder(strict: bool) -> json.JSONDecoder:
@@ -94,13 +95,3 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _skip_blanks(source: str, position: int) -> int:
-    while position < len(source) and source[position] in " \t\r\n":
-        position += 1
-    return position

@@ -16,9 +16,8 @@ from deltafin.console import warn
 from deltafin.errors import DeltafinError, InputError
 from deltafin.files import atomic_write
 from deltafin.text.attachments import with_files_read
-from deltafin.text.documents import FILE_TYPES, name_of
 from deltafin.text.files import MAX_TEXT_BYTES, display_name, folder_of, read_text, writing
-from deltafin.text.images import PICTURE_TYPES
+from deltafin.text.parts import FILE_TYPES, PICTURE_TYPES, holder_of
 
 Messages = list[dict[str, Any]]
 
@@ -136,7 +135,8 @@ def _blocks(message: Mapping[str, Any]) -> Iterator[str]:
 
 def _text_of(part: dict[str, Any]) -> str:
     if part.get("type") in FILE_TYPES:
-        return f"\n\n[the document {_plain(name_of(part) or 'without a name')}]\n\n"
+        name = part.get("title") or holder_of(part).get("filename") or "without a name"
+        return f"\n\n[the document {_plain(name)}]\n\n"
     return "\n\n[a picture]\n\n" if part.get("type") in PICTURE_TYPES else part.get("text") or ""
 
 

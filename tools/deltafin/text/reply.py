@@ -14,14 +14,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from deltafin.text import markup
+from deltafin.text.conversation import ToolCall
 from deltafin.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str  # JSON text
 
 
 @dataclass
@@ -56,7 +50,6 @@ class ReplyParser:
 
     def __init__(self, tokenizer: Tokenizer, thinking: bool | None) -> None:
         self.section = "think" if thinking else "response"  # or "tools", or "over" after close(message)
-        self.stopped = False  # a stop token has come
         self.reasoning_tokens = 0  # of its text, without the markup around it
         self._tokenizer = tokenizer
         self._raw = thinking is None
@@ -85,7 +78,6 @@ class ReplyParser:
     def _step(self, token_id: int) -> None:
         tokenizer = self._tokenizer
         if token_id in tokenizer.stop_ids:
-            self.stopped = True
             self._enter("over")
         elif self.section == "over":
             return
@@ -151,12 +143,8 @@ class StopFilter:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
 
-    @property
-    def stopped(self) -> bool:
-        return self.found is not None
-
     def feed(self, text: str) -> str:
-        if self.stopped:
+        if self.found:
             return ""
         text, self._held = self._held + text, ""
         if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:

@@ -22,7 +22,7 @@ from deltafin.protocol.parsing import ParsedRequest
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece
 from deltafin.server.dispatcher import AcceptedRequest, Output
 from deltafin.server.replies import KeepAliveResponse
-from deltafin.text.images import ImageSettings
+from deltafin.text.media import ImageSettings
 
 if TYPE_CHECKING:
     from deltafin.server.kept.background import Background

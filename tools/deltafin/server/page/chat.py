@@ -19,8 +19,7 @@ from deltafin.server.page.conversations import Album, Attachment, Conversations,
 from deltafin.server.page.search import Search
 from deltafin.settings import EFFORTS, Settings
 from deltafin.text.conversation import Conversation, Image, Message
-from deltafin.text.documents import input_file
-from deltafin.text.images import to_data_url
+from deltafin.text.parts import input_file, to_data_url
 
 # Moonshot's own evaluations of K3 sample so.
 TEMPERATURE = 1.0

@@ -18,9 +18,8 @@ from deltafin.protocol.responses_output import OPEN, KeptAnswer
 from deltafin.server.page import markdown
 from deltafin.server.page.chat import Chat, is_said
 from deltafin.server.page.conversations import ConversationSummary, Question, Tree, Turn
-from deltafin.text.documents import file_part
-from deltafin.text.images import picture_part, to_data_url
 from deltafin.text.message_files import as_markdown
+from deltafin.text.parts import file_part, picture_part, to_data_url
 
 TOY_QUESTIONS = (
     "What are the three largest moons of Saturn?",

@@ -2,19 +2,18 @@
 
 import hashlib
 import json
+import pickle
 import sys
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from deltafin import bounded, memory
 from deltafin.errors import InputError
 from deltafin.text.conversation import Schema
-from deltafin.text.schemas.keywords import MOST_DETOURS
-from deltafin.text.schemas.lark import translate
+from deltafin.text.schemas.lark import Grammar, translate
 from deltafin.text.schemas.terminals import Unenforceable
 
 MOST_SECONDS = 10  # by the clock, for all the schemas of a request
@@ -28,48 +27,11 @@ FAILURE_KEPT_S = 30  # long enough for equal requests that wait; later ones retr
 STACK_BYTES = 4 << 20
 
 
-@dataclass(frozen=True)
-class Members:
-    """One form that a call's arguments may take. A value is given as the name of a rule for each of its types."""
-
-    named: dict[str, dict[str, str]]
-    required: list[str]
-    others: list[tuple[str, dict[str, str]]]  # a terminal for the text of further keys, and their value
-    least: int  # these two count the arguments that are not required
-    most: float
-
-    def _has_room(self, used: Sequence[str]) -> bool:
-        """Whether another optional argument may follow the keys `used`."""
-        return len({*used} - {*self.required}) < self.most
-
-    def named_after(self, used: Sequence[str]) -> dict[str, dict[str, str]]:
-        keys = self.named if self._has_room(used) else self.required
-        return {key: self.named[key] for key in keys if self.named[key] and key not in used}
-
-    def others_after(self, used: Sequence[str]) -> list[tuple[str, dict[str, str]]]:
-        in_time = {*used} >= {*self.required} or len({*used} - {*self.named}) < MOST_DETOURS
-        return self.others if in_time and self._has_room(used) else []
-
-    def is_complete(self, used: Sequence[str]) -> bool:
-        return {*used} >= {*self.required} and len(used) - len(self.required) >= self.least
-
-
-@dataclass(frozen=True)
-class Grammar:
-    """A schema that is known to compile, unless it has a `problem`."""
-
-    rules: str = ""  # in Lark, with no `start`
-    start: str = ""  # the rule for a whole value
-    calls: Sequence[Members] = ()
-    skipped: Sequence[str] = ()  # why parts of the schema are not enforced
-    problem: str | None = None
-
-
 class Compiler:
     """Shared between threads. It remembers results, since an agent sends the same tools with every request."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[bytes, bytes] = OrderedDict()
+        self._kept: OrderedDict[bytes, bytes] = OrderedDict()  # pickled grammars, by the digest of their job
         self._failures: dict[tuple[bytes, ...], tuple[str, float]] = {}  # by request: the reason, and its expiry
         self._lock = threading.Lock()
         self._places = threading.Semaphore(MOST_AT_ONCE)
@@ -85,12 +47,12 @@ class Compiler:
                 new = {key: place for place, key in enumerate(keys) if key not in results}
                 reason, expiry = self._failures.get(request, ("", 0.0))
                 if new and time.monotonic() > expiry:
-                    lines, reason = _run([jobs[place] for place in new.values()])
-                    results |= zip(new, lines, strict=False)
-                    self._keep(results, request, reason if len(lines) < len(new) else None)
+                    done, reason = _run([jobs[place] for place in new.values()])
+                    results |= zip(new, done, strict=False)
+                    self._keep(results, request, reason if len(done) < len(new) else None)
             if missing := [schema for (schema, _), key in zip(schemas, keys, strict=True) if key not in results]:
                 raise unsupported(missing[0], reason)
-        return [_grammar(results[key]) for key in keys]
+        return [pickle.loads(results[key]) for key in keys]
 
     def _recall(self, keys: list[bytes]) -> dict[bytes, bytes]:
         with self._lock:
@@ -115,23 +77,18 @@ def unsupported(schema: Schema, reason: str, can_be_skipped: bool = False) -> In
     return InputError(message, schema.field, "unsupported_schema")
 
 
-def _grammar(line: bytes) -> Grammar:
-    fields = json.loads(line)
-    return Grammar(**fields | {"calls": [Members(**members) for members in fields.get("calls", ())]})
-
-
 def _run(jobs: list[str]) -> tuple[list[bytes], str]:
     """The results of the first jobs, and the reason if that is not all of them."""
-    lines, cause, left_s = list[bytes](), "", float(MOST_SECONDS)
+    done, cause, left_s = list[bytes](), "", float(MOST_SECONDS)
     most = min(MOST_BYTES, max(USUAL_BYTES, memory.most_bytes() // 2))
     for nbytes in sorted({min(USUAL_BYTES, most), most}):
         with memory.reserve(nbytes, "Compiling the schemas", child=True):
             children, began = bounded.Children(1), time.monotonic()
             try:
                 with children.one(left_s) as child:
-                    for job in jobs[len(lines) :]:
-                        lines.append(child.call(_translated_on_a_small_stack, job, most_bytes=nbytes))
-                return lines, ""
+                    for job in jobs[len(done) :]:
+                        done.append(child.call(_translated_on_a_small_stack, job, most_bytes=nbytes))
+                return done, ""
             except bounded.Ended as ended:
                 cause, left_s = ended.cause, left_s - (time.monotonic() - began)
             finally:
@@ -139,12 +96,11 @@ def _run(jobs: list[str]) -> tuple[list[bytes], str]:
         if cause == "stopped":
             raise InputError("Compiling the schemas was interrupted; send the request again.", code=memory.BUSY)
         if cause in ("clock", "cpu"):
-            return lines, f"the request's schemas take over {MOST_SECONDS} s to compile"
+            return done, f"the request's schemas take over {MOST_SECONDS} s to compile"
     if cause == "crash":
-        return lines, "it is too complex to compile"
-    return lines, f"compiling it takes over {most >> 20} MiB of memory" + ", its share of K3_RAM_GB" * (
-        most < MOST_BYTES
-    )
+        return done, "it is too complex to compile"
+    share = ", its share of K3_RAM_GB" if most < MOST_BYTES else ""
+    return done, f"compiling it takes over {most >> 20} MiB of memory{share}"
 
 
 def _translated_on_a_small_stack(job: str) -> bytes:
@@ -157,9 +113,9 @@ def _translated_on_a_small_stack(job: str) -> bytes:
 
 def _translated(job: str) -> bytes:
     try:
-        fields = translate(*json.loads(job))
+        grammar = translate(*json.loads(job))
     except Unenforceable as error:
-        fields = {"problem": str(error)}
+        grammar = Grammar(problem=str(error))
     except RecursionError:
-        fields = {"problem": "its references nest too deeply"}
-    return json.dumps(fields).encode()
+        grammar = Grammar(problem="its references nest too deeply")
+    return pickle.dumps(grammar)

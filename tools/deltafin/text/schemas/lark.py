@@ -5,15 +5,17 @@ count of the members that have no bit.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from deltafin.text.schemas import terminals
-from deltafin.text.schemas.keywords import MOST_DETOURS
 from deltafin.text.schemas.shapes import Array, Object, Scalar, Shape, ShapeGraph, Value
 from deltafin.text.schemas.terminals import Unenforceable
 
 MOST_GRAMMAR_BYTES = 2_000_000
 LONGEST_REPLY = 2**20  # K3's context, and a value takes a token at least
+# Undeclared keys that may come while a required one is missing, so that a lost model is led to the end of an object.
+MOST_DETOURS = 8
 KEY_BITS = 48
 _COUNT = f"[{KEY_BITS}:64]"
 _MOST_COUNTED = 2 ** (64 - KEY_BITS) - 1
@@ -26,31 +28,55 @@ BEGIN_ARRAY: /\[ ?/
 END_ARRAY: / ?\]/"""
 
 
-def translate(document: dict[str, Any], is_call: bool) -> dict[str, Any]:
-    """The fields of a `Grammar`."""
+class CallForm(NamedTuple):
+    """One form that a call's arguments may take: an `Object`, with a rule's name for each type of each value."""
+
+    named: dict[str, dict[str, str]]
+    required: list[str]
+    others: list[tuple[str, dict[str, str]]]
+    least: int
+    most: float
+
+    def _has_room(self, used: Sequence[str]) -> bool:
+        """Whether another optional argument may follow the keys `used`."""
+        return len({*used} - {*self.required}) < self.most
+
+    def named_after(self, used: Sequence[str]) -> dict[str, dict[str, str]]:
+        keys = self.named if self._has_room(used) else self.required
+        return {key: self.named[key] for key in keys if self.named[key] and key not in used}
+
+    def others_after(self, used: Sequence[str]) -> list[tuple[str, dict[str, str]]]:
+        in_time = {*used} >= {*self.required} or len({*used} - {*self.named}) < MOST_DETOURS
+        return self.others if in_time and self._has_room(used) else []
+
+    def is_complete(self, used: Sequence[str]) -> bool:
+        return {*used} >= {*self.required} and len(used) - len(self.required) >= self.least
+
+
+class Grammar(NamedTuple):
+    """A schema that is known to compile, unless it has a `problem`."""
+
+    rules: str = ""  # in Lark, with no `start`
+    start: str = ""  # the rule for a whole value
+    calls: Sequence[CallForm] = ()
+    skipped: Sequence[str] = ()  # why parts of the schema are not enforced
+    problem: str | None = None
+
+
+def translate(document: dict[str, Any], is_call: bool) -> Grammar:
     shapes, rules = ShapeGraph(document | {"type": "object"} if is_call else document), Rules()
     if not shapes.root.possible:
         raise Unenforceable("no value fits it")
     if shapes.root.size > LONGEST_REPLY:
         raise Unenforceable("the shortest value that fits it is longer than any reply")
     objects = [shape for shape in shapes.root.shapes if is_call and isinstance(shape, Object)]
-    calls = [_call_form(shape, rules) for shape in objects if shape.size <= LONGEST_REPLY]
+    calls = [rules.call_form(shape) for shape in objects if shape.size <= LONGEST_REPLY]
     start, text = rules.value(shapes.root), rules.text()
     if len(text) > MOST_GRAMMAR_BYTES:
         raise Unenforceable("its grammar is too large")
     if not terminals.is_possible(f"{text}start: {start}"):
         raise Unenforceable("no value fits it")
-    return {"rules": text, "start": start, "calls": calls, "skipped": shapes.skipped}
-
-
-def _call_form(shape: Object, rules: "Rules") -> dict[str, Any]:
-    return {
-        "named": {key: rules.by_type(value) for key, value in shape.named.items()},
-        "required": shape.required,
-        "others": [(rules.terminal(keys), rules.by_type(value)) for keys, value in shape.others if value.possible],
-        "least": shape.least,
-        "most": shape.most,
-    }
+    return Grammar(text, start, calls, shapes.skipped)
 
 
 class Rules:
@@ -66,12 +92,15 @@ class Rules:
             self._unwritten.append((name, value, kind))
         return self._names[value, kind]
 
-    def by_type(self, value: Value) -> dict[str, str]:
+    def call_form(self, shape: Object) -> CallForm:
         """The markup states an argument's type before its value, so each type needs a rule of its own."""
-        return {shape.kind: self.value(value, shape.kind) for shape in value.shapes if shape.size < math.inf}
 
-    def terminal(self, body: str) -> str:
-        return self._named("TEXT", body)
+        def by_type(value: Value) -> dict[str, str]:
+            return {each.kind: self.value(value, each.kind) for each in value.shapes if each.size < math.inf}
+
+        named = {key: by_type(value) for key, value in shape.named.items()}
+        others = [(self._named("TEXT", keys), by_type(value)) for keys, value in shape.others if value.possible]
+        return CallForm(named, shape.required, others, shape.least, shape.most)
 
     def text(self) -> str:
         """All the rules that have been named, and those that they need."""
@@ -82,6 +111,7 @@ class Rules:
         return "\n".join(self._lines) + "\n"
 
     def _named(self, stem: str, body: str) -> str:
+        """The name for a rule, or for a terminal if the `stem` is in capitals. Equal bodies share one."""
         if body not in self._names:
             self._names[body] = f"{stem}{len(self._names)}"
             self._lines.append(f"{self._names[body]}: {body}")
@@ -89,7 +119,7 @@ class Rules:
 
     def _shape(self, shape: Shape) -> str:
         if isinstance(shape, Scalar):
-            return self._named("scalar", shape.grammar) if shape.grammar[0] == "%" else self.terminal(shape.grammar)
+            return self._named("scalar" if shape.grammar[0] == "%" else "TEXT", shape.grammar)
         filled = self._array(shape) if isinstance(shape, Array) else self._object(shape)
         empty = ('"[]"' if isinstance(shape, Array) else '"{}"') if shape.size == 1 else ""
         return " | ".join(filter(None, [empty, *filled]))
@@ -117,7 +147,7 @@ class Rules:
             if value.possible and (shape.most > 0 or key in shape.required)
         }
         others = [
-            member(self.terminal(rf'"\"" ({keys}) "\""'), value)
+            member(self._named("TEXT", rf'"\"" ({keys}) "\""'), value)
             for keys, value in shape.others
             if value.possible and shape.most > 0
         ]

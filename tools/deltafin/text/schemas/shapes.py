@@ -13,7 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deltafin.text.schemas import terminals
-from deltafin.text.schemas.keywords import TYPES, enforced_part, same, type_of
+from deltafin.text.schemas.keywords import (
+    FORMATS,
+    NUMBER_KEYWORDS,
+    STRING_KEYWORDS,
+    TYPES,
+    enforced_part,
+    same,
+    type_of,
+)
 from deltafin.text.schemas.terminals import KEY_CHARACTER, Keyword, Unenforceable
 
 MOST_WAYS = 2000  # for one value, after `anyOf`s have been multiplied out
@@ -94,6 +102,7 @@ class ShapeGraph:
             self.skipped.append(reason)
 
     def _value(self, schemas: Iterable[Any]) -> Value:
+        """The one to which all these subschemas apply. It has no shapes until the next `_read`."""
         return self._value_of(self._ways_of_all(schemas))
 
     def _value_of(self, ways: list[Way]) -> Value:
@@ -106,6 +115,7 @@ class ShapeGraph:
         return self._values[key]
 
     def _read(self) -> None:
+        """Find the shapes of every new value. References may loop, so then lower the sizes until none changes."""
         while self._unread:
             value, ways = self._unread.pop()
             value.shapes = [shape for way in ways for shape in self._shapes(list(way.values()))]
@@ -196,17 +206,18 @@ class ShapeGraph:
 
     def _scalar(self, kind: str, nodes: list[Node], enums: list[list[Any]]) -> str | None:
         numeric = kind in ("number", "integer")
-        names = terminals.NUMBER_KEYWORDS if numeric else terminals.STRING_KEYWORDS if kind == "string" else ()
+        names = NUMBER_KEYWORDS if numeric else STRING_KEYWORDS if kind == "string" else ()
         keywords = [(name, value) for name in names for value in _given(nodes, name)]
         if enums or not names:
-            values = [v for v in (enums or [[True, False, None]])[0] if all(_has(enum, v) for enum in enums[1:])]
+            first, *others = enums or [[True, False, None]]
+            values = [v for v in first if all(any(same(v, listed) for listed in enum) for enum in others)]
             values = [v for v in values if type_of(v) == kind or (numeric and type_of(v) == "number" and v % 1 == 0)]
             if not (values and keywords):
                 return terminals.listed(values)
             keywords.insert(0, ("enum", values))
         elif numeric and (multiples := terminals.multiples(keywords, kind == "integer")) is not None:
             return multiples
-        enforced: list[Keyword] = []
+        enforced: list[Keyword] = []  # each is tried with those before it, so that only a bad one is skipped
         for keyword in keywords:
             try:
                 trial = "start: " + terminals.scalar(kind, [*enforced, keyword])
@@ -266,7 +277,7 @@ class ShapeGraph:
             self._skip("`propertyNames` with alternatives is not supported")
             return [], None
         rules = list(ways[0].values())
-        if set(_given(rules, "format")) & set(terminals.FORMATS):
+        if set(_given(rules, "format")) & set(FORMATS):
             self._skip("a `format` under `propertyNames` is not supported")
         texts = [terminal for pattern in _given(rules, "pattern") if (terminal := self._search(pattern))]
         if (bounds := _bounds(rules, "minLength", "maxLength")) != (0, math.inf):
@@ -330,10 +341,6 @@ def _bounds(nodes: list[Node], least: str, most: str) -> tuple[int, float]:
     """The tightest lower and upper limits. An upper one of a billion is dropped, since no reply can reach it."""
     limits = [int(limit) for limit in _given(nodes, most) if limit < 10**9]
     return int(min(max(_given(nodes, least), default=0), 10**9)), min(limits, default=math.inf)
-
-
-def _has(enum: list[Any], value: Any) -> bool:
-    return any(same(value, other) for other in enum)
 
 
 def _objects(node: Any) -> Iterator[dict[str, Any]]:

@@ -5,17 +5,15 @@ import json
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from deltafin.text.schemas import formats
+from deltafin.text.schemas.keywords import FORMAT_PATTERNS, FORMATS, NUMBER_KEYWORDS
 
 if TYPE_CHECKING:  # an extra, so it is imported only once a reply is constrained
     from llguidance import LLMatcher, LLTokenizer
 
-STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
-NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 MOST_LISTED = 20_000  # multiples in a range
 LARGEST_BOUND = 10**18  # llguidance fails on those that only say "a 64-bit integer" or "a double"
 TRIAL_FUEL = 1_000_000  # llguidance's measure of the work for one mask
@@ -32,10 +30,23 @@ class Unenforceable(Exception):
     """The argument is the reason, as a clause."""
 
 
-def trie(vocabulary: object) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
+@dataclass
+class Vocabulary:
+    """With the names that llguidance's wrapper reads."""
 
-    return LLTokenizer(TokenizerWrapper(vocabulary), slices=[])
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    encode: Callable[[str], list[int]]
+    bos_token_id = None
+
+    def __call__(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def trie(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        return LLTokenizer(TokenizerWrapper(self), slices=[])
 
 
 def matcher(tokens: "LLTokenizer", grammar: str, fuel: int) -> "LLMatcher":
@@ -112,9 +123,9 @@ def _enforced(name: str, value: Any) -> Iterator[Keyword]:
     if name == "pattern" and value.startswith(_ZOD_DOTS):
         yield from ((name, _SINGLE_DOTS), (name, "^" + value.removeprefix(_ZOD_DOTS)))
     elif name == "format":
-        if value in formats.PATTERNS:
-            yield "pattern", f"^{formats.PATTERNS[value]}$"
-        elif value in FORMATS:  # any other is only a note, as the standard has it
+        if value in FORMAT_PATTERNS:
+            yield "pattern", f"^{FORMAT_PATTERNS[value]}$"
+        elif value in FORMATS:
             yield name, value
         if value == "hostname":
             yield "maxLength", 253
@@ -172,22 +183,9 @@ def is_possible(grammar: str, walks: int = 0) -> bool:
     return True
 
 
-class _TrialVocabulary:
-    """Every byte, and the runs of up to three digits that K3 has, since those decide what a number's mask costs."""
-
-    bos_token_id = None
-
-    def __init__(self) -> None:
-        self.tokens = [bytes([byte]) for byte in range(256)]
-        self.tokens += [b"%0*d" % (width, number) for width in (2, 3) for number in range(10**width)]
-        self.eos_token_id = len(self.tokens)
-        self.special_token_ids = [self.eos_token_id]
-        self.tokens.append(b"\xffend")
-
-    def __call__(self, text: str) -> list[int]:
-        return list(text.encode())
-
-
 @functools.cache
 def _trial_trie() -> "LLTokenizer":
-    return trie(_TrialVocabulary())
+    """Every byte, and the runs of up to three digits that K3 has, since those decide what a number's mask costs."""
+    tokens = [bytes([byte]) for byte in range(256)]
+    tokens += [b"%0*d" % (width, number) for width in (2, 3) for number in range(10**width)]
+    return Vocabulary([*tokens, b"\xffend"], [len(tokens)], len(tokens), lambda text: list(text.encode())).trie()

@@ -1,17 +1,25 @@
-"""Fields as other APIs and servers spell them. One that would change the answer is obeyed or refused, never ignored.
+"""A request's options, which every dialect reads alike: limits, sampling, thinking and stop strings.
 
-Every dialect reads the limits and the settings for thinking here, so each spelling works in all of them.
+Clients spell an option as their usual server does, so every spelling works in every dialect. A field that would change
+the answer is obeyed or refused, never ignored.
 """
 
+import dataclasses
+import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from deltafin.engine.request import Request, Sampling
 from deltafin.errors import InputError
 from deltafin.protocol.body import Fields
-from deltafin.text.conversation import EFFORTS, Effort, Message, Text
+from deltafin.protocol.parsing import MAX_STOP_CHARACTERS, MAX_STOPS, ParsedRequest, RequestParser
+from deltafin.text.conversation import EFFORTS, Message, Text, Thinking
 
 T = TypeVar("T")
 
+MAX_TOP_LOGPROBS = 20
+MAX_SAMPLES = 128
+MAX_CHOICES = 2048
 # The spellings of one setting, each as a path into the body. The first that is given wins.
 _MAX_TOKENS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _SWITCHES = (
@@ -45,7 +53,7 @@ _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give tho
 
 # What changes an answer, and is refused wherever a dialect has not read it. Zero, false and an empty value change
 # nothing, and nor does the value that stands beside a name.
-LACKING_SAMPLERS: dict[str, object] = {
+_LACKING_SAMPLERS: dict[str, object] = {
     **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty", "typical_p", "tfs_z", "tfs"), 1),
     **dict.fromkeys(("top_a", "mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range")),
     **dict.fromkeys(("no_repeat_ngram_size", "use_beam_search", "bad_words", "allowed_token_ids")),
@@ -70,35 +78,69 @@ _LACKING: dict[str, object] = {
 def refuse_lacking(body: Fields, api: str) -> None:
     """Call it once the dialect has read all that it can."""
     unread = set(body.unread())
-    for path, neutral in (LACKING_SAMPLERS | _LACKING).items():
+    for path, neutral in (_LACKING_SAMPLERS | _LACKING).items():
         parent, _, name = path.rpartition(".")
         holder = body.values.get(parent) if parent else body.values
         if unread & {path, parent} and isinstance(holder, dict) and holder.get(name) and holder[name] != neutral:
             raise InputError(f"`{path}` would change the answer, but {api} does not support it; leave it out.", path)
 
 
-def read_max_tokens(body: Fields, default: int | None = None) -> int | None:
-    """None is no limit, which llama.cpp spells -1."""
-    return _limit(body, _MAX_TOKENS, default)
+def request(parser: RequestParser, body: Fields, top_logprobs: int | None, max_new: int | None = None) -> Request:
+    """All of it but the prompt. `max_new` holds if the body names no limit."""
+    max_new = parser.limits.most_new(_limit(body, _MAX_TOKENS, max_new))
+    body.text("model")
+    if parser.limits.greedy:  # start-up says that these are ignored
+        body.skip(*(each.name for each in dataclasses.fields(Sampling)), *_LACKING_SAMPLERS)
+    sampling = Sampling() if parser.limits.greedy else _sampling(body)
+    return Request((), max_new, sampling, parser.stop_ids, top_logprobs=top_logprobs)
 
 
-def read_budget(body: Fields) -> int | None:
-    return _limit(body, _BUDGETS)
+def _sampling(body: Fields) -> Sampling:
+    biases = body.document("logit_bias") or {}
+    for key, bias in biases.items():
+        if not re.fullmatch(r"-?[0-9]{1,20}", key) or type(bias) not in (int, float) or not -100 <= bias <= 100:
+            body.refuse("logit_bias", "a map from token ids to numbers from -100 to 100")
+    return Sampling(
+        temperature=body.number("temperature", 0, 2, default=0.0),
+        top_p=body.number("top_p", 0, 1, default=1.0),
+        top_k=max(0, body.integer("top_k", -1) or 0),  # vLLM spells "no limit" -1
+        min_p=body.number("min_p", 0, 1, default=0.0),
+        seed=body.integer("seed"),
+        presence_penalty=body.number("presence_penalty", -2, 2, default=0.0),
+        frequency_penalty=body.number("frequency_penalty", -2, 2, default=0.0),
+        logit_bias={int(key): float(bias) for key, bias in biases.items()},
+    )
 
 
-def read_effort(body: Fields, later: str | None = None) -> Effort:
-    """`later` is an effort that a message of the conversation has set since."""
+def with_samples(parsed: ParsedRequest, body: Fields) -> ParsedRequest:
+    """With the body's `n` choices for each of its prompts."""
+    samples = body.integer("n", 1, min(MAX_SAMPLES, MAX_CHOICES // len(parsed.requests))) or 1
+    if body.integer("best_of") not in (None, 1, samples):
+        body.refuse("best_of", "equal to `n`, because this server returns every reply that it writes")
+    return parsed.with_samples(samples)
+
+
+def stop(body: Fields, name: str = "stop") -> list[str]:
+    given = body.get(name)
+    texts = [] if given is None else given if isinstance(given, list) else [given]
+    if len(texts) > MAX_STOPS or not all(isinstance(text, str) and len(text) <= MAX_STOP_CHARACTERS for text in texts):
+        body.refuse(name, f"a string or a list of up to {MAX_STOPS}, each of up to {MAX_STOP_CHARACTERS} characters")
+    return [text for text in texts if text]
+
+
+def thinking(body: Fields, later_effort: str | None = None) -> Thinking:
+    """`later_effort` is one that a message of the conversation has set since."""
     kind, switch = body.child("thinking").choice("type", _THINKING_TYPES), _first(body, _SWITCHES, Fields.switch)
-    asked = _first(body, _EFFORTS, _effort)
+    effort = _first(body, _EFFORTS, _effort)
     for name in ("reasoning", "think"):  # a bare switch; Ollama's may be an effort too
         if isinstance(value := body.get(name), bool):
             switch = value if switch is None else switch
         elif name == "think":
-            asked = asked or _effort(body, name)
-    return Effort(later or asked, _THINKING_TYPES[kind] if kind else switch)
+            effort = effort or _effort(body, name)
+    return Thinking(later_effort or effort, _THINKING_TYPES[kind] if kind else switch, _limit(body, _BUDGETS))
 
 
-def read_verbosity(parent: Fields) -> list[Message]:
+def verbosity(parent: Fields) -> list[Message]:
     """OpenAI's `verbosity`, as a system message."""
     text = _VERBOSITY[parent.choice("verbosity", _VERBOSITY) or "medium"]
     return [Message("system", parent.path("verbosity"), [Text(text)])] if text else []
@@ -109,11 +151,13 @@ def _effort(parent: Fields, name: str) -> str | None:
 
 
 def _limit(body: Fields, paths: Iterable[str], default: int | None = None) -> int | None:
+    """None is no limit, which llama.cpp spells -1."""
     limit = _first(body, paths, lambda parent, name: parent.integer(name, -1))
     return default if limit is None else None if limit == -1 else limit
 
 
 def _first(body: Fields, paths: Iterable[str], read: Callable[[Fields, str], T | None]) -> T | None:
+    """Every spelling is read, so that each is checked and none is reported as unread."""
     values = []
     for path in paths:
         parent, _, name = path.rpartition(".")
