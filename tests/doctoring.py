@@ -17,7 +17,15 @@ from deltafin.settings import Settings, SpineKind
 
 K3 = ModelConfig.parse(k3_config())
 TOKEN_EXPERT_BYTES = 92 * 16 * 17_547_264
-BRIEFLY = {"MOST_SPANS": 1, "READING_S": 0.01, "ROWS": 64, "WEIGHT_BYTES": 4 << 20, "TIMING_S": 0}  # in rates.py
+# For rates.py.
+BRIEFLY = {
+    "MOST_SPANS": 1,
+    "SPAN_BYTES": 65536,
+    "READING_S": 0.01,
+    "ROWS": 64,
+    "WEIGHT_BYTES": 4 << 20,
+    "TIMING_S": 0,
+}
 
 
 def machine(drive_gb_s=5.0, compute_gb_s=None):

@@ -46,7 +46,10 @@ def examined(examine_quickly, monkeypatch):
     return examine_quickly
 
 
-@pytest.mark.parametrize("measuring", [BRIEFLY | {"TIMING_S": 0.01}, slow({})], ids=["briefly", "in full"])
+ROUGHLY = BRIEFLY | {"SPAN_BYTES": rates.SPAN_BYTES, "TIMING_S": 0.01}  # enough for rates that mean something
+
+
+@pytest.mark.parametrize("measuring", [ROUGHLY, slow({})], ids=["briefly", "in full"])
 def test_before_any_download_it_forecasts_k3_and_leaves_nothing_behind(measuring, root, tmp_path, monkeypatch):
     monkeypatch.setenv("K3_RAM_GB", "4")
     code = f"import runpy; from deltafin.doctor import rates; vars(rates).update({measuring}); "
@@ -187,7 +190,8 @@ def test_a_broken_install_is_named_and_the_rest_still_runs(name, examined, root,
 
 
 def test_the_read_rate_checks_what_it_reads_and_cleans_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(rates, "MOST_SPANS", 1)
+    for name, value in BRIEFLY.items():
+        monkeypatch.setattr(rates, name, value)
     library = native.load(Settings.from_env())
     (leftover := tmp_path / f"{rates.SCRATCH_PREFIX}old").touch()
     os.utime(leftover, (0, 0))

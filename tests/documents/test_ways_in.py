@@ -8,7 +8,7 @@ import pytest
 
 import deltafin
 import support
-from deltafin.commands.terminal import with_dragged_files
+from deltafin.commands.chat import with_dragged_files
 from deltafin.engine.sequence import SnapshotRank
 from deltafin.errors import DeltafinError
 from deltafin.text.tokenizer import Tokenizer

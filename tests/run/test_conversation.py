@@ -7,7 +7,7 @@ import signal
 from types import SimpleNamespace
 
 import support
-from deltafin.commands import terminal as terminal_chat
+from deltafin.commands import chat as terminal_chat
 from deltafin.protocol.answer import Reply
 from runkit import SATURN, Terminal, json_here, run_here
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import deltafin
 import support
-from deltafin.commands.terminal import leading_path, with_dragged_files
+from deltafin.commands.chat import leading_path, with_dragged_files
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
 from picture_requests import CASES, as_chat, as_responses, image_part

@@ -1,5 +1,6 @@
 """Every text that kimi_run.py is given reaches the model: piped, in files and in options."""
 
+import argparse
 import base64
 import importlib
 import json
@@ -10,10 +11,11 @@ import threading
 import pytest
 
 import support
-from deltafin.commands import Parser
+from deltafin.commands import Parser, config
 from deltafin.commands.display import Display
 from deltafin.errors import DeltafinError
 from deltafin.loaded import LoadedModel
+from deltafin.settings import Settings
 from deltafin.text import files
 from runkit import json_here, run_here
 from support import slow
@@ -96,6 +98,8 @@ def test_a_closed_input_that_is_asked_for_is_refused(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     with pytest.raises(DeltafinError, match="Standard input is closed"):
         run_here(*NO_REPLY, "--prompt-file", "-")
+    with pytest.raises(DeltafinError, match="Give K3_API_KEY a value"):
+        config.run(argparse.Namespace(action="set", name="K3_API_KEY", value=[]), Settings.from_env())
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 import warm
 from deltafin.client import find_servers
+from deltafin.commands import answers
 from deltafin.errors import DeltafinError
 from deltafin.settings import Settings
 from deltafin.text.attachments import AttachedFile, user_message
@@ -97,6 +98,11 @@ def test_an_empty_root_has_no_answers_and_stays_empty(root):
     assert_refused(run_script("answers.py", "show"), "No answers are kept")
     assert_refused(run_script("answers.py", "cancel"), "needs an answer's id")
     assert not root.exists()
+
+
+def test_a_batchs_errors_cannot_drive_the_terminal():
+    errors = {"data": [{"line": 2, "message": "Unknown \x1b[2J"}]}
+    assert answers._problems({"errors": errors}) == "Line 2: Unknown \\x1b[2J"
 
 
 def test_a_damaged_database_is_named(root):

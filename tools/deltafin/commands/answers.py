@@ -366,7 +366,7 @@ def _closing_line(found: Document) -> str:
 def _problems(found: Document) -> str:
     errors = [found["error"]] if found.get("error") else (found.get("errors") or {}).get("data", [])
     lines = [f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors]
-    return "\n".join([*lines, *map(harmless, found.get("notices", ()))])
+    return harmless("\n".join([*lines, *found.get("notices", ())]))  # they may quote a row
 
 
 def _how_to_start() -> str:

@@ -111,19 +111,16 @@ def _shown(settings: Settings, variable: str) -> str | None:
 def _origin(settings: Settings, variable: str) -> str:
     if source := settings.sources.get(variable):
         return f"file {source}" if source.file else "environment"
-    is_overruled = variable == ROOT and settings.recorded_root not in (None, settings.root)
-    return (
-        f"default: this checkout holds an install, so {settings.recorded_root} is not used"
-        if is_overruled
-        else "default"
-    )
+    if variable == ROOT and settings.recorded_root not in (None, settings.root):
+        return f"default: this checkout holds an install, so {settings.recorded_root} is not used"
+    return "default"
 
 
 def _set(settings: Settings, variable: str, text: str | None) -> None:
     if variable not in FIELDS:
         raise DeltafinError(f"{variable:.40} is not a Deltafin setting; {spelling_hint(variable)}")
     is_secret, is_personal = FIELDS[variable].metadata["secret"], FIELDS[variable].metadata["personal"]
-    if text is None and is_secret:
+    if text is None and is_secret and sys.stdin:
         text = _ask_for_secret(variable)
     if not (text := (text or "").strip()):
         raise DeltafinError(f"Give {variable} a value, or run `{command_line('config')} unset {variable}`.")

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 import numpy as np
+from tqdm import tqdm
 
 from deltafin import console
 from deltafin.client import ServerError, ServerGone
@@ -44,7 +45,7 @@ def harmless(text: str) -> str:
 
 
 def describe(model: SharedModel, files: Sequence[AttachedFile], pictures: bool = True) -> list[str]:
-    """What they cost. Call it before their message is rendered, so that a refusal names the file."""
+    """Each file with its tokens. Call it before their message is rendered, so that a refusal names the file."""
     summaries = [model.parser.measure(file.name, file.data) for file in files if file.name is not None]
     words = list(map(str, summaries))
     if len(words) > MOST_DESCRIBED:
@@ -161,7 +162,7 @@ class Display(AnswerListener):
 
     def __init__(self, form: str = "text", logits: LogitsFile | None = None) -> None:
         self._form, self._logits = form, logits
-        self._bars: dict[str, Any] = {}  # "prefill", "picture", and "waiting" for a worker
+        self._bars: dict[str, tqdm] = {}  # "prefill", "picture", and "waiting" for a worker
         self._picture = 0  # the one that its bar is for
         self._untimed = 0  # new tokens that took no decode time: replayed ones, and the first, which the prefill gives
         self._reused = 0
@@ -191,18 +192,17 @@ class Display(AnswerListener):
         self._untimed = self._untimed or progress.new_tokens + (progress.phase != "decode")
         self._show_waiting(progress.waiting_for)
         self._show_picture(progress)
-        bar = self._bars.get("prefill")
         # After a replayed reply, a bar would break into the text; that is worth it only if the prompt is fed again.
-        if progress.phase != "prefill" or (bar is None and progress.prompt_done == progress.prompt_tokens):
+        is_first = "prefill" not in self._bars
+        if progress.phase != "prefill" or (is_first and progress.prompt_done == progress.prompt_tokens):
             return
-        if bar is None:
-            self._reused = progress.prompt_done
-            tokens = progress.prompt_tokens - self._reused
-            bar = self._open_bar("prefill", f"Prefill, {_count(tokens, 'token')}", tokens)
+        self._reused = progress.prompt_done if is_first else self._reused
+        tokens = progress.prompt_tokens - self._reused
+        bar = self._bar("prefill", f"Prefill, {_count(tokens, 'token')}", tokens)
         pass_tokens = min(progress.pass_tokens, progress.prompt_tokens - progress.prompt_done)
         done = progress.prompt_done - self._reused + pass_tokens * progress.layer / progress.layers
         bar.set_postfix_str(f"layer {progress.layer}/{progress.layers}", refresh=False)
-        bar.update(min(done, bar.total) - bar.n)
+        bar.update(min(done, tokens) - bar.n)
 
     def show(self, delta: Delta) -> None:
         self._close_bars(*self._bars)
@@ -260,31 +260,31 @@ class Display(AnswerListener):
         """The pool has already said why it waits. This adds a clock, so that a long wait does not look like a hang."""
         if waiting_for is None:
             return self._close_bars("waiting")
-        if "waiting" not in self._bars:
-            layout = "Waiting for {desc} ({elapsed}); Ctrl-C stops, and keeps the work so far"
-            self._open_bar("waiting", harmless(waiting_for), None, bar_format=layout, leave=False, miniters=0)
-        self._bars["waiting"].set_description_str(harmless(waiting_for), refresh=False)
-        self._bars["waiting"].update(0)
+        layout = "Waiting for {desc} ({elapsed}); Ctrl-C stops, and keeps the work so far"
+        bar = self._bar("waiting", harmless(waiting_for), None, bar_format=layout, leave=False, miniters=0)
+        bar.set_description_str(harmless(waiting_for), refresh=False)
+        bar.update(0)
 
     def _show_picture(self, progress: Progress) -> None:
         if progress.picture != self._picture:
             self._close_bars("picture")
         if progress.phase == "picture":
-            if "picture" not in self._bars:
-                self._picture = progress.picture
-                self._open_bar("picture", f"Picture {progress.picture} of {progress.pictures}", progress.layers)
-            self._bars["picture"].update(progress.layer - self._bars["picture"].n)
+            self._picture = progress.picture
+            bar = self._bar("picture", f"Picture {progress.picture} of {progress.pictures}", progress.layers)
+            bar.update(progress.layer - bar.n)
 
     def _close_bars(self, *names: str) -> None:
         for name in reversed(names):
             if name in self._bars:
                 self._bars.pop(name).close()
 
-    def _open_bar(self, name: str, title: str, total: int | None, **options: Any) -> Any:
-        if self._open_line:
-            console.say("")  # on stderr, so that the answer on stdout stays exact
-        usual = {"bar_format": _BAR_LAYOUT, "leave": not sys.stderr.isatty()}
-        self._bars[name] = console.progress(title, total, "", **usual | options)
+    def _bar(self, name: str, title: str, total: int | None, **options: Any) -> tqdm:
+        """The bar of that name, which is opened if need be."""
+        if name not in self._bars:
+            if self._open_line:
+                console.say("")  # on stderr, so that the answer on stdout stays exact
+            usual = {"bar_format": _BAR_LAYOUT, "leave": not sys.stderr.isatty()}
+            self._bars[name] = console.progress(title, total, "", **usual | options)
         return self._bars[name]
 
     def _reasoning(self, text: str) -> None:

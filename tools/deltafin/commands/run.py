@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     messages = options.earlier_messages(arguments)
 
     if prompt is None and _is_conversation(arguments):
-        from deltafin.commands.terminal import converse
+        from deltafin.commands.chat import converse
 
         return converse(messages, files, arguments, settings)
     if prompt is None and (files or arguments.messages is None):

@@ -17,6 +17,7 @@ from deltafin.doctor import checks, rates, workers
 from deltafin.doctor.checks import OK, PROBLEM, WARNING, Check
 from deltafin.doctor.forecast import PROMPT_TOKENS, TASKS, WORTH_DOING, Case
 from deltafin.doctor.location import (
+    DrafterOffer,
     DriveMeter,
     InstallLocation,
     check_memory,
@@ -88,22 +89,16 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
         drafter, drafter_check = find_drafter(location)
         findings.checks += [check_vision(location.status)] if location.status else []
         findings.checks += [drafter_check] if location.status or drafter_check.status != OK else []
-        if settings.workers and software_works:
-            findings.pool_check = workers.check_pool(location)
-        findings.checks += findings.pool_check.checks or [Check("pool", WARNING, _UNCHECKED)] * bool(settings.workers)
         as_is = location.case(planned, findings.machine) if planned and findings.machine else None
+        if settings.workers and software_works:
+            findings.pool_check = workers.check_pool(location, as_is)
+        findings.checks += findings.pool_check.checks or [Check("pool", WARNING, _UNCHECKED)] * bool(settings.workers)
         if as_is and compute and compute.is_gpu and not as_is.fits:
             findings.checks.append(Check("gpu", PROBLEM, "It has too little memory for this model; set K3_DEV=cpu."))
         elif as_is:
             current = _add_forecasts(findings, location, as_is)
-            if location.spines and compute:
-                current.store_cost(settings)
-            try:
-                if location.status or install_check.status != PROBLEM:
-                    case = current if location.is_in_pool else as_is
-                    findings.recommendation = recommend(location, case, location.full_download, drafter, meter)
-            except DeltafinError as error:
-                findings.checks.append(Check("set-up", WARNING, f"None is recommended. {error}"))
+            if location.status or install_check.status != PROBLEM:
+                _add_recommendation(findings, location, current if location.is_in_pool else as_is, drafter, meter)
             if findings.current_mode:
                 findings.advice = best_change(location, current, findings.recommendation)
             else:
@@ -120,8 +115,7 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
 def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -> Case:
     """Returns the case of how the model runs now, or would after a plain install."""
     modes = {"full": replace(as_is, local_share=1.0)}
-    if findings.pool_check.own_experts is not None:
-        pool = findings.pool_check.added_to(as_is)
+    if pool := findings.pool_check.case:
         try:
             _ = pool.plan
             modes["pool"] = pool
@@ -138,6 +132,8 @@ def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -
     current = cases[mode, location.spine]
     findings.current_mode = None if location.needs_workers and not current.workers else (mode, location.spine)
     findings.pool = workers.forecast_pool(current) if current.workers else None
+    if location.spines and as_is.machine.compute:
+        current.store_cost(location.settings)
 
     k3, settings = ModelConfig.parse(k3_config()), as_is.settings
     for name, ram_gb in ((f"{BENCH_RAM_GB:g}gb", BENCH_RAM_GB), ("default", settings.ram_gb)):
@@ -145,6 +141,15 @@ def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -
         if case.fits:
             findings.bench[name] = case
     return current
+
+
+def _add_recommendation(
+    findings: Findings, location: InstallLocation, case: Case, drafter: DrafterOffer, meter: DriveMeter
+) -> None:
+    try:
+        findings.recommendation = recommend(location, case, location.full_download, drafter, meter)
+    except DeltafinError as error:
+        findings.checks.append(Check("set-up", WARNING, f"None is recommended. {error}"))
 
 
 def _check_answer(answer: "KnownAnswer", settings: Settings) -> Check:

@@ -279,11 +279,10 @@ def _locate(settings: Settings, options: SetupOptions) -> tuple[InstallLocation,
             f"The install in {settings.root} is part of a pool, and --recommended plans for one machine; "
             f"run `{command_line('doctor')}` on the pool's head, with K3_WORKERS."
         )
-    options = replace(options, shows_plan=False)
-    if options.folder or manifest.folder:  # it is read where it lies, whatever K3_EXPERT_DIRS says
-        full = preview(settings := replace(settings, expert_dirs=()), options)
-    else:
-        full = preview(settings, replace(options, mode=FULL))
+    is_adopted = options.folder or manifest.folder
+    if is_adopted:  # it is read where it lies, whatever K3_EXPERT_DIRS says
+        settings = replace(settings, expert_dirs=())
+    full = preview(settings, replace(options, mode=None if is_adopted else FULL, shows_plan=False))
     source = open_folder(options.folder) if options.folder else None
     to_adopt = source if source and source.folder != manifest.folder else None
     if not to_adopt and (install := open_install(settings)):

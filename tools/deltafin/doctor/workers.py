@@ -27,33 +27,24 @@ LIMITING = 1.15  # a link limits a prompt that it makes so many times as long
 @dataclass
 class PoolCheck:
     checks: list[Check]
-    workers: list["WorkerInfo"] = field(default_factory=list)  # of the workers that this head could use
-    own_experts: np.ndarray | None = None  # as in Case; None unless the model could run with those workers
-    local_share: float = 1.0  # of the experts: those that some machine holds
-
-    def added_to(self, case: Case) -> Case:
-        members = tuple(Member(each.held, each.cache_experts, each.rates, each.link) for each in self.workers)
-        # The head starts a process for an absent worker too.
-        child_bytes = len(case.settings.workers) * max(each.child_bytes for each in self.workers)
-        return replace(
-            case, local_share=self.local_share, workers=members, own_experts=self.own_experts, child_bytes=child_bytes
-        )
+    workers: list["WorkerInfo"] = field(default_factory=list)  # those that this head could use
+    case: Case | None = None  # if the model could run with those workers
 
 
-def check_pool(location: InstallLocation) -> PoolCheck:
-    """Imports torch, for gloo."""
+def check_pool(location: InstallLocation, alone: Case | None = None) -> PoolCheck:
+    """`alone` is how the model runs without workers, if it can. This imports torch, for gloo."""
     try:
         if not location.spines:
-            return _check_pool(location, None)
+            return _check_pool(location, None, alone)
         with contextlib.closing(open_experts(location.settings)) as weights:
-            return _check_pool(location, weights)
+            return _check_pool(location, weights, alone)
     except ImportError as error:
         return PoolCheck([Check("pool", PROBLEM, import_problem(error) or str(error))])
     except DeltafinError as error:
         return PoolCheck([Check("pool", PROBLEM, str(error))])
 
 
-def _check_pool(location: InstallLocation, weights: Weights | None) -> PoolCheck:
+def _check_pool(location: InstallLocation, weights: Weights | None, alone: Case | None) -> PoolCheck:
     from deltafin.pool.greeting import Refused
     from deltafin.pool.peer import Occupied, inspect_worker
 
@@ -87,9 +78,15 @@ def _check_pool(location: InstallLocation, weights: Weights | None) -> PoolCheck
             check = Check("pool", PROBLEM, f"No machine that can be used holds {lacking}; {fix}.")
         found.checks.append(check)
     elif found.workers:
-        found.own_experts, found.local_share = own | unheld, 1 - unheld.sum() / config.total_experts
         rest = f"No machine holds {lacking}, so this one downloads them." if unheld.any() else "Every expert is held."
         found.checks.append(Check("pool", OK, f"This machine holds {own.sum():,} experts. {rest}"))
+        found.case = alone and replace(
+            alone,
+            local_share=1 - unheld.sum() / config.total_experts,
+            workers=tuple(Member(each.held, each.cache_experts, each.rates, each.link) for each in found.workers),
+            own_experts=own | unheld,
+            child_bytes=len(settings.workers) * max(each.child_bytes for each in found.workers),  # absent ones too
+        )
     return found
 
 
