@@ -7,6 +7,7 @@ import pytest
 
 import gpus
 import installing
+from checkpoints import write_tiny
 from deltafin import host
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
@@ -14,6 +15,7 @@ from deltafin.engine.speculation.drafters import Draft
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, SpineKind
 from deltafin_bench.generation import Tokens, forced_logits
+from engines import all_logits, generate
 from metal_emulation import EmulatedMps
 from support import LAYER_CLASSES, LOGIT_TOLERANCE, MINI, golden_prompts, golden_tensors, run_script
 
@@ -22,9 +24,9 @@ QUICK_GPUS = pytest.mark.parametrize("any_gpu", ["emulated-metal", *gpus.HARDWAR
 MORE_PROMPTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("len5", "len70", "len150", "repeat")]
 
 
-def engine_on(backend, **changes):
+def engine_on(backend, model=MINI, **changes):
     settings = dataclasses.replace(Settings.from_env(), **{"state_gb": 0, "spec": False, "ram_gb": 2} | changes)
-    return Engine(open_weights(settings, MINI), settings, backend=backend)
+    return Engine(open_weights(settings, model), settings, backend=backend)
 
 
 def forced(engine, name, steps=23):
@@ -35,19 +37,19 @@ def forced(engine, name, steps=23):
 
 
 def generated(engine, name, count):
-    """The logits of each new token, once the tokens have proved to be the golden ones; and the statistics."""
+    """The logits of each new token, once the tokens have proved to be the golden ones."""
     prompt = golden_prompts()[name]
     with Tokens(engine, Request(prompt["ids"], count, keep_logits=True)) as generation:
         tokens = list(generation)
     assert [token.id for token in tokens] == prompt["greedy"][:count]
     logits = np.stack([token.logits for token in tokens])
     assert np.abs(logits - golden_tensors()[f"{name}.logits"][len(prompt["ids"]) - 1 :][:count]).max() < LOGIT_TOLERANCE
-    return logits, generation.stats
+    return logits
 
 
 class HalfRightDrafter:
-    def __init__(self, name):
-        self.text = golden_prompts()[name]["ids"] + golden_prompts()[name]["greedy"]
+    def __init__(self, text):
+        self.text = text
 
     def propose(self, tokens, limit):
         return Draft([self.text[len(tokens)], 0][:limit], 0.99)
@@ -66,15 +68,16 @@ def test_logits_match_the_goldens(gpu, modeling, name):
 
 @QUICK_GPUS
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling):
-    with engine_on(gpu, modeling=modeling) as engine:
-        plain, _ = generated(engine, "len5", 4)
-    with engine_on(gpu, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:
-        assert np.array_equal(forced(engine, "len5", steps=3)[0][4:], plain)
-    with engine_on(gpu, modeling=modeling, spec=True, draft_tokens=2) as engine:
-        engine.drafter = HalfRightDrafter("len5")
-        drafted, stats = generated(engine, "len5", 4)
-    assert 0 < stats.accepted < stats.drafted
+def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, tmp_path):
+    model, ids = write_tiny(tmp_path / "model"), [5, 4, 3, 2, 1]  # every kind of layer, and less to emulate than MINI
+    with engine_on(gpu, model, modeling=modeling) as engine:
+        reply, plain, _ = generate(engine, ids, 4)
+    with engine_on(gpu, model, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:
+        assert np.array_equal(all_logits(engine, ids + reply[:3])[4:], plain)
+    with engine_on(gpu, model, modeling=modeling, spec=True, draft_tokens=2) as engine:
+        engine.drafter = HalfRightDrafter(ids + reply)
+        _, drafted, generation = generate(engine, ids, 4)
+    assert 0 < generation.stats.accepted < generation.stats.drafted
     assert np.array_equal(drafted, plain)
 
 
@@ -131,7 +134,7 @@ def test_a_macs_budget_stays_within_metals_working_set():
 def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
     with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
-            engine.drafter = HalfRightDrafter("len5")
+            engine.drafter = HalfRightDrafter(golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"])
             generated(engine, "len5", 4)
         assert continued(backend, modeling=modeling, state_gb=1)[1] > 0
 
@@ -157,7 +160,7 @@ def test_interpreted_triton_matches_the_goldens_with_any_tiles_and_passes(gpu, m
         logits, golden = forced(engine, "len5", steps=1)
     assert np.abs(logits - golden).max() < LOGIT_TOLERANCE
     with engine_on(gpu, modeling=modeling) as engine:
-        assert np.array_equal(generated(engine, "len5", 2)[0], logits[4:])
+        assert np.array_equal(generated(engine, "len5", 2), logits[4:])
 
 
 @pytest.mark.parametrize("device", gpus.HARDWARE)

@@ -14,6 +14,7 @@ import warm
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.layout import Format
 from deltafin.errors import DeltafinError
+from deltafin.files import atomic_write
 from deltafin.kernels import probe, select
 from deltafin.kernels.cpu import CpuBackend
 from deltafin.kernels.metal import MetalBackend
@@ -308,6 +309,19 @@ def test_a_cache_that_cannot_be_written_costs_only_time(mac):
     mac.cache_dir.write_text("a file, not a folder")
     assert mac.start() is mac.gpu
     assert mac.said.count("checked again at every start") == 1
+
+
+def test_a_disk_that_is_full_for_a_moment_does_not_leave_a_good_trial_recorded_as_a_crash(tmp_path, monkeypatch):
+    def fill_the_disk():
+        monkeypatch.setattr(select, "atomic_write", throw(OSError(28, "No space left on device")))
+        return probe.ProbeResult()
+
+    record = select.ProbeRecord(tmp_path, "a GPU")
+    with record.opened():
+        record.trial("conv", fill_the_disk)
+        monkeypatch.setattr(select, "atomic_write", atomic_write)
+        record.trial("kda", probe.ProbeResult)
+    assert CRASHED not in record.path.read_text()
 
 
 def test_an_absent_device_is_an_error_that_names_it():

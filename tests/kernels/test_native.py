@@ -1,5 +1,7 @@
 """The checksum and the int8 quantiser, which run on their callers' threads."""
 
+import contextlib
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deltafin.kernels import build, native
 from kernel_cases import library
 from support import TOOLS
 
@@ -41,6 +44,18 @@ def test_crc32c_takes_any_contiguous_buffer_and_no_other():
     assert library().crc32c(array) == library().crc32c(bytearray(array.tobytes())) == crc_bit_by_bit(array.tobytes())
     with pytest.raises((ValueError, BufferError)):
         library().crc32c(array[:, ::2])
+
+
+def test_every_exported_function_has_its_types():
+    """ctypes would otherwise pass an address as a 32-bit int."""
+    source = "".join(path.read_text() for path in build.source_files(build.source_path()))
+    names = set(re.findall(r"\bdf_\w+(?=\()", source))
+    assert "df_matmul" in names and all(getattr(library().functions, name).argtypes is not None for name in names)
+
+
+def test_scratch_memory_that_cannot_be_had_is_a_memory_error():
+    with contextlib.closing(native.Context(library(), "auto", 1)) as context, pytest.raises(MemoryError):
+        library().functions.df_conv(context.handle, None, None, 0, 0, 1 << 45, None)
 
 
 def test_the_binding_works_without_torch():

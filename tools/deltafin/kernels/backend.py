@@ -111,6 +111,7 @@ class Backend(ABC):
         return x.to(self.device)
 
     def from_numpy(self, values: np.ndarray) -> Tensor:
+        """`to_device` for an array. On the CPU the two share their memory."""
         import torch
 
         return self.to_device(torch.from_numpy(values))

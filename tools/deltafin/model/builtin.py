@@ -130,7 +130,7 @@ class DecoderLayer(_LayerPart):
         x = self.post_attention_layernorm(self._mix(blocks, hidden_states, self.mlp_res_norm, self.mlp_res_proj))
         return backend.add(hidden_states, getattr(self, self.ffn_name)(x)), blocks if starts_block else block_residual
 
-    def _mix(self, blocks: list[Tensor], current: Tensor, norm: _LayerPart, proj: _LayerPart) -> Tensor:
+    def _mix(self, blocks: list[Tensor], current: Tensor, norm: Any, proj: Any) -> Tensor:
         stack = [*blocks, current.transpose(0, 1)]
         return self.backend.mix(stack, norm.weight * proj.weight[0], self.config.norm_eps)[None]
 

@@ -123,9 +123,8 @@ def find_code(folders: Sequence[Path], trust_remote_code: bool, required: bool) 
             return code
         refused = refused or code.altered[0]
     if refused is not None:
-        problem = (
-            f"{refused} does not have the pinned hash, so it is not run; pass --trust-remote-code if you trust it."
-        )
+        fix = "pass --trust-remote-code if you trust it"
+        problem = f"{refused} does not have the pinned hash, so it is not run; {fix}."
         if required:
             raise DeltafinError(problem)
         warn(problem)

@@ -49,8 +49,8 @@ def tensors_of(state: LayerState) -> tuple[Tensor, ...]:
 class StateMemory:
     """Makes the tensors that states consist of, and the calls that make one state from another.
 
-    On the CPU each is a mapping of its own, so the allocator's gaps cannot add up. KDA matrices, of which every
-    layer needs a new one for every token, are reused once the last state that holds them has gone.
+    On the CPU each tensor is a mapping of its own, so the allocator's gaps cannot add up. KDA matrices, of which
+    every layer needs a new one for every token, are reused once the last state that holds them has gone.
     """
 
     def __init__(self, config: ModelConfig, backend: Backend) -> None:
@@ -110,9 +110,8 @@ class KdaCall:
     """
 
     def __init__(self, before: KdaState, cuts: Collection[int], memory: StateMemory) -> None:
-        self._before = before
-        self._cuts = cuts
-        self._memory = memory
+        self._before, self._cuts = before, cuts
+        self._memory, self._backend = memory, memory.backend
         self._histories = {cut: torch.empty_like(before.history) for cut in sorted(cuts)}
         self._drafted: dict[int, Tensor] = {}  # by filter: its history at the last cut, and then the draft's inputs
         self._matrices: dict[int, Tensor] = {}
@@ -122,11 +121,11 @@ class KdaCall:
         history, start = self._before.history[which], 0
         for cut, histories in self._histories.items():
             after = histories[which]
-            self._memory.backend.convolve(x[start:cut], weight, history, after)
+            self._backend.convolve(x[start:cut], weight, history, after)
             history, start = after, cut
         if start < x.shape[0]:
             self._drafted[which] = torch.cat([history, x[start:]])
-            self._memory.backend.convolve(x[start:], weight, history, torch.empty_like(history))
+            self._backend.convolve(x[start:], weight, history, torch.empty_like(history))
 
     def recur(self, inputs: Sequence[Tensor], gate: KdaGate) -> None:
         """`Backend.kda` on q, k, v, g and beta. The result takes the place of v."""
@@ -136,7 +135,7 @@ class KdaCall:
         matrix, start = self._before.matrix, 0
         for stop in sorted({*self._cuts, inputs[0].shape[0]}):
             out, matrix = self._advance(matrix, start, stop)
-            self._memory.backend.copy(out, inputs[2][start:stop])
+            self._backend.copy(out, inputs[2][start:stop])
             del out
             if stop in self._cuts:
                 self._matrices[stop] = matrix
@@ -154,7 +153,7 @@ class KdaCall:
 
     def _advance(self, matrix: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
         after = self._memory.matrix()
-        return self._memory.backend.kda([x[start:stop] for x in self._inputs], self._gate, matrix, after), after
+        return self._backend.kda([x[start:stop] for x in self._inputs], self._gate, matrix, after), after
 
 
 class MlaCall:
