@@ -30,6 +30,11 @@ pytestmark = pytest.mark.usefixtures("head_orders")
 IDS = prompt("len5")
 
 
+def assert_replies_as_one_machine(head):
+    """In a prefill, and in a pass of one token."""
+    assert_equals_cold_run(generate(head, IDS, 2), IDS)
+
+
 @pytest.fixture
 def idle_head(monkeypatch):
     """The head runs only the experts that no worker can."""
@@ -43,7 +48,7 @@ def reply_while(head, mishap):
         outcome = threads.submit(mishap, waits)
         outcome.add_done_callback(lambda _: outcome.exception() and stop.set())
         try:
-            with Tokens(head, Request(IDS, 3, keep_logits=True), stop, lambda p: waits.append(p.waiting_for)) as reply:
+            with Tokens(head, Request(IDS, 2, keep_logits=True), stop, lambda p: waits.append(p.waiting_for)) as reply:
                 tokens = list(reply)
         finally:
             outcome.result()
@@ -75,7 +80,7 @@ def test_a_frozen_workers_experts_go_to_another_holder(second, third, idle_head,
     monkeypatch.setattr(pool, "SILENCE_S", 1.0)
     with open_head("1,2/3", second, third) as head:
         with second.frozen():
-            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+            assert_replies_as_one_machine(head)
             assert f"lost the worker at {second.address} (nothing came from it for 1 s)" in capfd.readouterr().err
         wait_for(lambda: f"{second.address} is back" in capfd.readouterr().err)
 
@@ -134,7 +139,7 @@ def test_a_gloo_call_that_hangs_or_aborts_costs_only_its_link(second, head_order
         (order := orders / f"gloo-{call}").write_text(fault)
         if call == "form":
             os.kill(first_pid, signal.SIGKILL)
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
         assert not order.exists() and faulty_gloo.has_ended(first_pid)
     assert second.service_pid == service_pid  # so the worker's cache stays warm
     assert faulty_gloo.has_ended(faulty_gloo.pid(head_orders))
@@ -153,29 +158,25 @@ def test_a_streaming_head_downloads_only_what_no_present_worker_holds(second, mo
         generate(head, [7], 1)
         assert not fetched or "lost" in capfd.readouterr().err
         with second.frozen():
-            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+            assert_replies_as_one_machine(head)
     assert fetched and "downloaded until it is back" in capfd.readouterr().err
 
 
-def test_a_cancelled_job_leaves_nothing_behind(second):
+def test_a_damaged_expert_names_its_machine_and_neither_it_nor_a_cancelled_job_leaves_anything_behind(second):
     with open_head("1,3/3", second) as head:
         with second.ordered("hold"), ThreadPoolExecutor(1) as threads, pytest.raises(Cancelled):
             cancel = threading.Event()
             threads.submit(second.wait_until_holding).add_done_callback(lambda _: cancel.set())
             list(Tokens(head, Request(prompt(), 3), cancel))
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
-
-
-def test_a_damaged_expert_is_reported_with_its_machines_name(second):
-    with open_head("1,3/3", second) as head:
+        assert_replies_as_one_machine(head)
         with second.ordered("damaged"), pytest.raises(DeltafinError, match=f"{second.address}: .* is damaged"):
             generate(head, IDS, 3)
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
 
 
 def test_a_damaged_expert_runs_on_another_holder(second, idle_head, capfd):
     with open_head("1/1", second) as head, second.ordered("damaged"):
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
     assert f"On the worker at {second.address}" in capfd.readouterr().err
 
 
@@ -187,7 +188,7 @@ def test_the_heads_own_damaged_expert_runs_on_a_worker_that_has_it(second, third
     damaged = ShareOfFolder("2/3", orders=tmp_path)
     weights.locate_expert = lambda *at, sound=weights.locate_expert: damaged.locate_expert(*at) or sound(*at)
     with Engine(weights, head_settings(second, third)) as head:
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
     assert "a worker runs expert" in capfd.readouterr().err
     with Engine(weights, head_settings(third)) as head, pytest.raises(DeltafinError, match="is damaged"):
         generate(head, IDS, 3)
@@ -213,7 +214,7 @@ def test_a_worker_out_of_memory_lives_on_and_its_experts_run_elsewhere_if_they_c
     pid = second.service_pid
     with second.ordered("fails", "CUDA out of memory"):
         with open_head("1/1", second) as head:
-            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+            assert_replies_as_one_machine(head)
         assert f"{second.address}: Out of memory" in capfd.readouterr().err
         with open_head("1,3/3", second) as head, pytest.raises(DeltafinError, match=f"{second.address}: Out of memory"):
             generate(head, IDS, 3)
@@ -225,7 +226,7 @@ def test_a_stalled_workers_experts_go_to_another_holder(second, monkeypatch, cap
     monkeypatch.setattr(pool, "SILENCE_S", 1.0)
     monkeypatch.setattr(head_module, "NO_LINK", LinkSpeed(0.5, 1e9))  # slower than a worker, unless that has stalled
     with open_head("1/1", second) as head, second.ordered("hold"):
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
     assert f"{second.address} answers, but its work has stalled" in capfd.readouterr().err
 
 
@@ -234,7 +235,7 @@ def test_a_job_that_crashes_its_only_holder_every_time_ends_the_request(tmp_path
     with WorkerProcess(tmp_path / "w", "2/2", cache_experts=False) as worker, open_head("1/2", worker) as head:
         with worker.ordered("fails", "a bug"), pytest.raises(DeltafinError, match=f"{worker.address}: .* lost 3 times"):
             generate(head, IDS, 3)
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
 
 
 @pytest.mark.slow
@@ -246,7 +247,7 @@ def test_a_process_that_hangs_in_a_cancelled_job_is_replaced(tmp_path):
             with pytest.raises(Cancelled):
                 list(Tokens(head, Request(prompt(), 3), cancel))
             wait_for(lambda: "does not end" in worker.log)
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
 
 
 @pytest.mark.slow
@@ -255,7 +256,7 @@ def test_a_process_that_hangs_is_replaced_when_a_head_calls(tmp_path, monkeypatc
     with WorkerProcess(tmp_path / "w") as worker:
         os.kill(worker.service_pid, signal.SIGSTOP)
         with open_head(None, worker) as head:
-            assert_equals_cold_run(generate(head, IDS, 3), IDS)
+            assert_replies_as_one_machine(head)
         assert "stopped answering" in worker.log
 
 
@@ -273,5 +274,5 @@ def test_an_idle_head_keeps_its_link_and_neither_side_spins(second, head_orders,
         before = sum(map(busy_s, pids))
         time.sleep(10)
         assert sum(map(busy_s, pids)) - before < 1.0
-        assert_equals_cold_run(generate(head, IDS, 3), IDS)
+        assert_replies_as_one_machine(head)
     assert "lost" not in capfd.readouterr().err

@@ -108,7 +108,7 @@ def test_another_version_of_the_protocol(second, monkeypatch):
 
 
 def test_another_system(second, monkeypatch):
-    monkeypatch.setattr(peer.platform, "system", lambda: "Darwin" if sys.platform == "linux" else "Linux")
+    monkeypatch.setattr(messages.platform, "system", lambda: "Darwin" if sys.platform == "linux" else "Linux")
     assert_refused_at_start("only Macs, or only Linux", second)
 
 

@@ -81,7 +81,7 @@ def test_a_head_without_experts_and_fewer_experts_in_approximate_arithmetic(tmp_
         open_head(None, worker, **lossy) as head,
         open_engine(**lossy) as alone,
     ):
-        assert generate(head, prompt(), 3)[1].tobytes() == generate(alone, prompt(), 3)[1].tobytes()
+        assert generate(head, prompt("len5"), 2)[1].tobytes() == generate(alone, prompt("len5"), 2)[1].tobytes()
         assert head.model.experts.reads == 0
 
 

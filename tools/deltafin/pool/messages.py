@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import math
+import platform
 import socket
 import typing
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -181,6 +182,10 @@ def packet_bytes(start: memoryview | bytearray, most: int = MOST_PACKET_BYTES) -
     if (nbytes := 4 + int.from_bytes(start[:4], "little")) > most:
         raise LinkLost("a message from it is too long")
     return nbytes
+
+
+def this_system() -> str:
+    return platform.system().replace("Darwin", "macOS")
 
 
 def piece_rows(latent: int) -> int:

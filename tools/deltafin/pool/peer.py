@@ -1,6 +1,5 @@
 """One worker as the head sees it: what it has, whether the two may work together, its link and its current job."""
 
-import platform
 import secrets
 import threading
 import time
@@ -97,20 +96,16 @@ def introduce(channel: Channel, address: Address, head: str) -> WorkerInfo:
             f"The worker at {address} is serving another head, at {answer.head_host}; stop that one first, or if its "
             f"machine has gone down, wait {pool.SILENCE_S:g} s."
         )
-    welcome = messages.expect(Welcome, answer)
-    if welcome.system != this_system():
+    welcome, system = messages.expect(Welcome, answer), messages.this_system()
+    if welcome.system != system:
         raise Refused(
-            f"The worker at {address} runs {welcome.system} and this machine {this_system()}, whose builds of gloo "
+            f"The worker at {address} runs {welcome.system} and this machine {system}, whose builds of gloo "
             "cannot talk to each other; pool only Macs, or only Linux machines."
         )
     messages.require(0 < welcome.layers <= len(welcome.held) and len(welcome.held) % welcome.layers == 0)
     held = welcome.held.reshape(welcome.layers, -1).astype(bool)
     weights, rates = welcome.checkpoint_hash, read_rates(welcome.rates)
     return WorkerInfo(address, welcome.device, welcome.arithmetic, weights, held, welcome.cache_experts, rates)
-
-
-def this_system() -> str:
-    return platform.system().replace("Darwin", "macOS")
 
 
 def read_rates(values: np.ndarray) -> Rates:

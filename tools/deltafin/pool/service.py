@@ -30,7 +30,6 @@ from deltafin.pool.dealing import USUAL_RATES, Gauge, Rates, held_by
 from deltafin.pool.greeting import KEY_BYTES, Cipher, clause
 from deltafin.pool.link import WORKER, GlooProcess, Link
 from deltafin.pool.messages import Busy, Cancel, Channel, Done, Echo, Failed, Hello, Inputs, Probe, Rows, Task, Welcome
-from deltafin.pool.peer import this_system
 from deltafin.pool.worker import READY, TAKEN
 from deltafin.settings import Settings, command_line
 from deltafin.storage.budget import Claim, asked_bytes, held_bytes, release_memory
@@ -321,7 +320,7 @@ class Service:
     def _welcome(self) -> Welcome:
         self._end_if_changed()
         return Welcome(
-            system=this_system(),
+            system=messages.this_system(),
             checkpoint_hash=self._checkpoint_hash,
             arithmetic=self._backend.arithmetic,
             device=self._backend.description,

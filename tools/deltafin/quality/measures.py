@@ -53,18 +53,13 @@ def figures(passages: Sequence[Passage], by_setup: dict[str, list[PassageScores]
 
 
 def as_text(report: dict[str, Any]) -> str:
-    rows = [(setup["name"], setup, f"{setup['top_token_accuracy']:.1%}") for setup in report["setups"]]
+    rows = [[setup["name"], *_cells(setup), f"{setup['top_token_accuracy']:.1%}"] for setup in report["setups"]]
     if "recorded" in report:
-        rows.insert(0, ("the endpoint", report["recorded"], "-"))
-    width = max(len(name) for name, _, _ in rows)
+        rows.insert(0, ["the endpoint", *_cells(report["recorded"]), "-"])
     lines = [
         *(_text_table(report["texts"]) if len(report["texts"]) > 1 else ()),
         f"Scored {report['tokens']:,} token(s) in {report['passages']:,} passage(s).",
-        f"{'':{width}}  {'mean NLL':>10}  {'perplexity':>12}  {'top token right':>15}",
-        *(
-            f"{name:{width}}  {row['mean_nll']:>10.5f}  {row['perplexity']:>12.4f}  {top:>15}"
-            for name, row, top in rows
-        ),
+        *_table([["", "mean NLL", "perplexity", "top token right"], *rows], widths=[10, 12, 15]),
     ]
     if "recorded" in report:
         for setup in report["setups"]:
@@ -92,17 +87,23 @@ def _texts(passages: Sequence[Passage], nll: dict[str, np.ndarray]) -> list[dict
 
 
 def _text_table(texts: list[dict[str, Any]]) -> list[str]:
-    width = max(len(text["origin"]) for text in texts)
-    names = [setup["name"] for setup in texts[0]["setups"]]
-    titles = [
-        f"{figure} ({name})" if len(names) > 1 else figure for name in names for figure in ("mean NLL", "perplexity")
-    ]
-    rows = [["", "tokens", *titles]]
+    setups = texts[0]["setups"]
+    suffixes = [f" ({setup['name']})" for setup in setups] if len(setups) > 1 else [""]
+    titles = ["tokens", *(figure + suffix for suffix in suffixes for figure in ("mean NLL", "perplexity"))]
+    rows = [["", *titles]]
     for text in texts:
-        figures = (f for setup in text["setups"] for f in (f"{setup['mean_nll']:.5f}", f"{setup['perplexity']:.4f}"))
-        rows.append([text["origin"], f"{text['tokens']:,}", *figures])
-    widths = [max(12, len(title)) for title in rows[0][1:]]
-    return [*("  ".join([row[0].ljust(width), *map(str.rjust, row[1:], widths)]) for row in rows), ""]
+        rows.append([text["origin"], f"{text['tokens']:,}", *itertools.chain(*map(_cells, text["setups"]))])
+    return [*_table(rows, [max(12, len(title)) for title in titles]), ""]
+
+
+def _table(rows: list[list[str]], widths: list[int]) -> list[str]:
+    """`widths` are for the figures, which follow each row's name."""
+    name_width = max(len(row[0]) for row in rows)
+    return ["  ".join([row[0].ljust(name_width), *map(str.rjust, row[1:], widths)]) for row in rows]
+
+
+def _cells(likelihood: dict[str, Any]) -> list[str]:
+    return [f"{likelihood['mean_nll']:.5f}", f"{likelihood['perplexity']:.4f}"]
 
 
 def _likelihood(mean_nll: float) -> dict[str, float]:
