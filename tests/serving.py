@@ -1,6 +1,7 @@
 """A real server process, and ways to talk to it."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -51,13 +52,18 @@ class Server:
         token = self.root / "k3-meta" / "server-token"  # only a server with no key has one
         self.token = token.read_text().strip() if token.exists() else None
         self.authorization = {"authorization": f"Bearer {self.token}"} if self.token else {}
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @functools.cached_property
+    def client(self):
+        """Making one loads the system's certificates, and most servers never need it."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.client.close()
+        if "client" in vars(self):
+            self.client.close()
         self.process.kill()
         self.process.wait()
 
@@ -93,7 +99,9 @@ class Server:
     def post(self, path, body, **headers):
         data = json.dumps(body) if isinstance(body, dict) else body
         headers = (self.authorization if path.startswith("/page/") else {}) | headers
-        return requests.post(self.url + path, data, headers={"content-type": "application/json", **headers})
+        with requests.Session() as session:
+            session.trust_env = False  # looking for proxies would take as long as the request
+            return session.post(self.url + path, data, headers={"content-type": "application/json", **headers})
 
     def ask(self, path, **body):
         response = self.post(path, body)

@@ -198,9 +198,12 @@ def test_a_failed_pass_ends_the_run_and_blames_no_row(folder, monkeypatch):
     assert (folder / "out.jsonl").read_text() == ""
 
 
-def test_a_finished_batch_is_refused_by_another_model_of_the_same_shape(folder):
-    def batch_script(*words, **variables):
-        return support.run_script("batch.py", "in.txt", "--output", "out.csv", "--max-new", 1, *words, env=variables)
+def test_a_finished_batch_is_refused_by_another_model_of_the_same_shape(folder, monkeypatch):
+    def batch_with(*words, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in ({"K3_SPINE": "bf16"} | variables).items():
+                patch.setenv(name, value)
+            return run_here("in.txt", "--output", "out.csv", "--max-new", 1, *words)
 
     (folder / "in.txt").write_text("Hello")
     given_install("folder", spines=["int8"])
@@ -208,16 +211,17 @@ def test_a_finished_batch_is_refused_by_another_model_of_the_same_shape(folder):
     other = linked_mini(folder / "other", without=[shard])
     (other / shard).write_bytes((support.MINI / shard).read_bytes()[:-2] + b"\0\0")
     for own, others in [
-        (("--model", support.MINI), [(("--model", other), {}), (MINI, {"K3_EXPERTS": 1})]),
+        (MINI, [(("--model", other), {}), (MINI, {"K3_EXPERTS": "1"})]),
         ((), [((), {"K3_SPINE": "int8"})]),
     ]:
         (folder / "out.csv").unlink(missing_ok=True)
-        assert batch_script(*own, K3_SPINE="bf16").returncode == 0
+        assert batch_with(*own)[0] == 0
         written = (folder / "out.csv").read_bytes()
         for words, variables in others:
-            support.assert_refused(batch_script(*words, **variables), "from another model", "--output")
-        again = batch_script(*own, K3_SPINE="bf16", K3_KERNEL="scalar")
-        assert "1 of 1 rows are finished already" in again.stderr and (folder / "out.csv").read_bytes() == written
+            with pytest.raises(DeltafinError, match="from another model.*--output"):
+                batch_with(*words, **variables)
+        assert batch_with(*own, K3_KERNEL="scalar")[1]["already_finished"] == 1
+        assert (folder / "out.csv").read_bytes() == written
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", slow("out.csv")])

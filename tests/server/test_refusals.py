@@ -145,10 +145,11 @@ def test_depth_and_schema_size_have_stated_limits(mini):
 
 
 def test_a_body_over_the_limit_is_refused_however_it_is_sent(mini):
-    body = b" " * (MAX_BODY_BYTES + 1)
-    assert_error(mini.post(CHAT, iter([body, b" " * 2**24])), 413, "192 MiB")
+    part = b" " * 2**24  # more than the sockets hold, so the client is still writing when it is refused
+    assert_error(mini.post(CHAT, iter([part] * (MAX_BODY_BYTES // len(part) + 1))), 413, "192 MiB")
+    headers = {"content-type": "application/json", "content-length": str(MAX_BODY_BYTES + 1)}
     with pytest.raises(urllib.error.HTTPError, match="413"):  # urllib asks for the connection to be closed
-        urllib.request.urlopen(urllib.request.Request(mini.url + CHAT, body, {"content-type": "application/json"}))
+        urllib.request.urlopen(urllib.request.Request(mini.url + CHAT, part, headers))
     with socket.create_connection(("127.0.0.1", mini.port)) as connection:
         head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {10**12}"
         connection.sendall(head.encode() + b"\r\n\r\n")

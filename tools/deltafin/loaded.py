@@ -2,12 +2,11 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from deltafin import console, memory
-from deltafin.engine.estimate import Estimate, Estimator
 from deltafin.engine.identity import ModelIdentity
 from deltafin.files import read_json_object
 from deltafin.install.source import open_weights
@@ -84,11 +83,6 @@ class LoadedModel:
         """Raises InputError for a request that was parsed before `start`, and does not fit in memory."""
         for request in parsed.requests[:: parsed.samples]:
             self.parser.check(request)
-
-    def estimate(self, work: Sequence[ParsedRequest], parallel: int | None = None) -> Estimate:
-        """What they would cost if they were submitted now, to an engine with so many places."""
-        requests = [request for parsed in work for request in parsed.requests]
-        return Estimator.of_engine(self.engine, parallel).estimate(requests)
 
     def submit(
         self,

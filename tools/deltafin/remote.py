@@ -51,7 +51,7 @@ class SharedModel(LoadedModel):
         self._remote: RemoteEngine | None = None
         self._lost: set[int] = set()  # the processes of servers that have let an answer down
         self._totals: Counter[str] = Counter()  # of the servers that were used
-        self._row_s: float | None = None  # by the last estimate
+        self._row_s: float | None = None  # the seconds for each request on the server, by the last estimate
 
     @property
     def setup(self) -> Setup:
@@ -105,18 +105,17 @@ class SharedModel(LoadedModel):
             raise DeltafinError(f"--background cannot use {server}, because {reason}; change that, or leave it out.")
         return server
 
-    def estimate(self, work: Requests, parallel: int | None = None) -> Estimate:
-        """By the server that was joined, or the engine that was started, or else for the engine that would be."""
+    def estimate(self, work: Requests) -> Estimate:
+        """What it would cost now: on the server that was joined, or else on an engine of our own, started or not."""
         if remote := self._remote:
-            documents = [relay.write_request(parsed, remote.marks) for parsed in work]
-            body = {"work": documents, "window": parallel or remote.window}
+            body = {"work": [relay.write_request(parsed, remote.marks) for parsed in work], "window": remote.window}
             estimate = Estimate(**remote.server.call("POST", relay.ESTIMATE, body))
             self._row_s = estimate.seconds / len(work)
             return estimate
         if self._engine:
-            return super().estimate(work, parallel)
-        places = parallel or self._parallel
-        estimator = Estimator.of_settings(self.weights, self.settings, self.trust_remote_code, places)
+            estimator = Estimator.of_engine(self.engine)
+        else:
+            estimator = Estimator.of_settings(self.weights, self.settings, self.trust_remote_code, self._parallel)
         return estimator.estimate([request for parsed in work for request in parsed.requests])
 
     def outlook(self) -> tuple[int, float | None]:
@@ -361,7 +360,7 @@ class RemoteEngine:
 
     def _take_end(self, answer: Answer, event: Document | None) -> None:
         del self.sent[answer]
-        self._retry_at, must_stop = 0.0, _must_stop(answer)
+        self._retry_at, must_stop = 0.0, _must_stop(answer)  # its place is free, so the next need not wait
         if event is None:
             failure: Document | None = {"type": "Cancelled", "message": "", "code": None}
         else:
@@ -372,7 +371,7 @@ class RemoteEngine:
             for sequence, choice in zip(answer.sequences, event["choices"], strict=True):
                 sequence.finish_reason, sequence.stats = choice["reason"], Stats(**choice["stats"])
         if failure and not must_stop and (failure["type"] == "Cancelled" or failure["code"] == memory.BUSY):
-            self._is_gone |= failure["type"] == "Cancelled"  # nobody but a stopping server does that
+            self._is_gone |= failure["type"] == "Cancelled"  # we did not cancel it, so the server is stopping
             answer.rewind()
             self.waiting.appendleft(answer)
         elif failure:

@@ -1,4 +1,4 @@
-"""A batch's input file as tasks. Each row becomes the body of a request, and the command's options fill its gaps.
+"""A batch's input file as rows, and those as tasks. A row becomes a request's body, whose gaps the options fill.
 
 Every row is checked before any is run, and all the bad ones are named.
 """
@@ -63,7 +63,7 @@ class Row:
     url: str | None = None  # None: the body and the command's options decide
     fault: str | None = None
     name: str = ""  # its `custom_id`, or else its number
-    unnamed: dict[str, Any] | None = None  # if it is named by `id`: what version 1, which numbered it, left in its body
+    unnamed: dict[str, Any] | None = None  # set if its `id` names it: version 1 numbered it, and left this in its body
 
 
 class _Header(NamedTuple):
@@ -88,6 +88,9 @@ class RowTask:
     parsed: ParsedRequest
     request_ids: tuple[str, ...]  # `id` without the model, and what version 1 called it if that differs
     other_efforts: dict[str, str]  # what `id` without the model would be under another K3_EFFORT, with that value
+
+
+# From a file to rows
 
 
 def read_rows(path: str) -> list[Row]:
@@ -265,35 +268,38 @@ def _json(text: str) -> Any:
         return None
 
 
+# From rows to tasks
+
+
 def make_tasks(rows: list[Row], file: str, defaults: Defaults, model: LoadedModel) -> list[RowTask]:
     """`file` is the one that the rows came from. They may name other files by their paths, starting from its folder."""
     tasks, faults, folder = list[RowTask](), [], folder_of(file)
-    model_key = model.identity.model_key
     # Rows of text take no time, but a photo takes a good part of a second.
     with console.progress("Checking", len(rows), "row", delay=2, leave=False) as bar:
         for number, row in enumerate(rows, 1):
             try:
-                url, given = request_of(row, defaults)
-                body = with_files_read(given, folder)
-                parsed = model.parse(url, parse_body(json.dumps(body).encode()))
+                tasks.append(_task(row, number, folder, defaults, model))
             except InputError as error:
                 if error.code == memory.BUSY:  # every later row would wait in vain too
                     problem = f"The rows of {display_name(file)} above line {row.line} fill the memory"
                     raise DeltafinError(f"{problem}; split the file there, or raise K3_RAM_GB.") from None
                 faults.append((row.line, str(error)))
-            else:
-                requests = [[row.name, url, body]]
-                if row.unnamed is not None:
-                    requests.append([f"request-{number}", url, body | row.unnamed])
-                ids = [_request_ids(request, model, parsed) for request in requests]
-                bare = tuple(by_effort.pop(parsed.default_effort or DEFAULT_EFFORT) for by_effort in ids)
-                others = {each: effort for by_effort in ids for effort, each in by_effort.items()}
-                task_id = f"{bare[0]}_{model_key[:8]}"
-                tasks.append(RowTask(row.line, row.name, task_id, _shown(url, given, row), parsed, bare, others))
             bar.update()
     refuse_bad_rows(file, faults)
     _report_shrinking(tasks)
     return tasks
+
+
+def _task(row: Row, number: int, folder: Path, defaults: Defaults, model: LoadedModel) -> RowTask:
+    url, given = request_of(row, defaults)
+    body = with_files_read(given, folder)
+    parsed = model.parse(url, parse_body(json.dumps(body).encode()))
+    as_version_1 = [] if row.unnamed is None else [[f"request-{number}", url, body | row.unnamed]]
+    ids = [_request_ids(request, model, parsed) for request in ([row.name, url, body], *as_version_1)]
+    own = tuple(by_effort.pop(parsed.default_effort or DEFAULT_EFFORT) for by_effort in ids)
+    others = {each: effort for by_effort in ids for effort, each in by_effort.items()}
+    task_id = f"{own[0]}_{model.identity.model_key[:8]}"
+    return RowTask(row.line, row.name, task_id, _shown(url, given, row), parsed, own, others)
 
 
 def refuse_bad_rows(file: str, faults: list[tuple[int, str]]) -> None:
@@ -315,6 +321,7 @@ def _request_ids(request: list[Any], model: LoadedModel, parsed: ParsedRequest) 
     """
     shape = [model.config.release, model.config.layers, model.config.hidden_size, model.config.vocab_size]
     views = [(picture.resized, model.settings.image_upright) for _, picture in parsed.requests[0].pictures]
+    # The list's JSON is hashed once, without its closing bracket, since it may hold megabytes of pictures.
     start, ids = hashlib.sha256(json.dumps([*request, shape, *views], sort_keys=True).encode()[:-1]), {}
     for effort in {"none", *EFFORTS.values()}:
         (digest := start.copy()).update(b"]" if effort == DEFAULT_EFFORT else f', "{effort}"]'.encode())
@@ -377,6 +384,7 @@ def _content(prompt: str, image: Any, document: Any) -> Any:
 
 
 def _filled(body: dict[str, Any], places: dict[str, str], defaults: Defaults) -> dict[str, Any]:
+    """A body of the Responses or the Messages API, with the command's options wherever it lacks its own."""
     options, turns = dict(defaults.fields), body.get("input")
     if (first := _system_prompt(defaults.earlier)) and not (isinstance(turns, list) and _system_prompt(turns)):
         options["system"] = first[0].get("content")
@@ -397,6 +405,7 @@ def _system_prompt(messages: list[Any]) -> Messages:
 
 
 def _shown(url: str, body: dict[str, Any], row: Row) -> str:
+    """The prompt for a table's column: the last message, without the bytes of its files."""
     if row.body.keys() & {"image", "document"} and isinstance(row.body.get("prompt"), str):
         return row.body["prompt"]
     prompt = body.get({COMPLETIONS: "prompt", RESPONSES: "input"}.get(url, "messages"))

@@ -13,6 +13,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deltafin import memory
+from deltafin.engine.estimate import Estimator
 from deltafin.engine.request import Progress
 from deltafin.errors import Cancelled
 from deltafin.protocol import relay
@@ -92,9 +93,10 @@ def _estimate(dispatcher: Dispatcher, body: Document) -> Document:
     """For a command that will send its `work`, at most `window` replies at a time. This needs no pixels."""
     model = dispatcher.model
     work = [relay.read_request(document, model.parser, model.weights, io.BytesIO()) for document in body["work"]]
-    coming = min(body["window"], sum(len(parsed.requests) for parsed in work))
-    places = dispatcher.places(coming if work[0].requests[0].in_batch else 0)
-    return model.estimate(work, min(places, len(model.engine.scheduler.line()) + coming))._asdict()
+    requests = [request for parsed in work for request in parsed.requests]
+    coming = min(body["window"], len(requests))
+    places = min(dispatcher.places(coming if requests[0].in_batch else 0), len(model.engine.scheduler.line()) + coming)
+    return Estimator.of_engine(model.engine, places).estimate(requests)._asdict()
 
 
 class _Relay(LiveResponse[Document]):
