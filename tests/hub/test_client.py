@@ -105,7 +105,7 @@ def token_file(hub, tmp_path, monkeypatch):
 
 
 def pin_source(**variables):
-    with contextlib.closing(Remote(settings(K3_HF_PATH="/org/k3/resolve/main/", **variables), Manifest())) as remote:
+    with Remote(settings(K3_HF_PATH="/org/k3/resolve/main/", **variables), Manifest()) as remote:
         remote.pin()
         return remote.describe(SHARD, NEVER).size
 

@@ -12,7 +12,7 @@ def test_a_burst_of_wrong_answers_ends_only_a_download_that_has_hardly_worked(wo
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(client, "_MAX_PAUSE_S", 0)
-    policy = client.RetryPolicy("host", SimpleNamespace(has_answered=True), float("inf"))
+    policy = client.RetryPolicy(SimpleNamespace(host="host", has_answered=True), float("inf"))
     policy.call(lambda: None, threading.Event())
     clock.now = worked_s
 

@@ -89,7 +89,7 @@ def test_a_moved_folder_is_named_and_adopted_again_with_its_identity_and_int8_sp
 
 
 def test_other_weights_get_another_identity_and_lose_the_int8_spine(root, folder):
-    adopt(settings(), support.MINI)
+    installing.given_install("folder")
     identity = open_weights(settings()).identity
     convert(settings())
     flip_bit(folder / SHARD, -1 + (folder / SHARD).stat().st_size)

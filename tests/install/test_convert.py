@@ -9,7 +9,6 @@ from deltafin.checkpoint import layout
 from deltafin.engine.engine import Engine
 from deltafin.errors import DeltafinError
 from deltafin.install import filesystem
-from deltafin.install.adopt import adopt
 from deltafin.install.maintenance import read_status, remove, verify
 from deltafin.install.spine import convert
 from deltafin.kernels import native
@@ -71,6 +70,7 @@ def test_int4_keeps_the_latent_projections_and_the_head_in_int8_and_o_proj_in_in
     assert found > wider.keys() and set(stored.spines[SpineKind.INT4].versions().values()) == {2}
 
 
+@on_tiny
 def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
     given_install()
     with pytest.raises(DeltafinError, match="convert_spine_int8.py"):
@@ -81,16 +81,16 @@ def test_auto_picks_int8_once_it_is_complete_and_says_so(root):
     with weights() as auto, weights(K3_SPINE="bf16") as released:
         assert (auto.spine, released.spine) == ("int8", "bf16") and auto.identity != released.identity
         assert "Using the int8 spine" in auto.notices()[0]
-    next(root.glob("k3-resident-int8/layer-04*")).unlink()
+    next(root.glob("k3-resident-int8/layer-02*")).unlink()
     with weights() as auto:
         assert auto.spine == "bf16" and "unfinished" in auto.notices()[0]
-    assert 0 < convert(settings()).bytes_read < whole / 5
+    assert 0 < convert(settings()).bytes_read < whole / 3
     assert convert(settings()).bytes_read == 0
 
 
+@on_tiny
 def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
-    stored = given_install()
-    convert(settings())
+    stored = given_install(spines=["int8"])
     stored.spines[SpineKind.BF16].remove()
     with weights() as opened:
         assert opened.spine == "int8"
@@ -98,6 +98,7 @@ def test_int8_runs_without_the_bf16_spine_and_is_then_not_removed():
         remove(settings(), SpineKind.INT8)
 
 
+@on_tiny
 def test_space_is_checked_first(root, monkeypatch):
     given_install("stream")
     monkeypatch.setattr(filesystem, "free_bytes", lambda path: 1_000_000)
@@ -106,6 +107,7 @@ def test_space_is_checked_first(root, monkeypatch):
     assert not (root / "k3-resident-int8").exists()
 
 
+@on_tiny
 def test_a_damaged_source_is_never_converted():
     stored = given_install("stream")
     matrix = stored.tensors(SpineKind.BF16, 0)[3]
@@ -115,6 +117,7 @@ def test_a_damaged_source_is_never_converted():
     assert stored.tensors(SpineKind.INT8, 0) is None
 
 
+@on_tiny
 def test_auto_takes_int8_then_packed_then_bf16_and_never_a_lower_rung():
     given_install("stream")
     taken = []
@@ -133,7 +136,7 @@ def test_auto_takes_int8_then_packed_then_bf16_and_never_a_lower_rung():
 
 
 def test_each_rung_loses_more_than_the_one_above_and_start_up_says_that_it_is_lossy(capsys):
-    adopt(settings(), support.MINI)
+    given_install("folder")
     errors = []
     for kind in (SpineKind.INT8, SpineKind.INT6, SpineKind.INT4):
         convert(settings(), kind)

@@ -56,6 +56,7 @@ def test_new_drives_take_their_share_with_no_download(hub, root, drives, small_d
     installing.assert_holds_checkpoint()
 
 
+@on_tiny
 def test_a_drive_that_setup_has_not_taken_in_is_reported_and_not_used(drives, capsys):
     given_install()
     installing.assert_holds_checkpoint(K3_EXPERT_DIRS=drives[0])

@@ -150,18 +150,20 @@ def test_lossy_spines_made_from_packed_are_those_made_from_bf16(root):
     assert [files(root, f"k3-resident-{kind}") for kind in lossy] == expected
 
 
+@on_tiny
 def test_bf16_stays_unless_the_packed_spine_reads_back(root):
     stored = given_install("stream", spines=[PACKED])
-    released, span = files(root, "k3-resident"), packed_block(stored, 5).span
+    released, span = files(root, "k3-resident"), packed_block(stored, 2).span
     flip_bit(span.path, span.offset)
     with pytest.raises(DeltafinError, match="is damaged"):
         remove(settings(), BF16)
     assert files(root, "k3-resident") == released
 
 
+@on_tiny
 def test_packed_stays_unless_the_bf16_spine_reads_back(root):
     stored = given_install("stream", spines=[PACKED])
-    packed, tensor = files(root, "k3-resident-packed"), stored.tensors(BF16, 5)[3]
+    packed, tensor = files(root, "k3-resident-packed"), stored.tensors(BF16, 2)[3]
     flip_bit(tensor.path, tensor.offset)
     with pytest.raises(DeltafinError, match="is damaged"):
         remove(settings(), PACKED)
@@ -204,6 +206,7 @@ def test_a_packed_spine_that_is_only_begun_replaces_nothing(root):
     assert files(root, "k3-resident") == released and len(files(root, "k3-resident-packed")) == 1
 
 
+@on_tiny
 def test_a_block_that_does_not_unpack_to_its_source_is_never_written(root, monkeypatch):
     given_install("stream")
     encode = native.Library.encode
@@ -213,21 +216,22 @@ def test_a_block_that_does_not_unpack_to_its_source_is_never_written(root, monke
     assert files(root, "k3-resident-packed") == {}
 
 
+@on_tiny
 def test_an_adopted_folder_keeps_its_bf16_spine():
-    adopt(settings(), support.MINI)
-    convert(settings(), PACKED)
+    given_install("folder", spines=[PACKED])
     with pytest.raises(DeltafinError, match="never writes to; it cannot be removed apart from the experts"):
         remove(settings(), BF16)
     assert convert(settings(), BF16).bytes_read == 0 < remove(settings(), PACKED)
 
 
+@on_tiny
 def test_damage_to_the_only_copy_is_found_and_costs_one_block_of_download(hub, root):
     stored = packed_alone()
     convert(settings())
     good, block = files(root, "k3-resident-packed"), packed_block(stored, 3)
     flip_bit(block.span.path, block.span.offset + 5)
-    with pytest.raises(DeltafinError, match="is damaged"):
-        installing.forced_logits(K3_SPINE="packed")
+    with pytest.raises(DeltafinError, match="is damaged"), engine_on("packed") as engine:
+        all_logits(engine, [1, 2, 3])
     (problem,) = verify(settings()).problems
     assert str(block.span.path) in problem
     install(None)

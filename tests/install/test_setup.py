@@ -103,13 +103,14 @@ def test_what_cannot_fit_is_never_started(root):
     assert not (root / "k3-resident").exists()
 
 
+@on_tiny
 def test_a_rerun_keeps_the_mode_and_a_plan_counts_only_what_is_missing(hub, root):
     given_install("stream")
     hub.forget()
     assert set_up(settings(), SetupOptions(keep_free=10**18)).manifest.mode == "stream"
     assert hub.seen == []
     install(None, layers=[1, 2])
-    assert preview(settings(), SetupOptions("full")).download_bytes == 6 * 24 * expert_files(root)[0].stat().st_size
+    assert preview(settings(), SetupOptions("full")).download_bytes == 12 * expert_files(root)[0].stat().st_size
 
 
 def test_the_spine_comes_first_so_an_interrupted_full_install_streams(hub, root):
@@ -267,6 +268,7 @@ def test_removing_passes_over_the_files_that_macos_deletes_by_itself(part, root,
     assert remove(settings(), part) == len(b"weights") and list(path.parent.iterdir()) == []
 
 
+@on_tiny
 def test_a_newer_format_is_refused_and_a_newer_pin_downloads_nothing(hub, root, monkeypatch):
     given_install()
     monkeypatch.setitem(RELEASES, "k3", replace(RELEASES["k3"], revision="later"))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -177,7 +177,7 @@ def test_fetch_may_run_beside_a_generation(root):
         fetching = pool.submit(support.run_script, "fetch_experts_all.py", *installing.NO_FLOOR)
         while not fetching.done():
             installing.assert_golden(**cap(10))
-            time.sleep(0.5)
+            wait([fetching], timeout=0.5)
     assert fetching.result().returncode == 0, fetching.result().stderr
     installing.assert_holds_checkpoint()
     assert sum(path.suffix == ".bin" for path in expert_files(root)) == 192

@@ -108,13 +108,14 @@ def test_damage_met_while_finishing_a_shard_is_mended_on_the_way(root):
     assert len(expert_files(root)) == 36
 
 
+@on_tiny
 def test_all_is_well_only_when_every_shard_matched_the_source(tmp_path):
     given_install()
     assert verify(settings()).summary().startswith("All is well")
-    remove(settings(), "experts:1-3")
+    remove(settings(), "experts:1-2")
     findings = verify(settings())
     assert 0 < findings.bytes_unmatched < findings.bytes_read and "All is well" not in findings.summary()
-    assert findings.summary().endswith("could not be checked against the source, because 3 shards are not all here.")
+    assert findings.summary().endswith("could not be checked against the source, because 2 shards are not all here.")
     adopt(settings(DELTAFIN_ROOT=tmp_path / "other"), support.MINI)
     summary = verify(settings(DELTAFIN_ROOT=tmp_path / "other")).summary()
     assert summary.endswith(

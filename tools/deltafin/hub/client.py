@@ -11,7 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, NamedTuple, TypeVar
 
 from deltafin.console import duration, say
@@ -78,16 +78,15 @@ class _Link:
     has_served: bool = False
 
 
+@dataclass
 class RetryPolicy:
     """Backs off and tries again, through an outage of up to `outage_s`, which may be infinite. Threads share one."""
 
-    def __init__(self, host: str, transport: Transport, outage_s: float) -> None:
-        self._host = host
-        self._transport = transport
-        self._outage_s = outage_s
-        self._limited_until = 0.0
-        self._noticed_at = -math.inf
-        self._working_since = math.inf
+    transport: Transport
+    outage_s: float
+    _limited_until: float = 0.0
+    _noticed_at: float = -math.inf
+    _working_since: float = math.inf
 
     def call(self, attempt: Callable[[], T], cancel: threading.Event, progress: Callable[[], int] = lambda: 0) -> T:
         """Call `attempt` until it returns. The count of failures starts again whenever `progress()` has grown."""
@@ -109,17 +108,15 @@ class RetryPolicy:
                 # answers they are probably temporary, while from a new source they mean a wrong address.
                 grace_s = min(_MAX_GRACE_S, (since - self._working_since) / 10)
                 if (faults >= MAX_FAULTS and time.monotonic() - since >= grace_s) or left_s <= 0:
-                    if isinstance(failure, _WholeFile):
-                        raise _ranges_ignored(self._host) from None
-                    raise GaveUp(f"{self._host} {failure}; check the network and K3_HF_HOST, then try again.") from None
+                    raise _gave_up(self.transport.host, failure) from None
                 pause_s = min(pause_s, left_s)
                 self._note(failure, pause_s)
         raise Cancelled
 
     def _limit_s(self, failure: Retry) -> float:
         if isinstance(failure, RateLimited):
-            return self._outage_s + (_MAX_RATE_LIMIT_S if failure.wait_s else 0)
-        return self._outage_s if self._transport.has_answered else min(self._outage_s, FIRST_CONTACT_S)
+            return self.outage_s + (_MAX_RATE_LIMIT_S if failure.wait_s else 0)
+        return self.outage_s if self.transport.has_answered else min(self.outage_s, FIRST_CONTACT_S)
 
     def _note(self, failure: Retry, pause_s: float) -> None:
         now, plan = time.monotonic(), "waiting and trying again"
@@ -129,7 +126,7 @@ class RetryPolicy:
             plan = f"waiting {duration(pause_s)} (with HF_TOKEN set, the Hub allows more)"
         if pause_s >= 1 and now - self._noticed_at > _NOTICE_INTERVAL_S:
             self._noticed_at = now
-            say(f"{self._host} {failure}; {plan}.")
+            say(f"{self.transport.host} {failure}; {plan}.")
 
 
 class Client:
@@ -138,7 +135,7 @@ class Client:
     ) -> None:
         self.address = address
         self._transport = Transport(address.host, credentials)
-        self._retries = RetryPolicy(address.host, self._transport, outage_s)
+        self._retries = RetryPolicy(self._transport, outage_s)
         self._links: dict[str, _Link] = {}
         self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._refused_links = 0
@@ -147,6 +144,16 @@ class Client:
 
     def describe(self, name: str, cancel: threading.Event) -> RemoteFile:
         return self._retries.call(lambda: self._link(name).file, cancel)
+
+    def try_path(self, path: str, name: str, cancel: threading.Event) -> bool:
+        """Use that path from now on, if it serves the file. No other thread may be using the client."""
+        before = self.address, self._links
+        self.address, self._links = replace(self.address, path=path), {}
+        try:
+            self.describe(name, cancel)
+        except Unavailable:
+            self.address, self._links = before
+        return self.address.path == path
 
     def read(self, name: str, offset: int, into: memoryview, cancel: threading.Event, on_bytes: OnBytes) -> None:
         """Fill `into` with one range request. If the connection breaks, ask only for the rest."""
@@ -159,9 +166,8 @@ class Client:
             with reply.response:
                 if reply.response.status_code == 200:  # the whole file, which may be 16 GB: close it unread
                     whole_replies += 1
-                    if whole_replies > 1 and not self._has_served_range:
-                        raise _ranges_ignored(self.address.host)
-                    raise _WholeFile("ignores ranges")
+                    failure, is_habit = _WholeFile("ignores ranges"), whole_replies > 1 and not self._has_served_range
+                    raise _gave_up(self.address.host, failure) if is_habit else failure
                 for chunk in body(reply.response, cancel):
                     if done + len(chunk) > len(into):
                         done = -1
@@ -303,7 +309,9 @@ class Client:
         return Unavailable(f"{self.address} does not serve {name} ({detail:.200}); {fix}.", status)
 
 
-def _ranges_ignored(host: str) -> RangesIgnored:
+def _gave_up(host: str, failure: Retry) -> DeltafinError:
+    if not isinstance(failure, _WholeFile):
+        return GaveUp(f"{host} {failure}; check the network and K3_HF_HOST, then try again.")
     return RangesIgnored(
         f"{host} ignores Range requests, which streaming, a share and 2-bit experts need; "
         "use a server that honours them, or make a full install of the exact experts."

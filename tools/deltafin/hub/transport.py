@@ -26,6 +26,7 @@ TIMEOUT_S = 15.0  # of silence, after which a connection counts as dead
 CHUNK_BYTES = 256 << 10  # stays in the CPU's cache on its way to the buffer
 _POOLED_CONNECTIONS = 32
 _MAX_REDIRECTS = 10
+_HEADERS = {"User-Agent": "deltafin", "Accept-Encoding": "identity"}  # with gzip, a CDN may ignore Range
 _LINK_HEADERS = ("X-Repo-Commit", "X-Linked-Size", "X-Linked-Etag")
 _TOKEN = re.compile(r"[!-~]+")
 _RENEW = "replace it with a new one, or delete it"
@@ -89,19 +90,10 @@ def origin(url: str) -> tuple[str, str | None, int]:
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Credentials:
     header: str = field(repr=False)  # the value of Authorization
     token_source: str | None = None  # where a token came from; None for a login
-    is_refused: bool = False
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def give_up(self, host: str, reason: str) -> None:
-        """Stop sending the token. The Hub answers 401 to a stale one even where it asks for none."""
-        with self._lock:
-            if not self.is_refused:
-                self.is_refused = True
-                warn(f"{host} refuses the token in {self.token_source} ({reason}), so it is not used; {_RENEW}.")
 
 
 def find_credentials(address: RepoAddress, settings: Settings) -> Credentials | None:
@@ -144,13 +136,14 @@ class HttpReply(NamedTuple):
 
 
 class Transport:
-    """`credentials` go to the origin of `home` and nowhere else."""
+    """`credentials` go to the origin of `host` and nowhere else."""
 
-    def __init__(self, home: str, credentials: Credentials | None) -> None:
-        self.home = origin(home)
+    def __init__(self, host: str, credentials: Credentials | None) -> None:
+        self.host, self.home = host, origin(host)
         self.has_answered = False
-        self._home_url = home
         self._credentials = credentials
+        self._token_is_refused = False
+        self._lock = threading.Lock()
         # A bare adapter, because a Session would follow redirects, keep cookies and send logins from ~/.netrc.
         self._adapter = HTTPAdapter(pool_maxsize=_POOLED_CONNECTIONS)
         self._options: dict[object, Mapping[str, Any]] = {}
@@ -159,7 +152,7 @@ class Transport:
         """Follow redirects. A HEAD stops at one that describes the file, since its target may be signed for GET."""
         linked: dict[str, str] = {}
         for _ in range(_MAX_REDIRECTS):
-            response = self._send(method, url, byte_range)
+            response = self._send(method, url, {"Range": byte_range} if byte_range else {})
             linked = {name: response.headers[name] for name in _LINK_HEADERS if name in response.headers} | linked
             self._raise_if_busy(response)
             if response.is_redirect:
@@ -184,25 +177,25 @@ class Transport:
     def close(self) -> None:
         self._adapter.close()
 
-    def _send(self, method: str, url: str, byte_range: str | None) -> requests.Response:
-        """With the credentials if the URL may have them, and again without if they are a token that is refused."""
+    def _send(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
+        """With the credentials if the URL may have them. The Hub refuses a stale token even where it needs none."""
         credentials = self._credentials
-        if credentials and not credentials.is_refused and origin(url) == self.home:
-            response = self._exchange(method, url, byte_range, credentials.header)
+        if credentials and not self._token_is_refused and origin(url) == self.home:
+            response = self._exchange(method, url, headers | {"Authorization": credentials.header})
             if response.status_code != 401 or credentials.token_source is None:
                 return response
-            credentials.give_up(self._home_url, f"401 {self.excerpt(response)}".strip())
-        return self._exchange(method, url, byte_range, None)
+            reason = f"401 {self.excerpt(response)}".strip()
+            with self._lock:
+                if not self._token_is_refused:
+                    source = credentials.token_source
+                    warn(f"{self.host} refuses the token in {source} ({reason}), so it is not used; {_RENEW}.")
+                self._token_is_refused = True
+        return self._exchange(method, url, headers)
 
-    def _exchange(self, method: str, url: str, byte_range: str | None, authorization: str | None) -> requests.Response:
-        headers = {"User-Agent": "deltafin", "Accept-Encoding": "identity"}  # with gzip, a CDN may ignore Range
-        if byte_range:
-            headers["Range"] = byte_range
-        if authorization:
-            headers["Authorization"] = authorization
+    def _exchange(self, method: str, url: str, headers: dict[str, str]) -> requests.Response:
         request = requests.PreparedRequest()
         request.prepare_method(method)
-        request.prepare_headers(headers)
+        request.prepare_headers(_HEADERS | headers)
         request.url = url  # as given: requoting it would break a signature
         if origin(url) not in self._options:  # proxies and certificates, from the usual variables
             self._options[origin(url)] = requests.Session().merge_environment_settings(url, {}, True, None, None)

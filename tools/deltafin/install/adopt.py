@@ -16,6 +16,7 @@ from deltafin.files import atomic_write, ignore
 from deltafin.install import filesystem
 from deltafin.install.drives import Drives
 from deltafin.install.manifest import FOLDER, Manifest, ShardRecord, digest, optional_record, write_record
+from deltafin.install.metadata import write_layout
 from deltafin.install.spine_file import SpineStore
 from deltafin.install.store import (
     CONVERT,
@@ -106,7 +107,7 @@ def _record_shards(install: AdoptedInstall, shards: list[ShardMap], same_weights
             digests.append(digest(record["sums"]))
             install.manifest.shards[shard.name] = ShardRecord(shard.size, sha256, parts_digest=sha256 and digests[-1])
             install.record_file(sums_name(shard.name))
-    install.write_layout(shards)
+    write_layout(install, shards)
     return digests
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
 from deltafin import host
 from deltafin.checkpoint import downloads, header, layout
@@ -47,38 +47,61 @@ _WEIGHTS = Path(WEIGHTS_NAME)
 _MOST_BLOCKS_IN_FLIGHT = 8  # about 40 MB each
 
 
-class DrafterFile(NamedTuple):
-    config: DrafterConfig
-    stored: SpineFile  # its "made_from" is the sha256 that the download matched, if any, or the folder's identity
+class DrafterFile(SpineFile):
+    """Its table has the config, and as "made_from" the sha256 that the download matched or the folder's identity."""
 
     @classmethod
-    def open(cls, path: Path) -> "DrafterFile | None":
-        """None if the file is missing, cut short or has a damaged table."""
-
-        def config_in(table: dict[str, Any]) -> DrafterConfig:
-            return DrafterConfig.parse(table["config"], f"The config in {path}")
-
-        stored = SpineFile.open(path, lambda table: drafter_specs(config_in(table)))
-        return cls(config_in(stored.table), stored) if stored else None
+    def load(cls, path: Path) -> Self | None:
+        return cls.open(path, lambda table: drafter_specs(cls(path, [], table).config))
 
     @property
-    def path(self) -> Path:
-        return self.stored.path
+    def config(self) -> DrafterConfig:
+        return DrafterConfig.parse(self.table["config"], f"The config in {self.path}")
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.stored.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def weights(self, label: str, repair: str) -> DrafterWeights:
-        identity = digest([repr(self.config), checksum_digest(self.stored.tensors)])
-        return DrafterWeights(self.config, {t.spec.name: t for t in self.stored.tensors}, identity, label, repair)
+        identity = digest([repr(self.config), checksum_digest(self.tensors)])
+        return DrafterWeights(self.config, {t.spec.name: t for t in self.tensors}, identity, label, repair)
 
 
-class _Source(NamedTuple):
-    remote: Remote
-    document: dict[str, Any]  # its config.json
-    config: DrafterConfig
-    is_pinned: bool
+class _Source:
+    """The drafter at the model's host. Making this fetches its config and header, and refuses an unusable one."""
+
+    def __init__(self, install: Install, job: SetupJob) -> None:
+        settings, model = install.settings, install.config
+        if model.release != "k3":
+            raise DeltafinError(f"There is no drafter for {RELEASES[model.release].title} yet; leave --drafter out.")
+        address = replace(source_address(settings, job.target_manifest), path=DRAFTER_RELEASE.path)
+        self.remote = job.enter_context(Remote(settings, Manifest(), address))
+        try:
+            text, origin = self.remote.fetch_small(CONFIG_NAME), address.url(CONFIG_NAME)
+        except Unavailable as refusal:
+            raise DeltafinError(
+                f"{address} does not serve the drafter ({refusal.status}); point K3_HF_HOST at a host that has "
+                f"{DRAFTER_RELEASE.repository}, or download it yourself and name its folder in K3_DRAFTER."
+            ) from None
+        self._is_pinned = hashlib.sha256(text).hexdigest() == SHA256[CONFIG_NAME]
+        self.document = parse_json_object(text, origin, "use another source")
+        self.config = DrafterConfig.parse(self.document, origin)
+        self.config.check_fits(model, address)
+        with contextlib.suppress(RangesIgnored):  # then the header comes only with the whole file
+            self.describe_weights()
+
+    def describe_weights(self) -> tuple[ShardRecord, Span, list[StoredTensor]]:
+        """The file, its header and its tensors."""
+        remote, record = self.remote, self.remote.describe_shard(WEIGHTS_NAME)
+        if self._is_pinned:  # the pinned config goes with the pinned weights, so their hash is known from any source
+            if record.sha256 not in (None, SHA256[WEIGHTS_NAME]):
+                raise DeltafinError(f"{remote.address} has other weights than the pinned drafter; use another source.")
+            record.sha256 = SHA256[WEIGHTS_NAME]
+        start, tensors = remote.fetch_header(WEIGHTS_NAME, record.size, partial(self.tensors, record.size), Slot())
+        return record, Span(_WEIGHTS, 0, len(start)), tensors
+
+    def tensors(self, file_size: int, header_json: bytes) -> list[StoredTensor]:
+        return _released_tensors(self.config, Header(self.remote.address.url(WEIGHTS_NAME), header_json, file_size))
 
 
 class DrafterComponent(Component):
@@ -91,7 +114,7 @@ class DrafterComponent(Component):
         self._source: _Source | None = None  # set by `plan` if there is anything to fetch
 
     def open(self) -> DrafterFile | None:
-        return DrafterFile.open(self._files.path(None))
+        return DrafterFile.load(self._files.path())
 
     @property
     def is_unfinished(self) -> bool:
@@ -113,46 +136,45 @@ class DrafterComponent(Component):
         is_resumed = self.is_unfinished and job.options.layers is None and job.options.folder is None
         if not (is_resumed or (job.options.drafter and not self.open())):
             return Need()
-        self._source = source = self._source or self._open_source(job)
-        return self.need(source.config)
+        self._source = self._source or _Source(self.install, job)
+        return self.need(self._source.config)
 
     def need(self, config: DrafterConfig) -> Need:
         """What is left to fetch of a drafter with that config, and the room to convert it."""
         total = sum(StoredTensor.at(spec, Path(), 0).nbytes for spec in drafter_specs(config))
-        left = max(0, total - filesystem.bytes_under(self._files.path(None, PIECES)))
+        left = max(0, total - filesystem.bytes_under(self._files.path(suffix=PIECES)))
         return Need(left, Counter({self.install.drives.spine_dir: left + stored_bytes(config)}), name="the drafter")
 
     def fetch(self, job: SetupJob) -> None:
         if (source := self._source) is None:
             return
         source.remote.whole_keep_free = job.keep_free
-        record, header_bytes, tensors = self._describe_weights(source)
+        record, start, tensors = source.describe_weights()
         if record.sha256 is None:
             warn(f"{source.remote.address.host} gives no sha256, so the drafter cannot be checked against it.")
-        start = Span(_WEIGHTS, 0, header_bytes)
         pieces = sorted([start, *(b.span for t in tensors for b in t.blocks)], key=lambda span: span.offset)
         fillers = partial(self._embeddings, source.remote, gaps(_WEIGHTS, record.size, pieces))
         with (
-            self._fetch_pieces(job, source.remote, record, pieces, self._files.path(None, PIECES), fillers) as stored,
+            self._fetch_pieces(job, source.remote, record, pieces, self._files.path(suffix=PIECES), fillers) as stored,
             working_on(self.install.settings, CONVERT),
         ):
             if record.sha256:  # place the tensors by the copy of the header that the hash covered
                 text = bytes(self.install.read(stored[start], Slot()))[header.LENGTH_BYTES :]
-                tensors = _released_tensors(source.config, Header(WEIGHTS_NAME, text, record.size))
+                tensors = source.tensors(record.size, text)
             for leftover in self._files.folders[0].glob(f".{self._files.pattern}.*.tmp"):  # not a folder's conversion
                 leftover.unlink()
-            self._write(self._files.path(None), source.document, tensors, record.sha256, stored)
+            self._write(self._files.path(), source.document, tensors, record.sha256, stored)
         self.tidy()
 
     def verify(self, verification: Verification) -> None:
-        path, file = self._files.path(None), self.open()
+        path, file = self._files.path(), self.open()
         if path.exists():
-            verification.check_file(path, file.stored if file else None)
+            verification.check_file(path, file)
         elif self.is_unfinished:
-            was_damaged = self._files.paths(None, DAMAGED)
+            was_damaged = self._files.paths(suffix=DAMAGED)
             verification.report(path, "was found damaged before" if was_damaged else "is unfinished")
         if file:
-            origin = "matched the source's sha256" if file.stored.table["made_from"] else "had no sha256 to match"
+            origin = "matched the source's sha256" if file.table["made_from"] else "had no sha256 to match"
             verification.notes.append(f"The drafter is stored in int8, and its download {origin}.")
 
     def status(self, holdings: Holdings) -> None:
@@ -183,8 +205,8 @@ class DrafterComponent(Component):
         folder = Path(released.label)
         path = root / DRAFTER_FOLDER / f"folder-{digest(str(folder.resolve()))[:16]}.spine"
         filesystem.hold_folders(user, [path.parent])
-        file = DrafterFile.open(path)
-        if file is None or file.stored.table["made_from"] != released.identity:
+        file = DrafterFile.load(path)
+        if file is None or file.table["made_from"] != released.identity:
             filesystem.refuse_unmounted(root)
             nbytes = stored_bytes(released.config)
             say(f"Storing the drafter of {folder} in int8, once: {size(nbytes)} in {path.parent}.")
@@ -199,45 +221,9 @@ class DrafterComponent(Component):
                 raise DeltafinError(
                     f"Cannot write {path} ({error.strerror}); make DELTAFIN_ROOT writable, or set K3_DRAFTER=off."
                 ) from None
-            file = DrafterFile.open(path)
+            file = DrafterFile.load(path)
         assert file is not None
         return file.weights(released.label, f"delete {path}, which is then made again")
-
-    def _open_source(self, job: SetupJob) -> _Source:
-        """Fetches only the config and the header, and refuses a drafter that the model cannot use."""
-        settings, model = self.install.settings, self.install.config
-        if model.release != "k3":
-            raise DeltafinError(f"There is no drafter for {RELEASES[model.release].title} yet; leave --drafter out.")
-        address = replace(source_address(settings, job.target_manifest), path=DRAFTER_RELEASE.path)
-        remote = job.enter_context(Remote(settings, Manifest(), address))
-        try:
-            text, origin = remote.fetch_small(CONFIG_NAME), address.url(CONFIG_NAME)
-        except Unavailable as refusal:
-            raise DeltafinError(
-                f"{address} does not serve the drafter ({refusal.status}); point K3_HF_HOST at a host that has "
-                f"{DRAFTER_RELEASE.repository}, or download it yourself and name its folder in K3_DRAFTER."
-            ) from None
-        document = parse_json_object(text, origin, "use another source")
-        is_pinned = hashlib.sha256(text).hexdigest() == SHA256[CONFIG_NAME]
-        source = _Source(remote, document, DrafterConfig.parse(document, origin), is_pinned)
-        source.config.check_fits(model, address)
-        with contextlib.suppress(RangesIgnored):  # then the header comes only with the whole file
-            self._describe_weights(source)
-        return source
-
-    def _describe_weights(self, source: _Source) -> tuple[ShardRecord, int, list[StoredTensor]]:
-        """The file, the length of its header, and its tensors."""
-        remote, record = source.remote, source.remote.describe_shard(WEIGHTS_NAME)
-        if source.is_pinned:  # the pinned config goes with the pinned weights, so their hash is known from any source
-            if record.sha256 not in (None, SHA256[WEIGHTS_NAME]):
-                raise DeltafinError(f"{remote.address} has other weights than the pinned drafter; use another source.")
-            record.sha256 = SHA256[WEIGHTS_NAME]
-
-        def parse(text: bytes) -> list[StoredTensor]:
-            return _released_tensors(source.config, Header(remote.address.url(WEIGHTS_NAME), text, record.size))
-
-        start, tensors = remote.fetch_header(WEIGHTS_NAME, record.size, parse, Slot())
-        return record, len(start), tensors
 
     def _embeddings(self, remote: Remote, left_out: list[Span]) -> Iterator[dict[int, Read]]:
         """Ways to read what the download left out: our embedding, and then the source's, since ours may be edited."""
@@ -279,7 +265,7 @@ def remove_drafters(drives: Drives) -> int:
     """Delete the installed drafter and the copies of folders, which a root with no install can have too."""
     folders = drives.beside_spine(DRAFTER_FOLDER)
     with filesystem.exclude_users(folders):
-        return FileSet[str](folders, "*.spine").remove()
+        return FileSet(folders, "*.spine").remove()
 
 
 def stored_bytes(config: DrafterConfig) -> int:

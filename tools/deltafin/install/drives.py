@@ -7,12 +7,13 @@ the marker tells that from files deleted by hand.
 import contextlib
 import errno
 import fnmatch
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any
 
 from deltafin import host
 from deltafin.console import progress, warn
@@ -29,8 +30,6 @@ VISION_FOLDER, DRAFTER_FOLDER = "k3-vision", "k3-drafter"
 PIECES = ".pieces"  # ends the name of the folder that holds an unfinished vision shard or drafter
 DAMAGED = ".damaged"  # ends the name of a file that failed a check, which then counts as missing
 _BESIDE_SPINE = (*SPINE_FOLDERS.values(), VISION_FOLDER, DRAFTER_FOLDER)
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -169,19 +168,19 @@ class Drives:
 
 
 @dataclass
-class FileSet(Generic[Key]):
+class FileSet:
     """Files of one kind on the spine's drive. `folders` are searched in order, and new files go to the first."""
 
     folders: list[Path]
-    pattern: str  # of their names, with * for a file's key
+    pattern: str  # of their names, with * for a file's key if there are several
 
-    def name(self, key: Key) -> str:
+    def name(self, key: Any) -> str:
         return self.pattern.replace("*", str(key))
 
-    def paths(self, key: Key, suffix: str = "") -> list[Path]:
+    def paths(self, key: object = None, suffix: str = "") -> list[Path]:
         return [path for folder in self.folders if (path := folder / (self.name(key) + suffix)).exists()]
 
-    def path(self, key: Key, suffix: str = "") -> Path:
+    def path(self, key: object = None, suffix: str = "") -> Path:
         """Where the file is, or else where it belongs."""
         return next(iter(self.paths(key, suffix)), self.folders[0] / (self.name(key) + suffix))
 
@@ -222,21 +221,19 @@ def _require_room(moves: list[tuple[Path, Path]]) -> None:
 
 
 def _move(batch: WriteBatch, path: Path, target: Path) -> None:
-    if target.exists() and path.samefile(target):  # the two folders are one, mounted in two places
-        return
-    try:
-        path.replace(target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        _copy_then_delete(batch, path, target)
+    """Rename the file or, between two drives, copy it and delete it once the batch has synced the copy."""
 
-
-def _copy_then_delete(batch: WriteBatch, path: Path, target: Path) -> None:
     def delete_original(is_copied: bool) -> None:
         if is_copied:
             path.unlink(missing_ok=True)
 
+    if target.exists() and path.samefile(target):  # the two folders are one, mounted in two places
+        return
+    try:
+        return os.replace(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
     nbytes = path.stat().st_size
     if filesystem.free_bytes(target.parent) < nbytes:
         batch.commit()  # deletes the originals of earlier copies, some of which may be on this drive

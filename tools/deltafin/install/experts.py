@@ -209,7 +209,8 @@ class ExpertsComponent(Component):
         try:
             spans = [store.locate(layer, expert) for expert in sorted(store.held(layer))]
         except DeltafinError as error:  # the checksums of a file that is read in place are lost
-            verification.problems += [str(error)] * (str(error) not in verification.problems)
+            if str(error) not in verification.problems:
+                verification.problems.append(str(error))
             return
         if runs := [run for span in spans if span for run in span.runs or [span]]:
             verification.read(runs)
@@ -217,8 +218,10 @@ class ExpertsComponent(Component):
             verification.count_unmatched(cause, sum(run.length for run in runs))
 
     def _changes(self, new: ExpertStore, job: SetupJob) -> dict[int, bool]:
-        """The layers that differ in `new`, and whether each must be downloaded before it is switched, so as to stay
-        on disk. The others come first, and then those that free the most room."""
+        """The layers that differ in `new`, each with whether it is downloaded before its switch, to stay on disk.
+
+        Those that need no download come first, and then those that free the most room.
+        """
         old, changes = self.install.experts, {}
         for layer in self.install.config.moe_layers:
             if old.two_bit.get(layer) != new.two_bit.get(layer):

@@ -4,7 +4,6 @@ It does not list the weights: what is present is whatever lies on disk under its
 JSON files it is a record, which carries the format's version and its own checksum.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -216,7 +215,10 @@ def read_record(path: Path, fix: str, newest: int = VERSION) -> dict[str, Any]:
 
 
 def optional_record(path: Path) -> dict[str, Any]:
-    """A record that only saves work. It is empty if the file is missing or unusable."""
-    with contextlib.suppress(DeltafinError):
+    """A record that can be made again. It is empty if the file is missing or damaged."""
+    try:
         return read_record(path, "")
-    return {}
+    except NewerInstall:
+        raise
+    except DeltafinError:
+        return {}

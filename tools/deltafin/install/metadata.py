@@ -15,10 +15,10 @@ from deltafin.files import atomic_write, parse_json_object
 from deltafin.hub.client import Unavailable
 from deltafin.install import filesystem
 from deltafin.install.component import Component, Holdings, Need, SetupJob, Verification
-from deltafin.install.manifest import Manifest, ShardRecord, digest, file_digest
+from deltafin.install.manifest import Manifest, ShardRecord, digest, file_digest, write_record
 from deltafin.install.pipeline import Slot, in_order
 from deltafin.install.remote import MAX_FILE_BYTES, WHOLE_FOLDER, Remote
-from deltafin.install.store import CODE_FILES, LAYOUT_NAME, SMALL_FILES, rest_name
+from deltafin.install.store import CODE_FILES, LAYOUT_NAME, SMALL_FILES, Install, rest_name
 from deltafin.settings import Settings
 
 _MAX_REST_BYTES = 4 << 30  # unused tensors that share a shard with used ones; K3 has none
@@ -52,6 +52,11 @@ def install_config(settings: Settings, manifest: Manifest, remote: Remote) -> Mo
         manifest.files["config.json"] = hashlib.sha256(text).hexdigest()
         manifest.save(settings)
     return ModelConfig.load(settings.meta_dir)
+
+
+def write_layout(install: Install, shards: list[ShardMap]) -> None:
+    write_record(install.meta_dir / LAYOUT_NAME, {"shards": [shard.to_json() for shard in shards]})
+    install.record_file(LAYOUT_NAME)
 
 
 @contextlib.contextmanager
@@ -89,7 +94,7 @@ class MetadataComponent(Component):
         if is_new or not install.is_intact(LAYOUT_NAME):
             every = [maps.get(name) or self._stored_map(name) for name in names]
             header.check_complete(install.config, every, remote.address)
-            install.write_layout(every)
+            write_layout(install, every)
             install.save()
         if is_new:
             contents = {name: [each.size, each.sha256 or each.sample] for name, each in manifest.shards.items()}

@@ -6,11 +6,11 @@ connections keep going with no more memory.
 """
 
 import contextlib
-import functools
 import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -123,31 +123,35 @@ class _Pipeline(Generic[Item, Result]):
                 if index in self._errors:
                     raise self._errors[index]
                 held = self._held.pop(index, None)
-                read_back = self._spilled.pop(index, None)
-            if held is not None:
-                result, slot = held
-                yield result
-            elif read_back is not None:
-                yield read_back(reading_back)
+            yield held[0] if held else self._spilled[index](reading_back)
             with self._changed:
                 self._taken += 1
-                if held is not None:
-                    self._free.append(slot)
-                self._spill_credit += _SPILLS_PER_READ_BACK * (read_back is not None)
+                if held:
+                    self._free.append(held[1])
+                else:
+                    del self._spilled[index]
+                    self._spill_credit += _SPILLS_PER_READ_BACK
                 if not self._spilled:
                     self._spill_credit = 0.0
                 self._changed.notify()
 
     def run_worker(self) -> None:
         while task := self._next_task():
-            task()
+            index, step = task
+            try:
+                step(index)
+            except BaseException as error:  # it is raised when the item's turn comes
+                with self._changed:
+                    self._errors[index] = error
+            with self._changed:
+                self._changed.notify_all()
 
     def stop(self) -> None:
         self._cancel.set()
         with self._changed:
             self._changed.notify_all()
 
-    def _next_task(self) -> Callable[[], None] | None:
+    def _next_task(self) -> tuple[int, Callable[[int], None]] | None:
         """Wait until the next item can be started, or a slot can be freed for it. None when there is no more to do."""
         with self._changed:
             while self._started < len(self._items) and not self._errors and not self._cancel.is_set():
@@ -155,11 +159,11 @@ class _Pipeline(Generic[Item, Result]):
                 if has_room_ahead and self._free:
                     self._running.add(self._started)
                     self._started += 1
-                    return functools.partial(self._run, self._started - 1, self._free.pop())
+                    return self._started - 1, partial(self._run, self._free.pop())
                 if has_room_ahead and self._should_spill():
                     self._spill_credit = max(0.0, self._spill_credit - 1)
                     latest = max(self._held)
-                    return functools.partial(self._spill_result, latest, *self._held.pop(latest))
+                    return latest, partial(self._spill_result, *self._held.pop(latest))
                 self._changed.wait()
         return None
 
@@ -171,28 +175,15 @@ class _Pipeline(Generic[Item, Result]):
         is_held_up = self._started - min(self._running, default=self._started) >= self._slot_count
         return self._spill is not None and bool(self._held) and (is_held_up or self._spill_credit >= 1)
 
-    def _run(self, index: int, slot: Slot) -> None:
-        with self._reporting(index):
-            result = self._work(self._items[index], slot)
-            with self._changed:
-                self._running.remove(index)
-                self._held[index] = result, slot
-
-    def _spill_result(self, index: int, result: Result, slot: Slot) -> None:
-        assert self._spill is not None
-        with self._reporting(index):
-            read_back = self._spill(self._items[index], result)
-            with self._changed:
-                self._spilled[index] = read_back
-                self._free.append(slot)
-
-    @contextlib.contextmanager
-    def _reporting(self, index: int) -> Iterator[None]:
-        """Keep an error for when the item's turn comes, and wake every thread that waits."""
-        try:
-            yield
-        except BaseException as error:
-            with self._changed:
-                self._errors[index] = error
+    def _run(self, slot: Slot, index: int) -> None:
+        result = self._work(self._items[index], slot)
         with self._changed:
-            self._changed.notify_all()
+            self._running.remove(index)
+            self._held[index] = result, slot
+
+    def _spill_result(self, result: Result, slot: Slot, index: int) -> None:
+        assert self._spill is not None
+        read_back = self._spill(self._items[index], result)
+        with self._changed:
+            self._spilled[index] = read_back
+            self._free.append(slot)

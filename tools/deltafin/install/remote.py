@@ -10,7 +10,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +21,8 @@ from deltafin.checkpoint.weights import Span, sample_run
 from deltafin.console import progress, warn
 from deltafin.errors import Cancelled, DeltafinError
 from deltafin.files import atomic_write, ignore
-from deltafin.hub.client import Client, GaveUp, OnBytes, RangesIgnored, RemoteFile, Unavailable
-from deltafin.hub.transport import HUB, Credentials, RepoAddress, clean_path, find_credentials
+from deltafin.hub.client import Client, GaveUp, OnBytes, RangesIgnored, RemoteFile
+from deltafin.hub.transport import HUB, RepoAddress, clean_path, find_credentials
 from deltafin.install import filesystem
 from deltafin.install.manifest import Manifest, ShardRecord, known
 from deltafin.install.pipeline import NEVER, Slot
@@ -60,7 +59,7 @@ def gguf_remote(settings: Settings, manifest: Manifest, outage_s: float = math.i
 
 
 class Remote(contextlib.AbstractContextManager):
-    """Opens no connection until it is asked for something. Every method may be called from any thread."""
+    """It connects when first asked for something, until its `with` block ends. Any thread may call it."""
 
     def __init__(
         self, settings: Settings, manifest: Manifest, address: RepoAddress | None = None, outage_s: float = math.inf
@@ -81,8 +80,14 @@ class Remote(contextlib.AbstractContextManager):
     def client(self) -> Client:
         with self._locks[None]:
             if self._client is None:
-                recorded = (self.manifest.host, self.manifest.path) == (self.address.host, self.address.path)
-                self._client = self._connect(self.manifest.pinned_path if recorded else None)
+                if self._settings.hf_offline:
+                    raise DeltafinError(
+                        "Something must be downloaded, but HF_HUB_OFFLINE is set; unset it and try again."
+                    )
+                manifest, address = self.manifest, self.address
+                if (manifest.host, manifest.path) == (address.host, address.path):
+                    address = replace(address, path=manifest.pinned_path or address.path)
+                self._client = Client(address, find_credentials(address, self._settings), self._outage_s)
             return self._client
 
     def note_source(self) -> dict[str, Any]:
@@ -99,15 +104,8 @@ class Remote(contextlib.AbstractContextManager):
         manifest.revision = commit or (named[1] if named else None)
         manifest.host, manifest.path, manifest.pinned_path = self.address.host, self.address.path, None
         pinned_path = re.sub(r"/resolve/[^/]+/", f"/resolve/{commit}/", self.address.path, count=1)
-        if commit and pinned_path != self.address.path:
-            pinned = self._connect(pinned_path)
-            try:
-                pinned.describe(name, NEVER)
-            except Unavailable:
-                pinned.close()
-            else:
-                self.client.close()
-                self._client, manifest.pinned_path = pinned, pinned_path
+        if commit and pinned_path != self.address.path and self.client.try_path(pinned_path, name, NEVER):
+            manifest.pinned_path = pinned_path
 
     def describe(self, name: str, cancel: threading.Event = NEVER) -> RemoteFile:
         """Describe a file that has no recorded hash yet, and refuse it if it comes from another commit."""
@@ -198,23 +196,9 @@ class Remote(contextlib.AbstractContextManager):
     def discard_whole_shards(self) -> None:
         shutil.rmtree(self._whole_folder, ignore_errors=True)
 
-    def close(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._client is not None:
             self._client.close()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _connect(self, path: str | None) -> Client:
-        if self._settings.hf_offline:
-            raise DeltafinError("Something must be downloaded, but HF_HUB_OFFLINE is set; unset it and try again.")
-        address = replace(self.address, path=path or self.address.path)
-        return Client(address, self._credentials, self._outage_s)
-
-    @cached_property
-    def _credentials(self) -> Credentials | None:
-        """One for all connections, so that a refused token is reported and tried only once."""
-        return find_credentials(self.address, self._settings)
 
     def _is_as_recorded(self, shard: str, cancel: threading.Event) -> bool:
         record, file = self.manifest.shards[shard], self.client.describe(shard, cancel)

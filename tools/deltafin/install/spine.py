@@ -50,9 +50,7 @@ def convert(settings: Settings, kind: SpineKind = INT8) -> Conversion:
             install.manifest.bf16_removed = False
             install.save()
         older = older_int4_units(install) if kind is INT4 else []
-        with filesystem.exclude_users(
-            install.spines[kind].folders if older else ()
-        ):  # a running model reads those files
+        with filesystem.exclude_users(install.spines[kind].folders if older else ()):  # a model may be reading those
             if older:
                 say("The older int4 spine is to be replaced, so work that was saved with it will be computed again.")
             return SpineComponent(install).convert(kind, sorted({*install.missing_units(kind), *older}))
@@ -171,7 +169,7 @@ class SpineComponent(Component):
             store.tidy()  # deletes the spilled blocks that were never read back
 
     def convert(self, kind: SpineKind, units: list[int], older: bool = False) -> Conversion:
-        """The caller holds the lock for converting."""
+        """The caller holds the lock for converting. With `older`, int4 is made as the older spine has it."""
         install, store, started = self.install, self.install.spines[kind], time.monotonic()
         install.check_folder()
         sources = {unit: install.exact_tensors(unit) or [] for unit in units}
@@ -315,9 +313,8 @@ class SpineComponent(Component):
         install = self.install
         units = [install.tensors(staying, unit) or [] for unit in install.units if install.spines[going].has_file(unit)]
         blocks = [block for tensors in units for tensor in tensors for block in tensor.blocks]
-        with progress(
-            f"Checking the {staying} spine", sum(b.released_bytes for b in blocks), disable=not blocks
-        ) as bar:
+        total = sum(block.released_bytes for block in blocks)
+        with progress(f"Checking the {staying} spine", total, disable=not blocks) as bar:
             read_through(install.read, blocks, bar.update, hashes=False)
 
 

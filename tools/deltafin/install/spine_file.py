@@ -12,9 +12,9 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.config import ModelConfig
@@ -40,7 +40,7 @@ class SpineFile:
     table: dict[str, Any]  # its "made_from" is the `checksum_digest` of the bf16 unit, for any other kind
 
     @classmethod
-    def open(cls, path: Path, specs_of: Callable[[dict[str, Any]], list[TensorSpec]]) -> "SpineFile | None":
+    def open(cls, path: Path, specs_of: Callable[[dict[str, Any]], list[TensorSpec]]) -> Self | None:
         """None if the file is missing, cut short or has a damaged table. `specs_of` is given that table."""
         if not (table := _read_table(path)):
             return None
@@ -78,7 +78,7 @@ def bytes_for(tensors: list[StoredTensor]) -> int:
     return sum(tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors) + table
 
 
-class SpineStore(FileSet[int]):
+class SpineStore(FileSet):
     """The files of one kind of spine, by unit."""
 
     def __init__(self, config: ModelConfig, tag: str, folders: list[Path]) -> None:
@@ -94,9 +94,8 @@ class SpineStore(FileSet[int]):
         return bool(self.paths(unit) or self.paths(unit, DAMAGED))
 
     def open(self, unit: int, suffix: str = "") -> SpineFile | None:
-        files = (
-            SpineFile.open(path, lambda _: layout.unit_specs(self._config, unit)) for path in self.paths(unit, suffix)
-        )
+        specs = layout.unit_specs(self._config, unit)
+        files = (SpineFile.open(path, lambda _: specs) for path in self.paths(unit, suffix))
         return next(filter(None, files), None)
 
     def versions(self) -> dict[int, int]:
@@ -119,54 +118,39 @@ class SpineStore(FileSet[int]):
                 path.unlink()
 
 
+@dataclass
 class SpineWriter:
-    def __init__(self, file: IO[bytes], crc32c: Crc) -> None:
-        self._file = file
-        self._crc32c = crc32c
-        self._table: dict[str, Any] = {}
+    file: IO[bytes]
+    crc32c: Crc
+    _table: dict[str, Any] = field(default_factory=dict)
 
     def add(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
         """Append a tensor in its format and blocks, taking as many `pieces` (buffers of bytes) as it holds.
 
         A packed tensor takes one piece for each block. Returns the tensor with its offset and checksums.
         """
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        tensor = replace(tensor, offset=self._file.tell(), checksums=None, lengths=None)
-        is_packed = tensor.format is Format.PACKED
-        tensor = self._add_packed(tensor, pieces) if is_packed else self._add_rows(tensor, pieces)
-        self._table[tensor.spec.name] = {
-            "format": tensor.format.value,
-            "offset": tensor.offset,
-            "block_rows": tensor.block_rows,
-            "crc32c": tensor.checksums,
-            **({"lengths": tensor.lengths, "unpacked_crc32c": tensor.unpacked_checksums} if is_packed else {}),
-        }
-        return tensor
-
-    def _add_rows(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
-        checksums, piece = [], memoryview(b"")
-        for block in tensor.blocks:
-            crc, left = 0, block.span.length
+        self.file.write(bytes(-self.file.tell() % ALIGNMENT))
+        offset, is_packed = self.file.tell(), tensor.format is Format.PACKED
+        checksums, lengths, piece = [], [], memoryview(b"")
+        for index in range(tensor.block_count):
+            piece = piece or memoryview(next(pieces)).cast("B")
+            crc, left = 0, len(piece) if is_packed else tensor.block(index).span.length
+            lengths.append(left)
             while left:
                 piece = piece or memoryview(next(pieces)).cast("B")
                 head, piece = piece[:left], piece[left:]
-                crc = self._crc32c(head, crc)
-                left -= self._file.write(head)
+                crc = self.crc32c(head, crc)
+                left -= self.file.write(head)
             checksums.append(crc)
-        return replace(tensor, checksums=checksums)
-
-    def _add_packed(self, tensor: StoredTensor, pieces: Iterator[Any]) -> StoredTensor:
-        checksums, lengths = [], []
-        for _ in range(tensor.block_count):
-            piece = memoryview(next(pieces)).cast("B")
-            checksums.append(self._crc32c(piece))
-            lengths.append(self._file.write(piece))
-        return replace(tensor, checksums=checksums, lengths=lengths)
+        entry = {"format": tensor.format.value, "offset": offset, "block_rows": tensor.block_rows, "crc32c": checksums}
+        packing = {"lengths": lengths, "unpacked_crc32c": tensor.unpacked_checksums} if is_packed else {}
+        self._table[tensor.spec.name] = entry | packing
+        return replace(tensor, offset=offset, checksums=checksums, lengths=lengths if is_packed else None)
 
     def finish(self, made_from: str | None, version: int = VERSION, **more: object) -> None:
         content = {"version": version, "made_from": made_from, "tensors": self._table}
         table = json.dumps(content | more).encode()
-        self._file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
+        self.file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
 
 
 def _read_table(path: Path) -> dict[str, Any] | None:

@@ -27,16 +27,7 @@ from deltafin.files import ignore, spare_folders_in
 from deltafin.install import filesystem
 from deltafin.install.drives import DRAFTER_FOLDER, PIECES, SPINE_FOLDERS, VISION_FOLDER, Drives, FileSet
 from deltafin.install.expert_files import ExpertStore
-from deltafin.install.manifest import (
-    FOLDER,
-    Manifest,
-    TwoBitLayer,
-    digest,
-    file_digest,
-    read_record,
-    rerun_setup,
-    write_record,
-)
+from deltafin.install.manifest import FOLDER, Manifest, TwoBitLayer, digest, file_digest, read_record, rerun_setup
 from deltafin.install.pipeline import Slot, read_through
 from deltafin.install.spine_file import SpineStore, checksum_digest
 from deltafin.kernels import native
@@ -182,9 +173,9 @@ class Install:
         }
         self.experts = ExpertStore(settings, config, manifest, drives, manifest.two_bit)
         self.layers_lock = self.meta_dir / "shards"  # a folder that every running model has a lock on
-        self.vision_files = FileSet[str](drives.beside_spine(VISION_FOLDER), f"*.{manifest.tag}.safetensors")
+        self.vision_files = FileSet(drives.beside_spine(VISION_FOLDER), f"*.{manifest.tag}.safetensors")
         # The drafter has no tag, since it fits any K3 of its sizes.
-        self.drafter_files = FileSet[None](drives.beside_spine(DRAFTER_FOLDER), "dspark.spine")
+        self.drafter_files = FileSet(drives.beside_spine(DRAFTER_FOLDER), "dspark.spine")
 
     def check_folder(self) -> None:
         """Raise if a folder that is read in place is no longer whole."""
@@ -196,13 +187,12 @@ class Install:
     def library(self) -> native.Library:
         return native.load(self.settings)
 
-    @cached_property
-    def crc32c(self) -> Callable[..., int]:
-        return self.library.crc32c
+    def crc32c(self, data: Any, start: int = 0) -> int:
+        return self.library.crc32c(data, start)
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.crc32c, self.repair)
+        return Reader(self.library.crc32c, self.repair)
 
     def read(self, stored: Stored, slot: Slot) -> memoryview:
         """The bytes, checked. Those of a packed block are unpacked, and so are as the source has them."""
@@ -253,10 +243,6 @@ class Install:
         path = self.meta_dir / name
         if name in self.manifest.files and not self.is_intact(name):
             raise DeltafinError(f"{path} is {'damaged' if path.exists() else 'missing'}; {rerun_setup()}.")
-
-    def write_layout(self, shards: list[ShardMap]) -> None:
-        write_record(self.meta_dir / LAYOUT_NAME, {"shards": [shard.to_json() for shard in shards]})
-        self.record_file(LAYOUT_NAME)
 
     @cached_property
     def shards(self) -> list[ShardMap]:
@@ -383,7 +369,7 @@ class Install:
 
     def misplaced(self) -> list[tuple[Path, Path]]:
         """Each file that is not where K3_SPINE_DIR and K3_EXPERT_DIRS now want it, with its right folder."""
-        file_sets: list[FileSet[Any]] = [*self.spines.values(), self.vision_files, self.drafter_files]
+        file_sets = *self.spines.values(), self.vision_files, self.drafter_files
         moves = [(path, home) for each in file_sets for path in each.find() if path.parent != (home := each.folders[0])]
         for store, layer in self.stored_layers():
             homes = [store.home(layer, index) for index in range(len(self.drives.expert_dirs))]
@@ -399,7 +385,7 @@ class Install:
         filesystem.exclude_users(each if each.name.startswith("k3-") else each.parent for each in sources).close()
         self.drives.move(moves)
         drafter = self.drafter_files
-        if not drafter.paths(None) and any(drafter.find(".*")):
+        if not drafter.paths() and any(drafter.find(".*")):
             # It is unfinished or damaged. An empty folder of pieces tells the next setup that it is still wanted.
             self.drives.make_folder(drafter.folders[0] / (drafter.pattern + PIECES))
         for files in (self.vision_files, drafter):

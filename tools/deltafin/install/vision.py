@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,20 +20,12 @@ from deltafin.checkpoint.vision import PREPROCESSOR_NAME, Preprocessor, TowerCon
 from deltafin.checkpoint.weights import StoredTensor, VisionWeights, no_tower
 from deltafin.console import say, size, warn
 from deltafin.errors import DeltafinError
-from deltafin.files import atomic_write, ignore, parse_json_object
+from deltafin.files import atomic_write, parse_json_object
 from deltafin.hub.client import Unavailable
 from deltafin.install import filesystem
 from deltafin.install.component import NO_SHA256, Component, Holdings, Need, SetupJob, Verification
 from deltafin.install.drives import DAMAGED, PIECES
-from deltafin.install.manifest import (
-    NewerInstall,
-    ShardRecord,
-    file_digest,
-    known,
-    read_record,
-    rerun_setup,
-    write_record,
-)
+from deltafin.install.manifest import ShardRecord, file_digest, known, optional_record, rerun_setup, write_record
 from deltafin.install.metadata import fetch_config
 from deltafin.install.pipeline import Slot
 from deltafin.install.remote import Remote
@@ -91,8 +83,9 @@ class VisionComponent(Component):
 
     def verify(self, verification: Verification) -> None:
         """An install that never had the vision weights is intact without them."""
-        record = self._record(on_damage=verification.report)
-        if record is None:
+        if self._record_path.exists() and not optional_record(self._record_path):
+            verification.report(self._record_path)
+        if (record := self._record()) is None:
             if self._missing_bytes() and not self.install.manifest.worker:
                 verification.notes.append(f"It has no vision weights yet; to use pictures, {rerun_setup()}.")
             return
@@ -142,12 +135,8 @@ class VisionComponent(Component):
 
     def adopt(self, source: FolderWeights, same_weights: bool) -> None:
         """Record the tower of an adopted folder. If that is incomplete, or of another kind, it is adopted for text."""
-        try:
-            if (found := self._find_tower()) is None:
-                return
-            source.vision()
-        except DeltafinError as error:
-            return warn(f"this install will not read pictures: {error}")
+        if not (found := self._usable_tower(source)):
+            return
         (tower, names), old, shards = found, self._record(), {}
         for name in names:
             path, before = source.folder / name, old and old.shards.get(name)
@@ -166,11 +155,8 @@ class VisionComponent(Component):
 
     def _download(self, job: SetupJob) -> None:
         manifest, remote = self.install.manifest, job.remote
-        try:
-            if (found := self._find_tower()) is None:
-                return
-        except DeltafinError as error:
-            return warn(f"this install will not read pictures: {error}")
+        if not (found := self._usable_tower()):
+            return
         (tower, names), old = found, self._record()
         remote.whole_keep_free = job.keep_free
         remote.confirm(min(manifest.shards))  # a server that names no commit may hold other weights by now
@@ -224,6 +210,16 @@ class VisionComponent(Component):
             raise header.unsupported_layout(f"{min(mixed)} holds both the vision tower and the language model")
         return found
 
+    def _usable_tower(self, folder: FolderWeights | None = None) -> tuple[TowerConfig, list[str]] | None:
+        """As `_find_tower`, but one that cannot be used, or is not whole in `folder`, only gets a warning."""
+        try:
+            if (found := self._find_tower()) and folder:
+                folder.vision()
+            return found
+        except DeltafinError as error:
+            warn(f"this install will not read pictures: {error}")
+            return None
+
     def _path(self, shard: str, suffix: str = "") -> Path:
         return self._adopted / (shard + suffix) if self._adopted else self._files.path(Path(shard).stem, suffix)
 
@@ -232,17 +228,9 @@ class VisionComponent(Component):
             return self._path(name).stat().st_size == shard.size
         return False
 
-    def _record(self, on_damage: Callable[[Path], None] = ignore) -> VisionRecord | None:
-        if not self._record_path.exists():
-            return None
-        try:
-            record = read_record(self._record_path, "")
-        except NewerInstall:
-            raise
-        except DeltafinError:
-            on_damage(self._record_path)
-            return None
-        if record["checkpoint"] != self.install.manifest.checkpoint:
+    def _record(self) -> VisionRecord | None:
+        record = optional_record(self._record_path)
+        if not record or record["checkpoint"] != self.install.manifest.checkpoint:
             return None
         shards = {name: VisionShard(**known(VisionShard, each)) for name, each in record["shards"].items()}
         return VisionRecord(record["preprocessor"], shards)

@@ -261,6 +261,7 @@ class _ExpertStream:
         self._install = install
         self._lock = threading.Lock()
         self._remotes: dict[bool, Remote] = {}  # by whether it is the source of the 2-bit experts
+        self._connections = contextlib.ExitStack()
         self._bar = no_progress()
         self._running = 0
 
@@ -271,7 +272,8 @@ class _ExpertStream:
         with self._lock:
             if is_two_bit not in self._remotes:
                 connect = gguf_remote if is_two_bit else Remote
-                self._remotes[is_two_bit] = connect(install.settings, install.manifest, outage_s=OUTAGE_S)
+                remote = connect(install.settings, install.manifest, outage_s=OUTAGE_S)
+                self._remotes[is_two_bit] = self._connections.enter_context(remote)
             if not self._running:
                 self._bar = progress("", 0, leave=False, delay=0.5)
             self._bar.total = (self._bar.total or 0) + len(into)
@@ -295,8 +297,7 @@ class _ExpertStream:
 
     def close(self) -> None:
         self._bar.close()
-        for remote in self._remotes.values():
-            remote.close()
+        self._connections.close()
         if self._remotes:
             self.cache.trim()
 
