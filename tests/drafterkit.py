@@ -38,6 +38,10 @@ def golden_ask(case, session=None):
     return Ask(session or Session().extended(0, taps), [0] * len(taps) + [CASES[case]["anchor"]])
 
 
+def rows_of(session):
+    return sum(map(len, session.buffers()))
+
+
 def errors(forward, case, index=0):
     """How far one sequence of a run is from the goldens, in units of each bound."""
     got = {"hidden": forward.hidden, "logits": forward.logits, "confidence": forward.confidences}

@@ -21,11 +21,12 @@ from deltafin.engine.engine import Engine
 from deltafin.engine.passes import Pass
 from deltafin.engine.request import Prompt, Request
 from deltafin.engine.sequence import Listener, PrefillPosition, Segment, Sequence
-from deltafin.engine.speculation.drafters import Draft
+from deltafin.engine.speculation import Draft
 from deltafin.errors import Cancelled
 from deltafin.pictures.reader import PictureReader
 from deltafin.settings import Settings
 from deltafin_bench.generation import Tokens, forced_logits
+from drafterkit import rows_of
 from support import MINI, golden_prompts
 from visionkit import picture_bytes
 
@@ -192,10 +193,10 @@ class WatchedDrafter:
     """
 
     def __init__(self, engine, *texts, wrong=()):
-        self.real, self.texts, self.wrong = engine.model_drafter, texts, wrong
+        self.real, self.texts, self.wrong = engine.drafters.model, texts, wrong
         self.taps, self.settle = self.real.taps, self.real.settle
         self.asked = {}  # by the ids: the rows of the session, and the real proposal
-        engine.drafter, engine.model_drafter = None, self
+        engine.drafters.text, engine.drafters.model = None, self
 
     @property
     def first_rows(self):
@@ -203,7 +204,7 @@ class WatchedDrafter:
 
     def propose(self, asks):
         proposals = self.real.propose(asks)
-        self.asked |= {tuple(ask.ids): (ask.session.rows, real) for ask, real in zip(asks, proposals, strict=True)}
+        self.asked |= {tuple(ask.ids): (rows_of(ask.session), real) for ask, real in zip(asks, proposals, strict=True)}
         return list(map(self._replaced, asks, proposals))
 
     def _replaced(self, ask, proposal):

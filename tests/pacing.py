@@ -10,8 +10,7 @@ from deltafin.checkpoint.drafter import PUBLISHED_TOKENS
 from deltafin.checkpoint.releases import k3_config
 from deltafin.drafter.session import Proposal, Session
 from deltafin.engine.cost import PassCost
-from deltafin.engine.speculation.drafters import Draft
-from deltafin.engine.speculation.policy import DraftPolicy, DraftTurn
+from deltafin.engine.speculation import Draft, DraftPolicy, DraftTurn
 from deltafin.settings import GIB, Settings, SpineKind
 from deltafin.storage.plan import Planner
 
@@ -101,9 +100,10 @@ class Machine:
         result, began, runs = Result(), self.cost.now, self.model_runs
         done = {self.policy.begin(): 1 for _ in range(sequences)}
         while going := [own for own, count in done.items() if count < length]:
-            turns = [DraftTurn(own, range(done[own]), min(7, length - done[own] - 1), Session()) for own in going]
+            session = Session() if model else None
+            turns = [DraftTurn(own, range(done[own]), min(7, length - done[own] - 1), session) for own in going]
             turns = [turn for turn in turns if turn.limit]
-            choices = self.policy.choose(turns, len(going), text, model)
+            choices = self.policy.choose(turns, len(going), text, model and model.propose)
             drafts = {turn.guesses: draft for turn, (draft, _) in zip(turns, choices, strict=True)}
             rows = len(going) + sum(map(len, drafts.values()))
             self.cost.run(rows, (1 + self.extra * (rows - 1)) * self.random.lognormvariate(0, self.noise))

@@ -18,8 +18,17 @@ from deltafin.errors import DeltafinError
 from deltafin.install.drafter import open_drafter_folder
 from deltafin.install.source import find_drafter
 from deltafin.kernels.backend import Situ
-from deltafin.storage.sizes import MARKOV_MATRIX, MOST_WAITING_ROWS
-from drafterkit import CASES, MINI_DRAFTER, assert_meets_goldens, drafter_goldens, errors, golden_ask, golden_taps
+from deltafin.storage.sizes import MARKOV_MATRIX, MOST_WAITING_ROWS, DrafterSizes
+from drafterkit import (
+    CASES,
+    MINI_DRAFTER,
+    assert_meets_goldens,
+    drafter_goldens,
+    errors,
+    golden_ask,
+    golden_taps,
+    rows_of,
+)
 from engines import generate, open_engine, prompt
 from support import golden_tensors
 
@@ -156,7 +165,7 @@ def test_the_taps_are_the_outputs_of_the_named_layers_and_not_of_those_before(dr
 def test_neither_a_block_nor_a_rejected_row_stays_in_a_session(drafter):
     taps, rejected = golden_taps("prefix17"), golden_taps("random300")[:5]
     (first,) = drafter.propose([golden_ask("prefix9", Session().extended(0, np.concatenate([taps[:9], rejected])))])
-    assert first.tokens == CASES["prefix9"]["tokens"] and (first.session.rows, first.session.waiting_rows) == (9, 0)
+    assert first.tokens == CASES["prefix9"]["tokens"] and (rows_of(first.session), first.session.waiting_rows) == (9, 0)
     session = first.session.extended(9, rejected).extended(9, taps[9:])
     assert_meets_goldens(drafter.forward([golden_ask("prefix17", session)]), "prefix17")
 
@@ -210,7 +219,7 @@ def matrix_bytes(drafter, asks, monkeypatch):
 def test_one_read_serves_a_batch_and_pinning_changes_no_bit(int8, engine, monkeypatch):
     asks = [golden_ask(case) for case in CASES]
     with opened(int8, engine) as drafter:
-        streamed, markov = drafter.sizes.pinned_bytes, int8.tensors[MARKOV_MATRIX].nbytes
+        streamed, markov = DrafterSizes(drafter.config).pinned_bytes, int8.tensors[MARKOV_MATRIX].nbytes
         read, logits = matrix_bytes(drafter, asks, monkeypatch)
         assert read == streamed + markov
         drafter.pin(True)

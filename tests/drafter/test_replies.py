@@ -37,7 +37,7 @@ def bits(recorder):
 def test_the_engines_own_taps_meet_the_goldens(modeling):
     bf16 = open_drafter_folder(MINI_DRAFTER, ModelConfig.load(MINI))
     with drafting_engine(modeling=modeling, drafter_weights=bf16) as engine:
-        drafter, asked = engine.model_drafter, []
+        drafter, asked = engine.drafters.model, []
         propose = drafter.propose
         drafter.propose = lambda asks: asked.extend(asks) or propose(asks)
         generate(engine, prompt(), 3)
@@ -50,7 +50,7 @@ def test_the_engines_own_taps_meet_the_goldens(modeling):
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
 def test_a_greedy_reply_accepts_four_guesses_and_then_all_seven(modeling):
     with drafting_engine(modeling=modeling) as engine:
-        engine.drafter = None
+        engine.drafters.text = None
         result = generate(engine, prompt(), 14)
     assert_equals_cold_run(result, prompt(), modeling)
     stats = result[2].stats
@@ -70,10 +70,10 @@ def plain(tmp_path_factory):
 )
 def test_no_bit_changes_greedy_or_sampled_alone_or_in_a_batch(plain, together, changes):
     with drafting_engine(**changes) as engine:
-        engine.drafter, recorders = None, [Recorder(request) for request in requests()]
+        engine.drafters.text, recorders = None, [Recorder(request) for request in requests()]
         for group in [recorders] if together else [[recorder] for recorder in recorders]:
             run_together(engine, *group)
-        assert engine.model_drafter is not None
+        assert engine.drafters.model is not None
     assert list(map(bits, recorders)) == plain
     if changes.get("draft_tokens", 7):
         assert all(recorder.sequence.stats.accepted for recorder in recorders[:2])
@@ -81,8 +81,8 @@ def test_no_bit_changes_greedy_or_sampled_alone_or_in_a_batch(plain, together, c
 
 def test_the_sequences_of_a_pass_share_one_run_of_the_drafter():
     with drafting_engine(draft_tokens=1) as engine:
-        propose, runs = engine.model_drafter.propose, []
-        engine.model_drafter.propose = lambda asks: runs.append(len(asks)) or propose(asks)
+        propose, runs = engine.drafters.model.propose, []
+        engine.drafters.model.propose = lambda asks: runs.append(len(asks)) or propose(asks)
         run_together(engine, *(Request([n, n + 1, n + 2], 4) for n in range(3)))
     assert runs == [3, 3]
 

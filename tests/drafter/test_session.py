@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.drafter.session import MERGED_ROWS, Session
+from drafterkit import rows_of
 
 STEPS = st.one_of(
     st.tuples(st.just("extend"), st.integers(-5, 3), st.integers(0, 200)),
@@ -39,7 +40,7 @@ def test_every_position_keeps_its_own_row_and_no_earlier_session_changes(steps):
         else:
             session = projected(session) if step == "project" else Session.from_arrays(session.arrays())
         earlier.append((session, expected))
-        assert (session.rows, session.end) == (len(expected), max(expected, default=-1) + 1)
+        assert (rows_of(session), session.end) == (len(expected), max(expected, default=-1) + 1)
     assert all(contents(session) == expected for session, expected in earlier)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltafin.engine.request import Request, Sampling
-from deltafin.engine.speculation.drafters import NgramDrafter
+from deltafin.engine.speculation import NgramDrafter
 from deltafin_bench.generation import Tokens
 from engines import (
     Recorder,
@@ -48,7 +48,8 @@ def test_rejected_draft_leaves_no_trace_at_any_width_or_position(modeling, width
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
 def test_a_reply_is_the_same_with_drafts_that_are_sometimes_wrong(modeling):
     with open_engine(modeling=modeling, draft_tokens=4) as engine:
-        engine.drafter = ScriptedDrafter(prompt() + cold_run(modeling, tuple(prompt()), 14)[0], wrong={22, 23, 28})
+        reply = cold_run(modeling, tuple(prompt()), 14)[0]
+        engine.drafters.text = ScriptedDrafter(prompt() + reply, wrong={22, 23, 28})
         result = generate(engine, prompt(), 14)
     assert_equals_cold_run(result, prompt(), modeling)
     stats = result[2].stats
@@ -77,7 +78,7 @@ def test_sampling_penalties_scores_and_constraints_hold_inside_a_draft():
     with open_engine(spec=False, draft_tokens=3) as engine:
         plain, stats = reply(engine)
         assert stats.drafted == 0 and [token.id % 2 for token in plain] == [0, 1] * 6
-        engine.drafter = ScriptedDrafter(prompt() + [token.id for token in plain], wrong={26})
+        engine.drafters.text = ScriptedDrafter(prompt() + [token.id for token in plain], wrong={26})
         drafted, stats = reply(engine)
     assert drafted == plain and stats.accepted > 5
 
@@ -87,7 +88,7 @@ def test_a_reply_can_end_inside_a_draft_and_be_continued(ending):
     reply = cold_run("builtin", tuple(prompt()), 14)[0]
     count = next(n for n in (3, 4, 7, 8) if reply[n - 1] not in reply[: n - 1])
     with open_engine(draft_tokens=3) as engine:
-        engine.drafter = ScriptedDrafter(prompt() + reply)
+        engine.drafters.text = ScriptedDrafter(prompt() + reply)
         stop_ids = frozenset([reply[count - 1]] if ending == "stop token" else [])
         request = Request(prompt(), count if ending == "length" else None, stop_ids=stop_ids)
         (heard,) = run_together(engine, Recorder(request, limit=count if ending == "caller" else None))

@@ -132,7 +132,7 @@ def test_a_journal_is_replayed_for_the_same_picture_only_and_outlives_the_towers
 
     with open_engine(model) as engine:
         before = interrupt(engine, sampled(ODD), lambda progress: progress.new_tokens >= 3)
-    monkeypatch.setattr(features, "TOWER_ARITHMETIC", "later")
+    monkeypatch.setattr("deltafin.model.vision.TOWER_ARITHMETIC", "later")
     with open_engine(model) as engine:
         twin, again = (run_together(engine, sampled(parts))[0] for parts in (TWIN, ODD))
     assert (twin.progress[0].new_tokens, again.progress[0].new_tokens) == (0, len(before))

@@ -13,9 +13,11 @@ from deltafin.engine.cache import folder
 from deltafin.engine.cache import policy as save_policy
 from deltafin.engine.cache.erasure import Erasure, StoredPrompt
 from deltafin.engine.cache.folder import Candidate, least_valuable_first
+from deltafin.engine.cache.snapshot import SnapshotName
 from deltafin.engine.request import Prompt, Request
+from deltafin.engine.sequence import PrefillPosition
 from deltafin.trace.report import TraceReader
-from engines import assert_equals_cold_run, generate, interrupt, open_engine, prompt
+from engines import Recorder, assert_equals_cold_run, generate, interrupt, open_engine, prompt, run_together
 from support import slow
 
 LONG = prompt("len70")
@@ -66,7 +68,7 @@ def test_the_system_prompts_state_outlasts_a_long_chat(root):
 
 
 def candidate(name, ids, uses=0, used_at=0.0):
-    return Candidate(name, bytes(ids), len(ids), True, 1000, uses, used_at)
+    return Candidate(SnapshotName(PrefillPosition(len(ids), len(ids)), name, ""), bytes(ids), 1000, uses, used_at)
 
 
 @pytest.mark.parametrize(
@@ -77,16 +79,16 @@ def candidate(name, ids, uses=0, used_at=0.0):
         (candidate("recent", [1] * 20, used_at=86400), candidate("a day old", [2] * 200)),
         (candidate("the start", [1] * 100), candidate("three tokens on", [1] * 103)),
     ],
-    ids=lambda one: one.name,
+    ids=lambda one: one.name.key,
 )
 def test_the_state_that_saves_least_goes_first(keep, evict):
-    assert list(least_valuable_first([keep, evict], now=max(keep.used_at, evict.used_at))) == [evict, keep]
+    assert list(least_valuable_first([keep, evict], now=max(keep.used_at, evict.used_at))) == [evict.name, keep.name]
 
 
 @given(st.sets(st.lists(st.integers(0, 1), min_size=1, max_size=6).map(tuple), max_size=20))
 def test_eviction_can_always_go_on_until_nothing_is_left(texts):
     candidates = [candidate(str(ids), ids) for ids in texts]
-    assert sorted(least_valuable_first(candidates, 0)) == sorted(candidates)
+    assert sorted(name.key for name in least_valuable_first(candidates, 0)) == sorted(map(str, texts))
 
 
 @pytest.fixture
@@ -145,13 +147,14 @@ def test_a_crowded_folder_is_not_scanned_for_each_request_and_still_keeps_to_its
     assert 71 in states(root) and states(root).count(9) < 2000
 
 
-def test_a_state_with_an_unknown_name_is_evicted_first_and_other_files_never(root):
+@pytest.mark.parametrize("unknown", ["unknown.state", f"09-9-0-{0:032x}-{0:032x}.state"])
+def test_a_state_with_an_unknown_name_is_evicted_first_and_other_files_never(root, unknown):
     (path := root / "k3-state").mkdir(parents=True)
-    for name in ("unknown.state", "notes.txt"):
+    for name in (unknown, "notes.txt"):
         (path / name).write_bytes(bytes(10_000_000))
     with open_engine(state_gb=0.01) as engine:
         generate(engine, LONG, 1)
-    assert not (path / "unknown.state").exists() and (path / "notes.txt").exists() and states(root) == [70]
+    assert not (path / unknown).exists() and (path / "notes.txt").exists() and states(root) == [70]
 
 
 def test_the_trace_keeps_to_its_cap_and_to_whole_lines(root, monkeypatch):
@@ -199,3 +202,16 @@ def test_erasing_an_unknown_text_of_another_model_spares_the_loaded_ones_states(
     with open_engine(spec=False) as engine:
         engine.saves.erase(Erasure([StoredPrompt(is_foreign=True)], lambda data: False), ())
     assert set(root.glob("k3-state/*.state")) == own
+
+
+def test_nothing_more_is_saved_of_a_deleted_text_though_its_files_could_not_be_deleted(root, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    with open_engine() as engine:
+        running = Recorder(Request(prompt("len5"), 1))
+        monkeypatch.setattr(folder.StateFolder, "erase", refuse)
+        with pytest.raises(PermissionError):
+            engine.saves.erase(Erasure([StoredPrompt()], lambda data: False), [running.sequence])
+        run_together(engine, running)
+    assert running.tokens and not states(root)

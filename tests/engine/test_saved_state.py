@@ -40,7 +40,7 @@ def in_memory_or_after_restart(restart, first, second, **settings):
 
 
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
-@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("restart", [slow(False), True])  # after the restart, its later prompts find states in memory
 def test_a_prompt_continues_from_its_longest_saved_prefix(modeling, restart):
     reply = cold_run(modeling, tuple(LONG), 4)[0]
 

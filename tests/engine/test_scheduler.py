@@ -82,7 +82,7 @@ class Simulation:
         sequence.progress = segment.progress(layer, K3.layers)
         if layer < K3.layers:
             sequence.position = PrefillPosition(stop, start, layer, sequence.position.stateless)
-            sequence.state_between_passes = SimpleNamespace(unfinished=SimpleNamespace(snapshots=snapshot_at))
+            sequence.state_between_passes = SimpleNamespace(inner=snapshot_at)
             return
         sequence.position = PrefillPosition(stop, stop)
         if stop == sequence.length:
@@ -304,7 +304,8 @@ def test_the_most_wanted_snapshots_get_the_room_in_a_pass():
 def test_nobody_new_is_admitted_into_memory_that_was_given_back():
     simulation = Simulation()
     line = [simulation.add(8, max_new=9) for _ in range(8)]
-    simulation.scheduler.admit(line, withheld_bytes=2 * GIB)
+    simulation.planner.withheld_bytes = 2 * GIB
+    simulation.scheduler.admit(line)
     assert 1 < len(simulation.scheduler.running) < 6
 
 

@@ -24,6 +24,8 @@ from engines import (
 )
 from support import MINI
 
+pytestmark = pytest.mark.usefixtures("one_engine_for_cold_runs")
+
 LONG = prompt("len70")
 
 
@@ -171,13 +173,13 @@ def test_a_drafter_that_fails_costs_only_its_drafts_and_says_so_once(step, capsy
     with drafting() as engine:
         assert engine.plan.drafter_bytes and "Drafter: " in capsys.readouterr().err
         generate(engine, prompt(), 3)
-        matrices = engine.model_drafter.matrices
-        assert matrices._pinned and matrices._slots._made
+        matrices = engine.drafters.model.matrices
+        assert matrices._pinned and matrices.slots._made
         setattr(WatchedDrafter(engine), step, fail)
         for _ in range(2):
             assert_equals_cold_run(generate(engine, LONG, 3), LONG)
-        assert engine.model_drafter is None and engine.plan.drafter_bytes == 0
-        assert not matrices._pinned and not matrices._slots._made
+        assert engine.drafters.model is None and engine.plan.drafter_bytes == 0
+        assert not matrices._pinned and not matrices.slots._made
     assert capsys.readouterr().err.count("going on without the drafter") == 1
 
 
@@ -192,7 +194,7 @@ def test_a_drafter_that_does_not_fit_is_streamed_or_left_out(too_large, said, mo
 
     monkeypatch.setattr("deltafin.engine.startup.DrafterSizes", sizes)
     with drafting() as engine:
-        engine.drafter = None
+        engine.drafters.text = None
         result = generate(engine, prompt(), 3)
         assert engine.plan.drafter_bytes == 0 and bool(result[2].stats.drafted) == (too_large == "pinned_bytes")
     assert_equals_cold_run(result, prompt())

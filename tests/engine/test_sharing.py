@@ -16,7 +16,7 @@ from deltafin.checkpoint import layout
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.engine.cache import policy as save_policy
 from deltafin.engine.request import Request, Sampling
-from deltafin.engine.speculation.drafters import Draft
+from deltafin.engine.speculation import Draft
 from deltafin.errors import Cancelled, DeltafinError
 from engines import Recorder, all_logits, assert_equals_cold_run, cold_run, generate, open_engine, prompt, run_together
 from support import LAYER_CLASSES, MINI
@@ -102,7 +102,7 @@ def check_any_schedule(modeling, root, arrivals, limits, restart):
 
     def start():
         engine = open_engine(modeling=modeling, pass_tokens=pass_tokens, trace=False)
-        engine.scheduler.parallel, engine.drafter = parallel, KnowingDrafter(modeling, wrong)
+        engine.scheduler.parallel, engine.drafters.text = parallel, KnowingDrafter(modeling, wrong)
         return engine
 
     clients, engine = [Client(plan, patience) for _, plan, patience in arrivals], start()

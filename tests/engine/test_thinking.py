@@ -35,7 +35,7 @@ def test_the_reply_goes_on_as_if_the_model_had_closed_its_reasoning(tokens, temp
     drafters = None, ScriptedDrafter(prompt() + start + rest), ScriptedDrafter(prompt() + start[:tokens] * 9)
     with open_engine(state_gb=0) as engine:
         for drafter in drafters:
-            engine.drafter = drafter
+            engine.drafters.text = drafter
             engine.saves.states.trim(0)
             ids, logits, generation = generate(engine, prompt(), length, thinking_budget=budget(tokens), **fields)
             assert ids == start + rest and logits[-3:].tobytes() == rest_logits.tobytes()

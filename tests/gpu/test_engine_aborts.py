@@ -46,7 +46,7 @@ def whole_job(start, root, reply):
     """It pins weights, shares a pass that one sequence leaves and resumes, accepts a draft, and saves its states."""
     shutil.rmtree(root, ignore_errors=True)
     with start() as engine:
-        engine.drafter = ScriptedDrafter([1, 2, 3, *reply])
+        engine.drafters.text = ScriptedDrafter([1, 2, 3, *reply])
         first, _ = run_together(
             engine, Request([1, 2, 3], 3, branch_points=[2], keep_logits=True), Leaving(Request([4, 5]))
         )

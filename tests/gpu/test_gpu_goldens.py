@@ -11,7 +11,7 @@ from checkpoints import write_tiny
 from deltafin import host
 from deltafin.engine.engine import Engine
 from deltafin.engine.request import Request
-from deltafin.engine.speculation.drafters import Draft
+from deltafin.engine.speculation import Draft
 from deltafin.install.source import open_weights
 from deltafin.settings import Settings, SpineKind
 from deltafin_bench.generation import Tokens, forced_logits
@@ -75,7 +75,7 @@ def test_pass_length_budget_and_drafts_change_no_bit(gpu, modeling, tmp_path):
     with engine_on(gpu, model, modeling=modeling, pass_tokens=3, pin_layers=2) as engine:
         assert np.array_equal(all_logits(engine, ids + reply[:3])[4:], plain)
     with engine_on(gpu, model, modeling=modeling, spec=True, draft_tokens=2) as engine:
-        engine.drafter = HalfRightDrafter(ids + reply)
+        engine.drafters.text = HalfRightDrafter(ids + reply)
         _, drafted, generation = generate(engine, ids, 4)
     assert 0 < generation.stats.accepted < generation.stats.drafted
     assert np.array_equal(drafted, plain)
@@ -134,7 +134,7 @@ def test_a_macs_budget_stays_within_metals_working_set():
 def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
     with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
-            engine.drafter = HalfRightDrafter(golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"])
+            engine.drafters.text = HalfRightDrafter(golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"])
             generated(engine, "len5", 4)
         assert continued(backend, modeling=modeling, state_gb=1)[1] > 0
 

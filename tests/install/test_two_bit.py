@@ -640,7 +640,7 @@ def test_each_layer_caches_its_experts_in_buffers_of_their_own_size_with_the_sam
             experts.request(layer, needed, [])
             came = {n: b"".join(m.data.numpy().tobytes() for m in (e.gate, e.down, e.up)) for n, e in experts.ready()}
             assert layer == 3 or came == {n: rounded(layer, n) for n in needed}
-        sizes = [len(entry.read.buffer) for layer in LAYERS for entry in experts._cached[layer].values()]
+        sizes = [len(entry.read.buffer) for layer in LAYERS for entry in experts._caches[layer].experts.values()]
         assert (
             sum(sizes) == pytest.approx(6 * engine.budget.planner.sizes.experts.cached, abs=6) and len(set(sizes)) > 1
         )

@@ -65,7 +65,7 @@ def test_no_schedule_changes_a_bit(k31, monkeypatch):
     with open_engine(k31) as engine:
         interrupt(engine, Request(IDS, 6, branch_points=(9,)), lambda progress: progress.layer == 4)
     with open_engine(k31) as engine:
-        engine.drafter = ScriptedDrafter(IDS + reply, wrong={34})
+        engine.drafters.text = ScriptedDrafter(IDS + reply, wrong={34})
         resumed, _ = run_together(engine, Request(IDS, 6, keep_logits=True), Request(IDS[::-1], 3))
         assert resumed.progress[0].layer == 4 and resumed.sequence.stats.accepted
         assert resumed.result[1].tobytes() == logits.tobytes()

@@ -29,7 +29,7 @@ from deltafin.checkpoint.weights import DrafterWeights, StoredTensor, Weights
 from deltafin.console import duration, say
 from deltafin.drafter.session import Ask, Proposal, Session
 from deltafin.engine.request import Request
-from deltafin.engine.speculation.drafters import ModelDrafter
+from deltafin.engine.speculation import ModelDrafter
 from deltafin.install import filesystem
 from deltafin.kernels import native
 from deltafin.settings import GB, GIB, Settings, SpineKind
@@ -155,8 +155,8 @@ class Replier(Runner):
     def __init__(self, settings: Settings, weights: Weights, drafter: DrafterWeights | None, text: list[int]) -> None:
         super().__init__(settings, weights, cache_experts=False, drafter=drafter)
         self._replayed = None
-        if (real := self.engine.model_drafter) is not None:
-            self.engine.model_drafter = self._replayed = Replayed(real, text, weights.config.vocab_size)
+        if (real := self.engine.drafters.model) is not None:
+            self.engine.drafters.model = self._replayed = Replayed(real, text, weights.config.vocab_size)
         dictated = Dictated(text[1:], weights.config.vocab_size)
         self._reply = Tokens(
             self.engine, Request(text[:1], len(text) - 1, SAMPLING, constraint=dictated, keep_logits=True)
@@ -173,7 +173,7 @@ class Replier(Runner):
         while self._reply.has_unread:
             tokens.append(next(self._reply))
         self.settle()
-        if self.engine.model_drafter is not replayed:
+        if self.engine.drafters.model is not replayed:
             raise AssertionError("the drafter failed")
         return Step(
             seconds,

@@ -8,7 +8,7 @@ The clock runs from the reply's first token to its last, so the time to widen or
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deltafin.engine.speculation.drafters import Draft
+from deltafin.engine.speculation import Draft
 from deltafin_bench.findings import Findings, by_round
 from deltafin_bench.runner import Run
 from deltafin_bench.streamed import streaming
@@ -33,12 +33,12 @@ def measure(bench: Workbench) -> Findings:
     tokens = 1 + bench.sizes.drafted_tokens
     with streaming(bench) as runner:
         for _ in bench.sizes.rounds("Speculation", 25):
-            prompt, runner.engine.drafter = bench.prompt(1), None
+            prompt, runner.engine.drafters.text = bench.prompt(1), None
             runner.run(prompt, 1)  # all three then start alike: from saved state, with the ring full
             runs["plain"].append(plain := runner.run(prompt, tokens))
             wrong = [(token + 1) % bench.config.vocab_size for token in plain.ids]
             for name, reply in (("always_wrong", wrong), ("replayed", plain.ids)):
-                runner.engine.drafter = Scripted(prompt + reply)
+                runner.engine.drafters.text = Scripted(prompt + reply)
                 runs[name].append(runner.run(prompt, tokens))
                 if runs[name][-1].ids != plain.ids:
                     raise AssertionError(f"{name} drafts changed the reply")

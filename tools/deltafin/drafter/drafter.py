@@ -10,9 +10,10 @@ from 0, and not the AttnRes mix that the next layer reads: no config records tha
 in training. The goldens in tests/data/mini-drafter/ are from TorchSpec's unmodified `K3DSparkModel`, in fp32.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +23,13 @@ from torch import Tensor
 from deltafin.checkpoint import layout
 from deltafin.checkpoint.drafter import BLOCK
 from deltafin.checkpoint.layout import Role
-from deltafin.checkpoint.weights import DrafterWeights
-from deltafin.drafter.matrices import DrafterMatrices
+from deltafin.checkpoint.weights import Block, DrafterWeights, StoredTensor
 from deltafin.drafter.session import Ask, Proposal, Session
-from deltafin.kernels.backend import Matrix
+from deltafin.kernels.backend import Backend, Matrix
 from deltafin.model.model import Model
-from deltafin.storage.drive import Drive, Reader
-from deltafin.storage.sizes import MARKOV_MATRIX, MOST_WAITING_ROWS, DrafterSizes
-from deltafin.storage.spine import Embedding, read_vectors
+from deltafin.storage.drive import Drive, Priority, Read, Reader, ReadQueue
+from deltafin.storage.sizes import MARKOV_MATRIX, MOST_WAITING_ROWS, RING_SLOTS
+from deltafin.storage.spine import Embedding, Matrices, read_vectors
 
 LATENT_MATRIX = "self_attn.kv_a_proj_with_mqa"
 
@@ -44,14 +44,53 @@ class Forward(NamedTuple):
     sessions: list[Session]
 
 
+class DrafterMatrices(Matrices):
+    """Their ring is not the spine's, which between two passes already holds the start of the next.
+
+    `readers` has every tensor that may be used, with the reader whose errors say how to repair its file.
+    """
+
+    def __init__(self, drive: Drive, backend: Backend, readers: Mapping[StoredTensor, Reader]) -> None:
+        super().__init__(drive, backend, readers)
+        self.slots.resize(RING_SLOTS)
+        self._readers = readers
+        self._queue = ReadQueue(RING_SLOTS, "deltafin-draft")
+
+    @contextlib.contextmanager
+    def reading(self, tensors: Iterable[StoredTensor]) -> Iterator[None]:
+        """Inside, these are read ahead. They must be used in this order, and only a pinned one more than once."""
+        self._set_order(tensor for tensor in tensors if not self.holds(tensor))
+        try:
+            self._read_ahead(0)
+            yield
+            self._backend.confirm()
+            self.confirm_pins()
+        finally:
+            self.drop_unconfirmed_pins()
+            self.reset()
+
+    def close(self) -> None:
+        self._queue.close(wait=True)
+        self.slots.resize(0)
+        self.slots.reclaim()
+        self.pin(())
+
+    def _read(self, tensor: StoredTensor, block: Block) -> Read:
+        reader = self._readers[tensor]
+        return self.slots.read(self._queue, Priority.SPINE, lambda read: reader.read(block.span, read.buffer))
+
+    def _read_ahead(self, current: int) -> None:
+        while self._next_index < len(self._order) and self.slots.available:
+            self._start(self._next_index)
+
+
 class DSpark:
     """Use it on the model's thread, between passes. A run uses each matrix once, however many sequences it has."""
 
     def __init__(self, weights: DrafterWeights, model: Model, drive: Drive) -> None:
         self.weights = weights
         self.config = config = weights.config
-        self.taps, self.identity, self.description = config.taps, weights.identity, weights.label
-        self.sizes = DrafterSizes(config)
+        self.taps = config.taps
         self.reader = reader = Reader(drive.library.crc32c, weights.repair)
         self._model, self._backend = model, model.backend
         self._frequencies = np.array(config.rope.frequencies(config.rope_dim))
@@ -67,7 +106,7 @@ class DSpark:
             lambda: {name: self._to_device(values) for name, values in vectors.items()}
         )
         readers = dict.fromkeys([*self._own, self._markov_matrix], reader) | {self._head: drive.reader}
-        self.matrices = DrafterMatrices(readers, model.backend)
+        self.matrices = DrafterMatrices(drive, model.backend, readers)
         self.pin(False)
 
     def pin(self, pinned: bool) -> None:

@@ -37,10 +37,6 @@ class Session:
         return runs[-1].end if runs else 0
 
     @property
-    def rows(self) -> int:
-        return sum(map(len, self.buffers()))
-
-    @property
     def waiting_rows(self) -> int:
         return sum(len(run.values) for run in self.waiting)
 

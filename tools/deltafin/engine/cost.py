@@ -12,14 +12,14 @@ import json
 import math
 import time
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.engine.request import Progress
-from deltafin.engine.scheduler import SHORT_PASS, Turns, tokens_left
+from deltafin.engine.scheduler import SHORT_PASS, Turns
 from deltafin.engine.sequence import Sequence
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, read_json_object
@@ -93,7 +93,7 @@ class PassCost:
         self, config: ModelConfig, plan: MemoryPlan, expert_bytes: float, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.pass_tokens, self.is_known, self.clock = plan.pass_tokens, False, clock
-        self._config, self._experts = config, config.experts
+        self._config = config
         self._miss_rate = 1 - hit_rate(plan.cache_slots / max(1, config.total_experts))
         expert = max(1, expert_bytes * len(config.moe_layers))
         arithmetic = (plan.streamed_bytes + plan.pinned_bytes + config.experts_per_token * expert) / MEMORY_SPEED
@@ -110,7 +110,7 @@ class PassCost:
 
     def experts(self, tokens: int, decoding: bool) -> float:
         """How many experts' time a layer takes. A prompt finds none cached, and a cached one is cheap but not free."""
-        touched = experts_touched(self._experts, self._config.experts_per_token, tokens)
+        touched = experts_touched(self._config.experts, self._config.experts_per_token, tokens)
         missed = self._miss_rate * tokens * self._config.experts_per_token if decoding else touched
         return max(min(missed, touched), touched / MEMORY_SPEED)
 
@@ -205,11 +205,18 @@ def _read_store(settings: Settings) -> dict[str, Any]:
 
 
 class Work(NamedTuple):
-    """What a request has left to do. In a line, it stands for one that the engine has not been given yet."""
+    """What a request will have left to do once its running pass has ended.
+
+    A caller gives the first three fields, for a request that the engine does not have yet.
+    """
 
     prompt_tokens: int
     max_new: int | None = None
     replied: int = 0
+    is_decoding: bool = False
+    in_prefill: Progress | None = None  # if a pass of its prompt is under way
+    is_long: bool = False  # it is in a long pass, needs one, or must wait for one to end
+    is_kept_out: bool = False  # it lacks memory, and so takes up no place
 
 
 Line = abc.Sequence[Sequence | Work]  # in the order of service, of which the first `parallel` run
@@ -229,63 +236,65 @@ class Waits:
 
     def first_tokens(self, line: Line, parallel: int) -> list[float | None]:
         """For each request in a server's line, the seconds until its first token."""
-        waits = [first_s if self._cost.is_known else None for first_s, _ in self._times_in_turns(line, parallel)]
-        return [0.0 if _is_decoding(item) else wait_s for item, wait_s in zip(line, waits, strict=True)]
+        works = list(map(self._work, line))
+        waits = [first_s if self._cost.is_known else None for first_s, _ in self._times_in_turns(works, parallel)]
+        return [0.0 if work.is_decoding else wait_s for work, wait_s in zip(works, waits, strict=True)]
 
     def next_place_s(self, line: Line, parallel: int) -> float | None:
         """The seconds until the first of those that are running in a server ends."""
-        return self._until_end(min, self._times_in_turns(line[:parallel], parallel))
+        times = self._times_in_turns(list(map(self._work, line[:parallel])), parallel)
+        return min((end_s for _, end_s in times), default=0.0) if self._cost.is_known else None
 
     def time_left(self, line: Line, parallel: int) -> float | None:
         """The seconds until all of a batch's have ended."""
-        return self._until_end(max, self._times(line, parallel))
+        times = self._times(list(map(self._work, line)), parallel)
+        return max((end_s for _, end_s in times), default=0.0) if self._cost.is_known else None
 
-    def _until_end(self, which: Callable[[list[float]], float], times: Iterable[tuple[float, float]]) -> float | None:
-        return which([end_s for _, end_s in times] or [0.0]) if self._cost.is_known else None
+    def _work(self, item: Sequence | Work) -> Work:
+        """A sequence is read only here, and once, since the model's thread may be changing it."""
+        if isinstance(item, Work):
+            return item._replace(is_long=item.prompt_tokens > SHORT_PASS)
+        now, left, is_decoding, long_pass = item.progress, item.tokens_left, item.decoding, self._turns.long_pass
+        in_prefill = now if now and now.phase == "prefill" and now.layer < now.layers else None
+        is_kept_out = item in self._turns.kept_out
+        is_long = left > SHORT_PASS or item in long_pass or (bool(long_pass) and is_kept_out)
+        after_pass = 0 if is_decoding else max(0, left - (in_prefill.pass_tokens if in_prefill else 0))
+        return Work(after_pass, item.request.max_new, len(item.reply), is_decoding, in_prefill, is_long, is_kept_out)
 
-    def _times_in_turns(self, line: Line, parallel: int) -> list[tuple[float, float]]:
+    def _times_in_turns(self, line: list[Work], parallel: int) -> list[tuple[float, float]]:
         """The same as `_times`, in a server. While there is both long and short work, each takes twice its time."""
-        cost, is_long = self._cost, [self._is_long(item) for item in line]
-        kept_out = self._turns.kept_out
-        placed = [kind for item, kind in zip(line, is_long, strict=True) if item not in kept_out][:parallel]
+        cost, placed = self._cost, [work.is_long for work in line if not work.is_kept_out][:parallel]
+        long, short = [work for work in line if work.is_long], [work for work in line if not work.is_long]
         if len(set(placed)) < 2:
-            beside_decode = parallel > 1 and not any(is_long) and any(map(_is_decoding, line))
+            beside_decode = parallel > 1 and not long and any(work.is_decoding for work in line)
             return list(self._times(line, parallel, SHORT_PASS if beside_decode else math.inf))
-        long, short = ([item for item, kind in zip(line, is_long, strict=True) if kind is k] for k in (True, False))
         long_times = list(self._times(long, parallel))
         short_times = list(self._times(short, parallel - sum(placed), SHORT_PASS))
         long_s, short_s = max(first_s for first_s, _ in long_times), max(end_s for _, end_s in short_times)
         # The next short pass begins once the long one has had its turn and ended a layer, and then runs to its end.
-        width = sum(now.pass_tokens for item in long if (now := _prefill_in_progress(item)))
+        width = sum(work.in_prefill.pass_tokens for work in long if work.in_prefill)
         turn_s = max(0.0, -self._turns.credit_s) + cost.layer_seconds(width) / 2
-        pass_s = cost.prompt_seconds(min(SHORT_PASS, sum(_work_left(item).prompt_tokens for item in short)))
+        pass_s = cost.prompt_seconds(min(SHORT_PASS, sum(work.prompt_tokens for work in short)))
 
-        def slowed(item: Sequence | Work, first_s: float, end_s: float) -> tuple[float, float]:
-            in_last_pass = _prefill_in_progress(item) and not _work_left(item).prompt_tokens
+        def slowed(work: Work, first_s: float, end_s: float) -> tuple[float, float]:
+            in_last_pass = work.in_prefill and not work.prompt_tokens
             delay_s = 0.0 if in_last_pass else turn_s + max(0.0, first_s - pass_s)
             return first_s + min(long_s, delay_s), end_s + min(long_s, end_s)
 
-        of_short = (slowed(item, *times) for item, times in zip(short, short_times, strict=True))
+        of_short = (slowed(work, *times) for work, times in zip(short, short_times, strict=True))
         of_long = ((first_s + min(first_s, short_s), end_s + min(first_s, short_s)) for first_s, end_s in long_times)
-        return [next(of_long if kind else of_short) for kind in is_long]
+        return [next(of_long if work.is_long else of_short) for work in line]
 
-    def _is_long(self, item: Sequence | Work) -> bool:
-        """Or it must wait for a long pass to end."""
-        if isinstance(item, Work):
-            return item.prompt_tokens > SHORT_PASS
-        long_pass, kept_out = self._turns.long_pass, self._turns.kept_out
-        return tokens_left(item) > SHORT_PASS or item in long_pass or (bool(long_pass) and item in kept_out)
-
-    def _times(self, line: Line, parallel: int, pass_tokens: float = math.inf) -> Iterator[tuple[float, float]]:
+    def _times(self, line: list[Work], parallel: int, pass_tokens: float = math.inf) -> Iterator[tuple[float, float]]:
         """When each gets its first token, and its last. It waits for every prompt up to its own, and for the decode
         passes that free a place. Prompts that get their places at the same time share their passes."""
         cost, free_after = self._cost, [0.0] * parallel  # for each place, in decode passes
         decode_s = cost.seconds(max(1, min(parallel, len(line))))
-        begun = [now for item in line if (now := _prefill_in_progress(item))]
+        begun = [work.in_prefill for work in line if work.in_prefill]
         layers_left = max((now.layers - now.layer for now in begun), default=0)
         before_s = layers_left * cost.layer_seconds(sum(now.pass_tokens for now in begun))
         sharing, shared_at = 0, 0.0
-        for work in map(_work_left, line):
+        for work in line:
             expected = max(self._reply_tokens, 1.5 * work.replied)  # a long reply goes on for half as long again
             to_come = (expected if work.max_new is None else min(expected, work.max_new)) - work.replied
             passes = heapq.heapreplace(free_after, free_after[0] + to_come)
@@ -294,21 +303,3 @@ class Waits:
             sharing += work.prompt_tokens
             first_s = before_s + cost.prompt_seconds(sharing, pass_tokens) + passes * decode_s
             yield first_s, first_s + to_come * decode_s
-
-
-def _is_decoding(item: Sequence | Work) -> bool:
-    return isinstance(item, Sequence) and item.decoding
-
-
-def _prefill_in_progress(item: Sequence | Work) -> Progress | None:
-    now = item.progress if isinstance(item, Sequence) else None
-    return now if now and now.phase == "prefill" and now.layer < now.layers else None
-
-
-def _work_left(item: Sequence | Work) -> Work:
-    """What will remain once its running pass has ended."""
-    if isinstance(item, Work):
-        return item
-    now = _prefill_in_progress(item)
-    left = 0 if item.decoding else tokens_left(item) - (now.pass_tokens if now else 0)
-    return Work(max(0, left), item.request.max_new, len(item.reply))

@@ -1,4 +1,4 @@
-"""From a sequence's logits to its scores and tokens, and to the draft for its next pass.
+"""From a sequence's logits to its scores and tokens.
 
 The random draw for a position depends on the seed and the position alone. So a draft, a restart or a different pass
 length cannot change a seeded reply.
@@ -14,10 +14,7 @@ import numpy as np
 from deltafin.console import say
 from deltafin.engine.request import Constraint, Sampling, Score, ThinkingBudget, Token
 from deltafin.engine.sequence import Sequence
-from deltafin.engine.speculation.drafters import Drafter, ModelDrafter
-from deltafin.engine.speculation.policy import DraftPolicy, DraftTurn
 from deltafin.errors import DeadEnd, DeltafinError
-from deltafin.storage.plan import MAX_DRAFT_PASS
 from deltafin.text.reply import ReplyParser
 
 
@@ -32,12 +29,14 @@ def check_finite(logits: np.ndarray) -> None:
         )
 
 
-def replay(sequence: Sequence) -> None:
-    """Take over the scores and tokens that an earlier try left in the journal."""
+def begin(sequence: Sequence) -> None:
+    """Give it a sampler, and replay the scores and tokens that an earlier try left in its journal."""
     request, journal = sequence.request, sequence.journal
+    sequence.sampler = Sampler(request.sampling, journal.seed, request.constraint)
+    sequence.thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
     if request.keep_logits:  # logits are not kept, so their tokens are computed again
         journal.forget_tokens()
-    if request.prompt_logits or request.score_prompt:
+    if request.scores:
         _set_next_scored(sequence, request.first_scored + len(journal.prompt_scores))
     if sequence.most_new == 0 and request.score_prompt and sequence.next_scored is None:
         sequence.finish_reason = "length"
@@ -75,26 +74,6 @@ def advance(sequence: Sequence, first: int, logits: np.ndarray, draft: abc.Seque
     sequence.stats.accepted += accepted
     sequence.guesses.observe(sequence.reply[-1 - accepted :])
     return accepted
-
-
-def propose_drafts(
-    sequences: abc.Sequence[Sequence],
-    policy: DraftPolicy,
-    drafter: Drafter | None,
-    model_drafter: ModelDrafter | None,
-    pass_tokens: int | None,
-) -> None:
-    """For all that decode in the next pass. Forced tokens are a draft that cannot be wrong."""
-    guessing: dict[Sequence, DraftTurn] = {}
-    for sequence in sequences:
-        still_wanted = sequence.most_new - len(sequence.reply)
-        limit = min(still_wanted, pass_tokens or still_wanted, MAX_DRAFT_PASS) - 1
-        sequence.draft = sequence.forced[:limit]
-        if limit > 0 and not sequence.forced and (drafter or model_drafter):
-            guessing[sequence] = DraftTurn(sequence.guesses, sequence.text.ids, limit, sequence.session)
-    choices = policy.choose(list(guessing.values()), len(sequences), drafter, model_drafter)
-    for sequence, choice in zip(guessing, choices, strict=True):
-        sequence.draft, sequence.session = choice
 
 
 def score_table(scores: abc.Sequence[Score]) -> np.ndarray:

@@ -3,117 +3,75 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Self
 
 from deltafin import host, memory
-from deltafin.checkpoint.weights import DrafterWeights, Weights
 from deltafin.console import say
-from deltafin.engine import decoding, startup
-from deltafin.engine.cache.folder import StateFolder
-from deltafin.engine.cache.journal import Journals
-from deltafin.engine.cache.policy import SavePolicy
-from deltafin.engine.cache.snapshot import SnapshotCodec
-from deltafin.engine.cache.store import SavedStates
-from deltafin.engine.cost import PassCost, Waits
-from deltafin.engine.features import PictureFeatures
+from deltafin.engine import decoding
 from deltafin.engine.passes import Outcome, Pass
 from deltafin.engine.request import Request
-from deltafin.engine.scheduler import Scheduler
 from deltafin.engine.sequence import Segment, Sequence, detach
-from deltafin.engine.speculation.drafters import Drafter, DrafterSessions, ModelDrafter, NgramDrafter
-from deltafin.engine.speculation.policy import DraftPolicy
-from deltafin.engine.trace import Trace
+from deltafin.engine.startup import EngineParts
 from deltafin.errors import Cancelled
-from deltafin.kernels.backend import Backend
-from deltafin.settings import GB, Settings
 from deltafin.storage.budget import release_memory
-from deltafin.storage.plan import MemoryPlan
 
 STOP_CHECK_S = 0.2  # a signal handler cannot wake a loop that waits for work
 
 
-class Engine:
-    """Create, step and close it on one thread, the model's. `check` and `submit` are for any. It owns `weights`.
+class Engine(EngineParts):
+    """Create, step and close it on one thread, the model's. `check` and `submit` are for any."""
 
-    `backend` stands in for the one that the settings would choose, and stays the caller's to close. `drafter_weights`
-    stand in for those that K3_DRAFTER names. Between requests, `drafter` and `model_drafter` may be replaced.
-    """
+    passes = 0
+    profile: dict[str, float] = {}  # the last pass's seconds by phase
+    _pass: Pass | None = None
+    _awake: contextlib.ExitStack | None = None  # keeps the machine from sleeping while there is work
+    _starved_since: float | None = None  # since when requests have held memory that the first sequence needs
 
-    def __init__(
-        self,
-        weights: Weights,
-        settings: Settings,
-        trust_remote_code: bool = False,
-        backend: Backend | None = None,
-        cache_experts: bool = True,
-        drafter_weights: DrafterWeights | None = None,
-    ) -> None:
-        self.weights, self.config, self.settings = weights, weights.config, settings
-        self.drafter: Drafter | None = NgramDrafter() if settings.spec else None
-        self.passes = 0
-        self.profile: dict[str, float] = {}  # the last pass's seconds by phase
-        self._pass: Pass | None = None
-        self._starved_since: float | None = None
-        self._counted_until = 0.0  # the time up to which the scheduler's turns have been counted
-        self._awake = contextlib.ExitStack()
-        self._idle = True
-        with contextlib.ExitStack() as resources:
-            resources.callback(weights.close)
-            parts = startup.open_parts(
-                resources,
-                weights,
-                settings,
-                trust_remote_code=trust_remote_code,
-                backend=backend,
-                cache_experts=cache_experts,
-                drafter_weights=drafter_weights,
-                abandoned=self._pass_is_abandoned,
-                on_wait=self._on_wait,
-            )
-            self.setup, self.drive, self.model, self.budget = parts.setup, parts.drive, parts.model, parts.budget
-            self._stepping = self.budget.lock  # a Python program may read two streams from two threads
-            self.identity = parts.identity
-            self.scheduler = Scheduler(self.budget.planner, settings.pass_tokens)
-            self.max_context = self.budget.planner.max_context
-            self.cost = PassCost(self.model.config, self.plan, weights.mean_expert_bytes)
-            self.cost.use_store(settings, weights.spine, self.identity.logits_key)
-            resources.callback(self.cost.save)
-            self.waits = Waits(self.cost, self.scheduler.turns)
-            self.draft_policy = DraftPolicy(self.cost, settings.draft_tokens)
-            self._features = PictureFeatures(self.drive, self.model.backend, self.budget.planner)
-            self._sessions = DrafterSessions(parts.drafter, self.budget.drop_drafter)
-            self._readers = [self.drive.reader, *([parts.drafter.reader] if parts.drafter else [])]
-            self._may_download = parts.pool is None or not parts.pool.holds_all
-            self._open_saved_work(resources, parts)
-            self.trace = resources.enter_context(contextlib.closing(Trace(settings.trace_path, settings.tracing)))
-            self._resources = resources.pop_all()
-        startup.announce(parts, weights, settings)
+    # The loop
 
-    def _open_saved_work(self, resources: contextlib.ExitStack, parts: startup.Parts) -> None:
-        settings = self.settings
-        folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
-        resources.callback(folder.close)
-        self.journals = Journals(self.identity.reply_key, folder)
-        drafter = parts.drafter.identity if parts.drafter else None
-        codec = SnapshotCodec(self.model, self.drive.library.crc32c)
-        states = SavedStates(self.model, codec, folder, self.identity.logits_key, drafter)
-        self.saves = SavePolicy(states, self.budget.planner, self.model)
-        resources.callback(self.saves.close)
+    def step(self) -> None:
+        """Let sequences join and leave, and run one pass for those that are running, or a long pass's turn.
 
-    @property
-    def plan(self) -> MemoryPlan:
-        return self.budget.plan
+        An error in the pass itself, a failed read say, ends all of them with their work saved, and is then raised.
+        """
+        with self._stepping:
+            self._counted_until = self.cost.clock()  # the time up to which the scheduler's turns have been counted
+            try:
+                if self._admit() and (segments := self._prepare_pass()):
+                    self._run_pass(segments)
+            except BaseException as error:
+                self._fail_running(error)
+                if not isinstance(error, Cancelled):
+                    raise
 
-    @property
-    def bytes_read(self) -> int:
-        return sum(reader.bytes_read for reader in self._readers)
+    def _run_pass(self, segments: list[Segment]) -> None:
+        self.model.meter.restart()
+        self._pass = batch = Pass(self.model, segments, self._features.held, self.drafters.taps)
+        self.cost.begin_pass(sum(s.width for s in segments), all(s.sequence.decoding for s in segments), batch.layer)
+        batch.report_progress()
+        while not batch.at_head:
+            self._run_layer(batch)
+            self.budget.after_layer()
+            self.saves.after_layer(batch)
+            self.cost.after_layer()
+            self._count_turn()
+            batch.report_progress()
+            if not batch.at_head and self.scheduler.should_pause():
+                return self._pause(batch)
+        outcomes, self._pass = batch.finish(), None
+        try:
+            self.cost.end_pass()
+            self._count_pass(segments, ended=True)
+            self.drafters.feed_certain(outcomes)
+            while outcomes:  # each is let go at once, since it holds a state
+                outcome = outcomes.pop(0)
+                self._guarded(self._advance, outcome.segment.sequence, outcome)
+        finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
+            for outcome in outcomes:
+                self.saves.after_pass(outcome.segment.sequence, outcome.snapshots, outcome.state(0))
+        self._count_turn()
 
-    @property
-    def model_drafter(self) -> ModelDrafter | None:
-        return self._sessions.drafter
-
-    @model_drafter.setter
-    def model_drafter(self, drafter: ModelDrafter | None) -> None:
-        self._sessions.use(drafter)
+    # For callers
 
     def check(self, request: Request) -> None:
         request.check(self.config, self.max_context)
@@ -123,10 +81,9 @@ class Engine:
     def submit(self, *sequences: Sequence) -> None:
         """Their requests must have passed `check`. Sequences that are submitted together are one answer: no journal
         of theirs is deleted until all have finished."""
-        group = list(sequences)
-        for sequence in group:
-            sequence.group = group
-        self.scheduler.add(group)
+        for sequence in sequences:
+            sequence.group = sequences
+        self.scheduler.add(sequences)
 
     def run_until(self, condition: Callable[[], object], urgent: Sequence | None = None) -> None:
         """The one driver of the loop: step until `condition()` holds, and wait for work while there is none.
@@ -143,23 +100,6 @@ class Engine:
             else:
                 self.budget.lend()
 
-    def step(self) -> None:
-        """Let sequences join and leave, and run one pass for those that are running, or a long pass's turn.
-
-        An error in the pass itself, a failed read say, ends all of them with their work saved, and is then raised.
-        """
-        with self._stepping:
-            self._counted_until = self.cost.clock()
-            try:
-                if self._admit():
-                    reads_before = self.bytes_read, self.model.experts.reads  # the drafter's and tower's count too
-                    if segments := self._prepare_pass():
-                        self._run_pass(segments, reads_before)
-            except BaseException as error:
-                self._fail_running(error)
-                if not isinstance(error, Cancelled):
-                    raise
-
     def end_stopped(self) -> None:
         """End the sequences that were cancelled or have failed, without waiting for the next step."""
         with self._stepping:
@@ -170,20 +110,19 @@ class Engine:
 
     def close(self) -> None:
         """Interrupts every sequence, and returns once the saved state is on disk."""
-        with self._stepping, self._resources:
+        with self._stepping, self._opened:
             for sequence in self.scheduler.line():
                 self._end(sequence)
             self.journals.close_delivered(closing=True)
-        for name in ("model", "budget", "saves", "drive", "_features", "_sessions"):
-            vars(self).pop(name, None)  # frees the memory even while a caller holds the engine
+        self._let_go()
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # The loop
+    # The stages of a step
 
     def _admit(self) -> bool:
         """Decide who runs, and give each its state.
@@ -201,7 +140,7 @@ class Engine:
         if not all(sequence.resident for sequence in candidates):
             self.saves.locate(candidates, self.scheduler.fits_one_pass)
         were_running = self.scheduler.running
-        least = self.scheduler.admit(candidates, self.budget.withheld_bytes)
+        least = self.scheduler.admit(candidates)
         running = self.scheduler.running
         for sequence in were_running:
             if sequence not in running:
@@ -229,11 +168,10 @@ class Engine:
 
     def _prepare_pass(self) -> list[Segment]:
         """Choose its rows, make room for them, and turn their pictures into features."""
-        if (planned := self.scheduler.next_long_pass(self.budget.withheld_bytes)) is None:
-            in_decode = [sequence for sequence in self.scheduler.ready() if sequence.decoding]
-            drafters = self.drafter, self._sessions if self.model_drafter else None
-            decoding.propose_drafts(in_decode, self.draft_policy, *drafters, self.settings.pass_tokens)
-            planned = self.scheduler.next_pass(self.budget.withheld_bytes)
+        self._read_before = self.bytes_read, self.model.experts.reads  # the drafter's and the tower's count too
+        if (planned := self.scheduler.next_long_pass()) is None:
+            self.drafters.draft([sequence for sequence in self.scheduler.ready() if sequence.decoding])
+            planned = self.scheduler.next_pass()
         segments, demand = planned
         if self._features.held:
             self._features.keep_for(self.scheduler.running, segments)
@@ -244,73 +182,64 @@ class Engine:
             self.end_stopped()
         return [segment for segment in segments if not segment.sequence.ended]
 
-    def _run_pass(self, segments: list[Segment], reads_before: tuple[int, int]) -> None:
-        self.model.meter.restart()
-        self._pass = batch = Pass(self.model, segments, self._features.held, self._sessions.taps)
-        self.cost.begin_pass(sum(s.width for s in segments), all(s.sequence.decoding for s in segments), batch.layer)
-        self._report_progress(batch)
-        while not batch.at_head:
+    def _run_layer(self, batch: Pass) -> None:
+        """Those who must stop leave first. If a wait is broken off for one of them, the others run the layer again."""
+        while True:
             for sequence in self.scheduler.running:
                 if sequence.must_stop:
                     self._end(sequence)
             if not batch.segments:
                 raise Cancelled
-            layer = batch.layer
             try:
-                batch.run_layer(self.trace.record if any(map(self.trace.wants, batch.segments)) else None)
-            except Cancelled:  # a wait was broken off so that someone can leave; the others then run the layer again
+                return batch.run_layer(self.trace)
+            except Cancelled:
                 if not self._someone_must_stop():
                     raise
-            if batch.layer == layer:  # only now, with the exception gone, can its tensors' memory be given back
-                self.model.abandon_reads()
-                self.end_stopped()
-                continue
-            self.budget.after_layer()
-            self.saves.after_layer(batch)
-            self.cost.after_layer()
-            self._count_turn()
-            self._report_progress(batch)
-            if not batch.at_head and self.scheduler.should_pause():
-                return self._pause(batch, reads_before)
-        outcomes, self._pass = batch.finish(), None
-        try:
-            self.cost.end_pass()
-            self._count_pass(segments, *reads_before)
-            self._sessions.feed_certain(outcomes)
-            while outcomes:  # each is let go at once, since it holds a state
-                outcome = outcomes.pop(0)
-                self._guarded(self._advance, outcome.segment.sequence, outcome)
-        finally:  # after Ctrl-C, those whose turn did not come still keep the pass's work
-            for outcome in outcomes:
-                self.saves.after_pass(outcome.segment.sequence, outcome.snapshots, outcome.state(0))
-        self._count_turn()
+            self.model.abandon_reads()  # only now, with the exception gone, can its tensors' memory be given back
+            self.end_stopped()
 
-    def _pause(self, batch: Pass, reads_before: tuple[int, int]) -> None:
+    def _pause(self, batch: Pass) -> None:
         """Give each sequence its segment as it stands. A later pass takes it on from that layer."""
         release_memory(self.model.backend)  # the others take their turn in its working memory
-        for sequence in (segment.sequence for segment in batch.segments):
+        for sequence in batch.sequences:
             sequence.state_between_passes = state = batch.snapshot(sequence, lasting=True)
             sequence.position = state.position
         self._pass = None
         self.cost.pause_pass(batch.layer)
-        self._count_pass(batch.segments, *reads_before, ended=False)
+        self._count_pass(batch.segments, ended=False)
+
+    def _count_turn(self) -> None:
+        before, self._counted_until = self._counted_until, self.cost.clock()
+        self.scheduler.turns.count(self._counted_until - before)
+
+    def _count_pass(self, segments: list[Segment], ended: bool) -> None:
+        """Every sequence counts the whole of a pass that it shared."""
+        self.passes += ended
+        bytes_before, experts_before = self._read_before
+        for stats in (segment.sequence.stats for segment in segments):
+            stats.passes += ended
+            stats.bytes_read += self.bytes_read - bytes_before
+            stats.expert_reads += self.model.experts.reads - experts_before
+        self.profile = self.model.meter.read()
+        if self.settings.profile:
+            rows = sum(segment.width for segment in segments)
+            phases = ", ".join(f"{phase} {spent * 1e3:.1f}" for phase, spent in self.profile.items())
+            name = f"pass {self.passes}" if ended else "paused pass"
+            say(f"{name} ({rows} tokens) {sum(self.profile.values()) * 1e3:.1f} ms: {phases}")
 
     # One sequence's life
 
     def _begin(self, sequence: Sequence) -> None:
-        if self._idle:
-            self._idle = False
+        if self._awake is None:
+            self._awake = contextlib.ExitStack()
             self._awake.enter_context(host.keep_awake())
         self._features.begin(sequence)
         request = sequence.request
         room = self.max_context - len(request.prompt) + 1  # the last token is never fed
         sequence.most_new = room if request.max_new is None else min(room, request.max_new)
         sequence.journal, sequence.began_at = self.journals.open(request), time.perf_counter()
-        sequence.sampler = decoding.Sampler(request.sampling, sequence.journal.seed, request.constraint)
-        sequence.guesses = self.draft_policy.begin()
-        self._sessions.begin(sequence)
-        sequence.thinking = decoding.ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
-        decoding.replay(sequence)
+        self.drafters.begin(sequence)
+        decoding.begin(sequence)
 
     def _restore(self, sequence: Sequence, borrowed_bytes: int) -> None:
         if (state := self.saves.restore(sequence, self.scheduler.running, borrowed_bytes)) is None:
@@ -318,7 +247,7 @@ class Engine:
         position = state.position
         if sequence.stats.passes == 0:
             sequence.stats.reused_tokens = min(position.computed_tokens, len(sequence.request.prompt))
-        if position.layers_done and position.end - position.computed_tokens > 1:  # not in the middle of a reply's text
+        if position.layers_done and position.rows > 1:  # not in the middle of a reply's text
             say(f"Resuming an interrupted pass after layer {position.layers_done} of {self.config.layers}.")
         missing = sequence.length - position.computed_tokens
         if missing and self._may_download and (notice := self.weights.download_notice(missing)):
@@ -334,13 +263,42 @@ class Engine:
             for logits in (snapshot.logits for snapshot in outcome.snapshots if snapshot.logits is not None):
                 decoding.check_finite(logits)
             accepted = decoding.advance(sequence, outcome.first, outcome.logits, outcome.segment.draft)
-            self._sessions.feed_accepted(outcome, accepted)
+            self.drafters.feed_accepted(outcome, accepted)
         except decoding.NonFinite:
             self.saves.forget(sequence)
             raise
         finally:  # whatever else went wrong, the pass's work is sound
             if sequence.resident:
                 self.saves.after_pass(sequence, outcome.snapshots, outcome.state(accepted))
+
+    def _end(self, sequence: Sequence) -> None:
+        if self._pass is not None and sequence in self._pass.sequences:
+            self._pass.leave(sequence)
+        if sequence.finish_reason is None:
+            sequence.error = sequence.error or Cancelled()
+        self.scheduler.remove(sequence)
+        sequence.ended = True
+        try:
+            self.saves.leave(sequence)
+            self.waits.after_reply(sequence)
+            sequence.complete_stats()
+        finally:
+            try:
+                sequence.listener.on_end(sequence)
+            except Exception as error:
+                sequence.fail(error)
+            if all(other.ended for other in reversed(sequence.group)):
+                self.journals.close(sequence.group)
+            if not self.scheduler.candidates():
+                self._fall_idle()
+
+    def _fall_idle(self) -> None:
+        awake, self._awake = self._awake, None
+        self.budget.least = self._starved_since = None
+        if awake is not None:
+            awake.close()
+
+    # Failing and leaving
 
     def _guarded(self, work: Callable[..., None], sequence: Sequence, *more: object) -> None:
         """Work for one sequence alone, so that its failure is nobody else's."""
@@ -354,7 +312,7 @@ class Engine:
     def _fail_running(self, error: BaseException) -> None:
         """Every request must get its ending, even if the device is too broken for its work to be saved."""
         batch, self._pass = self._pass, None
-        in_pass = [segment.sequence for segment in batch.segments] if batch else []
+        in_pass = batch.sequences if batch else []
         affected = self.scheduler.running or self.scheduler.candidates()  # so that no failure can repeat for ever
         detach(error)
         with contextlib.suppress(Exception):
@@ -367,66 +325,12 @@ class Engine:
             with contextlib.suppress(Exception):
                 self._end(sequence)
 
-    def _end(self, sequence: Sequence) -> None:
-        if self._pass is not None and any(segment.sequence is sequence for segment in self._pass.segments):
-            self._pass.leave(sequence)
-        if sequence.finish_reason is None:
-            sequence.error = sequence.error or Cancelled()
-        self.scheduler.remove(sequence)
-        sequence.ended = True
-        try:
-            self.saves.leave(sequence)
-            self._count_reply(sequence)
-        finally:
-            try:
-                sequence.listener.on_end(sequence)
-            except Exception as error:
-                sequence.fail(error)
-            if all(other.ended for other in reversed(sequence.group)):
-                self.journals.close(sequence.group)
-            if not self.scheduler.candidates():
-                self._idle, self.budget.least, self._starved_since = True, None, None
-                self._awake.close()
-
-    # Progress and statistics
-
-    def _report_progress(self, batch: Pass, waiting_for: str | None = None) -> None:
-        for segment in batch.segments:
-            segment.sequence.report(segment.progress(batch.layers_done(segment.sequence), batch.layers, waiting_for))
-
-    def _count_turn(self) -> None:
-        before, self._counted_until = self._counted_until, self.cost.clock()
-        self.scheduler.turns.count(self._counted_until - before)
-
-    def _count_pass(self, segments: list[Segment], bytes_before: int, experts_before: int, ended: bool = True) -> None:
-        """Every sequence counts the whole of a pass that it shared."""
-        self.passes += ended
-        for stats in (segment.sequence.stats for segment in segments):
-            stats.passes += ended
-            stats.bytes_read += self.bytes_read - bytes_before
-            stats.expert_reads += self.model.experts.reads - experts_before
-        self.profile = self.model.meter.read()
-        if self.settings.profile:
-            rows = sum(segment.width for segment in segments)
-            phases = ", ".join(f"{phase} {spent * 1e3:.1f}" for phase, spent in self.profile.items())
-            name = f"pass {self.passes}" if ended else "paused pass"
-            say(f"{name} ({rows} tokens) {sum(self.profile.values()) * 1e3:.1f} ms: {phases}")
-
-    def _count_reply(self, sequence: Sequence) -> None:
-        self.waits.after_reply(sequence)
-        stats, now = sequence.stats, time.perf_counter()
-        first_token = sequence.decode_began[0] if sequence.decode_began else now
-        stats.prefill_s, stats.decode_s = first_token - (sequence.began_at or now), now - first_token
-        stats.peak_rss_bytes = host.peak_resident_bytes()
-
-    # What the drive and the pool ask while they wait
-
     def _on_wait(self, machine: str | None) -> None:
         """A worker may be gone for hours, so nobody who wants to leave is kept until the layer has ended."""
         if self._pass is not None:
             self.cost.after_wait()
             self._counted_until = self.cost.clock()  # waiting for a worker is nobody's turn
-            self._report_progress(self._pass, machine)
+            self._pass.report_progress(waiting_for=machine)
             if machine is not None and self._someone_must_stop():
                 raise Cancelled
 
@@ -434,4 +338,4 @@ class Engine:
         return any(sequence.must_stop for sequence in self.scheduler.line())
 
     def _pass_is_abandoned(self) -> bool:
-        return self._pass is not None and all(segment.sequence.must_stop for segment in self._pass.segments)
+        return self._pass is not None and all(sequence.must_stop for sequence in self._pass.sequences)

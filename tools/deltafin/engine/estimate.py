@@ -8,7 +8,7 @@ import copy
 import math
 from collections import abc
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from deltafin.checkpoint.weights import Weights
@@ -55,14 +55,10 @@ class Estimator:
 
     @classmethod
     def of_engine(cls, engine: "Engine", parallel: int | None = None) -> "Estimator":
-        def snapshots_of(prompt: Prompt) -> "Iterable[SnapshotName]":
-            with engine.saves.lock:
-                return engine.saves.states.matches(prompt).values()
-
-        folder, scheduler = engine.saves.states.folder, engine.scheduler
-        ahead = scheduler.ahead()
+        saves, scheduler = engine.saves, engine.scheduler
+        saved = saves.states.folder, saves.snapshots_of
         limits = engine.budget.planner.most_sequences(parallel or scheduler.parallel), engine.max_context
-        return cls(engine.weights, engine.identity, engine.cost, folder, snapshots_of, *limits, ahead, scheduler.turns)
+        return cls(engine.weights, engine.identity, engine.cost, *saved, *limits, scheduler.ahead(), scheduler.turns)
 
     @classmethod
     def of_settings(cls, weights: Weights, settings: Settings, trust: bool, parallel: int | None) -> "Estimator":
@@ -73,17 +69,14 @@ class Estimator:
         from deltafin.model.trial import TrialLayer
         from deltafin.storage.budget import Claim, choose_planner
 
-        identity = replace(
-            ModelIdentity.of(weights, settings), layer_class=layer_class_identity(weights, settings, trust)
-        )
+        layer_class = layer_class_identity(weights, settings, trust)
         with (
             contextlib.closing(open_backend(settings, TrialLayer())) as backend,
             contextlib.closing(Claim(settings.user_cache_dir / "engines")) as claim,
         ):
-            identity = replace(identity, device=backend.name, arithmetic=backend.arithmetic)
-            planner = choose_planner(weights, settings, backend, claim, cache_experts=True)
-        config = weights.config.routed_to(settings.experts)
-        cost = PassCost(config, planner.plan(), weights.mean_expert_bytes)
+            identity = ModelIdentity.of(weights, settings).computed_by(layer_class, backend)
+            planner = choose_planner(weights, settings, backend, claim)
+        cost = PassCost(weights.config.routed_to(settings.experts), planner.plan(), weights.mean_expert_bytes)
         cost.use_store(settings, weights.spine, identity.logits_key)
         folder = StateFolder(settings.state_dir, int(settings.state_gb * GB))
         limits = planner.most_sequences(parallel or MOST_PARALLEL), planner.max_context
@@ -95,7 +88,7 @@ class Estimator:
         has_journals = self.folder.enabled and any(self.folder.path.glob("*-*.reply"))
         prompt_tokens = saved_tokens = 0
         work, last = list[Work](), Request(())
-        for request in map(self._as_begun, requests):
+        for request in (request.with_tower(self.weights) for request in requests):
             request.check(self.weights.config, self.max_context)
             reply = self._saved_reply(request) if has_journals else []
             text = request.prompt.extended(reply)
@@ -108,14 +101,6 @@ class Estimator:
             work.append(Work(math.ceil(len(text) - done), request.max_new, len(reply)))
             last = request
         return Estimate(prompt_tokens, saved_tokens, sum(w.replied for w in work), len(self.ahead), *self._times(work))
-
-    def _as_begun(self, request: Request) -> Request:
-        """With the keys that the engine gives its pictures."""
-        from deltafin.model.vision import TOWER_ARITHMETIC
-
-        if not request.pictures:
-            return request
-        return replace(request, tower=self.weights.vision().identity, tower_arithmetic=TOWER_ARITHMETIC)
 
     def _saved_reply(self, request: Request) -> list[int]:
         from deltafin.engine.cache.journal import Journals

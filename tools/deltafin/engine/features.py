@@ -10,12 +10,10 @@ from deltafin.engine.request import Request
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.errors import Cancelled, InputError
 from deltafin.kernels.backend import Backend
-from deltafin.model.vision import TOWER_ARITHMETIC, Tower, tower_bytes
+from deltafin.model.vision import Tower, tower_bytes
 from deltafin.storage.budget import release_memory
 from deltafin.storage.drive import Drive
 from deltafin.storage.plan import MAX_DRAFT_PASS, Demand, Planner
-
-Wanting = list[tuple[Segment, int]]  # the segments that feed one picture, each with its index in their prompt
 
 
 class PictureFeatures:
@@ -45,8 +43,7 @@ class PictureFeatures:
         """Before anything is saved or looked up for it, since its keys must cover the tower."""
         if (request := sequence.request).pictures:
             self.check(request)
-            identity = self._drive.weights.vision().identity
-            sequence.request = replace(request, tower=identity, tower_arithmetic=TOWER_ARITHMETIC)
+            sequence.request = request.with_tower(self._drive.weights)
             sequence.tower_bytes = self._tower_bytes(request)
 
     def keep_for(self, running: Iterable[Sequence], segments: Iterable[Segment]) -> None:
@@ -61,39 +58,39 @@ class PictureFeatures:
 
         A failure is only that of the sequences that want the picture, and the tower stops when all of them must.
         """
-        missing: dict[bytes, dict[Sequence, tuple[Segment, int]]] = {}
+        missing: dict[bytes, dict[Segment, int]] = {}
         for segment in segments:
-            sequence = segment.sequence
-            for span in sequence.request.prompt.pictures_in(sequence.position.embedded_tokens, segment.stop):
+            prompt = segment.sequence.request.prompt
+            for span in prompt.pictures_in(segment.sequence.position.embedded_tokens, segment.stop):
                 if span.key not in self.held:
-                    index = sequence.request.prompt.pictures.index(span)
-                    missing.setdefault(span.key, {}).setdefault(sequence, (segment, index))
+                    missing.setdefault(span.key, {}).setdefault(segment, prompt.pictures.index(span))
         for key, wanting in missing.items():
             self._backend.reuse_memory(0)  # a paused pass's
             try:
-                self.held[key] = self._run(list(wanting.values()), on_progress)
+                self.held[key] = self._run(wanting, on_progress)
             except Exception as error:
-                for sequence in (sequence for sequence in wanting if sequence.error is None):
+                for sequence in (segment.sequence for segment in wanting if segment.sequence.error is None):
                     sequence.fail(error)
             release_memory(self._backend)
 
-    def _run(self, wanting: Wanting, on_progress: Callable[[], None]) -> Tensor:
+    def _run(self, wanting: dict[Segment, int], on_progress: Callable[[], None]) -> Tensor:
+        """`wanting` has the segments that feed one picture, each with that picture's index in its prompt."""
         told = None
 
         def report(fraction: float) -> None:
             nonlocal told
             if (percent := int(100 * fraction)) != told:
                 told = percent
-                for segment, index in wanting:
+                for segment, index in wanting.items():
                     if not (sequence := segment.sequence).must_stop:
                         progress = replace(segment.progress(percent, 100), phase="picture", pass_tokens=0)
                         sequence.report(replace(progress, picture=index + 1, pictures=len(sequence.request.pictures)))
                 on_progress()
-            if percent < 100 and all(segment.sequence.must_stop for segment, _ in wanting):
+            if percent < 100 and all(segment.sequence.must_stop for segment in wanting):
                 raise Cancelled
 
         report(0)
-        vision, (segment, index) = self._drive.weights.vision(), wanting[0]
+        vision, (segment, index) = self._drive.weights.vision(), next(iter(wanting.items()))
         tower = Tower(vision.tower, vision.tensors, self._drive.reader, self._backend)
         return tower.features(segment.sequence.request.pictures[index][1], report)
 

@@ -1,10 +1,11 @@
 """What makes two runs "the same model". Everything that stores or resumes work takes its key from here."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deltafin.checkpoint.weights import Weights
 from deltafin.console import ranges
+from deltafin.kernels.backend import Backend
 from deltafin.settings import Settings
 
 ARITHMETIC_VERSION = 1  # raise it with any change outside the kernels that alters a bit of the logits
@@ -32,20 +33,21 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, weights: Weights, settings: Settings) -> "ModelIdentity":
-        released, two_bit = weights.config.experts_per_token, weights.two_bit_layers
-        routed = weights.config.routed_to(settings.experts).experts_per_token
+        c, spine, two_bit = weights.config, weights.spine, weights.two_bit_layers
+        released, routed = c.experts_per_token, c.routed_to(settings.experts).experts_per_token
         choices = {
-            f"the {'older ' * weights.spine_is_older}{weights.spine} spine": weights.spine.is_lossy,
+            f"the {'older ' * weights.spine_is_older}{spine} spine": spine.is_lossy,
             f"2-bit experts in layer{'s' * (len(two_bit) > 1)} {ranges(two_bit)}": bool(two_bit),
             f"{routed} of {released} experts a token (K3_EXPERTS)": routed < released,
             "approximate arithmetic (K3_APPROX)": settings.approx,
         }
         lossy = tuple(words for words, is_made in choices.items() if is_made)
-        c, fewer_experts = weights.config, routed if routed < released else None
+        fewer_experts = routed if routed < released else None
         shape = f"{c.release} {c.layers} {c.hidden_size} {c.experts} {c.vocab_size}"
-        return cls(
-            shape, weights.identity, weights.spine.values, fewer_experts, settings.approx, lossy, ranges(two_bit)
-        )
+        return cls(shape, weights.identity, spine.values, fewer_experts, settings.approx, lossy, ranges(two_bit))
+
+    def computed_by(self, layer_class: str, backend: Backend) -> "ModelIdentity":
+        return replace(self, layer_class=layer_class, device=backend.name, arithmetic=backend.arithmetic)
 
     @property
     def batch_key(self) -> str:

@@ -1,4 +1,4 @@
-"""What a caller asks of the engine, and what comes back. Nothing here imports torch.
+"""What a caller asks of the engine, and what comes back. Importing this does not import torch.
 
 Every way in makes these, so this is the one place where a request is checked.
 """
@@ -8,13 +8,14 @@ import hashlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from deltafin.checkpoint.config import ModelConfig
+from deltafin.checkpoint.weights import Weights
 from deltafin.errors import InputError
 
 if TYPE_CHECKING:
@@ -168,8 +169,8 @@ class Request:
     trace: bool | None = None  # whether its routes are recorded; None: as the engine's settings say
     in_batch: bool = False  # in a server: nobody watches its tokens arrive
     gives_way: bool = False  # it is in no pass while any other request is there
-    tower: str = ""  # the identity of the weights that turn them into features. The engine fills it in,
-    tower_arithmetic: str = ""  # and the version of the arithmetic that does
+    tower: str = ""  # the identity of the weights that turn its pictures into features; see `with_tower`
+    tower_arithmetic: str = ""  # the version of the arithmetic that does so
 
     def __post_init__(self) -> None:
         for name in ("max_new", "top_logprobs"):
@@ -188,6 +189,14 @@ class Request:
     @property
     def scores(self) -> bool:
         return self.score_prompt or self.prompt_logits
+
+    def with_tower(self, weights: Weights) -> "Request":
+        """The request as its work is saved: the keys of its pictures cover the vision tower too."""
+        if not self.pictures:
+            return self
+        from deltafin.model.vision import TOWER_ARITHMETIC  # it imports torch
+
+        return replace(self, tower=weights.vision().identity, tower_arithmetic=TOWER_ARITHMETIC)
 
     def check(self, config: ModelConfig, max_context: int | None = None) -> None:
         """Refuse what this model cannot serve. `max_context` is an engine's, once there is one."""

@@ -44,10 +44,10 @@ class Turns:
 class Scheduler:
     """`add`, `line`, `ahead`, `wait` and `is_waiting` are for any thread, and the rest for the model's.
 
-    `pass_tokens` caps a pass's prompt tokens. Only an `interactive` scheduler has long passes that take turns.
+    Only an `interactive` scheduler has long passes that take turns.
     """
 
-    def __init__(self, planner: Planner, pass_tokens: int | None = None) -> None:
+    def __init__(self, planner: Planner) -> None:
         self.parallel = MOST_PARALLEL
         self.interactive = False
         self.running: list[Sequence] = []
@@ -55,7 +55,7 @@ class Scheduler:
         self._served: set[Sequence] = set()  # those in the latest pass, or in the long one that it has paused
         self._room_may_grow = False  # since the last admission: somebody has left, or memory was lent or withheld
         self._planner = planner
-        self._pass_tokens = pass_tokens or planner.max_context
+        self._pass_tokens = planner.settings.pass_tokens or planner.max_context  # the most prompt tokens in a pass
         self._line: list[Sequence] = []
         self._joined_after: dict[Sequence, int] = {}  # for each that runs, its passes until then
         self._changed = threading.Condition()
@@ -106,7 +106,7 @@ class Scheduler:
 
     def ready(self) -> list[Sequence]:
         """Those that may be in the next pass."""
-        return _foremost([sequence for sequence in self.running if sequence.resident])
+        return _foremost(self._holders())
 
     def is_waiting(self, sequence: Sequence) -> bool:
         """Whether nothing is being computed for it: it lacks a place, memory, another's prefix or rows in a pass."""
@@ -115,13 +115,17 @@ class Scheduler:
 
     def fits_one_pass(self, sequence: Sequence) -> bool:
         """Whether it can be scored whole, in a pass that keeps no state."""
-        length = sequence.length
+        length, tower_bytes = sequence.length, sequence.tower_bytes
         features = sum(span.tokens for span in sequence.request.prompt.pictures)
 
         def demand_of(rows: int) -> Demand:
-            return Demand((), rows, 0, rows, stateless=1, feature_tokens=features, tower_bytes=sequence.tower_bytes)
+            return Demand((), rows, logit_tokens=rows, stateless=1, feature_tokens=features, tower_bytes=tower_bytes)
 
         return self._planner.longest(min(length, self._usual_rows), demand_of) == length
+
+    def _holders(self) -> list[Sequence]:
+        """Those whose states are in memory."""
+        return [sequence for sequence in self.running if sequence.resident]
 
     @property
     def _usual_rows(self) -> int:
@@ -130,52 +134,52 @@ class Scheduler:
 
     # Who runs
 
-    def admit(self, candidates: list[Sequence], withheld_bytes: int = 0) -> Demand:
+    def admit(self, candidates: list[Sequence]) -> Demand:
         """Choose `running`. Each candidate's `position` says where it would go on. Returns the least that they need.
 
         A paused pass keeps its memory. In a server, short work may go ahead of a sequence that has to wait. That
         one then gets the next place that comes free, and any memory that those behind it hold.
         """
-        is_awaited = any(not sequence.request.gives_way for sequence in candidates)
-        aside = [s for s in self.running if is_awaited and s.request.gives_way and s.resident]
+        has_others = any(not sequence.request.gives_way for sequence in candidates)
+        giving_way = [s for s in self._holders() if has_others and s.request.gives_way]
         paused = (s for s in self.turns.long_pass if s.resident and not s.position.finished)
-        self.turns.long_pass = [s for s in paused if s not in aside]
+        self.turns.long_pass = [s for s in paused if s not in giving_way]
         least = {s: _next_rows(s, 0) for s in self.turns.long_pass}
-        one_waits, free_places = False, self.parallel - sum(s.resident for s in candidates)
+        someone_waits, free_places = False, self.parallel - sum(s.resident for s in candidates)
         for sequence in (s for s in candidates if s not in self.turns.long_pass):
-            if one_waits and not (self.interactive and (sequence.resident or is_short(sequence))):
+            if someone_waits and not (self.interactive and (sequence.resident or is_short(sequence))):
                 continue
             segments = least | {sequence: _next_rows(sequence, MAX_DRAFT_PASS)}
             has_place = sequence.resident or free_places > 0
-            if has_place and (not least or self._has_room(sequence, segments, withheld_bytes)):
+            if has_place and (not least or self._has_room(sequence, segments)):
                 least, free_places = segments, free_places - (not sequence.resident)
             else:
-                one_waits = True
-        self.running = self._with_those_aside(list(least), aside)
+                someone_waits = True
+        self.running = self._with_those_giving_way(list(least), giving_way)
         self.turns.kept_out = {s for s in candidates if s not in least} if self.interactive else ()
-        self._room_may_grow = bool(withheld_bytes or self._planner.lent_bytes)
+        self._room_may_grow = bool(self._planner.withheld_bytes or self._planner.lent_bytes)
         self._joined_after = {s: self._joined_after.get(s, s.stats.passes) for s in self.running}
         return self._demand_of_all(least, growth=0, holders=self.running)
 
-    def _with_those_aside(self, running: list[Sequence], aside: list[Sequence]) -> list[Sequence]:
-        """Those that give way keep their states only as far as that shortens none of the others' passes."""
+    def _with_those_giving_way(self, running: list[Sequence], giving_way: list[Sequence]) -> list[Sequence]:
+        """They keep their states only as far as that shortens none of the others' passes."""
         widest = {sequence: _next_rows(sequence, self._pass_tokens) for sequence in running}
-        for sequence in aside:
+        for sequence in giving_way:
             if self._planner.room(_demand([*running, sequence], widest, growth=0)) >= self._planner.spared_bytes:
                 running = [*running, sequence]
         return running
 
-    def _has_room(self, last: Sequence, least: dict[Sequence, Segment], withheld_bytes: int) -> bool:
+    def _has_room(self, last: Sequence, least: dict[Sequence, Segment]) -> bool:
         """A newcomer must fit with room to spare, or it would soon be sent back. One with a long prompt also waits
         until the prompts ahead of it fit in one pass, since meanwhile its state would only shorten their passes."""
         if last.resident:
             return self._planner.room(self._demand_of_all(least, growth=0)) >= 0
         if self.turns.long_pass and not is_short(last):
             return False
-        is_long = last.position.finished and last.length - last.position.computed_tokens > USEFUL_PASS
+        is_long = last.position.finished and last.tokens_left > USEFUL_PASS
         segments = {s: _next_rows(s, s.length) for s in least} if is_long else least
         segments = segments | {last: _next_rows(last, USEFUL_PASS)}
-        return self._planner.room(self._demand_of_all(segments, growth=LATENT_STEP)) >= withheld_bytes
+        return self._planner.room(self._demand_of_all(segments, growth=LATENT_STEP)) >= self._planner.withheld_bytes
 
     def _demand_of_all(
         self, segments: dict[Sequence, Segment], growth: int, holders: Collection[Sequence] = ()
@@ -234,73 +238,70 @@ class Scheduler:
             if s not in turns.long_pass
         )
 
-    def next_long_pass(self, withheld_bytes: int = 0) -> tuple[list[Segment], Demand] | None:
+    def next_long_pass(self) -> tuple[list[Segment], Demand] | None:
         """A new one, or the rest of the paused one. None if there is none, or if it is the turn of `next_pass`."""
-        ready, turns = [sequence for sequence in self.running if sequence.resident], self.turns
+        turns = self.turns
         if turns.long_pass:
             self._served = set(turns.long_pass)
             turns.is_paused = turns.credit_s > 0 and bool(self._short_work())
-            return None if turns.is_paused else self._resumed(ready)
+            return None if turns.is_paused else self._resumed(self._holders())
         if not self.interactive or not (sequences := _long_work(self.ready())):
             return None
-        segments, demand = self._fill(sequences, self._pass_tokens, withheld_bytes)
+        segments, demand = self._fill(sequences, self._pass_tokens)
         if demand.tokens <= SHORT_PASS:
             return None
         turns.long_pass, turns.is_paused = [segment.sequence for segment in segments], False
         self._served = set(turns.long_pass)
         return segments, demand
 
-    def next_pass(self, withheld_bytes: int = 0) -> tuple[list[Segment], Demand]:
+    def next_pass(self) -> tuple[list[Segment], Demand]:
         """One that runs to its end."""
         sequences = self._short_work() if self.turns.long_pass else self.ready()
-        segments, demand = self._fill(sequences, self._usual_rows, withheld_bytes)
+        segments, demand = self._fill(sequences, self._usual_rows)
         self._served = {*self.turns.long_pass, *(segment.sequence for segment in segments)}
         return segments, demand
 
     def _short_work(self) -> list[Sequence]:
         return [s for s in self.ready() if is_short(s) and s not in self.turns.long_pass]
 
-    def _fill(self, sequences: list[Sequence], most_rows: int, withheld_bytes: int) -> tuple[list[Segment], Demand]:
+    def _fill(self, sequences: list[Sequence], most_rows: int) -> tuple[list[Segment], Demand]:
         """Decode rows first. Then half of the pass for the oldest prompt, so that none starves. Then passes that were
         begun, drafts, and as much prefill as fits, the shortest first."""
-        ready = [sequence for sequence in self.running if sequence.resident]
+        planner, holders = self._planner, self._holders()
         segments = {s: _next_rows(s, 1) for s in sequences if s.decoding}
         prefills = [sequence for sequence in sequences if not sequence.decoding]
+
+        def demand_with(segment: Segment) -> Demand:
+            return _demand(holders, segments | {segment.sequence: segment})
+
+        def longest(sequence: Sequence, limit: int) -> int:
+            return planner.longest(limit, lambda rows: demand_with(_next_rows(sequence, rows)), planner.withheld_bytes)
 
         def rows_for(sequence: Sequence) -> int:
             return most_rows - sum(segments[s].width for s in prefills if s in segments and s is not sequence)
 
         def add_if_it_fits(segment: Segment) -> None:
-            if self._planner.room(_demand(ready, segments | {segment.sequence: segment})) >= 0:
+            if planner.room(demand_with(segment)) >= 0:
                 segments[segment.sequence] = segment
 
         for oldest in prefills[:1]:  # `admit` has made room for its least
-            limit = min(2 * tokens_left(oldest), most_rows) if len(prefills) > 1 else 0
-            half = self._longest(oldest, limit, ready, segments, withheld_bytes) // 2
+            half = longest(oldest, min(2 * oldest.tokens_left, most_rows)) // 2 if len(prefills) > 1 else 0
             segments[oldest] = _next_rows(oldest, max(half, min(most_rows, MAX_DRAFT_PASS)))
         for sequence in [s for s in prefills[1:] if not s.position.finished]:  # their rows are fixed
             if (segment := _next_rows(sequence, 0)).width <= rows_for(sequence):
                 add_if_it_fits(segment)
         for sequence in [s for s in sequences if s.decoding and s.draft and s.position.finished]:
             add_if_it_fits(segments[sequence]._replace(draft=sequence.draft))
-        for sequence in sorted((s for s in prefills if s.position.finished), key=tokens_left):
-            left = tokens_left(sequence)
-            count = self._longest(sequence, min(left, rows_for(sequence)), ready, segments, withheld_bytes)
+        for sequence in sorted((s for s in prefills if s.position.finished), key=lambda s: s.tokens_left):
+            left = sequence.tokens_left
+            count = longest(sequence, min(left, rows_for(sequence)))
             if (count := max(count, segments[sequence].width if sequence in segments else 0)) == 0:
                 continue
             if len(prefills) == 1:  # passes of equal length, as few as possible
                 count = math.ceil(left / math.ceil(left / count))
             segments[sequence] = _next_rows(sequence, count)
-        sitting_out = [_next_rows(sequence, 0) for sequence in ready if sequence not in segments]
-        return self._with_snapshots(list(segments.values()), sitting_out), _demand(ready, segments)
-
-    def _longest(
-        self, sequence: Sequence, limit: int, ready: list[Sequence], others: dict[Sequence, Segment], withheld: int
-    ) -> int:
-        def demand_of(rows: int) -> Demand:
-            return _demand(ready, others | {sequence: _next_rows(sequence, rows)})
-
-        return self._planner.longest(limit, demand_of, withheld)
+        sitting_out = [_next_rows(sequence, 0) for sequence in holders if sequence not in segments]
+        return self._with_snapshots(list(segments.values()), sitting_out), _demand(holders, segments)
 
     def _with_snapshots(self, segments: list[Segment], sitting_out: list[Segment]) -> list[Segment]:
         """Each takes a state's worth of memory until the pass ends, so the most wanted get the room there is.
@@ -321,13 +322,8 @@ class Scheduler:
         return segments
 
 
-def tokens_left(sequence: Sequence) -> int:
-    """Those that have not been through every layer."""
-    return sequence.length - sequence.position.computed_tokens
-
-
 def is_short(sequence: Sequence) -> bool:
-    return tokens_left(sequence) <= SHORT_PASS
+    return sequence.tokens_left <= SHORT_PASS
 
 
 def _foremost(sequences: list[Sequence]) -> list[Sequence]:
@@ -354,8 +350,7 @@ def _next_rows(sequence: Sequence, most: int) -> Segment:
     position, state = sequence.position, sequence.state_between_passes
     if position.finished:
         return Segment(sequence, position.computed_tokens, min(sequence.length, position.computed_tokens + most))
-    taking = state.unfinished.snapshots if state and state.unfinished else ()
-    return Segment(sequence, position.computed_tokens, position.end, snapshot_at=tuple(taking))
+    return Segment(sequence, position.computed_tokens, position.end, snapshot_at=tuple(state.inner) if state else ())
 
 
 def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment], growth: int | None = None) -> Demand:
@@ -369,7 +364,7 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
         segment, position = segments.get(sequence), sequence.position
         is_under_way = sequence.resident and position.layers_done > 0
         if is_under_way and segment is None:
-            paused += position.end - position.computed_tokens
+            paused += position.rows
         if sequence.request.pictures:
             features |= {span.key: span.tokens for span in sequence.pictures_held(segment.stop if segment else None)}
             if segment and sequence.request.prompt.pictures_in(position.embedded_tokens, segment.stop):
@@ -379,12 +374,12 @@ def _demand(sequences: Iterable[Sequence], segments: Mapping[Sequence, Segment],
         elif growth is not None and not is_under_way:
             contexts.append(sequence.length + growth)
         else:
-            contexts.append(position.end if segment is None else segment.start + segment.width)
+            contexts.append(position.end if segment is None else segment.end)
     return Demand(
         tuple(contexts),
         tokens=sum(segment.width for segment in segments.values()),
         draft_tokens=sum(segment.width + 1 for segment in segments.values() if segment.draft),
-        logit_tokens=sum(segment.start + segment.width - segment.first_logits for segment in segments.values()),
+        logit_tokens=sum(segment.end - segment.first_logits for segment in segments.values()),
         stateless=stateless,
         feature_tokens=sum(features.values()),
         tower_bytes=tower_bytes,

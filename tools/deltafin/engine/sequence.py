@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from deltafin import host
 from deltafin.engine.request import PictureSpan, Progress, Prompt, Request, Stats, Token
 from deltafin.errors import Cancelled, DeltafinError
 
 if TYPE_CHECKING:
     from deltafin.drafter.session import Session
     from deltafin.engine.cache.journal import Journal
-    from deltafin.engine.cache.snapshot import Snapshot
+    from deltafin.engine.cache.snapshot import Snapshot, SnapshotName
     from deltafin.engine.decoding import Sampler, ThinkingMeter
-    from deltafin.engine.speculation.policy import Guesses
+    from deltafin.engine.speculation import Guesses
 
 LEAST_SHARED = 16  # a shorter prefix is cheaper to compute again than to wait for or to keep
 
@@ -36,6 +37,11 @@ class PrefillPosition:
     stateless: bool = False
 
     @property
+    def rows(self) -> int:
+        """The tokens of the pass that it lies in."""
+        return self.end - self.computed_tokens
+
+    @property
     def finished(self) -> bool:
         """Whether it lies between two passes."""
         return self.computed_tokens == self.end
@@ -51,7 +57,7 @@ class PrefillPosition:
 
     def worth(self, layers: int) -> float:
         """The work that it holds, in tokens."""
-        return self.computed_tokens + (self.end - self.computed_tokens) * self.layers_done / (layers + 1)
+        return self.computed_tokens + self.rows * self.layers_done / (layers + 1)
 
 
 class Listener:
@@ -96,8 +102,9 @@ class Sequence:
     listener: Listener = field(default_factory=Listener)
     cancel_event: threading.Event | None = None
     cancelled: bool = False
-    group: "list[Sequence]" = field(default_factory=list, repr=False)  # all that were submitted with it
+    group: "tuple[Sequence, ...]" = field(default=(), repr=False)  # all that were submitted with it
 
+    # Its reply
     reply: list[int] = field(default_factory=list)
     next_scored: int | None = None  # the first position of the prompt whose logits are still owed
     draft: tuple[int, ...] = ()  # for its next pass
@@ -105,15 +112,24 @@ class Sequence:
     journal: "Journal" = field(init=False, repr=False)  # this and the next three exist once it has begun
     sampler: "Sampler" = field(init=False, repr=False)
     guesses: "Guesses" = field(init=False, repr=False)
-    most_new: int = field(init=False, repr=False)
+    most_new: int = field(init=False, repr=False)  # its request's limit, or what the context leaves
     thinking: "ThinkingMeter | None" = field(default=None, repr=False)
     tower_bytes: int = 0  # the most that the vision tower takes for one of its pictures
 
+    # Its state
     position: PrefillPosition = PrefillPosition()  # of its state, or of the saved one that it would continue from
     resident: bool = False  # its state is in memory: in the next field, or in the pass that it is in
     state_between_passes: "Snapshot | None" = field(default=None, repr=False)
-    snapshot_at: dict[int, SnapshotRank] = field(default_factory=dict)  # by the length of the prefix
 
+    # What is saved of it
+    snapshot_at: dict[int, SnapshotRank] = field(default_factory=dict)  # the wanted ones, by the length of the prefix
+    found: "SnapshotName | None" = None  # the saved state that it would continue from
+    checkpoints: "list[SnapshotName]" = field(default_factory=list)  # at most one inside a pass, and one between two
+    kept_length: int = 0  # of its last snapshot
+    saved_at: float = 0.0
+    is_erased: bool = False  # the user has deleted its text, so nothing more of it is saved
+
+    # How it is going
     stats: Stats = field(default_factory=Stats)
     progress: Progress | None = None
     began_at: float | None = None
@@ -125,6 +141,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.reply)
+
+    @property
+    def tokens_left(self) -> int:
+        """Those that have not been through every layer."""
+        return self.length - self.position.computed_tokens
 
     @property
     def text(self) -> Prompt:
@@ -143,7 +164,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.decode_began is not None and self.position.computed_tokens == self.length - 1
+        return self.decode_began is not None and self.tokens_left == 1
 
     @property
     def only_scores(self) -> bool:
@@ -187,6 +208,12 @@ class Sequence:
         except Exception as error:
             self.fail(error)
 
+    def complete_stats(self) -> None:
+        now = time.perf_counter()
+        first_token = self.decode_began[0] if self.decode_began else now
+        self.stats.prefill_s, self.stats.decode_s = first_token - (self.began_at or now), now - first_token
+        self.stats.peak_rss_bytes = host.peak_resident_bytes()
+
     def cancel(self) -> None:
         """It leaves after the running layer, with Cancelled as its error and its work saved."""
         self.cancelled = True
@@ -216,6 +243,11 @@ class Segment(NamedTuple):
     @property
     def width(self) -> int:
         return self.stop - self.start + len(self.draft)
+
+    @property
+    def end(self) -> int:
+        """The length of the context with its draft."""
+        return self.stop + len(self.draft)
 
     @property
     def first_logits(self) -> int:

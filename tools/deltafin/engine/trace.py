@@ -18,7 +18,7 @@ MOST_BYTES = 100_000_000  # about 4,000 tokens of K3
 class Trace:
     """Each line is one write to a file opened for appending, so two processes never mix theirs."""
 
-    def __init__(self, path: Path, by_default: bool = True) -> None:
+    def __init__(self, path: Path, by_default: bool) -> None:
         self._by_default = by_default
         self._path: Path | None = path  # None once it has proved unwritable
         self._runs: weakref.WeakKeyDictionary[Sequence, str] = weakref.WeakKeyDictionary()
@@ -55,15 +55,9 @@ class Trace:
                 return self._descriptor
             self.close()
         keep_newest_lines(path, MOST_BYTES)
-        self._descriptor = _open(path)
+        make_folder(path.parent)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)  # routes give the text away
+        end = os.fstat(self._descriptor).st_size
+        if end and os.pread(self._descriptor, 1, end - 1) != b"\n":  # a crash has cut the last line
+            os.write(self._descriptor, b"\n")
         return self._descriptor
-
-
-def _open(path: Path) -> int:
-    """Also ends a last line that a crash has cut."""
-    make_folder(path.parent)
-    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)  # routes give the text away in part
-    end = os.fstat(descriptor).st_size
-    if end and os.pread(descriptor, 1, end - 1) != b"\n":
-        os.write(descriptor, b"\n")
-    return descriptor

@@ -1,7 +1,6 @@
 """The budget of a running engine: chosen from the machine, shared with other engines, and cut under pressure."""
 
 import contextlib
-import functools
 import math
 import os
 import threading
@@ -9,9 +8,8 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from deltafin import host
 from deltafin.checkpoint.weights import Weights
@@ -127,7 +125,7 @@ def choose_planner(
     settings: Settings,
     backend: Backend,
     claim: Claim,
-    cache_experts: bool,
+    cache_experts: bool = True,
     drafter: DrafterSizes | None = None,
     own_experts: int | None = None,
     child_bytes: int = 0,
@@ -135,22 +133,19 @@ def choose_planner(
     """The planner of an engine that is starting. Refuses a budget that is too small, and leaves out a drafter
     that would make it so. `child_bytes` is for child processes that live as long as the engine."""
     release_memory(backend)
-    process_bytes = held_bytes(backend) + child_bytes
-    device_bytes = None if backend.shares_host_memory else backend.device_memory_bytes()
-    plan_for = functools.partial(
-        Planner,
+    process_bytes, asked = held_bytes(backend) + child_bytes, asked_bytes(settings)
+    planner = Planner(
         weights.config,
         weights.spine,
         settings,
+        budget_bytes=claim.spare_bytes(backend, process_bytes) if asked is None else asked,
         process_bytes=process_bytes,
-        device_bytes=device_bytes,
+        device_bytes=None if backend.shares_host_memory else backend.device_memory_bytes(),
         cache_experts=cache_experts,
         weights=weights,
         own_experts=own_experts,
         on_gpu=backend is not backend.cpu,
     )
-    asked = asked_bytes(settings)
-    planner = plan_for(claim.spare_bytes(backend, process_bytes) if asked is None else asked)
     if asked is None:
         if claim.others:
             say(f"Planning around another Deltafin engine, which may take {memory_size(sum(claim.others))} more.")
@@ -158,54 +153,47 @@ def choose_planner(
         can_be_had = host.total_memory_bytes() if claim.others else host.available_memory_bytes() + process_bytes
         if planner.budget_bytes < planner.least_bytes <= can_be_had:
             warn(f"memory is short, so this runs in the least that works, {memory_size(planner.least_bytes)}.")
-            planner = plan_for(planner.least_bytes)
+            planner = replace(planner, budget_bytes=planner.least_bytes)
     planner.check()
     if drafter is not None:
         try:
-            (with_drafter := plan_for(planner.budget_bytes, drafter=drafter)).check()
+            with_drafter = replace(planner, drafter=drafter)
+            with_drafter.check()
             return with_drafter
         except DeltafinError:
             warn("the memory budget has no room for the drafter, so it is not used; raise K3_RAM_GB to use it.")
     return planner
 
 
+@dataclass(eq=False)
 class Budget:
     """Keeps the spine, the model drafter and the expert cache to the plan, and lends their memory to requests.
 
     Call it between layers only, with `lock` held. `lend` is for any thread.
     """
 
-    def __init__(
-        self,
-        planner: Planner,
-        claim: Claim,
-        spine: Spine,
-        experts: Experts,
-        backend: Backend,
-        pin_drafter: Callable[[bool], None] | None = None,
-        spare_bytes: int = 0,
-    ) -> None:
-        """Requests may also use `spare_bytes` outside the budget."""
-        self.planner = planner
+    planner: Planner
+    _claim: Claim
+    _spine: Spine
+    _experts: Experts
+    _backend: Backend
+    _pin_drafter: Callable[[bool], None]
+
+    def __post_init__(self) -> None:
+        planner = self.planner
+        spare_bytes = 0 if planner.settings.ram_gb else paging_margin_bytes() // 4  # for requests, outside the budget
         self.lock = threading.RLock()
         self.least: Demand | None = None  # what the running sequences cannot do without; None while there are none
         self.allowed_bytes = self._share_bytes = planner.request_bytes + spare_bytes
         self.most_bytes = self._share_bytes + max(0, planner.lendable_bytes(Demand()))
         self._model_thread = threading.get_ident()
-        self._claim = claim
-        self._spine = spine
-        self._experts = experts
-        self._backend = backend
-        self._pin_drafter = pin_drafter
-        self._demand = Demand()
-        self.withheld_bytes = 0  # of the budget, given back to a machine that ran short
-        self.plan = planner.plan()
-        self._apply(self.plan)
-        self._as_lender: weakref.ref[Any] = weakref.ref(self)
-        account.lenders.append(self._as_lender)
+        self._demand = Demand()  # what `plan` is for
+        self.plan: MemoryPlan
+        self._replan()
+        account.lenders.append(weakref.ref(self))
 
     def close(self) -> None:
-        account.lenders.remove(self._as_lender)
+        account.lenders.remove(weakref.ref(self))
 
     def admit(self, least: Demand | None) -> bool:
         """Between passes. Returns False if requests hold memory that the running sequences need."""
@@ -242,8 +230,7 @@ class Budget:
                 account.sweep()
         if loan != planner.lent_bytes:
             planner.lent_bytes, self._demand = loan, demand
-            self._apply(planner.plan(demand, self.withheld_bytes))
-            release_memory(self._backend)
+            self._replan(release=True)
             self.allowed_bytes = self._share_bytes + loan
 
     def fit(self, demand: Demand) -> None:
@@ -253,7 +240,7 @@ class Budget:
         if 0 <= surplus <= kept and not (demand.feature_tokens or self._demand.feature_tokens):
             return
         before, self._demand = self.plan, demand
-        self._apply(self.planner.plan(demand, self.withheld_bytes))
+        self._replan()
         parts = ("working_bytes", "state_bytes", "pinned_bytes", "drafter_bytes", "cache_bytes")
         if any(getattr(self.plan, part) < getattr(before, part) for part in parts):
             release_memory(self._backend)
@@ -261,8 +248,7 @@ class Budget:
     def drop_drafter(self) -> None:
         """It is not used any more, so the caches get its memory."""
         self.planner.drafter = None
-        self._apply(self.planner.plan(self._demand, self.withheld_bytes))
-        release_memory(self._backend)
+        self._replan(release=True)
 
     def after_layer(self) -> None:
         """Give memory back if the machine has run short, and take it again once it has long been plentiful."""
@@ -273,31 +259,34 @@ class Budget:
         self._claim.update(self.plan.total_bytes - held_bytes(self._backend))
         if shortage > 0:
             self._give_back(shortage)
-        elif shortage and self.withheld_bytes:
-            self.withheld_bytes = max(0, self.withheld_bytes + shortage)
-            self._apply(self.planner.plan(self._demand, self.withheld_bytes))
+        elif shortage and self.planner.withheld_bytes:
+            self.planner.withheld_bytes = max(0, self.planner.withheld_bytes + shortage)
+            self._replan()
 
     def _give_back(self, nbytes: int) -> None:
-        before = self.plan
+        before, planner = self.plan, self.planner
         if before.cache_bytes + before.drafter_bytes + before.pinned_bytes == 0:
             return
         # Room that was planned and never filled frees nothing, so count from what the process really holds.
         untouched = max(0, min(before.cache_bytes, before.total_bytes - held_bytes(self._backend)))
-        self.withheld_bytes = max(self.withheld_bytes, before.budget_bytes - before.total_bytes) + untouched + nbytes
-        self._apply(self.planner.plan(self._demand, self.withheld_bytes))
-        release_memory(self._backend)
+        unplanned = max(planner.withheld_bytes, before.budget_bytes - before.total_bytes)
+        planner.withheld_bytes = unplanned + untouched + nbytes
+        self._replan(release=True)
         unpinned = before.pinned_bytes + before.drafter_bytes - self.plan.pinned_bytes - self.plan.drafter_bytes
         warn(
             f"the machine is short of memory: gave back {memory_size(before.cache_bytes - self.plan.cache_bytes)} of "
             f"expert cache and {memory_size(unpinned)} of pinned layers."
         )
 
-    def _apply(self, plan: MemoryPlan) -> None:
-        self.plan = plan
+    def _replan(self, release: bool = False) -> None:
+        """With `release`, what the caches give up goes back to the system."""
+        self.plan = plan = self.planner.plan(self._demand)
         self._resize(plan)
         if self._backend.stranded_bytes() > MOST_STRANDED_BYTES:
             self._repack(plan)
         self._claim.update(plan.total_bytes - held_bytes(self._backend))
+        if release:
+            release_memory(self._backend)
 
     def _repack(self, plan: MemoryPlan) -> None:
         """Drop the weights that keep freed memory from the system. The next pass reads them into fewer slabs."""
@@ -312,5 +301,4 @@ class Budget:
     def _resize(self, plan: MemoryPlan) -> None:
         self._experts.resize(plan.loading_slots, plan.cache_slots)
         self._spine.resize(plan)
-        if self._pin_drafter is not None:
-            self._pin_drafter(plan.drafter_bytes > 0)
+        self._pin_drafter(plan.drafter_bytes > 0)

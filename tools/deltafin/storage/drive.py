@@ -203,16 +203,17 @@ class ReadQueue:
     """Runs the most urgent reads first. Its threads are daemons, so that a silent socket cannot hold up an exit."""
 
     def __init__(self, threads: int, name: str) -> None:
+        self._most_threads, self._name = threads, name
         self._waiting: queue.PriorityQueue[tuple[float, int, Read | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
-        self._unstarted = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
         self._threads: list[threading.Thread] = []
 
     def put(self, read: Read, priority: Priority) -> None:
         """Put a read again to raise its priority."""
-        if self._unstarted:
-            self._unstarted[-1].start()
-            self._threads.append(self._unstarted.pop())
+        if len(self._threads) < self._most_threads:
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
         self._waiting.put((priority, next(self._arrivals), read))
 
     def close(self, wait: bool) -> None:
@@ -243,12 +244,12 @@ class Slots:
 
     @property
     def available(self) -> bool:
-        self._reclaim()
+        self.reclaim()
         return bool(self._free) or self._made < self._limit
 
     @property
     def lent(self) -> int:
-        self._reclaim()
+        self.reclaim()
         return self._made - len(self._free)
 
     def read(self, queue: ReadQueue, priority: Priority, fill: Callable[[Read], np.ndarray]) -> Read:
@@ -278,7 +279,7 @@ class Slots:
                 host.release_pages(slot)  # the rest of its slab may stay in use
 
     def _lend(self, fill: Callable[[Read], np.ndarray]) -> Read:
-        self._reclaim()
+        self.reclaim()
         if not self._free:
             self._grow()
         return Read(self._free.pop(), fill, self._take_back)
@@ -294,9 +295,10 @@ class Slots:
     def _take_back(self, read: Read) -> None:
         self._released.append(read)
         self._backend.finish_reading()
-        self._reclaim()
+        self.reclaim()
 
-    def _reclaim(self) -> None:
+    def reclaim(self) -> None:
+        """Free the slots of the released reads that have ended."""
         for read in [read for read in self._released if read.future.done()]:
             self._released.remove(read)
             self._free.append(read.buffer)
@@ -350,9 +352,8 @@ def _read_window(descriptor: int, span: Span, buffer: memoryview) -> int:
     filled = 0
     try:
         while filled < needed:
-            count = os.preadv(
-                descriptor, [buffer[filled : min(window, filled + host.READ_PIECE_BYTES)]], start + filled
-            )
+            piece = buffer[filled : min(window, filled + host.READ_PIECE_BYTES)]
+            count = os.preadv(descriptor, [piece], start + filled)
             filled += count
             if count == 0 or (count % 512 and start + filled >= os.fstat(descriptor).st_size):
                 break

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,55 +80,53 @@ class MemoryPlan:
     def total_bytes(self) -> int:
         return self.working_bytes + self.state_bytes + self.pinned_bytes + self.drafter_bytes + self.cache_bytes
 
+    def layers_pinned(self, config: ModelConfig) -> int:
+        """Whole ones, in either memory. The head is no layer."""
+        return sum(unit < config.layers for unit in self.pinned_units + self.host_units)
+
 
 _planned_sizes = functools.lru_cache(maxsize=16)(Sizes)  # the doctor makes dozens of plans for one model
 
 
+@dataclass(eq=False)
 class Planner:
-    """Plans for one budget. `device_bytes` is the size of a device's own memory, which then holds the state, the
-    activations and the caches, while the budget covers what stays in RAM.
+    """Plans for one budget.
 
-    `own_experts` is how many experts this machine may ever run, if it is the head of a pool. `on_gpu` is for one that
-    computes in RAM. `expert_formats` stand in for those of `weights`.
+    A device with memory of its own holds the state, the activations and the caches there, and the budget then covers
+    what stays in RAM.
     """
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        spine: SpineKind,
-        settings: Settings,
-        budget_bytes: int,
-        process_bytes: int = USUAL_PROCESS_BYTES,
-        device_bytes: int | None = None,
-        cache_experts: bool = True,
-        weights: Weights | None = None,
-        drafter: DrafterSizes | None = None,
-        own_experts: int | None = None,
-        on_gpu: bool = False,
-        expert_formats: tuple[ExpertFormat, ...] = (),
-    ) -> None:
-        config = config.routed_to(settings.experts)
-        sizes = Sizes(config, spine, weights) if weights else _planned_sizes(config, spine, None, expert_formats)
+    config: ModelConfig
+    spine: SpineKind
+    settings: Settings
+    budget_bytes: int
+    process_bytes: int = USUAL_PROCESS_BYTES
+    device_bytes: int | None = None  # the size of a device's own memory
+    cache_experts: bool = True
+    weights: Weights | None = None
+    drafter: DrafterSizes | None = None
+    own_experts: int | None = None  # how many this machine may ever run, if it is the head of a pool
+    on_gpu: bool = False  # for one that computes in RAM
+    expert_formats: tuple[ExpertFormat, ...] = ()  # without `weights`, they stand in for theirs
+
+    def __post_init__(self) -> None:
+        config, spine, weights = self.config.routed_to(self.settings.experts), self.spine, self.weights
+        sizes = Sizes(config, spine, weights) if weights else _planned_sizes(config, spine, None, self.expert_formats)
         self.sizes = sizes
-        self.budget_bytes = budget_bytes
-        self.drafter = drafter
-        self._config = config
-        self._settings = settings
-        self._process_bytes = process_bytes + SLACK_BYTES - LEAST_REQUEST_BYTES + sizes.vectors
-        self._device_bytes = device_bytes
         # A GPU's allocator keeps freed tensors by size, where the CPU's arena reuses their memory for any other.
-        self._token_bytes = sizes.token * (2 if on_gpu or device_bytes else 1)
-        self._own_experts = config.total_experts if own_experts is None else own_experts
-        cacheable = sizes.experts.most_on_card if device_bytes else config.total_experts
-        self._most_cached = min(self._own_experts, cacheable) if cache_experts else 0
+        self._token_bytes = sizes.token * (2 if self.on_gpu or self.device_bytes else 1)
+        self._own_experts = config.total_experts if self.own_experts is None else self.own_experts
+        cacheable = sizes.experts.most_on_card if self.device_bytes else config.total_experts
+        self._most_cached = min(self._own_experts, cacheable) if self.cache_experts else 0
         self._pin_order = _spread(config.layers) + [layout.head_unit(config)]
 
         self.request_bytes = LEAST_REQUEST_BYTES
-        self.lent_bytes = 0  # to requests, beyond that share. The budget sets it.
+        self.lent_bytes = 0  # to requests, beyond that share. A running engine's budget sets this and the next.
+        self.withheld_bytes = 0  # of RAM, left to other programs since the machine ran short
         self.ring_slots = self.loading_slots = LEAST_SLOTS
         self.saved_bytes = LEAST_SAVED_STATES * sizes.recurrent_state
-        self.least_bytes = self._host_bytes() + (0 if device_bytes else self.demand_bytes(Demand()))
-        self._widen(max(0, budget_bytes - self.least_bytes))
+        self.least_bytes = self._host_bytes() + (0 if self.device_bytes else self.demand_bytes(Demand()))
+        self._widen(max(0, self.budget_bytes - self.least_bytes), config.experts_per_token)
         self.most_snapshots = self.saved_bytes // sizes.recurrent_state - 1  # inside one pass
 
         positions = range(1, config.max_positions + 1)
@@ -137,12 +135,11 @@ class Planner:
     def check(self) -> None:
         """Refuse a budget that cannot hold the least that works, or the layers that were asked for."""
         if self.budget_bytes < self.least_bytes:
-            raise too_little_memory(self._settings, self.budget_bytes, self.least_bytes, "this model")
-        if self.max_context < min(LATENT_STEP, self._config.max_positions):
+            raise too_little_memory(self.settings, self.budget_bytes, self.least_bytes, "this model")
+        if self.max_context < min(LATENT_STEP, self.config.max_positions):
             raise DeltafinError("The GPU has too little free memory for this model; free some, or set K3_DEV=cpu.")
-        plan, asked = self.plan(), self._settings.pin_layers
-        fit = sum(unit < self._config.layers for unit in plan.pinned_units + plan.host_units)
-        if asked is not None and fit < min(asked, self._config.layers):
+        asked, fit = self.settings.pin_layers, self.plan().layers_pinned(self.config)
+        if asked is not None and fit < min(asked, self.config.layers):
             raise DeltafinError(
                 f"K3_PIN_LAYERS={asked} does not fit in {self.budget_bytes / GIB:.2f} GB; "
                 f"set it to {fit} or less, or raise K3_RAM_GB."
@@ -168,35 +165,34 @@ class Planner:
 
     def pass_tokens(self, start: int) -> int:
         """The longest pass of one sequence after `start` positions."""
-        limit = min(self._settings.pass_tokens or self.max_context, self.max_context - start)
+        limit = min(self.settings.pass_tokens or self.max_context, self.max_context - start)
         fitting = self.longest(limit, lambda tokens: Demand((start + tokens,), tokens))
         return max(fitting, min(limit, MAX_DRAFT_PASS), 1)
 
     def allows_pass(self, demand: Demand) -> bool:
-        return demand.tokens <= (self._settings.pass_tokens or demand.tokens) and self.room(demand) >= 0
+        return demand.tokens <= (self.settings.pass_tokens or demand.tokens) and self.room(demand) >= 0
 
     def most_sequences(self, limit: int) -> int:
         """How many short sequences, up to `limit`, fit beside a useful pass."""
         counts = range(2, limit + 1)
         return 1 + bisect.bisect(counts, 0, key=lambda n: -self.room(Demand((2 * LATENT_STEP,) * n, USEFUL_PASS)))
 
-    def plan(self, demand: Demand = Demand(), withheld_bytes: int = 0) -> MemoryPlan:
-        """`withheld_bytes` of RAM are left to other programs."""
-        sizes, ahead_slots = self.sizes, self._slots_ahead(demand, withheld_bytes)
-        withheld_bytes += ahead_slots * sizes.expert_slot
-        room = self.room(demand) - (0 if self._device_bytes else withheld_bytes)
-        unit_bytes = sizes.card_units if self._device_bytes else sizes.units
-        expert_bytes = sizes.experts.on_card if self._device_bytes else sizes.experts.cached
+    def plan(self, demand: Demand = Demand()) -> MemoryPlan:
+        sizes = self.sizes
+        ram = self.lendable_bytes(demand) - self.lent_bytes - self.withheld_bytes  # what is left of it for the caches
+        ahead_slots = self._slots_ahead(demand, ram)
+        ram -= ahead_slots * sizes.expert_slot
+        room = self.room(demand) if self.device_bytes else ram
+        unit_bytes = sizes.card_units if self.device_bytes else sizes.units
+        expert_bytes = sizes.experts.on_card if self.device_bytes else sizes.experts.cached
         wanted = self._units_to_pin(head_fits=unit_bytes[-1] <= room)
-        pinned, room = _fill(wanted, unit_bytes, room)
+        pinned = _first_units(wanted, unit_bytes, room)
+        room -= sum(unit_bytes[unit] for unit in pinned)
         others = wanted[len(pinned) :]
-        in_host: tuple[int, ...] = ()
+        in_host = _first_units(others, sizes.units, ram) if self.device_bytes else ()
         start = UnitStart()
-        if self._device_bytes:
-            host_room = self.lendable_bytes(demand) - self.lent_bytes - withheld_bytes
-            in_host, _ = _fill(others, sizes.units, host_room)
-        elif others:
-            start = UnitStart(others[0], bisect.bisect(list(itertools.accumulate(sizes.matrices[others[0]])), room))
+        if others and not self.device_bytes:
+            start = UnitStart(others[0], _fitting(sizes.matrices[others[0]], room))
         start_bytes = sum(sizes.matrices[start.unit][: start.matrices])
         room -= start_bytes
         # A byte of the spine saves a read in every pass, one of the drafter in every pass that it drafts for, and a
@@ -230,14 +226,14 @@ class Planner:
         `alone` is for a time when nothing is lent to requests.
         """
         lent_bytes = 0 if alone else self.lent_bytes
-        if not self._device_bytes:
+        if not self.device_bytes:
             return self.budget_bytes - self._host_bytes() - lent_bytes - self.demand_bytes(demand)
-        room, host_room = self._device_bytes - self.demand_bytes(demand), self._host_room(demand) - lent_bytes
+        room, host_room = self.device_bytes - self.demand_bytes(demand), self._host_room(demand) - lent_bytes
         return host_room if self._ram_only_bytes(demand) and host_room < 0 else room
 
     def lendable_bytes(self, demand: Demand) -> int:
         """The RAM that the caches would have beside the demand, and that requests can have in their place."""
-        return self._host_room(demand) - self.saved_bytes if self._device_bytes else self.room(demand, alone=True)
+        return self._host_room(demand) - self.saved_bytes if self.device_bytes else self.room(demand, alone=True)
 
     def demand_bytes(self, demand: Demand) -> int:
         """This always includes one whole draft, so that one sequence's plan stays the same from pass to pass."""
@@ -246,44 +242,44 @@ class Planner:
         drafted = max(demand.draft_tokens, MAX_DRAFT_PASS + 1)
         activations = tokens * self._token_bytes + scored * sizes.logit_token * 5 // 4  # with the allocator's gaps
         longest = latent_capacity(max((tokens, *demand.contexts)))
-        scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self._config.mla_heads * longest))
+        scratch = min(256 << 20, tokens * (sizes.attention_scratch + 4 * self.config.mla_heads * longest))
         in_transit = 3 * sizes.ring_slot  # blocks on their way to a device, or the kernel's panels
         in_pass = drafted * sizes.draft_token + activations + scratch
         if self.drafter is not None:
             in_pass += len(demand.contexts) * self.drafter.sequence_bytes + longest * self.drafter.scratch_token_bytes
         held = self._state_bytes(demand) + demand.paused_tokens * sizes.residual_token
-        if self._device_bytes:
+        if self.device_bytes:
             return held + in_pass + in_transit + (self.drafter.fixed_bytes if self.drafter else 0)
         # The tower ends before the pass begins, but a pass that is resumed has its rows by then.
         tower = demand.tower_bytes and demand.tower_bytes + tokens * sizes.residual_token
         return held + max(in_pass, tower) + in_transit + self._ram_only_bytes(demand)
 
-    def _slots_ahead(self, demand: Demand, withheld_bytes: int) -> int:
+    def _slots_ahead(self, demand: Demand, ram_bytes: int) -> int:
         """Further slots, for the experts that a long pass reads during attention. They come before the caches: a
         pinned byte saves one read in a pass, and one of these gives the idle drive work in every layer."""
-        if demand.tokens < LONG_PASS or not self._config.moe_layers:
+        if demand.tokens < LONG_PASS or not self.config.moe_layers:
             return 0
-        sizes, ram = self.sizes, self.lendable_bytes(demand) - self.lent_bytes - withheld_bytes
+        sizes = self.sizes
         cached = min(self._most_cached, max(0, self.room(demand) - sum(sizes.units)) // sizes.experts.cached)
-        useful = min(demand.tokens // TOKENS_PER_SLOT, (self._own_experts - cached) // len(self._config.moe_layers))
-        return max(0, min(useful - self.loading_slots, ram // sizes.expert_slot))
+        useful = min(demand.tokens // TOKENS_PER_SLOT, (self._own_experts - cached) // len(self.config.moe_layers))
+        return max(0, min(useful - self.loading_slots, ram_bytes // sizes.expert_slot))
 
     def _units_to_pin(self, head_fits: bool) -> list[int]:
         """In order of benefit. A model drafter uses the head too, which is then read twice as often as a layer."""
         *layers, head = self._pin_order
-        if (asked := self._settings.pin_layers) is not None:
+        if (asked := self.settings.pin_layers) is not None:
             return layers[:asked] if asked < len(layers) else self._pin_order
         return [head, *layers] if self.drafter and head_fits else self._pin_order
 
-    def _widen(self, spare: int) -> None:
+    def _widen(self, spare: int, per_token: int) -> None:
         """Give the read buffers and the saved states up to a tenth each of what is spare, and requests an eightieth.
         Where the whole spine fits, they take only halves of what it leaves, so that they do not push its last layers
         out."""
-        sizes, per_token = self.sizes, self._config.experts_per_token
+        sizes = self.sizes
         left = spare - sum(sizes.units)
         if self.drafter and left - self.drafter.pinned_bytes >= per_token * sizes.expert_slot:
             left -= self.drafter.pinned_bytes
-        if self._device_bytes or self._settings.pin_layers is not None or left < per_token * sizes.expert_slot:
+        if self.device_bytes or self.settings.pin_layers is not None or left < per_token * sizes.expert_slot:
             left = sys.maxsize
         loading = min(2 * per_token, self._own_experts, min(spare // 10, left // 2) // sizes.expert_slot)
         left -= loading * sizes.expert_slot
@@ -292,7 +288,7 @@ class Planner:
         requests = min(MOST_REQUEST_BYTES - self.request_bytes, spare // 80, left // 8)
         left -= requests
         conversations = 16 * (sizes.recurrent_state + self._latent_bytes((4096,)))
-        tenth = (self._device_bytes or min(self.budget_bytes, 5 * spare)) // 10
+        tenth = (self.device_bytes or min(self.budget_bytes, 5 * spare)) // 10
         self.loading_slots += loading
         self.ring_slots += ring
         self.request_bytes += requests
@@ -301,7 +297,8 @@ class Planner:
     def _host_bytes(self) -> int:
         sizes = self.sizes
         buffers = self.ring_slots * sizes.ring_slot + self.loading_slots * sizes.expert_slot
-        return self._process_bytes + self.request_bytes + buffers + (self.drafter.fixed_bytes if self.drafter else 0)
+        process = self.process_bytes + SLACK_BYTES - LEAST_REQUEST_BYTES + sizes.vectors
+        return process + self.request_bytes + buffers + (self.drafter.fixed_bytes if self.drafter else 0)
 
     def _host_room(self, demand: Demand) -> int:
         """What is left of the RAM beside a device with memory of its own. The tower always runs on the CPU."""
@@ -313,14 +310,14 @@ class Planner:
         if self.drafter is not None:
             nbytes += sum(map(latent_capacity, demand.contexts)) * self.drafter.token_bytes
             # The taps are joined by layer and then by sequence. Only in RAM do freed activations make room for that.
-            copies = 3 if self._device_bytes else 1
+            copies = 3 if self.device_bytes else 1
             nbytes += (copies * max(demand.tokens, MAX_DRAFT_PASS) + demand.paused_tokens) * self.drafter.tap_bytes
         return nbytes
 
     def _latent_bytes(self, contexts: tuple[int, ...]) -> int:
         """With one more layer of the longest, for the copy while a layer's buffer grows."""
         rows = [latent_capacity(context) for context in contexts]
-        return (len(self._config.mla_layers) * sum(rows) + max(rows, default=0)) * self.sizes.latent_row
+        return (len(self.config.mla_layers) * sum(rows) + max(rows, default=0)) * self.sizes.latent_row
 
     def _state_bytes(self, demand: Demand) -> int:
         sizes, holders = self.sizes, len(demand.contexts)
@@ -335,13 +332,14 @@ def latent_capacity(positions: int) -> int:
     return math.ceil(positions / step) * step
 
 
-def _fill(units: list[int], unit_bytes: list[int], room: int) -> tuple[tuple[int, ...], int]:
-    """The longest prefix of `units` that fits, and the room left. A prefix, so that a new plan moves few layers."""
-    count = 0
-    while count < len(units) and unit_bytes[units[count]] <= room:
-        room -= unit_bytes[units[count]]
-        count += 1
-    return tuple(units[:count]), room
+def _fitting(sizes: Iterable[int], room: int) -> int:
+    """How many of the first fit together."""
+    return bisect.bisect(list(itertools.accumulate(sizes)), room)
+
+
+def _first_units(units: list[int], unit_bytes: list[int], room: int) -> tuple[int, ...]:
+    """The longest prefix of `units` that fits. A prefix, so that a new plan moves few layers."""
+    return tuple(units[: _fitting((unit_bytes[unit] for unit in units), room)])
 
 
 def _spread(count: int) -> list[int]:
@@ -376,8 +374,6 @@ def make_plan(
     config: ModelConfig,
     spine: SpineKind,
     settings: Settings,
-    context: int = LATENT_STEP,
-    tokens: int = 1,
     drafter: DrafterSizes | None = None,
     expert_formats: tuple[ExpertFormat, ...] = (),
 ) -> MemoryPlan:
@@ -385,4 +381,4 @@ def make_plan(
     budget = int(settings.ram_gb * GIB) if settings.ram_gb else machine_budget_bytes(host.resident_bytes())
     planner = Planner(config, spine, settings, budget, drafter=drafter, expert_formats=expert_formats)
     planner.check()
-    return planner.plan(Demand((context,), tokens))
+    return planner.plan()

@@ -1,13 +1,13 @@
 """The spine: its matrices, each multiplied where it lies; its vectors and embedding rows; and its blocks' encoding.
 
-A matrix is pinned in memory, or passes block by block through a ring of buffers. The ring reads ahead in the order of
-use, and runs on from the head into the next token's first layer. A layer is pinned by keeping its blocks as they pass
-through, so pinning costs no read of its own. A pinned tensor is one matrix, unless it is packed: each packed block is a
-matrix of its own.
+A matrix is pinned in memory, or passes block by block through a ring of buffers, which reads ahead in the order of
+use. It is pinned by keeping its blocks as they pass through, so pinning costs no read of its own. A pinned tensor is
+one matrix, unless it is packed: each packed block is a matrix of its own.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,35 +27,24 @@ if TYPE_CHECKING:  # setup encodes blocks without torch
     from torch import Tensor
 
 
-class Spine:
-    def __init__(self, drive: Drive, backend: Backend, preload: bool) -> None:
+class Matrices(ABC):
+    """What the spine and the drafter have in common. Each has a ring of its own, and says how that reads ahead."""
+
+    def __init__(self, drive: Drive, backend: Backend, tensors: Iterable[StoredTensor]) -> None:
         self._drive = drive
         self._backend = backend
-        self._preload = preload
-        self.matrices = [
-            {t.spec.key: t for t in drive.weights.tensors(unit) if t.spec.role is not Role.VECTOR}
-            for unit in range(layout.head_unit(drive.weights.config) + 1)
-        ]
-        self._unit = {tensor: unit for unit, tensors in enumerate(self.matrices) for tensor in tensors.values()}
-        self._order = [(tensor, block) for tensor in self._unit for block in tensor.blocks]
-        self._first_index = {tensor: n for n, (tensor, block) in enumerate(self._order) if block.first_row == 0}
-        self.slots = Slots(backend, window_bytes(max(block.span.length for _, block in self._order)))
+        self.slots = Slots(backend, window_bytes(max(tensor.longest_block for tensor in tensors)))
         self._ring: deque[tuple[int, Read]] = deque()  # each with its block's index in the order of use
-        self._next_index = 0
         self._to_pin: set[StoredTensor] = set()
         self._to_host: set[StoredTensor] = set()
         self._pinned: dict[StoredTensor, list[tuple[int, Matrix]]] = {}  # each matrix with its first row
         self._in_host: dict[StoredTensor, np.ndarray] = {}  # for a device with memory of its own: the second tier
-        self._filling: StoredTensor | None = None
+        self._filling: StoredTensor | None = None  # the one that is being pinned now
         self._unconfirmed: list[StoredTensor] = []  # pinned by copies that the device may have lost
 
-    def resize(self, plan: MemoryPlan) -> None:
-        """Call between layers. What is no longer pinned is freed at once."""
-        self._backend.finish_reading()
-        self.slots.resize(plan.ring_slots)
-        start = self._tensors_of([plan.pinned_start.unit])[: plan.pinned_start.matrices]
-        self._to_pin = {*self._tensors_of(plan.pinned_units), *start}
-        self._to_host = set(self._tensors_of(plan.host_units))
+    def pin(self, on_device: Iterable[StoredTensor], in_host: Iterable[StoredTensor] = ()) -> None:
+        """These stay in memory from their next use on. Any others are freed at once."""
+        self._to_pin, self._to_host = set(on_device), set(in_host)
         self._pinned = {t: held for t, held in self._pinned.items() if t in self._to_pin}
         self._in_host = {t: held for t, held in self._in_host.items() if t in self._to_host}
 
@@ -104,8 +93,11 @@ class Spine:
             self._release_first()
         self._filling = None
 
-    def _tensors_of(self, units: Iterable[int]) -> list[StoredTensor]:
-        return [tensor for unit in units for tensor in self.matrices[unit].values()]
+    def _set_order(self, tensors: Iterable[StoredTensor]) -> None:
+        """The order of use, while the ring is empty."""
+        self._order = [(tensor, block) for tensor in tensors for block in tensor.blocks]
+        self._first_index = {tensor: n for n, (tensor, block) in enumerate(self._order) if block.first_row == 0}
+        self._next_index = 0  # of the block after the last that was started
 
     def _stream(self, tensor: StoredTensor) -> Iterator[tuple[int, Matrix]]:
         on_device = self._backend.device_buffer(tensor.nbytes) if tensor in self._to_pin else None
@@ -140,25 +132,60 @@ class Spine:
             self._drive.wait_any([read])
             return read.future.result()
 
-    def _read_ahead(self, current: int) -> None:
-        """Fill the free slots with what follows `current`, stopping short of a whole lap."""
-        current_unit = self._unit[self._order[current][0]]
-        while self.slots.available and self._next_index != current:
-            tensor = self._order[self._next_index][0]
-            if not self._preload and self._unit[tensor] != current_unit:
-                break
-            kept_by_then = tensor is self._filling and self._next_index < current
-            if kept_by_then or self.holds(tensor):
-                self._next_index = (self._next_index + 1) % len(self._order)
-            else:
-                self._start(self._next_index)
-
     def _start(self, index: int) -> None:
-        self._ring.append((index, self._drive.read(self._order[index][1].span, self.slots, Priority.SPINE)))
-        self._next_index = (index + 1) % len(self._order)
+        self._ring.append((index, self._read(*self._order[index])))
+        self._next_index = index + 1
 
     def _release_first(self) -> None:
         self._ring.popleft()[1].release()
+
+    @abstractmethod
+    def _read(self, tensor: StoredTensor, block: Block) -> Read:
+        """Start to read a block into one of the `slots`."""
+
+    @abstractmethod
+    def _read_ahead(self, current: int) -> None:
+        """Fill the free slots with the blocks that follow the one with this index."""
+
+
+class Spine(Matrices):
+    """With `preload` its ring reads on into the next layer, and from the head into the next token's first layer."""
+
+    def __init__(self, drive: Drive, backend: Backend, preload: bool) -> None:
+        self._preload = preload
+        self.matrices = [
+            {t.spec.key: t for t in drive.weights.tensors(unit) if t.spec.role is not Role.VECTOR}
+            for unit in range(layout.head_unit(drive.weights.config) + 1)
+        ]
+        self._unit = {tensor: unit for unit, tensors in enumerate(self.matrices) for tensor in tensors.values()}
+        super().__init__(drive, backend, self._unit)
+        self._set_order(self._unit)
+
+    def resize(self, plan: MemoryPlan) -> None:
+        """Call between layers."""
+        self._backend.finish_reading()
+        self.slots.resize(plan.ring_slots)
+        start = self._tensors_of([plan.pinned_start.unit])[: plan.pinned_start.matrices]
+        self.pin(self._tensors_of(plan.pinned_units) + start, self._tensors_of(plan.host_units))
+
+    def _tensors_of(self, units: Iterable[int]) -> list[StoredTensor]:
+        return [tensor for unit in units for tensor in self.matrices[unit].values()]
+
+    def _read(self, tensor: StoredTensor, block: Block) -> Read:
+        return self._drive.read(block.span, self.slots, Priority.SPINE)
+
+    def _read_ahead(self, current: int) -> None:
+        """It stops short of a whole lap."""
+        current_unit = self._unit[self._order[current][0]]
+        while self.slots.available and (index := self._next_index % len(self._order)) != current:
+            tensor = self._order[index][0]
+            if not self._preload and self._unit[tensor] != current_unit:
+                break
+            pinned_by_then = tensor is self._filling and index < current
+            if pinned_by_then or self.holds(tensor):
+                self._next_index = index + 1
+            else:
+                self._start(index)
 
 
 def read_vectors(reader: Reader, tensors: Iterable[StoredTensor]) -> dict[StoredTensor, np.ndarray]:

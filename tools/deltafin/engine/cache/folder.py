@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -30,34 +30,32 @@ SCAN_SHARE = 0.02  # of the time: the most that is spent on scanning such a fold
 
 
 class Candidate(NamedTuple):
-    name: str
+    name: SnapshotName
     text: bytes  # starts with another's text if that state lies on the way to this one
-    tokens: int
-    finished: bool  # not in the middle of a pass, so others can continue from it
     nbytes: int
     uses: int
     used_at: float
 
 
-def least_valuable_first(candidates: Iterable[Candidate], now: float) -> Iterator[Candidate]:
+def least_valuable_first(candidates: Iterable[Candidate], now: float) -> Iterator[SnapshotName]:
     """A state's value is the tokens that it saves over the nearest state before it, times its uses, over its size
     and its age. So of two neighbours one goes early, and the other then counts for both."""
-    left = sorted(candidates, key=lambda candidate: (candidate.text, not candidate.finished))
+    left = sorted(candidates, key=lambda candidate: (candidate.text, not candidate.name.position.finished))
     while left:
         ages = {moment: rank for rank, moment in enumerate(sorted({c.used_at for c in left}, reverse=True), 1)}
-        values, path = {}, list[Candidate]()
-        for candidate in left:
-            while path and not candidate.text.startswith(path[-1].text):
+        values, path = [], list[tuple[bytes, int]]()  # the text and length of each state that this one continues
+        for name, text, nbytes, uses, used_at in left:
+            while path and not text.startswith(path[-1][0]):
                 path.pop()
-            saved = candidate.tokens - (path[-1].tokens if path else 0)
-            age = ages[candidate.used_at] + max(0, now - candidate.used_at) / AGE_STEP_S
-            values[candidate.name] = saved * (1 + candidate.uses) / (max(1, candidate.nbytes) * age)
-            if candidate.finished:
-                path.append(candidate)
-        victims = sorted(left, key=lambda candidate: values[candidate.name])[: 1 + len(left) // 100]
-        yield from victims
-        gone = {victim.name for victim in victims}
-        left = [candidate for candidate in left if candidate.name not in gone]
+            saved = name.position.end - (path[-1][1] if path else 0)
+            age = ages[used_at] + max(0, now - used_at) / AGE_STEP_S
+            values.append(saved * (1 + uses) / (max(1, nbytes) * age))
+            if name.position.finished:
+                path.append((text, name.position.end))
+        victims = sorted(range(len(left)), key=values.__getitem__)[: 1 + len(left) // 100]
+        yield from (left[index].name for index in victims)
+        for index in sorted(victims, reverse=True):
+            del left[index]
 
 
 class _File(NamedTuple):
@@ -114,11 +112,12 @@ class StateFolder:
 
     # Searching
 
-    def scan(self) -> None:
+    def scan(self, in_any_case: bool = False) -> None:
         """Bring the index up to date with what other processes have done. This one's changes enter it at once."""
         with self._lock:
             began = time.monotonic()
-            if not self.enabled or (len(self._index.files) >= MANY_FILES and began < self._next_scan_at):
+            is_due = in_any_case or len(self._index.files) < MANY_FILES or began >= self._next_scan_at
+            if not (self.enabled and is_due):
                 return
             found = self._list()
             for name in self._index.files.keys() - found.keys():
@@ -150,14 +149,14 @@ class StateFolder:
 
     # Changing
 
-    def write(self, name: str, state: Encoded, side: Encoded | None, replaces: Collection[str] = ()) -> Future[None]:
+    def write(self, name: str, state: Encoded, side: Encoded | None, replaces: Collection[str]) -> Future[None]:
         """`replaces` names files that are deleted once this one is whole."""
         return self._later(lambda: self._write(name, state, side, replaces))
 
-    def note_use(self, passed: Collection[str], used: Collection[str]) -> None:
-        """A prompt has `passed` through these snapshots, which keeps them young, and has `used` some of them."""
-        if passed:
-            self._later(lambda: self._note_use(passed, used))
+    def note_uses(self, uses: Mapping[str, int]) -> None:
+        """Make these snapshots young again, and add to their counts of uses."""
+        if uses:
+            self._later(lambda: self._note_uses(uses))
 
     def delete(self, name: str) -> None:
         """After the writes that are under way. No search finds it meanwhile."""
@@ -178,7 +177,7 @@ class StateFolder:
         """
         if not self.enabled:
             return erasure.among({*held})
-        self._later(self._scan_now).result()  # after the writes that are under way
+        self._later(lambda: self.scan(in_any_case=True)).result()  # after the writes that are under way
         with self._lock:
             files = self._index.files.items()
             texts = {name: file.text[len(file.snapshot.identity) :] for name, file in files if file.snapshot}
@@ -208,9 +207,6 @@ class StateFolder:
             self._enter(name, stat.st_size, stat.st_mtime)
         self._later(lambda: self._make_room(0, "", ()))
 
-    def make(self) -> None:
-        make_folder(self.path, private=True)
-
     def close(self) -> None:
         """Returns when everything is written."""
         if self.enabled:
@@ -225,8 +221,13 @@ class StateFolder:
     def warn_of_skipped(self, name: str, cause: object) -> None:
         self.warn_once(name, f"skipping {str(self.path / name)!r}: {cause}.")
 
-    def warn_of_failed_write(self, error: OSError) -> None:
-        self.warn_once("write", f"cannot save state in {self.path} ({error.strerror}); going on without.")
+    @contextlib.contextmanager
+    def warning_of_failure(self) -> Iterator[None]:
+        """Around a change of the folder, so that an OSError only ends the block."""
+        try:
+            yield
+        except OSError as error:
+            self.warn_once("write", f"cannot save state in {self.path} ({error.strerror}); going on without.")
 
     # The index
 
@@ -278,17 +279,11 @@ class StateFolder:
 
     def _later(self, work: Callable[[], object]) -> Future[None]:
         def guarded() -> None:
-            try:
-                if self.enabled:
+            if self.enabled:
+                with self.warning_of_failure():
                     work()
-            except OSError as error:
-                self.warn_of_failed_write(error)
 
         return self._writer.submit(guarded)
-
-    def _scan_now(self) -> None:
-        self._next_scan_at = 0.0
-        self.scan()
 
     def _write(self, name: str, state: Encoded, side: Encoded | None, replaces: Collection[str]) -> None:
         if state.nbytes > self._cap_bytes:
@@ -296,7 +291,7 @@ class StateFolder:
             return self.warn_once("cap", message)
         if side and state.nbytes + side.nbytes > self._cap_bytes:
             side = None
-        self.make()
+        make_folder(self.path, private=True)
         self._make_room(state.nbytes + (side.nbytes if side else 0), name, replaces)
         if not self._write_file(name, state):
             return None
@@ -334,23 +329,23 @@ class StateFolder:
         the write fails. Journals go last, the oldest first: they are tiny, and cost the most to make again."""
         uses = self._read_uses() + self._new_uses
         candidates = [
-            Candidate(name, text, parts.position.end, parts.position.finished, nbytes, uses[name], used_at)
+            Candidate(parts, text, nbytes, uses[name], used_at)
             for name, (nbytes, used_at, parts, text) in files.items()
             if parts and name not in replaced
         ]
         yield from (name for name, file in files.items() if not file.snapshot and name.endswith(STATE_SUFFIXES))
-        yield from (candidate.name for candidate in least_valuable_first(candidates, time.time()))
+        yield from map(str, least_valuable_first(candidates, time.time()))
         yield from (name for name in replaced if name in files)
         yield from sorted((name for name in files if name.endswith(JOURNAL_SUFFIX)), key=lambda n: files[n].used_at)
 
-    def _note_use(self, passed: Collection[str], used: Collection[str]) -> None:
+    def _note_uses(self, uses: Mapping[str, int]) -> None:
         now = time.time_ns()
-        for name in passed:
+        for name, count in uses.items():
             if (file := self._index.files.get(name)) is not None:
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(self.path / name, ns=(now, now))
                     self._enter(name, file.nbytes, now / 1e9)
-                    self._new_uses[name] += name in used
+                    self._new_uses[name] += count
         if len(self._index.files) < MANY_FILES:
             self._save_uses()
 
@@ -377,6 +372,7 @@ class StateFolder:
 
 
 def _prompt_key(journal: Path) -> str | None:
+    """From its header, which is read even if the journal is damaged or locked."""
     with contextlib.suppress(OSError), open(journal, "rb") as file:
         if found := re.search(rb'"prompt":"(\w+)"', file.readline(1024)):
             return found[1].decode()

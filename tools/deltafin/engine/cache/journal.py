@@ -15,7 +15,6 @@ import time
 import zlib
 from collections import abc
 from dataclasses import replace
-from pathlib import Path
 from typing import IO, Any
 
 from deltafin import host, memory
@@ -24,6 +23,7 @@ from deltafin.engine.cache.folder import JOURNAL_SUFFIX, StateFolder
 from deltafin.engine.request import Request, Score, Token
 from deltafin.engine.sequence import Sequence
 from deltafin.errors import DeadEnd
+from deltafin.files import make_folder
 
 VERSION = 3
 MOST_IN_MEMORY = 256
@@ -31,9 +31,12 @@ SCORE_BYTES = 150  # in memory, for a token and for each of its scores
 
 
 class Journal:
-    """Each record is in the file before its token is handed on, so a killed process loses none."""
+    """Each record is in the file before its token is handed on, so a killed process loses none.
 
-    def __init__(self, name: str, seed: int, folder: StateFolder) -> None:
+    One without a `name` has no file: its caller keeps the tokens. `file` is open and locked.
+    """
+
+    def __init__(self, name: str, seed: int, folder: StateFolder, file: IO[bytes] | None = None) -> None:
         self.name = name
         self.seed = seed
         self.prompt_key = ""  # by which it is found when that prompt is deleted
@@ -41,7 +44,7 @@ class Journal:
         self.tokens: list[Token] = []
         self.room = memory.Reservation("An unfinished reply", lasting=True)  # while it waits in memory for a retry
         self._folder = folder
-        self._file: IO[bytes] | None = None  # open and locked
+        self._file = file
         self._checksum: int | None = None  # of the file's last line; None while the file is not to be appended to
 
     @property
@@ -64,7 +67,7 @@ class Journal:
         header = {"version": VERSION, "name": self.name, "seed": self.seed, "prompt": self.prompt_key}
         records = [header, _scores_record(self.prompt_scores)]
         data, checksum = _lines([*records, *map(_token_record, self.tokens)], 0)
-        self._folder.make()
+        make_folder(self._folder.path, private=True)
         temporary = self._folder.path / f".{self.name}.tmp"
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(open(temporary, "wb", buffering=0, opener=_private))
@@ -79,33 +82,21 @@ class Journal:
         self.release()
         self._file, self._checksum = file, checksum
 
-    def hold(self, file: IO[bytes]) -> None:
-        self._file = file
-
     def release(self) -> None:
         if self._file is not None:
             self._file.close()
         self._file = self._checksum = None
 
     def _record(self, record: dict[str, Any]) -> None:
-        if not self._folder.enabled:
+        if not (self.name and self._folder.enabled):
             return
-        try:
+        with self._folder.warning_of_failure():
             if self._file is None or self._checksum is None or os.fstat(self._file.fileno()).st_nlink == 0:
                 return self.rewrite()
             data, checksum = _lines([record], self._checksum)
             self._checksum = None  # until the line is whole
             _write_all(self._file, data)
             self._checksum = checksum
-        except OSError as error:
-            self._folder.warn_of_failed_write(error)
-
-
-class _KeptByCaller(Journal):
-    """For a reply whose caller keeps the tokens."""
-
-    def _record(self, record: dict[str, Any]) -> None:
-        pass
 
 
 class Journals:
@@ -119,17 +110,18 @@ class Journals:
         self._folder = folder
         self._memory: dict[str, Journal] = {}  # those that nobody holds and that are not on disk
         self._held: set[str] = set()
-        self._ended: list[abc.Sequence[Sequence]] = []  # answers whose journals are still held
+        self._ended: list[abc.Sequence[Sequence]] = []  # answers that wait to be read, with their journals held
 
     def open(self, request: Request) -> Journal:
         """The oldest unfinished reply to this request that nobody holds, or a new one."""
         seed = secrets.randbits(31) if request.sampling.seed is None else request.sampling.seed
         if request.kept_reply is not None:
-            unwritten = _KeptByCaller("", seed, self._folder)
+            unwritten = Journal("", seed, self._folder)
             unwritten.tokens = [each if isinstance(each, Token) else Token(each) for each in request.kept_reply]
             return unwritten
+        # A journal outlives a change of the tower's arithmetic, as it does one of the model's.
         prompt = (replace(request, tower_arithmetic="") if request.pictures else request).prompt
-        key = self._key(request, prompt.key(), request.first_scored)
+        key = self._key(request, prompt.key())
         self._folder.scan()
         names = {*(name for name in list(self._memory) if name.startswith(key)), *self._folder.journals_of(key)}
         journals = (self._memory.pop(name, None) or self._load(name) for name in sorted(names - self._held))
@@ -182,14 +174,14 @@ class Journals:
         for name in list(self._memory)[:-MOST_IN_MEMORY]:
             self._memory.pop(name, None)
 
-    def _key(self, request: Request, prompt: object, first_scored: int = 0) -> str:
+    def _key(self, request: Request, prompt: object) -> str:
         """Everything that decides the reply's tokens and scores. Its length limit does not."""
         s = request.sampling
         sampling = [float(x) for x in (s.temperature, s.top_p, s.presence_penalty, s.frequency_penalty)]
         biases = sorted((int(token), float(bias)) for token, bias in s.logit_bias.items())
         rules = request.constraint and request.constraint.key
         wants: list[object] = [rules, request.top_logprobs, request.score_prompt]
-        wants += [first_scored] if first_scored else []
+        wants += [request.first_scored] if request.first_scored else []
         wants += [{"think_tokens": request.thinking_budget.tokens}] if request.thinking_budget else []
         wants += [{"top_k": s.top_k, "min_p": s.min_p}] if s.top_k or s.min_p else []
         parts = [self._identity, prompt, sorted(request.stop_ids), sampling, s.seed, biases, wants]
@@ -197,60 +189,45 @@ class Journals:
 
     def _migrate(self, request: Request, journal: Journal) -> None:
         """Take over the request's journal of version 1, whose name hashed a text's ids themselves."""
-        key = self._key(request, request.prompt.ids, request.first_scored)
+        key = self._key(request, request.prompt.ids)
         if (name := key + JOURNAL_SUFFIX) in self._folder.journals_of(key) and (old := self._load(name)) is not None:
             journal.seed, journal.prompt_scores, journal.tokens = old.seed, old.prompt_scores, old.tokens
-            try:
+            with self._folder.warning_of_failure():
                 journal.rewrite()
                 self._delete(name)
-            except OSError as error:
-                self._folder.warn_of_failed_write(error)
             old.release()
 
     def _load(self, name: str) -> Journal | None:
+        """None if it has gone, another sequence holds it, or it cannot be understood."""
         path = self._folder.path / name
         with contextlib.ExitStack() as on_failure:
             try:
                 file = on_failure.enter_context(open(path, "rb"))
                 if not host.try_lock(file) or not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    return None  # another sequence holds it, or has just replaced it
+                    return None  # its holder may have just replaced it
                 lines = file.read().splitlines()
             except FileNotFoundError:
                 return None
             except OSError:
                 lines = []
-            if (journal := self._parse(path, lines)) is not None:
-                journal.hold(file)
-                on_failure.pop_all()
-            return journal
-
-    def _parse(self, path: Path, lines: list[bytes]) -> Journal | None:
-        records: list[dict[str, Any]] = []
-        checksum = 0
-        for line in lines:
-            chained = bool(records) and records[0].get("version") != 1
-            checksum = zlib.crc32(line[9:], checksum if chained else 0)
-            if line[:9] != b"%08x " % checksum:
-                break
-            records.append(json.loads(line[9:]))
-        if not records or records[0].get("version") not in (1, 2, VERSION) or records[0].get("name") != path.name:
-            self._folder.warn_once(path.name, f"skipping {path}: it is damaged, or a newer Deltafin wrote it.")
-            return None
-        if len(records) < len(lines):
-            self._folder.warn_once(path.name, f"{path} is damaged or cut short; going on from its last good token.")
-        journal = Journal(path.name, records[0]["seed"], self._folder)
-        for record in records[1:]:
-            journal.prompt_scores += map(_score, record.get("prompt_scores", ()))
-            if "id" in record:
-                journal.tokens.append(Token(record["id"], record["score"] and _score(record["score"])))
+            records = _sound_records(lines)
+            if not records or records[0].get("version") not in (1, 2, VERSION) or records[0].get("name") != name:
+                self._folder.warn_once(name, f"skipping {path}: it is damaged, or a newer Deltafin wrote it.")
+                return None
+            if len(records) < len(lines):
+                self._folder.warn_once(name, f"{path} is damaged or cut short; going on from its last good token.")
+            journal = Journal(name, records[0]["seed"], self._folder, file)
+            for record in records[1:]:
+                journal.prompt_scores += map(_score, record.get("prompt_scores", ()))
+                if "id" in record:
+                    journal.tokens.append(Token(record["id"], record["score"] and _score(record["score"])))
+            on_failure.pop_all()
         return journal
 
     def _delete(self, name: str) -> None:
         if self._folder.has(name):
-            try:
+            with self._folder.warning_of_failure():
                 self._folder.remove(name)
-            except OSError as error:
-                self._folder.warn_of_failed_write(error)
 
 
 def _is_worth_keeping(sequence: Sequence, delivered: bool) -> bool:
@@ -280,6 +257,19 @@ def _lines(records: abc.Iterable[dict[str, Any]], checksum: int) -> tuple[bytes,
         checksum = zlib.crc32(body, checksum)
         lines.append(b"%08x %s\n" % (checksum, body))
     return b"".join(lines), checksum
+
+
+def _sound_records(lines: list[bytes]) -> list[dict[str, Any]]:
+    """Up to the first line whose checksum fails. In version 1 each line's stood alone."""
+    records: list[dict[str, Any]] = []
+    checksum = 0
+    for line in lines:
+        chained = bool(records) and records[0].get("version") != 1
+        checksum = zlib.crc32(line[9:], checksum if chained else 0)
+        if line[:9] != b"%08x " % checksum:
+            break
+        records.append(json.loads(line[9:]))
+    return records
 
 
 def _scores_record(scores: abc.Sequence[Score]) -> dict[str, Any]:

@@ -8,11 +8,10 @@ import functools
 import itertools
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,7 +41,7 @@ CHOICE_TOKENS = (1, 32, 8, 4, 2, 16, 64)  # guesses at the length of a scored te
 
 
 class Overdraft(IntEnum):
-    """The debt, in seconds of the budget, up to which a write may still begin. The dearer the work, the more."""
+    """The debt in seconds up to which a write may still begin. The dearer the work is to do again, the more."""
 
     NONE = 0
     LONG_SNAPSHOT = 1800
@@ -50,44 +49,28 @@ class Overdraft(IntEnum):
 
 
 class WriteBudget:
-    """Credit grows with time, and each write spends its bytes."""
+    """Each write runs up a debt of seconds, which passing time pays off. Time without debt is saved up as credit."""
 
     def __init__(self) -> None:
-        self._credit, self._at = FIRST_CREDIT_BYTES, time.monotonic()
+        self._paid_at = time.monotonic() - FIRST_CREDIT_BYTES / WEAR_BYTES_PER_S
 
     def allows(self, nbytes: int, overdraft_s: int = Overdraft.NONE) -> bool:
         """With an overdraft the size does not count, or smaller writes would hold a long context's back for ever."""
-        now, limit = time.monotonic(), CREDIT_LIMIT_S * WEAR_BYTES_PER_S
-        self._credit, self._at = min(limit, self._credit + (now - self._at) * WEAR_BYTES_PER_S), now
-        return self._credit >= (-overdraft_s * WEAR_BYTES_PER_S if overdraft_s else min(nbytes, limit))
+        debt_s = self._paid_at - time.monotonic()
+        return debt_s <= overdraft_s if overdraft_s else -debt_s >= min(nbytes / WEAR_BYTES_PER_S, CREDIT_LIMIT_S)
 
     def spend(self, nbytes: int) -> None:
-        self._credit -= nbytes
+        self._paid_at = max(self._paid_at, time.monotonic() - CREDIT_LIMIT_S) + nbytes / WEAR_BYTES_PER_S
 
 
 @dataclass
-class _Record:
-    """What has been saved of one sequence."""
+class _PendingWrite:
+    """A snapshot in memory that waits for the budget. The greatest overdraft goes first, and then the most tokens."""
 
-    found: SnapshotName | None = None  # the snapshot that it would continue from
-    kept_length: int = 0  # of its last snapshot
-    saved_at: float = field(default_factory=time.monotonic)
-    # Its checkpoints. One between passes outlives one inside a pass, which a run with less memory may not resume.
-    between_passes: str | None = None
-    inside_pass: str | None = None
-
-    def checkpoints(self, outdated_by: PrefillPosition) -> list[str]:
-        names = (self.inside_pass, self.between_passes if outdated_by.finished else None)
-        return [name for name in names if name is not None]
-
-
-class _PendingWrite(NamedTuple):
-    """A snapshot in memory that waits for the budget. The greatest goes first."""
-
-    overdraft_s: Overdraft
-    tokens: int  # that it holds beyond the snapshot before it
-    nbytes: int
-    replaces: list[str]
+    overdraft_s: Overdraft = Overdraft.NONE
+    tokens: int = 0  # that it holds beyond the snapshot before it
+    nbytes: int = 0
+    replaces: list[SnapshotName] = field(default_factory=list)
 
 
 def _locked(method: "Callable[Concatenate[SavePolicy, P], T]") -> "Callable[Concatenate[SavePolicy, P], T]":
@@ -100,23 +83,25 @@ def _locked(method: "Callable[Concatenate[SavePolicy, P], T]") -> "Callable[Conc
 
 
 class SavePolicy:
-    """`erase` is for any thread, and the rest for the model's. Whoever uses `states` holds `lock`."""
+    """`erase` and `snapshots_of` are for any thread, and the rest for the model's. Each holds `lock`."""
 
     def __init__(self, states: SavedStates, planner: Planner, model: Model) -> None:
         self.states = states
         self.lock = threading.RLock()
-        self._erased = weakref.WeakSet[Sequence]()
         self._planner = planner
         self._model = model
         self._budget = WriteBudget()
-        self._records: dict[Sequence, _Record] = {}
-        self._pending: dict[str, _PendingWrite] = {}
+        self._pending: dict[SnapshotName, _PendingWrite] = {}
         self._room_bytes = planner.saved_bytes  # for saved states in memory, during the running pass
         self._staying: list[Tensor] = []  # what snapshots share with the running sequences at no cost
-        self._trimmed_for: object = None
+        self._trimmed_for: object = None  # the situation in which `make_room` last trimmed them
         self._is_writing_rows = False  # a checkpoint inside a pass may be under way
 
     # Restoring
+
+    @_locked
+    def snapshots_of(self, prompt: Prompt) -> list[SnapshotName]:
+        return self.states.matches(prompt)
 
     @_locked
     def locate(self, sequences: list[Sequence], fits_one_pass: Callable[[Sequence], bool]) -> None:
@@ -124,82 +109,76 @@ class SavePolicy:
         self.states.folder.scan()
         without_state = [sequence for sequence in sequences if not sequence.resident]
         for sequence in without_state:
-            usable = [name for name in self.states.matches(sequence.text).values() if self._usable(name, sequence)]
-            best = max(usable, key=lambda name: name.position.worth(self._model.config.layers), default=None)
-            self._records.setdefault(sequence, _Record()).found = best
-            sequence.position = best.position if best else PrefillPosition()
+            usable = [name for name in self.states.matches(sequence.text) if self._usable(name, sequence)]
+            sequence.found = max(usable, key=lambda name: name.position.worth(self._model.config.layers), default=None)
+            sequence.position = sequence.found.position if sequence.found else PrefillPosition()
         scoring = [sequence for sequence in sequences if sequence.request.score_prompt]
         unshared = [s for s in without_state if s.only_scores and not self._will_share(s, scoring)]
         for sequence in unshared:
-            if self._records[sequence].found is None and fits_one_pass(sequence):
+            if sequence.found is None and fits_one_pass(sequence):
                 sequence.position = PrefillPosition(sequence.length, stateless=True)
 
     def _will_share(self, sequence: Sequence, scoring: list[Sequence]) -> bool:
         """Whether a text to score needs a state: it starts like another, or it is alone, so that a state crowds nobody
         out and may serve the next request."""
         if scoring == [sequence]:
-            length = sequence.length
-            return length > LEAST_SHARED and self._planner.longest(length, lambda n: Demand((n,), n, 0, n)) == length
+            fitting = self._planner.longest(sequence.length, lambda rows: Demand((rows,), rows, logit_tokens=rows))
+            return LEAST_SHARED < sequence.length == fitting
         others = (other for other in scoring if other is not sequence and not other.position.stateless)
         return any(sequence.can_take_scores_of(other) or other.can_take_scores_of(sequence) for other in others)
 
     @_locked
     def restore(self, sequence: Sequence, running: list[Sequence], borrowed_bytes: int) -> Snapshot | None:
         """Give it the state that `locate` found. None if that turns out to be unusable, and it must look again."""
-        record, text, position = self._records[sequence], sequence.text, sequence.position
-        others = [other.state_between_passes for other in running if other.state_between_passes]
+        found, text, position = sequence.found, sequence.text, sequence.position
         under_way = _snapshots_under_way(running)
         room = max(0, self._planner.most_snapshots - under_way)
-        if record.found is None:
+        if found is None:
             state = Snapshot(text.prefix(position.end), position, self._model.empty_states)
-        elif not self._serves(record.found, sequence):  # its scores have left the memory since
+        elif not self._serves(found, sequence):  # its scores have left the memory since
             return None
-        elif (held := self.states.held(str(record.found))) is not None:
+        elif (held := self.states.held(found)) is not None:
             state = held
         else:
-            in_use = (tensor for other in others for tensor in other.memory())
+            in_use = (tensor for other in _states_of(running) for tensor in other.memory())
             self.states.trim(self._share_beside(under_way, borrowed_bytes), [*in_use, *_session_memory(running)])
-            if (loaded := self.states.load(record.found, text, room)) is None:
+            if (loaded := self.states.load(found, text, room)) is None:
                 return None
             self.states.hold(state := loaded)
-        if state.unfinished is not None:  # the snapshots that its pass was taking need room again
-            kept = dict(itertools.islice(state.unfinished.snapshots.items(), room))
-            state = replace(state, unfinished=replace(state.unfinished, snapshots=kept))
+        inner = dict(itertools.islice(state.inner.items(), room))  # they need room again
         if sequence.session is not None:
             sequence.session = state.session or Session()
-        sequence.state_between_passes, sequence.resident = replace(state, session=None, scores=None), True
-        record.kept_length, record.saved_at = position.computed_tokens, time.monotonic()
+        sequence.state_between_passes = replace(state, inner=inner, session=None, scores=None)
+        sequence.resident = True
+        sequence.kept_length, sequence.saved_at = position.computed_tokens, time.monotonic()
         if not position.finished:
-            record.inside_pass = record.found and str(record.found)
-        self._note_use(sequence, text, record.found)
+            _replace_checkpoints(sequence, position, found)
+        # A system prompt is used by every turn that starts with it, though only a new chat restores it.
+        passed, declared = self.states.matches(text), sequence.request.branch_points
+        self.states.note_use(passed, used=[name for name in passed if name == found or name.position.end in declared])
         sequence.snapshot_at = self._wanted_snapshots(sequence)
         return state
 
     def _usable(self, name: SnapshotName, sequence: Sequence) -> bool:
-        position = name.position
-        if position.stateless and not (sequence.only_scores and position.end == sequence.length):
+        """One that lies inside a pass is usable only if the rest of that pass fits."""
+        at = name.position
+        if at.stateless and not (sequence.only_scores and at.end == sequence.length):
             return False
-        rows = position.end - position.computed_tokens
-        logits = position.end - max(position.computed_tokens, sequence.first_wanted)
-        demand = Demand((), rows, 0, logits, 1) if position.stateless else Demand((position.end,), rows, 0, logits)
-        return self._serves(name, sequence) and (position.finished or self._planner.allows_pass(demand))
+        logits = at.end - max(at.computed_tokens, sequence.first_wanted)
+        demand = Demand(() if at.stateless else (at.end,), at.rows, logit_tokens=logits, stateless=int(at.stateless))
+        return self._serves(name, sequence) and (at.finished or self._planner.allows_pass(demand))
 
     def _serves(self, name: SnapshotName, sequence: Sequence) -> bool:
         """Whether the sequence needs no logits from before that snapshot, or only scores that it carries."""
         if name.position.serves(sequence.first_wanted):
             return True
-        request, held = sequence.request, self.states.held(str(name))
+        request, held = sequence.request, self.states.held(name)
         if held is None or held.scores is None or not request.score_prompt or request.prompt_logits:
             return False
         return held.scores.shape[1] > 2 * min(request.top_logprobs or 0, self._model.config.vocab_size)
 
-    def _note_use(self, sequence: Sequence, text: Prompt, restored: SnapshotName | None) -> None:
-        """A system prompt is used by every turn that starts with it, though only a new chat restores it."""
-        matches, declared = self.states.matches(text), sequence.request.branch_points
-        used = [name for name, parts in matches.items() if parts == restored or parts.position.end in declared]
-        self.states.note_use(matches, used)
-
     def _wanted_snapshots(self, sequence: Sequence) -> dict[int, SnapshotRank]:
+        """By the length of the prefix. Where two reasons meet at one length, the later one here counts."""
         request, prompt = sequence.request, sequence.request.prompt
         pictures = () if request.scores else prompt.pictures
         wanted = {span.start: SnapshotRank.BEFORE_PICTURE for span in pictures if span.start >= LEAST_SHARED}
@@ -229,13 +208,13 @@ class SavePolicy:
     # During a pass
 
     @_locked
-    def make_room(self, segments: list[Segment], running: list[Sequence], borrowed_bytes: int = 0) -> None:
+    def make_room(self, segments: list[Segment], running: list[Sequence], borrowed_bytes: int) -> None:
         """Bring the snapshots in memory within their share of the budget, less what is borrowed, before a pass.
 
         A snapshot shares its tensors with the sequence that it came from only until a pass replaces them. So it is
         charged for all of them, except for latents that the pass will extend in place.
         """
-        ends = {segment.sequence: segment.start + segment.width for segment in segments}
+        ends = {segment.sequence: segment.end for segment in segments}
         self._staying = [
             layer.buffer
             for sequence in running
@@ -280,16 +259,17 @@ class SavePolicy:
 
     @_locked
     def after_pass(self, sequence: Sequence, snapshots: list[Snapshot], state: Snapshot | None) -> None:
+        """Give it its new state, which a stateless pass leaves as None, and save what is wanted or due."""
         self._staying, sequence.state_between_passes = [], state
         if state is None:
             return
-        sequence.position, record = state.position, self._records[sequence]
+        sequence.position = state.position
         for snapshot in snapshots:
             self._keep(sequence, snapshot)
         length = state.position.end
-        skipped_interval = record.kept_length + SNAPSHOT_INTERVAL <= length < len(sequence.request.prompt)
+        skipped_interval = sequence.kept_length + SNAPSHOT_INTERVAL <= length < len(sequence.request.prompt)
         if length in sequence.snapshot_at or (skipped_interval and not sequence.request.scores):
-            self._keep(sequence, state.trimmed(), record.checkpoints(state.position))
+            self._keep_own(sequence, state)
         elif sequence.finish_reason is None and self._checkpoint_is_due(sequence, self._planner.sizes.recurrent_state):
             self._write_checkpoint(sequence, state)
 
@@ -300,37 +280,34 @@ class SavePolicy:
         """Take its state away, and save that for the same request to carry on from."""
         state, sequence.resident = sequence.take_state(), False
         if state is not None and (state.position.computed_tokens or state.position.layers_done):
-            self._keep(sequence, state.trimmed(), self._records[sequence].checkpoints(state.position), interrupted=True)
+            self._keep_own(sequence, state, Overdraft.INTERRUPTED)
         sequence.session = sequence.session and Session()
 
     @_locked
     def leave(self, sequence: Sequence) -> None:
         """It has ended. A scored text is seldom continued, so nothing of a finished one stays on disk."""
-        record, state = self._records.get(sequence), sequence.state_between_passes
         if sequence.finish_reason is None:
             self.put_aside(sequence)
         elif sequence.request.scores:
             self.forget(sequence)
-        elif record is not None and state is not None:
-            self._keep(sequence, state.trimmed(), record.checkpoints(state.position))
-            if record.inside_pass is not None:
-                self.states.discard(record.inside_pass)
+        elif sequence.state_between_passes is not None:
+            self._keep_own(sequence, sequence.state_between_passes)
+            self.states.discard(name for name in sequence.checkpoints if not name.position.finished)
         sequence.state_between_passes, sequence.session, sequence.resident = None, None, False
-        self._records.pop(sequence, None)
         self._write_pending()
 
     @_locked
     def forget(self, sequence: Sequence) -> None:
-        """Save nothing more of it, and delete its checkpoints."""
-        sequence.state_between_passes, sequence.resident = None, False
-        for name in self._records.pop(sequence, _Record()).checkpoints(PrefillPosition()):
-            self.states.discard(name)
+        """Drop its state unsaved, and delete its checkpoints."""
+        self.states.discard(sequence.checkpoints)
+        sequence.state_between_passes, sequence.resident, sequence.checkpoints = None, False, []
 
     @_locked
     def erase(self, erasure: Erasure, running: Iterable[Sequence]) -> None:
         """Delete the snapshots that give a deleted text away, and save no more of its sequences that are `running`."""
+        for sequence in running:  # first, since a file that cannot be deleted raises
+            sequence.is_erased = True
         self.states.erase(erasure)
-        self._erased.update(running)
 
     @_locked
     def close(self) -> None:
@@ -338,60 +315,65 @@ class SavePolicy:
 
     # Writing
 
+    def _keep_own(self, sequence: Sequence, state: Snapshot, overdraft_s: Overdraft = Overdraft.NONE) -> None:
+        """The state that the sequence has reached, which takes the place of its checkpoints once it is written."""
+        self._keep(sequence, state.trimmed(), _outdated(sequence, state.position), overdraft_s)
+
     def _keep(
-        self, sequence: Sequence, snapshot: Snapshot, replaces: Iterable[str] = (), interrupted: bool = False
+        self,
+        sequence: Sequence,
+        snapshot: Snapshot,
+        replaces: Iterable[SnapshotName] = (),
+        overdraft_s: Overdraft = Overdraft.NONE,
     ) -> None:
-        if sequence in self._erased:
+        """Hold it in memory, and write it when the budget allows. Of a scored text only interrupted work is written."""
+        if sequence.is_erased:
             return
         snapshot = _with_scores(_with_session(snapshot, sequence), sequence)
-        record, name = self._records[sequence], self.states.hold(snapshot)
-        tokens, record.kept_length = snapshot.position.end - record.kept_length, snapshot.position.computed_tokens
-        record.saved_at = time.monotonic()
-        if self.states.folder.enabled and (interrupted or not sequence.request.scores):
-            overdraft_s = Overdraft.LONG_SNAPSHOT if tokens >= LONG_SNAPSHOT else Overdraft.NONE
-            earlier = self._pending.get(name, _PendingWrite(Overdraft.NONE, 0, 0, []))
-            self._pending[name] = _PendingWrite(
-                Overdraft.INTERRUPTED if interrupted else max(overdraft_s, earlier.overdraft_s),
-                max(tokens, earlier.tokens),
-                sum(tensor.nbytes for tensor in snapshot.memory()),
-                [checkpoint for checkpoint in (*earlier.replaces, *replaces) if checkpoint != name],
-            )
+        name, tokens = self.states.hold(snapshot), snapshot.position.end - sequence.kept_length
+        sequence.kept_length, sequence.saved_at = snapshot.position.computed_tokens, time.monotonic()
+        if self.states.folder.enabled and (overdraft_s is Overdraft.INTERRUPTED or not sequence.request.scores):
+            write = self._pending.setdefault(name, _PendingWrite())
+            for_length = Overdraft.LONG_SNAPSHOT if tokens >= LONG_SNAPSHOT else Overdraft.NONE
+            write.overdraft_s, write.tokens = max(write.overdraft_s, overdraft_s, for_length), max(write.tokens, tokens)
+            write.nbytes = sum(tensor.nbytes for tensor in snapshot.memory())
+            write.replaces += [checkpoint for checkpoint in replaces if checkpoint != name]
             self._write_pending()
 
     def _write_pending(self, closing: bool = False) -> None:
         """Interrupted work is written before the engine closes, whatever the budget."""
-        for name, write in sorted(self._pending.items(), key=lambda item: item[1][:2], reverse=True):
+        for name, write in sorted(self._pending.items(), key=lambda item: (-item[1].overdraft_s, -item[1].tokens)):
             is_last_chance = closing and write.overdraft_s is Overdraft.INTERRUPTED
             if is_last_chance or self._budget.allows(write.nbytes, write.overdraft_s):
                 del self._pending[name]
                 if snapshot := self.states.held(name):  # unless memory ran short before the budget allowed it
-                    self._write(snapshot, write.replaces)
+                    self._budget.spend(self.states.write(snapshot, write.replaces))
 
     def _checkpoint_is_due(self, sequence: Sequence, nbytes: int) -> bool:
         """The plan has memory for one write at a time. The work since the last save must have earned its bytes."""
-        elapsed_s = time.monotonic() - self._records[sequence].saved_at
-        if elapsed_s < LEAST_CHECKPOINT_INTERVAL_S or not self.states.folder.enabled or sequence in self._erased:
+        elapsed_s = time.monotonic() - sequence.saved_at
+        if elapsed_s < LEAST_CHECKPOINT_INTERVAL_S or not self.states.folder.enabled or sequence.is_erased:
             return False
         nbytes += 0 if sequence.position.stateless else sequence.position.end * self._planner.sizes.latent_token
         nbytes += sequence.session.nbytes if sequence.session else 0
         return elapsed_s * WEAR_BYTES_PER_S >= nbytes and self._budget.allows(nbytes) and not self.states.busy
 
     def _write_checkpoint(self, sequence: Sequence, snapshot: Snapshot) -> None:
-        record, name = self._records[sequence], str(self.states.name_of(snapshot))
-        is_new = not self.states.is_written(name)  # otherwise it is somebody's snapshot, and not ours to replace
-        self._write(_with_session(snapshot, sequence), record.checkpoints(snapshot.position))
-        record.saved_at = time.monotonic()
-        if snapshot.position.finished:
-            record.between_passes, record.inside_pass = name if is_new else None, None
-        else:
-            record.inside_pass = name
+        name, position = self.states.name_of(snapshot), snapshot.position
+        is_a_snapshot = position.finished and self.states.is_written(name)  # somebody's, and so not ours to replace
+        self._budget.spend(self.states.write(_with_session(snapshot, sequence), _outdated(sequence, position)))
+        sequence.saved_at = time.monotonic()
+        _replace_checkpoints(sequence, position, None if is_a_snapshot else name)
 
-    def _write(self, snapshot: Snapshot, replaces: list[str]) -> None:
-        if self.states.is_written(str(self.states.name_of(snapshot))):  # the same bits, so spare the SSD
-            for checkpoint in replaces:
-                self.states.discard(checkpoint)
-        else:
-            self._budget.spend(self.states.write(snapshot, replaces))
+
+def _outdated(sequence: Sequence, by: PrefillPosition) -> list[SnapshotName]:
+    """Of its checkpoints. One between passes outlives one inside a pass, which a smaller budget may not resume."""
+    return [name for name in sequence.checkpoints if by.finished or not name.position.finished]
+
+
+def _replace_checkpoints(sequence: Sequence, position: PrefillPosition, new: SnapshotName | None) -> None:
+    staying = [name for name in sequence.checkpoints if name not in _outdated(sequence, position)]
+    sequence.checkpoints = [new, *staying] if new else staying
 
 
 def _with_session(snapshot: Snapshot, sequence: Sequence) -> Snapshot:
@@ -405,10 +387,13 @@ def _with_scores(snapshot: Snapshot, sequence: Sequence) -> Snapshot:
     return snapshot
 
 
+def _states_of(sequences: Iterable[Sequence]) -> list[Snapshot]:
+    return [sequence.state_between_passes for sequence in sequences if sequence.state_between_passes]
+
+
 def _snapshots_under_way(sequences: Iterable[Sequence]) -> int:
     """Those that their paused or interrupted passes are taking."""
-    states = (sequence.state_between_passes for sequence in sequences)
-    return sum(len(state.unfinished.snapshots) for state in states if state and state.unfinished)
+    return sum(len(state.inner) for state in _states_of(sequences))
 
 
 def _session_memory(sequences: Iterable[Sequence]) -> list[Tensor]:

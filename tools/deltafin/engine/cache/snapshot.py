@@ -6,6 +6,7 @@ of the state's identity, and losing it costs only drafts. `docs/formats.md` give
 """
 
 import functools
+import itertools
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from torch import Tensor
 from deltafin.drafter.session import Session
 from deltafin.engine.request import ID, RECORD_BYTES, Prompt
 from deltafin.engine.sequence import PrefillPosition
+from deltafin.model.binding import Stream
 from deltafin.model.model import Model
 from deltafin.model.state import KdaState, LayerState, MlaState, tensors_of, trimmed
 
@@ -42,22 +44,19 @@ _IN_PASS = "pass."  # and a layer: in a side file, the name of that layer's taps
 
 
 @dataclass(frozen=True, eq=False)
-class Unfinished:
-    """The rest of a pass that stopped between two layers."""
-
-    hidden: Tensor
-    blocks: Tensor
-    snapshots: Mapping[int, tuple[LayerState, ...]]  # by length: the finished layers of each that the pass was taking
-    taps: Mapping[int, np.ndarray] = field(default_factory=dict)  # for the drafter, by layer: [rows, hidden]
-
-
-@dataclass(frozen=True, eq=False)
 class Snapshot:
+    """One that lies between two passes has `logits`. One inside a pass has a `stream`, `inner` and `taps` instead.
+
+    `inner` has, by their lengths, the finished layers of the snapshots that the pass is taking on its way.
+    """
+
     prompt: Prompt  # of `position.end` tokens
     position: PrefillPosition
     layers: tuple[LayerState, ...]
-    logits: np.ndarray | None = None  # of the last token, when finished
-    unfinished: Unfinished | None = None
+    logits: np.ndarray | None = None  # of the last token
+    stream: Stream | None = None  # the pass's rows, after the layers that are done
+    inner: Mapping[int, tuple[LayerState, ...]] = field(default_factory=dict)
+    taps: Mapping[int, np.ndarray] = field(default_factory=dict)  # for the drafter, by layer: [rows, hidden] in RAM
     session: Session | None = None  # the drafter's, in a snapshot that is saved. A running sequence has its own.
     scores: np.ndarray | None = None  # a `score_table` of every token but the first, if they were scored. In no file.
 
@@ -69,21 +68,15 @@ class Snapshot:
         """The model's, in the order of its file."""
         for state in () if self.position.stateless else self.layers:
             yield from tensors_of(state)
-        if self.unfinished is not None:
-            yield from (self.unfinished.hidden, self.unfinished.blocks)
-            for states in self.unfinished.snapshots.values():
-                for state in states:
-                    if isinstance(state, KdaState):  # a snapshot's latents are the start of the pass's own
-                        yield from tensors_of(state)
-
-    def drafter_buffers(self) -> list[np.ndarray]:
-        taps = self.unfinished.taps.values() if self.unfinished else ()
-        return [*(self.session.buffers() if self.session else ()), *taps]
+        yield from self.stream or ()
+        for state in itertools.chain(*self.inner.values()):
+            if isinstance(state, KdaState):  # an inner snapshot's latents are the start of the pass's own
+                yield from tensors_of(state)
 
     def memory(self) -> list[Tensor]:
         """All that it keeps alive."""
-        scores = [] if self.scores is None else [self.scores]
-        return [*self.tensors(), *map(torch.from_numpy, self.drafter_buffers() + scores)]
+        arrays = [*(self.session.buffers() if self.session else ()), *self.taps.values(), self.scores]
+        return [*self.tensors(), *(torch.from_numpy(array) for array in arrays if array is not None)]
 
 
 class SnapshotName(NamedTuple):
@@ -101,7 +94,9 @@ class SnapshotName(NamedTuple):
     def parse(cls, name: str) -> "SnapshotName | None":
         if not (parts := _NAME.fullmatch(name)):
             return None
-        return cls(PrefillPosition(int(parts[1]), int(parts[2]), int(parts[3]), parts[6] == "pass"), parts[4], parts[5])
+        position = PrefillPosition(int(parts[1]), int(parts[2]), int(parts[3]), stateless=parts[6] == "pass")
+        parsed = cls(position, parts[4], parts[5])
+        return parsed if str(parsed) == name else None  # a leading zero would make it the name of another file
 
 
 class NewerFormat(ValueError):
@@ -139,8 +134,8 @@ class SnapshotCodec:
 
     def encode(self, snapshot: Snapshot, name: SnapshotName) -> Encoded:
         header = _header(name) | {"pictures": len(snapshot.prompt.pictures)}
-        if snapshot.unfinished is not None:
-            header |= {"marks": list(snapshot.unfinished.snapshots), "blocks": snapshot.unfinished.blocks.shape[1]}
+        if snapshot.stream is not None:
+            header |= {"marks": list(snapshot.inner), "blocks": snapshot.stream[1].shape[1]}
         to_host = self._model.backend.to_host
         tensors = self._model.retry_on_gpu_abort(lambda: [to_host(t).contiguous().numpy() for t in snapshot.tensors()])
         logits = [] if snapshot.logits is None else [snapshot.logits]
@@ -149,13 +144,12 @@ class SnapshotCodec:
     def encode_side(self, snapshot: Snapshot, name: SnapshotName, drafter: str) -> Encoded | None:
         """None if the drafter knows nothing of this text."""
         arrays = snapshot.session.arrays() if snapshot.session else {}
-        if snapshot.unfinished is not None:
-            arrays |= {f"{_IN_PASS}{layer}": taps for layer, taps in snapshot.unfinished.taps.items()}
+        arrays |= {f"{_IN_PASS}{layer}": taps for layer, taps in snapshot.taps.items()}
         header = {"state": str(name), "drafter": drafter, "arrays": {key: array.shape for key, array in arrays.items()}}
         return self._encoded(SIDE_FILE, header, list(arrays.values())) if arrays else None
 
-    def read(self, file: IO[bytes], name: SnapshotName, prompt: Prompt, most_snapshots: int) -> Snapshot:
-        """Of the snapshots that an unfinished pass was taking, only the first `most_snapshots` are read."""
+    def read(self, file: IO[bytes], name: SnapshotName, prompt: Prompt, most_inner: int) -> Snapshot:
+        """Of an unfinished pass's inner snapshots, only the first `most_inner` are read."""
         header, at, config = self._read_header(file, STATE_FILE), name.position, self._model.config
         if not _header(name).items() <= header.items():
             raise ValueError("it belongs to other weights or settings")
@@ -167,17 +161,15 @@ class SnapshotCodec:
             layers = tuple(map(read_layer, range(config.layers), lengths))
         if at.finished:
             return Snapshot(prompt, at, layers, self._fill(file, np.empty(config.vocab_size, np.float32)))
-        rows = at.end - at.computed_tokens
-        hidden = self._read_tensor(file, rows, config.hidden_size)
-        blocks = self._read_tensor(file, rows, header["blocks"], config.hidden_size)
+        hidden = self._read_tensor(file, at.rows, config.hidden_size)
+        blocks = self._read_tensor(file, at.rows, header["blocks"], config.hidden_size)
 
         def inside(length: int, layer: int) -> LayerState:
             whole = layers[layer]
             return trimmed(MlaState(whole.buffer, length)) if isinstance(whole, MlaState) else read_layer(layer, length)
 
-        marks = header["marks"][:most_snapshots]
-        snapshots = {length: tuple(inside(length, layer) for layer in range(at.layers_done)) for length in marks}
-        return Snapshot(prompt, at, layers, unfinished=Unfinished(hidden, blocks, snapshots))
+        inner = {n: tuple(inside(n, layer) for layer in range(at.layers_done)) for n in header["marks"][:most_inner]}
+        return Snapshot(prompt, at, layers, stream=(hidden, blocks), inner=inner)
 
     def read_side(self, file: IO[bytes], snapshot: Snapshot, name: SnapshotName, drafter: str) -> Snapshot:
         """The snapshot with what its side file adds to it."""
@@ -190,8 +182,7 @@ class SnapshotCodec:
             raise ValueError("it is cut short")
         arrays = {key: self._fill(file, np.empty(shape, np.float32)) for key, shape in header["arrays"].items()}
         taps = {int(key.removeprefix(_IN_PASS)): arrays.pop(key) for key in list(arrays) if key.startswith(_IN_PASS)}
-        unfinished = snapshot.unfinished and replace(snapshot.unfinished, taps=taps)
-        return replace(snapshot, session=Session.from_arrays(arrays), unfinished=unfinished)
+        return replace(snapshot, session=Session.from_arrays(arrays), taps=taps)
 
     def _encoded(self, kind: FileKind, header: dict[str, Any], arrays: list[np.ndarray]) -> Encoded:
         return Encoded(kind, [np.frombuffer(json.dumps(header).encode(), np.uint8), *arrays], self._crc32c)
