@@ -12,8 +12,9 @@ import brakes
 import support
 from deltafin.answers.database import Database
 from deltafin.answers.store import MIGRATIONS, Store
+from deltafin.pictures.reader import preview
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece
-from deltafin.server.page.conversations import Album, Attachment, Conversations, Question, TurnSettings
+from deltafin.server.page.conversations import Attachment, Conversations, Question, StoredFile, TurnSettings
 from deltafin.settings import Settings
 from serving import Server
 from support import wait_for
@@ -83,7 +84,7 @@ class PageServer(Server):
     def thread(self, conversation, **body):
         return self.do("sync", open=conversation, **body)["thread"]
 
-    def last_turn(self, conversation, condition=lambda turn: turn["status"] not in ("waiting", "working")):
+    def last_turn(self, conversation, condition=lambda turn: turn["status"] not in ("queued", "in_progress")):
         return wait_for(lambda: condition(turn := self.thread(conversation)["turns"][-1]) and turn)
 
     def plant(self, exchanges, picture=None, after=None):
@@ -93,9 +94,9 @@ class PageServer(Server):
         branch from there.
         """
         folder = self.folder / "root" / "k3-answers"
-        store, conversations = Store(Database(folder / "answers.sqlite", MIGRATIONS), 10**9), Conversations.at(folder)
-        album, parent = Album(conversations.database, Settings.from_env()), after
-        first = after and conversations.find_turn(after).conversation
+        store, conversations = Store(Database(folder / "answers.sqlite", MIGRATIONS), 10**9), Conversations(folder)
+        first, parent = after and conversations.find_turn(after).conversation, after
+        shown = picture and preview(picture, "planted.png", Settings.from_env())
         with conversations.database.write(), store.database.write():
             for text, reasoning, content in exchanges:
                 answer = KeptAnswer(f"resp_{new_id()}", "planted", "planted", 0, int(time.time()), 1)
@@ -105,7 +106,7 @@ class PageServer(Server):
                 question = Question(first, parent, text, TurnSettings("", "low", None))
                 attachments = [Attachment(new_id(), "planted.png", 640, 480, 20, None)] if picture else []
                 for attachment in attachments:
-                    album.add(attachment.id, attachment.name, picture)
+                    conversations.add_file(StoredFile(attachment.id, attachment.name, shown), picture)
                 parent = conversations.add(new_id(), question, answer.id, attachments).id
                 first = first or parent
         store.database.close()

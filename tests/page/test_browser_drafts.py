@@ -66,7 +66,7 @@ def test_a_double_click_on_send_or_stop_is_one_action(toy, visit, count):
     toy.hold_after(0)
     box(page).fill(SATURN)
     click_twice("Send", "Stop")
-    assert toy.thread(conversation)["turns"][-1]["status"] in ("waiting", "working")
+    assert toy.thread(conversation)["turns"][-1]["status"] in ("queued", "in_progress")
     box(page).fill("half a thou")
     click_twice("Stop", "Send")
     expect(box(page)).to_have_value("half a thou")

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import support
-from chatting import plain
 from deltafin.answers.database import Database
 from deltafin.answers.store import MIGRATIONS, Store
 from deltafin.protocol.errors import ApiError
@@ -19,10 +18,10 @@ from deltafin.server.page.chat import Chat
 from deltafin.server.page.conversations import (
     TITLE_CHARACTERS,
     UNSENT_DAYS,
-    Album,
     Attachment,
     Conversations,
     Question,
+    StoredFile,
     TurnSettings,
 )
 from deltafin.settings import Settings
@@ -33,7 +32,7 @@ USUAL = TurnSettings("", "low", None)
 def test_version_1_opens_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as db:
         db.executescript((support.REPO / "tests" / "data" / "conversations-v1.sql").read_text())
-    conversations = Conversations.at(tmp_path)
+    conversations = Conversations(tmp_path)
     (summary,) = conversations.listing()
     assert (summary.title, summary.answer, summary.unread) == ("土星", "resp_3", True)
     tree = conversations.tree(summary.id)
@@ -46,16 +45,17 @@ def test_version_1_opens_whole(tmp_path):
 def test_version_2_opens_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as db:
         db.executescript((support.REPO / "tests" / "data" / "conversations-v2.sql").read_text())
-    conversations = Conversations.at(tmp_path)
-    album, (summary,) = Album(conversations.database, Settings.from_env()), conversations.listing()
+    conversations = Conversations(tmp_path)
+    (summary,) = conversations.listing()
     (attachment,) = conversations.attachments(conversations.find_turn(summary.last))
     assert attachment[1:] == ("赤.png", 32, 24, 24, {"width": 16, "height": 12, "limit": "the model's limits"}, None)
-    assert album.file(attachment.id) == ("赤.png", b"file") and album.preview(attachment.id) == b"preview"
+    assert conversations.file(attachment.id) == (attachment.id, "赤.png", b"preview")
+    assert conversations.file_data(attachment.id) == b"file"
     conversations.database.close()
 
 
 def test_settings_and_the_branch_are_those_last_asked_in():
-    conversations, brief = Conversations.at(None), TurnSettings("Be brief.", "max", 0.5)
+    conversations, brief = Conversations(None), TurnSettings("Be brief.", "max", 0.5)
     conversations.add("A", Question(None, None, "A", USUAL), "resp_A")
     for turn, parent in (("B", "A"), ("B2", "A"), ("C", "B"), ("D", "C"), ("A2", None)):
         conversations.add(turn, Question("A", parent, turn, brief if turn == "A2" else USUAL), f"resp_{turn}")
@@ -66,7 +66,7 @@ def test_settings_and_the_branch_are_those_last_asked_in():
 
 
 def test_the_list_can_be_cut_to_the_newest():
-    conversations = Conversations.at(None)
+    conversations = Conversations(None)
     for name in "abc":
         conversations.add(name, Question(None, None, name, USUAL), f"resp_{name}")
     assert [summary.id for summary in conversations.listing(2)] == ["c", "b"]
@@ -75,22 +75,21 @@ def test_the_list_can_be_cut_to_the_newest():
 
 
 def test_a_picture_that_was_never_sent_is_deleted_in_time_and_one_that_was_sent_is_not(monkeypatch):
-    conversations, now = Conversations.at(None), time.time()
-    album = Album(conversations.database, Settings.from_env())
+    conversations, now = Conversations(None), time.time()
     for picture, days in (("sent", 0), ("old", 0), ("recent", 2), ("new", UNSENT_DAYS + 1)):
         monkeypatch.setattr(time, "time", lambda days=days: now + days * 86400)
-        album.add(picture, "a.png", plain("red", size=(4, 4)))
+        conversations.add_file(StoredFile(picture, "a.png", b"preview"), b"file")
         if picture == "sent":
             conversations.add("a", Question(None, None, "", USUAL), "resp_1", [Attachment(picture, "a", 4, 4, 9, None)])
-    assert all(map(album.preview, ("sent", "recent", "new")))
+    assert all(map(conversations.file_data, ("sent", "recent", "new")))
     with pytest.raises(ApiError, match="add it again"):
-        album.file("old")
+        conversations.file("old")
     conversations.database.close()
 
 
 @given(st.text(st.characters(exclude_categories=())).filter(str.strip), st.integers(1, 30))
 def test_any_text_is_stored_exactly_and_gives_a_short_title(piece, times):
-    conversations, text = Conversations.at(None), "|".join([piece] * times)
+    conversations, text = Conversations(None), "|".join([piece] * times)
     turn = conversations.add("a", Question(None, None, text, USUAL), "resp_1")
     title = conversations.get("a").title
     assert conversations.question(turn).text == text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

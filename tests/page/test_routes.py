@@ -13,7 +13,7 @@ import support
 from brakes import READ_FAILURE
 from chatting import FRANCE, MOONS, PARIS, SATURN, PageServer, new_id, plain
 from deltafin.server.page.conversations import Conversations
-from deltafin.server.page.views import TOY_QUESTIONS
+from deltafin.server.page.routes import TOY_QUESTIONS
 from deltafin.text.message_files import read_messages
 from serving import assert_error
 from support import wait_for
@@ -111,7 +111,7 @@ def test_an_answer_is_unread_until_somebody_looks_at_its_end(toy):
 
     toy.hold_after(1)
     first = quickly(toy)
-    wait_for(lambda: state(open=first, watching=True) == ("working", False))
+    wait_for(lambda: state(open=first, watching=True) == ("in_progress", False))
     toy.release()
     toy.last_turn(first)
     assert state(watching=True) == state(open=first) == ("completed", True)
@@ -127,7 +127,7 @@ def test_sending_again_asks_once(toy):
 
 def test_sending_again_finds_the_answer_of_a_turn_that_a_kill_kept_from_being_stored(toy):
     first = quickly(toy)
-    conversations = Conversations.at(toy.folder / "root" / "k3-answers")
+    conversations = Conversations(toy.folder / "root" / "k3-answers")
     conversations.delete(first)
     conversations.database.close()
     toy.do("turns", id=first, text=FRANCE)

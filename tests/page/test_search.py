@@ -1,5 +1,7 @@
 """Search over the stored conversations, and through the server."""
 
+import contextlib
+
 import pytest
 import requests
 from hypothesis import given
@@ -9,6 +11,7 @@ from chatting import SATURN, new_id
 from deltafin.answers.database import Database
 from deltafin.answers.store import MIGRATIONS, Store
 from deltafin.protocol.responses_output import KeptAnswer, KeptPiece
+from deltafin.server.page.chat import COPIED_WHEN_ASKING
 from deltafin.server.page.conversations import Conversations, Question, TurnSettings
 from deltafin.server.page.search import MAX_QUERY_CHARACTERS, MOST_OF_A_CONVERSATION, MOST_RESULTS, Search
 
@@ -16,7 +19,7 @@ from deltafin.server.page.search import MAX_QUERY_CHARACTERS, MOST_OF_A_CONVERSA
 class Shelf:
     def __init__(self, folder=None):
         self.store = Store(Database(folder and folder / "answers.sqlite", MIGRATIONS), 10**10)
-        self.conversations = Conversations.at(folder)
+        self.conversations = Conversations(folder)
         self.search = Search(self.conversations, self.store)
 
     def add(self, text, content, conversation=None, parent=None, status="completed"):
@@ -99,7 +102,8 @@ def test_an_answer_is_found_as_far_as_it_has_got(shelf):
     assert shelf.found("rhea") == [(turn, "content", "Rhea")]
 
 
-def test_the_newest_come_first_and_one_conversation_does_not_crowd_out_the_others(shelf):
+def test_the_newest_come_first_and_one_conversation_does_not_crowd_out_the_others(shelf, monkeypatch):
+    monkeypatch.setattr("deltafin.server.page.search.TURNS_AT_ONCE", 9)
     others = [shelf.add("moon", "") for _ in range(MOST_RESULTS)]
     turns = [shelf.add("moon long", "", others[0]) for _ in range(MOST_OF_A_CONVERSATION + 1)]
     expected = [*turns[:0:-1], *others[::-1]][:MOST_RESULTS]
@@ -116,6 +120,15 @@ def test_the_route_finds_a_real_answer_and_is_guarded_as_the_list_is(toy):
         assert refusals in ({401}, {403})
     for query in (7, "a" * (MAX_QUERY_CHARACTERS + 1)):
         assert toy.call("POST", "search", {"query": query}).status_code == 400
+
+
+def test_asking_copies_the_newest_turns_so_that_few_are_left_for_the_first_search(toy):
+    first = toy.plant([(f"Message {n}", "", "Quokka.") for n in range(COPIED_WHEN_ASKING + 2)])
+    toy.hold_after(0)
+    toy.send("Another")
+    with contextlib.closing(Conversations(toy.folder / "root" / "k3-answers").database) as database:
+        assert len(database.rows("SELECT * FROM search")) == COPIED_WHEN_ASKING
+    assert [each["turn"] for each in toy.do("search", query='"message 0" quokka')["results"]] == [first]
 
 
 def test_what_is_deleted_leaves_nothing_in_any_file(toy):

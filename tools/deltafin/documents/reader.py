@@ -3,8 +3,7 @@
 Only UTF-8 is decoded in this process. Documents have children of their own, so a slow one holds up no picture.
 """
 
-import functools
-import hashlib
+import importlib
 from dataclasses import replace
 
 from deltafin import bounded, memory
@@ -13,10 +12,11 @@ from deltafin.documents import formats
 from deltafin.documents.document import MOST_TEXT_BYTES, TEXT_LIMIT, Document, Page
 from deltafin.errors import DeltafinError, InputError
 from deltafin.pictures.picture import Refused, moonshot_size, size_within
-from deltafin.pictures.reader import MOST_AT_ONCE, NOT_NOW, Recent, check_bytes, in_child, refusals
-from deltafin.pictures.reader import MOST_BYTES as MOST_BYTES
+from deltafin.pictures.reader import MOST_AT_ONCE, NOT_NOW, InputFile, Recent
 
 _READABLE = "Deltafin reads text, PDF and .docx, so save it as one of those."
+# Each has `survey` and `read`. It is imported only for a file of its kind, since its package may be missing.
+_MODULES = {formats.PDF: "deltafin.documents.pdf", formats.WORD: "deltafin.documents.word"}
 _TEXT_COPIES = 12  # while it is decoded and tidied, at up to four bytes a character
 _CHARDET_BYTES = 64 << 20
 _PAGES_AT_ONCE = 8  # in one call, so that a long scan keeps the limit on time and lets other documents in between
@@ -26,8 +26,8 @@ _children = bounded.Children(MOST_AT_ONCE)
 
 def read_document(data: bytes, name: str, field: str | None = None, recent: Recent | None = None) -> Document:
     """Raises InputError for `field`, with a sentence that starts with `name`. Its scans are not drawn yet."""
-    check_bytes(len(data), name, field)
-    with refusals(name, field):
+    file = InputFile(data, name, field)
+    with file.reading():
         kind = formats.kind_of(data)
         if kind == formats.ENCRYPTED:
             raise Refused(f"is {kind}; save a copy without its password.")
@@ -38,9 +38,9 @@ def read_document(data: bytes, name: str, field: str | None = None, recent: Rece
         if kind is None:
             with memory.reserve(_TEXT_COPIES * len(data), name, field):
                 if (text := formats.utf8_text(data)) is not None:
-                    return _held(_of_text(text), name, field)
-        read = functools.partial(_read_in_child, data, kind, name, field)
-        return (recent or Recent()).recall(hashlib.sha256(data).digest(), read)
+                    document = _of_text(text)
+                    return file.hold(document, document.text_bytes)
+        return (recent or Recent()).recall(file.digest, lambda: _read_in_child(file, kind))
 
 
 def with_scans_drawn(
@@ -48,6 +48,8 @@ def with_scans_drawn(
 ) -> Document:
     """`data` is its file. Each scan is drawn at the size that the tower gets, so it is resampled only once."""
     from deltafin.documents import pdf
+
+    file = InputFile(data, name, field)
 
     def draw() -> Document:
         pages, scans = list(document.pages), list(document.scans.items())
@@ -58,27 +60,25 @@ def with_scans_drawn(
                 sizes = {index: size_within(size, most_tokens, preprocessor) for index, size in sizes.items()}
             # PDFium leaves out an image for which it gets no memory, so the largest is allowed for.
             pixels = sum(size.pixels for size in sizes.values()) + max(scan.image_pixels for scan in some.values())
-            with in_child(_children, len(data), name, field) as call:
+            with file.in_child(_children) as call:
                 drawn = call(pdf.draw, data, sizes, preprocessor, more_bytes=pdf.BASE_BYTES + _PIXEL_BYTES * pixels)
             for index, picture in drawn.items():
-                memory.reserve(picture.nbytes, name, field).tie(picture)
-                pages[index] = pages[index]._replace(picture=picture)
-        return _held(replace(document, pages=tuple(pages)), name, field)
+                pages[index] = pages[index]._replace(picture=file.hold(picture, picture.nbytes))
+        return file.hold(replace(document, pages=tuple(pages)), document.text_bytes)
 
-    with refusals(name, field):
-        return recent.recall((hashlib.sha256(data).digest(), preprocessor, most_tokens), draw)
+    with file.reading():
+        return recent.recall((file.digest, preprocessor, most_tokens), draw)
 
 
-def _read_in_child(data: bytes, kind: str | None, name: str, field: str | None) -> Document:
-    with in_child(_children, len(data), name, field) as call:
-        if kind == formats.PDF:
-            from deltafin.documents.pdf import read, survey
-        elif kind == formats.WORD:
-            from deltafin.documents.word import read, survey
+def _read_in_child(file: InputFile, kind: str | None) -> Document:
+    with file.in_child(_children) as call:
+        if kind is None:
+            document = call(_read_text, file.data, more_bytes=_CHARDET_BYTES + _TEXT_COPIES * len(file.data))
         else:
-            document = call(_read_text, data, more_bytes=_CHARDET_BYTES + _TEXT_COPIES * len(data))
-            return _held(document, name, field)
-        return _held(call(read, data, more_bytes=call(survey, data, more_bytes=len(data))), name, field)
+            module = importlib.import_module(_MODULES[kind])
+            needed = call(module.survey, file.data, more_bytes=len(file.data))
+            document = call(module.read, file.data, more_bytes=needed)
+        return file.hold(document, document.text_bytes)
 
 
 def _read_text(data: bytes) -> Document:
@@ -96,8 +96,3 @@ def _of_text(text: str, remarks: tuple[str, ...] = ()) -> Document:
     if not text.strip():
         raise Refused("is empty; check that it is the right file.")
     return Document("text", (Page(text),), remarks)
-
-
-def _held(document: Document, name: str, field: str | None) -> Document:
-    memory.reserve(document.text_bytes, name, field).tie(document)
-    return document

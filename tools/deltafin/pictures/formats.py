@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from deltafin.pictures.picture import Refused
+
 HEAD_BYTES = 64  # what `format_of` needs
 READABLE = "PNG, JPEG, WebP, GIF, HEIC, AVIF, TIFF or BMP"
 
@@ -80,10 +82,6 @@ _COEFFICIENTS = 64
 _READ_AHEAD = bytes(8)  # libjpeg wants this much beyond a scan's last bit
 
 
-class TooManyScans(Exception):
-    pass
-
-
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     """The type of each, with where it starts and ends."""
     start, kind = 8, b""
@@ -123,7 +121,7 @@ def jpeg_ended(data: bytes, components: int, progressive: bool) -> tuple[bytes, 
         at = found.end() + (0 if kind == _END else int.from_bytes(data[found.end() : found.end() + 2]))
         if kind == _SCAN and len(header := data[found.end() + 2 : at]) >= 6:
             if (scans := scans + 1) > MOST_SCANS:
-                raise TooManyScans
+                raise Refused(f"has over {MOST_SCANS} scans, which take too long; save the picture again.")
             named, (first, last, bits) = header[1:-3:2][:components], header[-3:]
             several |= len(named) < components
             if not progressive:

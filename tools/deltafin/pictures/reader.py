@@ -10,9 +10,8 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from deltafin import bounded, console, memory
 from deltafin.checkpoint.vision import Chessboard, Preprocessor
@@ -23,9 +22,6 @@ from deltafin.pictures.formats import format_of as format_of
 from deltafin.pictures.formats import unreadable
 from deltafin.pictures.picture import Picture, Refused
 from deltafin.settings import Settings
-
-if TYPE_CHECKING:
-    from deltafin.pictures.decoding import Job
 
 Result = TypeVar("Result")
 
@@ -139,6 +135,69 @@ class Recent:
                 nbytes -= _bytes_of(self._known.pop(oldest or next(reversed(self._known))))
 
 
+class InputFile(NamedTuple):
+    """A picture's or a document's bytes. A refusal starts with its `name`, and is about the request's `field`."""
+
+    data: bytes
+    name: str
+    field: str | None
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+    def hold(self, result: Result, nbytes: int) -> Result:
+        """Count what the file became against the budget, for as long as that lives."""
+        memory.reserve(nbytes, self.name, self.field).tie(result)
+        return result
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Refuses a file that is too large, and makes an InputError of whatever keeps the block from reading it."""
+        check_bytes(len(self.data), self.name, self.field)
+        try:
+            yield
+        except Refused as refusal:
+            raise InputError(f"{self.name} {refusal}", self.field) from None
+        except bounded.Ended as ended:
+            busy = f"this machine was too busy for {MOST_SECONDS} s"
+            why = busy if ended.cause == "clock" else "its process was stopped"
+            raise InputError(f"{self.name} was not decoded, since {why}; send it again.", self.field, NOT_NOW) from None
+        except ImportError as error:
+            problem = import_problem(error)
+            if error.name == "PIL.AvifImagePlugin":
+                problem = f"Reading an AVIF needs a newer Pillow; run: {pip_command(['pillow'], '--upgrade')}"
+            if problem is None:
+                raise
+            raise InputError(problem, self.field, NOT_NOW) from None
+
+    @contextlib.contextmanager
+    def in_child(self, children: bounded.Children) -> Iterator[Callable[..., Any]]:
+        """Gives `call(function, *arguments, more_bytes=0)`, which reserves memory for the file and so much more."""
+        with children.one(MOST_SECONDS) as child, memory.reserve(0, self.name, self.field, child=True) as held:
+
+            def call(function: Callable[..., Result], *arguments: object, more_bytes: int = 0, **limits: int) -> Result:
+                expected = _CHILD_BYTES + _FILE_COPIES * len(self.data) + more_bytes
+                most = min(MOST_DECODING_BYTES, memory.most_bytes())
+                for allowed in sorted({expected, min(_SECOND_TRY * expected, most)}) if expected <= most else ():
+                    held.resize(allowed)
+                    try:
+                        return child.call(function, *arguments, most_bytes=allowed, most_cpu_s=MOST_CPU_S, **limits)
+                    except bounded.Ended as ended:
+                        if ended.cause in _VERDICTS:
+                            raise Refused(_VERDICTS[ended.cause]) from None
+                        if ended.cause != "memory":
+                            raise
+                if expected <= MOST_DECODING_BYTES and most < min(_SECOND_TRY * expected, MOST_DECODING_BYTES):
+                    problem = f"decoding it takes over the {console.memory_size(most)} that the budget has for it"
+                    fix = "free some memory or raise K3_RAM_GB, or save a smaller copy"
+                    message = f"{self.name} is too large for the memory ({problem}); {fix}."
+                    raise InputError(message, self.field, memory.NEVER)
+                raise Refused("takes too much memory to decode; save a smaller copy of it.")
+
+            yield call
+
+
 class PictureReader:
     """Safe from any thread."""
 
@@ -153,104 +212,43 @@ class PictureReader:
         `after` holds the earlier pictures of the same prompt, which stay cached. Otherwise a prompt with more pictures
         than the cache holds would evict each one just before the next turn needs it.
         """
-        check_bytes(len(data), name, field)
-        key = hashlib.sha256(data).digest(), low_detail
-        with refusals(name, field):
-            return self._recent.recall(key, lambda: self._decode(data, low_detail, name, field), after)
+        file = InputFile(data, name, field)
+        with file.reading():
+            return self._recent.recall((file.digest, low_detail), lambda: self._read(file, low_detail), after)
 
-    def _decode(self, data: bytes, low_detail: bool, name: str, field: str | None) -> Picture:
-        from deltafin.pictures import decoding  # Pillow is an extra
-
+    def _read(self, file: InputFile, low_detail: bool) -> Picture:
         most_tokens = self._settings.image_tokens
         limit = f"K3_IMAGE_TOKENS={most_tokens}"
         if low_detail:
             most_tokens = min(LOW_DETAIL_TOKENS, max(1, most_tokens // 4)) if most_tokens else LOW_DETAIL_TOKENS
             limit = 'the detail "low"'
-        job = decoding.Job(data, _format(data), self.preprocessor, most_tokens, limit, self._settings.image_upright)
-        picture, has_more_frames = _in_child(decoding.decode, job, name, field)
-        picture = replace(picture, has_more_frames=has_more_frames)
-        memory.reserve(picture.nbytes, name, field).tie(picture)
-        return picture
+        picture = _decode(file, self.preprocessor, most_tokens, limit, self._settings.image_upright)
+        return file.hold(picture, picture.nbytes)
 
 
 def preview(data: bytes, name: str, settings: Settings, field: str | None = None) -> bytes:
     """A JPEG of up to a quarter of a megapixel, shown as the model sees it, since a browser may not know HEIC."""
-    check_bytes(len(data), name, field)
-    with refusals(name, field):
-        from deltafin.pictures import decoding
+    file = InputFile(data, name, field)
+    with file.reading():
+        return _decode(file, _PREVIEW, _PREVIEW_TOKENS, "", settings.image_upright, as_jpeg=True)
 
-        job = decoding.Job(data, _format(data), _PREVIEW, _PREVIEW_TOKENS, "", settings.image_upright)
-        return _in_child(decoding.preview, job, name, field)[0]
+
+def _decode(
+    file: InputFile, preprocessor: Preprocessor, most_tokens: int, limit: str, as_viewed: bool, as_jpeg: bool = False
+) -> Any:
+    """Survey the header, and then decode with the memory that it calls for."""
+    from deltafin.pictures import decoding  # Pillow is an extra
+
+    if (format_name := format_of(file.data)) is None:
+        raise Refused(unreadable(file.data))
+    job = decoding.Job(file.data, format_name, preprocessor, most_tokens, limit, as_viewed)
+    untouched = _WEBP_CANVAS_BYTES if format_name == "WEBP" else bounded.UNTOUCHED_BYTES
+    with file.in_child(_children) as call:
+        needed, has_more_frames = call(decoding.survey, job, untouched_bytes=untouched)
+        if as_jpeg:
+            return call(decoding.preview, job, more_bytes=needed)
+        return call(decoding.decode, job, has_more_frames, more_bytes=needed)
 
 
 def _bytes_of(known: object) -> int:
     return getattr(known, "nbytes", 0)
-
-
-def _format(data: bytes) -> str:
-    if (format_name := format_of(data)) is None:
-        raise Refused(unreadable(data))
-    return format_name
-
-
-def _in_child(
-    step: "Callable[[Job], bounded.Result]", job: "Job", name: str, field: str | None
-) -> tuple[bounded.Result, bool]:
-    """Survey the file, and then take the step with the memory that this calls for. The flag is the survey's."""
-    from deltafin.pictures.decoding import survey
-
-    untouched = _WEBP_CANVAS_BYTES if job.format_name == "WEBP" else bounded.UNTOUCHED_BYTES
-    with in_child(_children, len(job.data), name, field) as call:
-        needed, has_more_frames = call(survey, job, untouched=untouched)
-        return call(step, job, more_bytes=needed), has_more_frames
-
-
-@contextlib.contextmanager
-def in_child(children: bounded.Children, nbytes: int, name: str, field: str | None) -> Iterator[Callable[..., Any]]:
-    """For calls on a file of `nbytes`. Memory is reserved for that, and for the `more_bytes` that a call names."""
-    with children.one(MOST_SECONDS) as child, memory.reserve(0, name, field, child=True) as held:
-
-        def call(
-            function: Callable[..., Result],
-            *arguments: object,
-            more_bytes: int = 0,
-            untouched: int = bounded.UNTOUCHED_BYTES,
-        ) -> Result:
-            expected = _CHILD_BYTES + _FILE_COPIES * nbytes + more_bytes
-            most = min(MOST_DECODING_BYTES, memory.most_bytes())
-            for allowed in sorted({expected, min(_SECOND_TRY * expected, most)}) if expected <= most else ():
-                held.resize(allowed)
-                try:
-                    return child.call(
-                        function, *arguments, most_bytes=allowed, most_cpu_s=MOST_CPU_S, untouched_bytes=untouched
-                    )
-                except bounded.Ended as ended:
-                    if ended.cause in _VERDICTS:
-                        raise Refused(_VERDICTS[ended.cause]) from None
-                    if ended.cause != "memory":
-                        raise
-            if expected <= MOST_DECODING_BYTES and most < min(_SECOND_TRY * expected, MOST_DECODING_BYTES):
-                problem = f"decoding it takes over the {console.memory_size(most)} that the budget has for it"
-                fix = "free some memory or raise K3_RAM_GB, or save a smaller copy"
-                raise InputError(f"{name} is too large for the memory ({problem}); {fix}.", field, memory.NEVER)
-            raise Refused("takes too much memory to decode; save a smaller copy of it.")
-
-        yield call
-
-
-@contextlib.contextmanager
-def refusals(name: str, field: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        raise InputError(f"{name} {refusal}", field) from None
-    except bounded.Ended as ended:
-        why = f"this machine was too busy for {MOST_SECONDS} s" if ended.cause == "clock" else "its process was stopped"
-        raise InputError(f"{name} was not decoded, since {why}; send it again.", field, NOT_NOW) from None
-    except ImportError as error:
-        problem = import_problem(error)
-        if error.name == "PIL.AvifImagePlugin":
-            problem = f"Reading an AVIF needs a newer Pillow; run: {pip_command(['pillow'], '--upgrade')}"
-        if problem is None:
-            raise
-        raise InputError(problem, field, NOT_NOW) from None

@@ -9,15 +9,11 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from deltafin.answers.database import Database
-from deltafin.documents.reader import read_document
-from deltafin.pictures.reader import format_of, preview
 from deltafin.protocol.errors import ApiError
-from deltafin.settings import Settings
 
 # Entry n takes a database from version n to n + 1, and a released one never changes. docs/formats.md describes them.
 MIGRATIONS = [
@@ -75,27 +71,35 @@ UNSENT_DAYS = 30  # a file that no message has is kept for so long, since a draf
 _UNSENT = "NOT EXISTS (SELECT 1 FROM attachments WHERE picture = pictures.id)"
 _QUEUE = "REPLACE INTO search_queue SELECT number, NULL FROM turns WHERE id = ?"
 _TURNS = "SELECT id, conversation, parent, answer FROM turns"
-_LISTING = "SELECT conversations.*, answer FROM conversations JOIN turns ON turns.id = last"
+_LISTING = """
+    SELECT conversations.id, title, last, answer, unread, updated_at FROM conversations JOIN turns ON turns.id = last
+"""
 _ATTACHMENTS = """
     SELECT id, name, width, height, tokens, shrunk, document FROM attachments JOIN pictures ON id = picture
     WHERE turn = ? ORDER BY place
 """
 
 
-@dataclass(frozen=True)
-class TurnSettings:
+class TurnSettings(NamedTuple):
     system: str
     effort: str
     temperature: float | None  # None: the usual one for the model
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(NamedTuple):
     conversation: str | None  # None: the first of a new one
     parent: str | None
     text: str
     settings: TurnSettings
-    files: tuple[str, ...] = ()  # the ids in the album of its pictures and documents; they stand before the text
+    files: tuple[str, ...] = ()  # the ids of its pictures and documents, which stand before the text
+
+
+class StoredFile(NamedTuple):
+    """A file is stored as soon as it is put in the message box, so that a draft needs only its id."""
+
+    id: str
+    name: str
+    preview: bytes  # a JPEG that the server made, which is all that a browser sees of a picture; empty for a document
 
 
 class Attachment(NamedTuple):
@@ -136,9 +140,9 @@ class Tree:
             self.children[turn.parent].append(turn.id)
 
     def branch(self, last: str | None) -> list[Turn]:
-        """From the first turn to `last`."""
+        """From the first turn to `last`. Empty if that is not one of its turns."""
         turns = []
-        while last is not None:
+        while last in self.turns:
             turns.append(self.turns[last])
             last = turns[-1].parent
         return turns[::-1]
@@ -153,13 +157,9 @@ class Tree:
 
 
 class Conversations:
-    def __init__(self, database: Database) -> None:
-        self.database = database
-
-    @classmethod
-    def at(cls, folder: Path | None) -> "Conversations":
+    def __init__(self, folder: Path | None) -> None:
         """With no folder they live in memory."""
-        return cls(Database(folder and folder / "conversations.sqlite", MIGRATIONS))
+        self.database = Database(folder and folder / "conversations.sqlite", MIGRATIONS)
 
     def listing(self, limit: int = -1) -> list[ConversationSummary]:
         """The most recently asked first."""
@@ -191,18 +191,19 @@ class Conversations:
         with self.database.read() as db:
             text, settings = db.execute("SELECT text, settings FROM turns WHERE id = ?", (turn.id,)).fetchone()
             files = tuple(attachment.id for attachment in self.attachments(turn))
-        chosen = TurnSettings(**json.loads(settings))
-        return Question(turn.conversation, turn.parent, json.loads(text), chosen, files)
+        return Question(turn.conversation, turn.parent, json.loads(text), TurnSettings(**json.loads(settings)), files)
 
-    def attachments(self, turn: Turn) -> list[Attachment]:
+    def attachments_up_to(self, conversation: str | None, last: str | None) -> list[Attachment]:
+        """Those of the branch that ends at `last`."""
+        return self.attachments(*self.tree(conversation).branch(last))
+
+    def attachments(self, *turns: Turn) -> list[Attachment]:
+        with self.database.read() as db:
+            rows = [row for turn in turns for row in db.execute(_ATTACHMENTS, (turn.id,))]
         return [
             Attachment(file, json.loads(name), width, height, tokens, *(each and json.loads(each) for each in details))
-            for file, name, width, height, tokens, *details in self.database.rows(_ATTACHMENTS, turn.id)
+            for file, name, width, height, tokens, *details in rows
         ]
-
-    def file_bytes(self, file_ids: Sequence[str]) -> int:
-        query = "SELECT total(length(file)) FROM json_each(?) AS wanted JOIN pictures ON pictures.id = wanted.value"
-        return int(self.database.rows(query, json.dumps(file_ids))[0][0])
 
     def add(self, turn_id: str, question: Question, answer: str, attachments: Sequence[Attachment] = ()) -> Turn:
         """A new conversation takes the id of its first turn."""
@@ -211,7 +212,7 @@ class Conversations:
             if question.conversation is None:
                 title = json.dumps(_first_words(question.text) or _first_words(attachments[0].name))
                 db.execute("INSERT INTO conversations VALUES (?, ?, ?, 0, 0)", (turn_id, title, turn_id))
-            row = (*turn, json.dumps(asdict(question.settings)), json.dumps(question.text))
+            row = (*turn, json.dumps(question.settings._asdict()), json.dumps(question.text))
             db.execute("INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
             db.execute(_QUEUE, (turn_id,))
             for place, each in enumerate(attachments):
@@ -236,66 +237,52 @@ class Conversations:
             db.execute(_QUEUE, (conversation,))  # the title is searched as a part of the first turn
 
     def delete(self, conversation: str) -> None:
+        """With the files that no other conversation has."""
         with self.database.write() as db:
+            files = self.attachments(*self.tree(conversation).turns.values())
             db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
+            self.discard_files(file.id for file in files)
             self.database.scrub()
 
+    # The table `pictures` holds the documents too.
 
-class Album:
-    """A file is stored as soon as it is put in the message box, so that a draft needs only its id. It goes to the model
-    and into the JSON export. A browser is shown only a picture's preview, a JPEG that the server made from its pixels.
-    """
-
-    def __init__(self, database: Database, settings: Settings) -> None:
-        self._database, self._settings = database, settings
-
-    def add(self, file_id: str, name: str, data: bytes) -> None:
-        """Raises InputError for a file that cannot be read. An id that exists stays as it is: browsers try again."""
-        shown = preview(data, name, self._settings, "file") if is_picture(name, data) else b""
-        if not shown:
-            read_document(data, name, "file")
-        with self._database.write() as db:
-            row = file_id, json.dumps(name), time.time(), shown, data
+    def add_file(self, file: StoredFile, data: bytes) -> None:
+        """An id that exists stays as it is, since a browser repeats a request whose reply was lost."""
+        room = self.database.reserve(len(data))
+        with self.database.write() as db:
+            row = file.id, json.dumps(file.name), time.time(), file.preview, data
             db.execute("INSERT OR IGNORE INTO pictures VALUES (?, ?, ?, ?, ?)", row)
             query = f"SELECT id FROM pictures WHERE added_at < ? AND {_UNSENT}"
-            self.discard([old for (old,) in db.execute(query, (time.time() - UNSENT_DAYS * 86400,))])
+            self.discard_files([old for (old,) in db.execute(query, (time.time() - UNSENT_DAYS * 86400,))])
+        self.database.settle(room)
 
-    def file(self, file_id: str) -> tuple[str, bytes]:
-        """Its name and its bytes."""
-        name, data = self._select("name, file", file_id)
-        return json.loads(name), data
+    def file(self, file_id: str) -> StoredFile:
+        name, preview = self._file_row("name, preview", file_id)
+        return StoredFile(file_id, json.loads(name), preview)
 
-    def name(self, file_id: str) -> str:
-        return json.loads(self._select("name", file_id)[0])
+    def file_data(self, file_id: str) -> bytes:
+        return self._file_row("file", file_id)[0]
 
-    def is_document(self, file_id: str) -> bool:
-        return self._select("length(preview)", file_id)[0] == 0
+    def total_bytes(self, file_ids: Sequence[str]) -> int:
+        query = "SELECT total(length(file)) FROM json_each(?) AS wanted JOIN pictures ON pictures.id = wanted.value"
+        return int(self.database.rows(query, json.dumps(file_ids))[0][0])
 
-    def preview(self, file_id: str) -> bytes:
-        """Empty for a document."""
-        return self._select("preview", file_id)[0]
-
-    def discard(self, file_ids: Iterable[str]) -> None:
+    def discard_files(self, file_ids: Iterable[str]) -> None:
         """Delete those that no message has."""
-        with self._database.write() as db:
+        with self.database.write() as db:
             for file_id in file_ids:
                 if db.execute(f"DELETE FROM pictures WHERE id = ? AND {_UNSENT}", (file_id,)).rowcount:
-                    self._database.scrub()
+                    self.database.scrub()
 
-    def _select(self, columns: str, file_id: str) -> sqlite3.Row:
-        if rows := self._database.rows(f"SELECT {columns} FROM pictures WHERE id = ?", file_id):
+    def _file_row(self, columns: str, file_id: str) -> sqlite3.Row:
+        if rows := self.database.rows(f"SELECT {columns} FROM pictures WHERE id = ?", file_id):
             return rows[0]
         raise ApiError(404, "A file of this message is not on the server; remove it, and add it again.", "no_file")
 
 
-def is_picture(name: str, data: bytes) -> bool:
-    """Or was meant as one: a web page that was saved as cat.jpg must be refused, and not read as text."""
-    return format_of(data) is not None or name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".heic"))
-
-
 def _summary(row: sqlite3.Row) -> ConversationSummary:
-    title = json.loads(row["title"])
-    return ConversationSummary(row["id"], title, row["last"], row["answer"], bool(row["unread"]), row["updated_at"])
+    conversation, title, last, answer, unread, updated_at = row
+    return ConversationSummary(conversation, json.loads(title), last, answer, bool(unread), updated_at)
 
 
 def _first_words(text: str) -> str:

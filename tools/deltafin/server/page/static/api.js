@@ -3,53 +3,31 @@
 import { recall } from "./storage.js";
 
 const TIMEOUT_MS = 30_000;
+// The server is away, loading, stopping or waiting for its key. A proxy says 502 or 504, and 0 stands for no answer.
+const PASSING = [0, 401, 502, 503, 504];
 
-export class RequestFailed extends Error {
-  // `status` is 0 if no answer came.
-  constructor(status, message, code = null) {
-    super(message);
-    Object.assign(this, { status, code });
-  }
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+export const post = (path, body = {}) => request("POST", path, { body });
 
-  // The server is away, loading, stopping or waiting for its key, so the same request will work later. A proxy says
-  // 502 or 504.
-  get isPassing() {
-    return [0, 401, 502, 503, 504].includes(this.status);
-  }
-}
-
-// `extraMs` is the time that a large body may take.
-export async function call(method, path, body, extraMs = 0) {
-  return JSON.parse(await request(method, path, body, extraMs, (response) => response.text()));
-}
-
-export function fetchFile(path, extraMs = 0) {
-  return request("GET", path, undefined, extraMs, (response) => response.blob());
-}
-
-async function request(method, path, body, extraMs, read) {
+// `form` is "json" or "blob", and `extraMs` is the time that a large body may take. An error has the `status`, the
+// server's `code`, and `isPassing` if the same request will work later.
+export async function request(method, path, { body, form = "json", extraMs = 0 } = {}) {
   const [key, token] = [recall("key"), recall("token")]; // a server takes either header
   const secrets = { ...(key && { authorization: `Bearer ${key}` }), ...(token && { "x-api-key": token }) };
   const headers = { "content-type": "application/json", ...secrets };
-  let response, content;
+  let response;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_MS + Math.ceil(extraMs));
     response = await fetch(`page/${path}`, { method, headers, signal, body: body && JSON.stringify(body) });
-    content = await (response.ok ? read(response) : response.text());
+    if (response.ok) return await response[form]();
   } catch {
-    throw new RequestFailed(0, "The server cannot be reached; try again when it is back.");
+    throw failure(0, { message: "The server cannot be reached; try again when it is back." });
   }
-  if (!response.ok) throw refusal(response, content);
-  return content;
+  throw failure(response.status, (await response.json().catch(() => null))?.error ?? {});
 }
 
-function refusal({ status }, text) {
-  try {
-    const { message, code } = JSON.parse(text).error;
-    return new RequestFailed(status, message, code);
-  } catch {
-    return new RequestFailed(status, `The server answered with status ${status}; see its log.`);
-  }
+function failure(status, { message = `The server answered with status ${status}; see its log.`, code = null }) {
+  return Object.assign(new Error(message), { status, code, isPassing: PASSING.includes(status) });
 }
 
 // A turn's or a file's id is made here, so that sending it again after a lost reply cannot add it twice.

@@ -14,14 +14,12 @@ const EMPTY = {
   turnId: null, // once Send was pressed. It stays while the text does, so that a second try asks nothing twice
 };
 
-export const isNew = (key) => key.startsWith("new");
 export const newKey = (id = newId()) => `new-${id}`;
-export const draftKeys = () =>
-  rememberedNames().flatMap((name) => (name.startsWith(PREFIX) ? [name.slice(PREFIX.length)] : []));
+export const allDrafts = () => rememberedNames(PREFIX).map((key) => new Draft(key));
 
 export class Draft {
   constructor(key) {
-    Object.assign(this, { key, name: PREFIX + key, conversationId: isNew(key) ? null : key });
+    Object.assign(this, { key, name: PREFIX + key, conversationId: key.startsWith("new") ? null : key });
     Object.assign(this, EMPTY, recall(this.name));
   }
 
@@ -89,7 +87,7 @@ export class Draft {
     const other = new Draft(key);
     const files = [...new Map([...other.files, ...this.allFiles].map((file) => [file.id, file])).values()];
     other.change({ text: paragraphs(other.text, this.allText), files, choices: { ...other.choices, ...this.choices } });
-    this.change(EMPTY);
+    this.discard();
   }
 
   discard() {

@@ -9,12 +9,27 @@ const policy = window.trustedTypes?.createPolicy("answer", unchanged) ?? unchang
 export function showProse(container, html) {
   const template = document.createElement("template");
   template.innerHTML = policy.createHTML(html);
-  for (const head of template.content.querySelectorAll(".code-head")) head.append(fromTemplate("copy-code-template"));
+  for (const head of template.content.querySelectorAll(".code-head")) head.append(fromTemplate("copy-code"));
   // The content policy forbids styles in HTML. These have passed the server's allow-list.
   for (const element of template.content.querySelectorAll("[data-style]")) element.style.cssText = element.dataset.style;
   const selected = selectionIn(container);
   patch(container, template.content);
   if (selected && String(selected) !== String(selectionIn(container))) select(container, selected);
+}
+
+// Selects the first visible place that has these words, and returns its range, or else that of the whole container.
+export function selectWords(container, words) {
+  const [range, texts] = [new Range(), document.createTreeWalker(container, NodeFilter.SHOW_TEXT)];
+  while (texts.nextNode()) {
+    const [node, start] = [texts.currentNode, texts.currentNode.data.indexOf(words)];
+    if (start < 0 || !node.parentElement.checkVisibility()) continue;
+    range.setStart(node, start);
+    range.setEnd(node, start + words.length);
+    getSelection().setBaseAndExtent(node, start, node, range.endOffset);
+    return range;
+  }
+  range.selectNodeContents(container);
+  return range;
 }
 
 function patch(parent, wanted) {

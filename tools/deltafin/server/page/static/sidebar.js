@@ -1,122 +1,142 @@
-// The list of conversations and of unsent new ones, which on a phone is a drawer. Tab stops once in it, and the arrow
-// keys move within it.
+// The list of conversations and of unsent new ones, which on a phone is a drawer. While the search field has any text,
+// its results take the list's place. Tab stops once in either, and the arrow keys move within it.
 
-import { arrange, byId, fromTemplate, isComposing, setText, show } from "./dom.js";
-import { Draft, draftKeys, isNew } from "./draft.js";
-import { chordOf, stepAmong } from "./keys.js";
-import { Search } from "./search.js";
-import { isWorking, stateName, when } from "./words.js";
+import { post } from "./api.js";
+import { byId, chordOf, fromTemplate, isComposing, onClick, setText, show, showList, stepAmong } from "./dom.js";
+import { allDrafts } from "./draft.js";
+import { go, listMore, state } from "./state.js";
+import { showMatch } from "./thread.js";
+import { isWorking, searchOutcome, stateName, when } from "./words.js";
 
 const DRAWER = matchMedia("(max-width: 50rem), (max-height: 30rem)"); // as in layout.css
+const TYPING_PAUSE_MS = 200;
+const MORE = { id: "more" }; // the list's last item, if there are older conversations
 
-export class Sidebar {
-  #search = new Search(() => this.#chooseTabStop());
-  #more = byId("more").parentElement;
-  #items = new Map();
-  #shown = [];
+const [sidebar, list, field] = ["sidebar", "conversations", "search"].map(byId);
+const moreItem = byId("more").parentElement;
+const links = () => [...sidebar.querySelectorAll("ul:not([hidden]) :is(a, button)")];
+let searchedAt = []; // the state of things at the last search
+let latestSearch = 0;
+let timer;
 
-  // The hooks are onOpen(key, or "" for a new conversation; whether the focus stays), onFound(result) and onMore().
-  constructor({ onOpen, onFound, onMore }) {
-    byId("open-sidebar").addEventListener("click", () => this.#setOpen(true));
-    for (const id of ["close-sidebar", "scrim"]) byId(id).addEventListener("click", () => this.#setOpen(false));
-    // A tablet's keyboard leaves so little height that the sidebar becomes a drawer while its field has the focus.
-    DRAWER.addEventListener("change", () => this.#setOpen(DRAWER.matches && document.activeElement === byId("search")));
-    byId("more").addEventListener("click", () => {
-      this.#more.previousElementSibling.firstElementChild.focus();
-      onMore();
-    });
-    byId("sidebar").addEventListener("click", (event) => {
-      const link = event.target.closest("a");
-      if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-      event.preventDefault();
-      this.#setOpen(false);
-      const [result, isByKey] = [this.#search.resultOf(link), event.detail === 0];
-      if (result) onFound(result);
-      else onOpen(link.hash.slice(1), isByKey && link.id !== "new" && !DRAWER.matches);
-    });
-    byId("sidebar").addEventListener("focusin", () => this.#chooseTabStop());
-    byId("sidebar").addEventListener("keydown", (event) => this.#onKey(event));
-    document.addEventListener("keydown", (event) => {
-      if (event.key !== "Escape" || event.defaultPrevented || isComposing(event)) return;
-      if (byId("main").inert) event.preventDefault();
-      this.#setOpen(false);
-    });
+export function drawSidebar() {
+  const { conversations, draft, isLocked } = state;
+  const unsent = isLocked ? [] : allDrafts().filter((each) => !each.conversationId && each.key !== draft.key);
+  const drafts = unsent.map((each) => ({ id: each.key, title: each.summary, status: "draft" }));
+  const entries = [...drafts.filter(({ title }) => title), ...conversations, ...(state.hasMore ? [MORE] : [])];
+  showList(list, entries, (entry) => (entry === MORE ? moreItem : fromTemplate("conversation")), fillEntry);
+  for (const { item, firstElementChild: link } of list.children) {
+    if (item.id === draft.key) link.setAttribute("aria-current", "page");
+    else link.removeAttribute("aria-current");
   }
+  show(byId("no-conversations"), state.model && !isLocked && entries.length === 0);
+  const hasNews = conversations.some(({ id, unread }) => unread && id !== draft.key);
+  byId("open-sidebar").classList.toggle("unread", hasNews);
+  chooseTabStop();
 
-  get foundIds() {
-    return this.#search.foundIds;
-  }
+  // The search runs again when a conversation has changed or one that it found has gone, or the server is back.
+  const now = [conversations, !state.failure, state.foundIds.filter((id) => state.gone.includes(id)).join()];
+  if (now.every((each, index) => each === searchedAt[index])) return;
+  searchedAt = now;
+  if (isLocked) field.value = "";
+  if (isLocked || (field.value && !state.failure)) search();
+}
 
-  focusSearch() {
-    this.#setOpen(DRAWER.matches);
-    byId("search").focus();
-    byId("search").select();
-  }
+export function focusSearch() {
+  setOpen(DRAWER.matches);
+  field.focus();
+  field.select();
+}
 
-  update(sync, openKey) {
-    const { conversations, hasMore, model, isLocked } = sync;
-    const others = isLocked ? [] : draftKeys().filter((key) => isNew(key) && key !== openKey);
-    const drafts = others.map((id) => ({ id, title: new Draft(id).summary, status: "draft" })).filter((d) => d.title);
-    this.#search.update(sync);
-    show(byId("no-conversations"), model && !isLocked && conversations.length + drafts.length === 0);
-    const shown = [conversations, hasMore, openKey, JSON.stringify(drafts)];
-    if (shown.every((each, index) => each === this.#shown[index])) return;
-    this.#shown = shown;
-    const entries = [...drafts, ...conversations];
-    this.#items = new Map(entries.map(({ id }) => [id, this.#items.get(id) ?? fromTemplate("conversation-template")]));
-    for (const entry of entries) fill(this.#items.get(entry.id), entry, openKey);
-    arrange(byId("conversations"), [...this.#items.values(), ...(hasMore ? [this.#more] : [])]);
-    this.#chooseTabStop();
-    const hasNews = conversations.some(({ id, unread }) => unread && id !== openKey);
-    byId("open-sidebar").classList.toggle("unread", hasNews);
-  }
+function fillEntry({ firstElementChild: link }, entry) {
+  if (entry === MORE) return;
+  const { id, title, status, unread = false, updated_at } = entry;
+  Object.assign(link, { href: `#${id}`, title, className: isWorking(status) ? "working" : status });
+  link.classList.toggle("unread", unread);
+  setText(link.querySelector(".name"), title);
+  const name = unread && status === "completed" ? "New answer" : stateName(status);
+  setText(link.querySelector(".state"), updated_at ? `${name} · ${when(updated_at)}` : name);
+}
 
-  get #links() {
-    return [...byId("sidebar").querySelectorAll("ul:not([hidden]) :is(a, button)")];
-  }
+async function search() {
+  clearTimeout(timer);
+  const [query, number] = [field.value.trim(), ++latestSearch];
+  const failed = (error) => ({ results: [], problem: error.message });
+  const found = query ? await post("search", { query }).catch(failed) : { results: [] };
+  if (number !== latestSearch) return;
+  state.foundIds = found.results.map(({ conversation }) => conversation);
+  const results = found.results.map((result) => ({ id: `${result.turn} ${result.part}`, ...result }));
+  showList(byId("results"), results, () => fromTemplate("result"), fillResult);
+  setText(byId("search-outcome"), query && (found.problem ?? searchOutcome(found)));
+  show(byId("results"), query);
+  show(list, !query);
+  chooseTabStop();
+}
 
-  #chooseTabStop() {
-    const links = this.#links;
-    const stop = links.find((link) => link === document.activeElement) ?? links.find(isCurrent) ?? links[0];
-    for (const link of links) if (link.tabIndex !== (link === stop ? 0 : -1)) link.tabIndex = link === stop ? 0 : -1;
-    return stop;
-  }
+function fillResult({ firstElementChild: link }, { conversation, part, title, snippet, updated_at }) {
+  Object.assign(link, { href: `#${conversation}`, title });
+  setText(link.querySelector(".name"), title);
+  show(link.querySelector(".name"), part !== "title");
+  setText(link.querySelector(".state"), when(updated_at));
+  const [before, ...rest] = snippet; // little of what comes before, so that the match is within the two lines
+  const pieces = [before.replace(/^.+(.{16})$/su, "…$1"), ...rest];
+  link.querySelectorAll(".snippet > *").forEach((element, index) => setText(element, pieces[index]));
+}
 
-  async #onKey(event) {
-    const [field, chord] = [byId("search"), chordOf(event)];
-    if (event.target !== field) {
-      if (event.target.closest("li")) stepAmong([field, ...this.#links], event.target, event)?.focus();
-    } else if (!isComposing(event) && ["arrowdown", "enter", field.value && "escape"].includes(chord)) {
-      event.preventDefault();
-      if (chord === "escape") return this.#search.clear();
-      await this.#search.run(); // typing may not have paused yet
-      const link = this.#chooseTabStop();
-      link?.focus();
-      if (chord === "enter" && field.value) link?.click();
-    }
-  }
-
-  #setOpen(open) {
-    if (open === byId("sidebar").classList.contains("open")) return;
-    byId("sidebar").classList.toggle("open", open);
-    byId("open-sidebar").setAttribute("aria-expanded", String(open));
-    byId("main").inert = byId("skip").inert = open;
-    show(byId("scrim"), open);
-    if (!open) byId("open-sidebar").focus();
-    else if (document.activeElement !== byId("search")) byId("close-sidebar").focus();
-  }
+function chooseTabStop() {
+  const all = links();
+  const stop = all.find((link) => link === document.activeElement) ?? all.find(isCurrent) ?? all[0];
+  for (const link of all) if (link.tabIndex !== (link === stop ? 0 : -1)) link.tabIndex = link === stop ? 0 : -1;
+  return stop;
 }
 
 const isCurrent = (link) => link.hasAttribute("aria-current");
 
-function fill(item, { id, title, status, unread = false, updated_at }, openKey) {
-  const link = item.firstElementChild;
-  Object.assign(link, { href: `#${id}`, title });
-  link.className = isWorking(status) ? "working" : status;
-  link.classList.toggle("unread", unread);
-  if (id === openKey) link.setAttribute("aria-current", "page");
-  else link.removeAttribute("aria-current");
-  setText(link.querySelector(".name"), title);
-  const state = unread && status === "completed" ? "New answer" : stateName(status);
-  setText(link.querySelector(".state"), updated_at ? `${state} · ${when(updated_at)}` : state);
+function setOpen(open) {
+  if (open === sidebar.classList.contains("open")) return;
+  sidebar.classList.toggle("open", open);
+  byId("open-sidebar").setAttribute("aria-expanded", String(open));
+  byId("main").inert = byId("skip").inert = open;
+  show(byId("scrim"), open);
+  if (!open) byId("open-sidebar").focus();
+  else if (document.activeElement !== field) byId("close-sidebar").focus();
 }
+
+onClick("open-sidebar", () => setOpen(true));
+for (const id of ["close-sidebar", "scrim"]) onClick(id, () => setOpen(false));
+// A tablet's keyboard leaves so little height that the sidebar becomes a drawer while its field has the focus.
+DRAWER.addEventListener("change", () => setOpen(DRAWER.matches && document.activeElement === field));
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.defaultPrevented || isComposing(event)) return;
+  if (byId("main").inert) event.preventDefault();
+  setOpen(false);
+});
+onClick("more", () => {
+  moreItem.previousElementSibling.firstElementChild.focus();
+  listMore();
+});
+onClick("sidebar", (event) => {
+  const [link, isByKey] = [event.target.closest("a"), event.detail === 0];
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  setOpen(false);
+  if (link.closest("#results")) showMatch(link.parentElement.item);
+  else go(link.hash.slice(1), isByKey && link.id !== "new" && !DRAWER.matches);
+});
+field.addEventListener("input", () => {
+  clearTimeout(timer);
+  timer = setTimeout(search, field.value ? TYPING_PAUSE_MS : 0);
+});
+sidebar.addEventListener("focusin", chooseTabStop);
+sidebar.addEventListener("keydown", async (event) => {
+  const chord = chordOf(event);
+  if (event.target.closest("li")) stepAmong([field, ...links()], event.target, event)?.focus();
+  if (event.target !== field || isComposing(event)) return;
+  if (!["arrowdown", "enter", field.value && "escape"].includes(chord)) return;
+  event.preventDefault();
+  if (chord === "escape") field.value = "";
+  await search(); // typing may not have paused yet
+  const link = chord === "escape" ? null : chooseTabStop();
+  link?.focus();
+  if (chord === "enter" && field.value) link?.click();
+});

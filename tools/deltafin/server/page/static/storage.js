@@ -27,7 +27,9 @@ export function remember(name, value) {
   }
 }
 
-export const rememberedNames = () => [...new Set([...storedNames(PREFIX), ...unstored.keys()])];
+// What follows `start` in each name that begins so.
+export const rememberedNames = (start) => after(start, new Set([...storedNames(PREFIX), ...unstored.keys()]));
+const after = (start, names) => [...names].flatMap((name) => (name.startsWith(start) ? name.slice(start.length) : []));
 
 export function forgetEverything() {
   unstored.clear();
@@ -42,7 +44,7 @@ export function onChangeElsewhere(listener) {
 
 function storedNames(prefix) {
   try {
-    return Object.keys(localStorage).flatMap((key) => (key.startsWith(prefix) ? [key.slice(prefix.length)] : []));
+    return after(prefix, Object.keys(localStorage));
   } catch {
     return [];
   }

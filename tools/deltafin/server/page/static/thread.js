@@ -1,177 +1,157 @@
 // The open conversation's turns, where they are scrolled to, and the keys that move between them.
 
-import { arrange, byId, distanceToEnd, isUsable, show } from "./dom.js";
-import { chordOf, stepAmong } from "./keys.js";
-import { forgetPreviews } from "./preview.js";
-import { TurnView } from "./turn.js";
+import { post } from "./api.js";
+import { byId, chordOf, distanceToEnd, fromTemplate, onClick, show, showList, stepAmong } from "./dom.js";
+import { forgetPreviews } from "./files.js";
+import { selectWords } from "./prose.js";
+import { attempt, go, refresh, state } from "./state.js";
+import { buttonOf, fillProgress, fillTurn } from "./turn.js";
 
 const NEAR_END_PX = 60;
 const TAB_STOPS = 'button, a[href], summary, [tabindex="0"]';
 
-export class Thread {
-  #scroller = byId("scroller");
-  #list = byId("turns");
-  #views = new Map();
-  #height = 0;
-  #blankPx = 0; // below the last turn, so that the view can stay where it is on a shorter branch
-  #lastId = null;
-  #awaited = null; // {id, onArrival(view)} of the turn that the view is to go to
+const [scroller, list] = ["scroller", "turns"].map(byId);
+const views = () => [...list.children];
+const viewOf = (id) => views().find((view) => view.item.id === id);
+const top = (element) => element.getBoundingClientRect().top;
+let height = 0;
+let blankPx = 0; // below the last turn, so that the view can stay where it is on a shorter branch
+let lastId = null;
 
-  // `actions` has a function for each `data-action`, which takes the turn, the button and the turn's view.
-  constructor(actions) {
-    this.#list.addEventListener("click", ({ target }) => {
-      const button = target.closest("[data-action]");
-      if (!button || !isUsable(button)) return;
-      const view = this.#views.get(button.closest(".turn").dataset.id);
-      actions[button.dataset.action](view.turn, button, view);
-    });
-    this.#scroller.addEventListener("keydown", (event) => this.#onKey(event));
-    this.#scroller.addEventListener("scroll", () => this.#offerEnd());
-    new ResizeObserver(() => this.#keepEndInView()).observe(this.#scroller);
-    byId("to-end").addEventListener("click", () => {
-      this.scrollToEnd();
-      this.#scroller.focus();
-    });
+// The view follows a growing answer only if the reader is at its end. Otherwise what is in it stays where it is.
+export function drawThread() {
+  const [wasEmpty, lengthBefore] = [!list.firstChild, scroller.scrollHeight];
+  const followed = distanceToEnd(scroller) < NEAR_END_PX && state.turns.has(lastId);
+  const anchor = firstInView();
+  const anchorTop = anchor && top(anchor);
+  showList(list, [...state.turns.values()], () => fromTemplate("turn"), fillTurn).forEach(forgetPreviews);
+  for (const view of views()) view.classList.toggle("being-edited", view.item.id === state.draft.editing?.id);
+  lastId = state.lastTurn?.id;
+  const [last, wanted] = [viewOf(lastId), state.wanted?.onArrival && viewOf(state.wanted.id)];
+  if (state.isBusy) fillProgress(last, state.thread.progress, state.model);
+  list.classList.toggle("busy", state.isBusy);
+
+  const grew = scroller.scrollHeight !== lengthBefore;
+  if (wanted) {
+    const { id, onArrival } = state.wanted;
+    state.wanted = { id }; // the turns around it still come first
+    onArrival(wanted);
+  } else if (last && wasEmpty && !state.isBusy) {
+    scroller.scrollTop = last.offsetTop; // to read from its start
+  } else if (last && (wasEmpty || (followed && grew))) {
+    scrollToEnd();
+  } else if (grew && anchor?.isConnected) {
+    scroller.scrollTop += top(anchor) - anchorTop;
   }
-
-  // The view follows a growing answer only if the reader is at its end. Otherwise what is in it stays where it is.
-  update(sync, editedId) {
-    const [wasEmpty, lengthBefore] = [this.#views.size === 0, this.#scroller.scrollHeight];
-    const followed = distanceToEnd(this.#scroller) < NEAR_END_PX && sync.turns.has(this.#lastId);
-    const anchor = this.#firstInView();
-    const anchorTop = anchor && top(anchor);
-    for (const [id, view] of this.#views) if (!sync.turns.has(id)) forgetPreviews(view.element);
-    this.#views = new Map(Array.from(sync.turns.keys(), (id) => [id, this.#views.get(id) ?? new TurnView(id)]));
-    for (const [id, view] of this.#views) {
-      view.update(sync.turns.get(id));
-      view.element.classList.toggle("being-edited", id === editedId);
-    }
-    const last = this.#views.get((this.#lastId = sync.lastTurn?.id));
-    if (sync.isBusy) last.showProgress(sync.thread.progress, sync.model);
-    this.#list.classList.toggle("busy", sync.isBusy);
-    arrange(
-      this.#list,
-      Array.from(this.#views.values(), (view) => view.element),
-    );
-
-    const grew = this.#scroller.scrollHeight !== lengthBefore;
-    if (this.#views.has(this.#awaited?.id)) {
-      const { id, onArrival } = this.#awaited;
-      this.#awaited = null;
-      onArrival(this.#views.get(id));
-    } else if (last && wasEmpty && !sync.isBusy) {
-      this.#scroller.scrollTop = last.element.offsetTop; // to read from its start
-    } else if (last && (wasEmpty || (followed && grew))) {
-      this.scrollToEnd();
-    } else if (grew && anchor?.isConnected) {
-      this.#scroller.scrollTop += top(anchor) - anchorTop;
-    }
-    if (this.#blankPx) this.#scrollTo(this.#scroller.scrollTop);
-    this.#offerEnd();
-  }
-
-  // For another conversation.
-  reset() {
-    this.#awaited = null;
-    this.#setBlank(0);
-  }
-
-  scrollToEnd() {
-    this.#setBlank(0);
-    this.#scroller.scrollTop = this.#scroller.scrollHeight;
-  }
-
-  // When that version comes, its arrow takes the place of this one, under the pointer, and the focus stays as it was.
-  awaitVersion(id, arrow) {
-    const [arrowTop, hadArrow] = [top(arrow), !document.activeElement.matches(".turn")];
-    const onArrival = (view) => {
-      const successor = view.action(arrow.dataset.action);
-      const isInView = hadArrow || arrowTop < this.#scroller.getBoundingClientRect().bottom;
-      const shift = isInView ? top(successor) - arrowTop : top(view.element) - top(this.#scroller);
-      this.#scrollTo(this.#scroller.scrollTop + shift);
-      if (hadArrow) successor.focus({ preventScroll: true });
-      else view.focus();
-    };
-    this.#awaited = { id, onArrival };
-  }
-
-  // When that turn comes, the view goes to it, and to the words that a search has found in its `part`.
-  awaitMatch(id, part, words) {
-    const onArrival = (view) => {
-      this.#scroller.scrollTop = view.element.offsetTop;
-      const match = view.select(part, words);
-      for (const box of [view.part(".question"), this.#scroller]) {
-        const below = match.getBoundingClientRect().top - top(box);
-        const isHidden = box.contains(match.startContainer) && below > box.clientHeight - NEAR_END_PX;
-        if (isHidden) box.scrollTop += below - box.clientHeight / 3;
-      }
-    };
-    this.#awaited = { id, onArrival };
-  }
-
-  focusLast() {
-    this.#goTo(this.#list.lastElementChild);
-  }
-
-  #goTo(turn) {
-    if (!turn) return;
-    this.#views.get(turn.dataset.id).focus();
-    const { top: start, bottom } = turn.getBoundingClientRect();
-    const frame = this.#scroller.getBoundingClientRect();
-    if (start < frame.top || bottom > frame.bottom) this.#scroller.scrollTop = turn.offsetTop;
-  }
-
-  // Tab passes through one turn alone, however many there are, and the arrow keys choose which.
-  #onKey(event) {
-    const [{ target }, chord] = [event, chordOf(event)];
-    const turn = target.closest(".turn");
-    const instead = (step) => {
-      event.preventDefault();
-      step();
-    };
-    if (!turn) {
-      if (target === this.#scroller && chord === "tab" && this.#views.size)
-        instead(() => this.#views.get((this.#firstInView() ?? this.#list.lastElementChild).dataset.id).focus());
-      return;
-    }
-    const stops = [...turn.querySelectorAll(TAB_STOPS)].filter((element) => element.checkVisibility());
-    const version = { arrowleft: "earlier", arrowright: "later" }[chord];
-    if (chord === "tab" && target === (stops.at(-1) ?? turn)) instead(() => byId("message").focus());
-    else if (chord === "Shift+tab" && [turn, stops[0]].includes(target)) instead(() => this.#scroller.focus());
-    else if (!target.matches(".turn, button, summary")) return; // the arrows scroll code, a table or the reasoning
-    else if (version) instead(() => stops.find(({ dataset }) => dataset.action === version)?.click());
-    else if (chord === "arrowdown" && !turn.nextElementSibling) instead(() => byId("message").focus());
-    else this.#goTo(stepAmong([...this.#list.children], turn, event));
-  }
-
-  #firstInView() {
-    const edge = top(this.#scroller);
-    return [...this.#list.children].findLast((turn, index) => index === 0 || top(turn) <= edge + NEAR_END_PX);
-  }
-
-  // With as much blank space as it takes to get there, and no more.
-  #scrollTo(scrollTop) {
-    const length = this.#list.offsetHeight - this.#blankPx;
-    this.#setBlank(scrollTop > 0 ? Math.max(0, Math.ceil(scrollTop + this.#scroller.clientHeight - length)) : 0);
-    if (this.#scroller.scrollTop !== scrollTop) this.#scroller.scrollTop = scrollTop;
-  }
-
-  #setBlank(blankPx) {
-    this.#blankPx = blankPx;
-    this.#list.style.paddingBottom = `${blankPx}px`;
-  }
-
-  // A growing message box, a banner and a phone's keyboard all take their room from the turns.
-  #keepEndInView() {
-    const lost = this.#height - this.#scroller.clientHeight;
-    this.#height = this.#scroller.clientHeight;
-    const wasAtEnd = this.#views.size && !this.#blankPx && distanceToEnd(this.#scroller) < lost + NEAR_END_PX;
-    if (lost > 0 && wasAtEnd) this.scrollToEnd();
-  }
-
-  #offerEnd() {
-    show(byId("to-end"), this.#views.size && distanceToEnd(this.#scroller) > this.#scroller.clientHeight / 2);
-  }
+  if (blankPx) scrollWithBlank(list.firstChild ? scroller.scrollTop : 0);
+  offerEnd();
 }
 
-const top = (element) => element.getBoundingClientRect().top;
+export function scrollToEnd() {
+  setBlank(0);
+  scroller.scrollTop = scroller.scrollHeight;
+}
+
+// When that version comes, its arrow takes the place of this one, under the pointer, and the focus stays as it was.
+export function showVersion(id, arrow) {
+  const [arrowTop, hadArrow] = [top(arrow), !document.activeElement.matches(".turn")];
+  showTurn(id, (view) => {
+    const successor = buttonOf(view, arrow.dataset.action);
+    const isInView = hadArrow || arrowTop < scroller.getBoundingClientRect().bottom;
+    scrollWithBlank(scroller.scrollTop + (isInView ? top(successor) - arrowTop : top(view) - top(scroller)));
+    if (hadArrow) successor.focus({ preventScroll: true });
+    else focus(view);
+  });
+}
+
+// Goes to a result of the search, and to the words that it has found.
+export function showMatch({ conversation, turn, part, snippet }) {
+  go(conversation, true);
+  if (part === "title") return;
+  showTurn(turn, (view) => {
+    scroller.scrollTop = view.offsetTop;
+    const words = snippet[1].split(/\*\*|`/)[0]; // bold text and code are elements of their own
+    const match = selectWords(view.querySelector(part === "text" ? ".question" : ".prose"), words);
+    for (const box of [view.querySelector(".question"), scroller]) {
+      const below = top(match) - top(box);
+      const isHidden = box.contains(match.startContainer) && below > box.clientHeight - NEAR_END_PX;
+      if (isHidden) box.scrollTop += below - box.clientHeight / 3;
+    }
+  });
+  refresh(); // in place of the one that asks for the conversation's end
+}
+
+export function goToTurn(view) {
+  if (!view) return;
+  focus(view);
+  const [own, frame] = [view.getBoundingClientRect(), scroller.getBoundingClientRect()];
+  if (own.top < frame.top || own.bottom > frame.bottom) scroller.scrollTop = view.offsetTop;
+}
+
+function showTurn(id, onArrival) {
+  state.wanted = { id, onArrival };
+  attempt(() => post(`turns/${id}/show`));
+}
+
+// A turn can have the focus only by the keyboard, so that after a click in it the arrow keys still scroll.
+function focus(view) {
+  view.tabIndex = -1;
+  view.onblur = () => {
+    if (document.hasFocus()) view.removeAttribute("tabindex");
+  };
+  view.focus({ preventScroll: true });
+}
+
+function firstInView() {
+  const edge = top(scroller);
+  return views().findLast((view, index) => index === 0 || top(view) <= edge + NEAR_END_PX);
+}
+
+// With as much blank space as it takes to get there, and no more.
+function scrollWithBlank(scrollTop) {
+  const length = list.offsetHeight - blankPx;
+  setBlank(scrollTop > 0 ? Math.max(0, Math.ceil(scrollTop + scroller.clientHeight - length)) : 0);
+  if (scroller.scrollTop !== scrollTop) scroller.scrollTop = scrollTop;
+}
+
+function setBlank(px) {
+  blankPx = px;
+  list.style.paddingBottom = `${px}px`;
+}
+
+function offerEnd() {
+  show(byId("to-end"), list.firstChild && distanceToEnd(scroller) > scroller.clientHeight / 2);
+}
+
+scroller.addEventListener("scroll", offerEnd);
+onClick("to-end", () => {
+  scrollToEnd();
+  scroller.focus();
+});
+
+// A growing message box, a banner and a phone's keyboard all take their room from the turns. Their end stays in view.
+new ResizeObserver(() => {
+  const lost = height - scroller.clientHeight;
+  height = scroller.clientHeight;
+  if (lost > 0 && list.firstChild && !blankPx && distanceToEnd(scroller) < lost + NEAR_END_PX) scrollToEnd();
+}).observe(scroller);
+
+// Tab passes through one turn alone, however many there are, and the arrow keys choose which.
+scroller.addEventListener("keydown", (event) => {
+  const [{ target }, chord] = [event, chordOf(event)];
+  const view = target.closest(".turn");
+  const instead = (step) => {
+    event.preventDefault();
+    step();
+  };
+  if (target === scroller && chord === "tab" && list.firstChild) instead(() => focus(firstInView()));
+  if (!view) return;
+  const stops = [...view.querySelectorAll(TAB_STOPS)].filter((element) => element.checkVisibility());
+  const version = { arrowleft: "earlier", arrowright: "later" }[chord];
+  if (chord === "tab" && target === (stops.at(-1) ?? view)) instead(() => byId("message").focus());
+  else if (chord === "Shift+tab" && [view, stops[0]].includes(target)) instead(() => scroller.focus());
+  else if (!target.matches(".turn, button, summary")) return; // the arrows scroll code, a table or the reasoning
+  else if (version) instead(() => stops.find(({ dataset }) => dataset.action === version)?.click());
+  else if (chord === "arrowdown" && !view.nextElementSibling) instead(() => byId("message").focus());
+  else goToTurn(stepAmong(views(), view, event));
+});

@@ -1,95 +1,100 @@
 // The pictures and documents in the message box, and the three ways to put one there: choosing, pasting and dropping.
 
-import { call } from "./api.js";
-import { announce, arrange, byId, fromTemplate, isInDialog, setText, show } from "./dom.js";
-import { forgetPreviews, showPreview } from "./preview.js";
-import { documentFacts } from "./words.js";
+import { newId, request } from "./api.js";
+import { changeDraft } from "./composer.js";
+import { announce, byId, isInDialog, offerBox, onClick, setText, show, showList } from "./dom.js";
+import { allDrafts } from "./draft.js";
+import { fileElement, forgetPreviews, isUploading, showPreview, upload } from "./files.js";
+import { reloadDraft, showProblem, state } from "./state.js";
+import { documentFacts, tooLarge } from "./words.js";
 
 const RETRY_MS = 3000;
+const [tray, chooser] = ["tray", "chooser"].map(byId);
+const refusals = new Set(); // since files were last added
 
-export class Tray {
-  #tiles = new Map();
-  #onRemove;
+export function drawTray() {
+  showList(tray, state.draft.files, makeTile).forEach(forgetPreviews);
+  show(tray, state.draft.files.length);
+  for (const tile of tray.querySelectorAll(".adding")) if (!isUploading(tile.item.id)) describe(tile);
+}
 
-  // `onFiles` takes a list of files, and `onRemove` a file's id.
-  constructor(onFiles, onRemove) {
-    this.#onRemove = onRemove;
-    const chooser = byId("chooser");
-    byId("attach").addEventListener("click", () => chooser.click());
-    chooser.addEventListener("change", () => {
-      onFiles([...chooser.files]);
-      chooser.value = ""; // so that the same file can be chosen again
-    });
-    addEventListener("paste", (event) => {
-      if (isInDialog() || !event.clipboardData.files.length || isRichText(event.clipboardData)) return;
-      event.preventDefault();
-      onFiles([...event.clipboardData.files]);
-    });
-    watchDrops(onFiles);
+export function addFiles(files) {
+  refusals.clear();
+  showProblem(null);
+  for (const file of files) {
+    const [entry, mostBytes] = [{ id: newId(), name: file.name || "The file" }, state.model?.most_file_bytes];
+    if (mostBytes && file.size > mostBytes) refuse(tooLarge(entry.name, mostBytes));
+    else add(entry, file);
   }
+  offerBox();
+}
 
-  update(files, uploads) {
-    const before = this.#tiles;
-    this.#tiles = new Map(files.map((each) => [each.id, before.get(each.id) ?? this.#tile(each)]));
-    for (const [id, tile] of before) if (!this.#tiles.has(id)) forgetPreviews(tile);
-    arrange(byId("tray"), [...this.#tiles.values()]);
-    show(byId("tray"), files.length);
-    for (const [id, tile] of this.#tiles) {
-      if (uploads.has(id) || !tile.classList.contains("adding")) continue;
-      tile.classList.remove("adding");
-      describe(tile, id);
-    }
-  }
+function add(entry, file) {
+  upload(entry, file, (sentence) => {
+    for (const draft of allDrafts()) draft.drop(entry.id); // the user may have left, or the draft moved
+    reloadDraft();
+    refuse(sentence);
+  });
+  changeDraft({ files: [...state.draft.files, entry] });
+  announce(`Added ${entry.name}`);
+}
 
-  #tile({ id, name }) {
-    const tile = fromTemplate("tile-template");
-    tile.title = name;
-    tile.querySelector("canvas").setAttribute("aria-label", name);
-    setText(tile.querySelector(".name"), name);
-    setText(tile.querySelector("button span"), `Remove ${name}`);
-    tile.querySelector("button").addEventListener("click", () => {
-      const neighbour = tile.nextElementSibling ?? tile.previousElementSibling;
-      (neighbour?.querySelector("button") ?? byId("attach")).focus();
-      this.#onRemove(id);
-      announce(`Removed ${name}`);
-    });
-    return tile;
-  }
+function refuse(sentence) {
+  refusals.add(sentence);
+  showProblem([...refusals].join(" "));
+}
+
+function makeTile({ id, name }) {
+  const tile = fileElement("tile", name);
+  setText(tile.querySelector("button span"), `Remove ${name}`);
+  tile.querySelector("button").addEventListener("click", () => {
+    const neighbour = tile.nextElementSibling ?? tile.previousElementSibling;
+    (neighbour?.querySelector("button") ?? byId("attach")).focus();
+    changeDraft({ files: state.draft.files.filter((file) => file.id !== id) });
+    announce(`Removed ${name}`);
+  });
+  return tile;
 }
 
 // Only the server can tell a picture from a document, and it needs the model for a document's tokens.
-async function describe(tile, id) {
+async function describe(tile) {
   const [canvas, facts] = [tile.querySelector("canvas"), tile.querySelector(".facts")];
+  tile.classList.remove("adding");
   try {
-    const file = await call("GET", `files/${id}/about`);
+    const file = await request("GET", `files/${tile.item.id}/about`);
     if (file.document) return setText(facts, documentFacts(file));
     show(tile.querySelector(".document"), false);
     show(canvas, true);
-    showPreview(canvas, id);
+    showPreview(canvas, tile.item.id);
   } catch (error) {
     setText(facts, { 400: "Cannot be sent", 404: "Missing" }[error.status] ?? "Not counted yet");
-    if (error.status !== 400) setTimeout(() => tile.isConnected && describe(tile, id), RETRY_MS);
+    if (error.status !== 400) setTimeout(() => tile.isConnected && describe(tile), RETRY_MS);
   }
 }
 
-// Office programs put a picture of the copied text beside that text.
-const isRichText = ({ types }) => types.includes("text/plain") && types.includes("text/html");
+onClick("attach", () => chooser.click());
+chooser.addEventListener("change", () => {
+  addFiles([...chooser.files]);
+  chooser.value = ""; // so that the same file can be chosen again
+});
+
+addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  const isRichText = types.includes("text/plain") && types.includes("text/html"); // Office adds a picture of the text
+  if (isInDialog() || !files.length || isRichText) return;
+  event.preventDefault();
+  addFiles([...files]);
+});
 
 // A file that is dropped anywhere is taken, since the browser would otherwise leave the page to show it.
-function watchDrops(onFiles) {
-  let depth = 0; // each element under the pointer is entered before the one before it is left
-  const on = (name, handle) =>
-    addEventListener(name, (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      handle(event.dataTransfer);
-      show(byId("drop"), depth > 0 && !isInDialog());
-    });
-  on("dragenter", () => depth++);
-  on("dragleave", () => (depth = Math.max(0, depth - 1)));
-  on("dragover", (transfer) => (transfer.dropEffect = isInDialog() ? "none" : "copy"));
-  on("drop", ({ files }) => {
-    depth = 0;
-    if (!isInDialog()) onFiles([...files]);
+let depth = 0; // each element under the pointer is entered before the one before it is left
+for (const name of ["dragenter", "dragleave", "dragover", "drop"]) {
+  addEventListener(name, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    if (name === "dragover") event.dataTransfer.dropEffect = isInDialog() ? "none" : "copy";
+    else depth = { dragenter: depth + 1, dragleave: Math.max(0, depth - 1), drop: 0 }[name];
+    if (name === "drop" && !isInDialog()) addFiles([...event.dataTransfer.files]);
+    show(byId("drop"), depth > 0 && !isInDialog());
   });
 }

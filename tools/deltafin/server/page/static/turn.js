@@ -1,136 +1,64 @@
-// One message and its answer, on screen.
+// One message and its answer. Its element is called a view, and holds the turn that it shows as `item`.
 
-import { canAskToNotify } from "./attention.js";
-import { distanceToEnd, fromTemplate, setText, setUsable, show } from "./dom.js";
-import { showPreview } from "./preview.js";
+import { distanceToEnd, setText, setUsable, show, showText } from "./dom.js";
+import { fileElement, showPreview } from "./files.js";
 import { showProse } from "./prose.js";
 import { describeProgress, documentFacts, ending, figures, isWorking, shrinking } from "./words.js";
 
-export class TurnView {
-  element = fromTemplate("turn-template");
-  turn = null;
-  #wasThinking = false;
+export const buttonOf = (view, action) => view.querySelector(`[data-action="${action}"]`);
+const isThinking = (turn) => isWorking(turn?.status) && !turn.content;
 
-  constructor(id) {
-    this.element.dataset.id = id;
-    this.element.addEventListener("blur", () => document.hasFocus() && this.element.removeAttribute("tabindex"));
-    show(this.part(".progress"), false);
+export function fillTurn(view, turn) {
+  const [before, working] = [view.item, isWorking(turn.status)];
+  const part = (selector) => view.querySelector(selector);
+  if (!before) {
+    setText(part(".question"), turn.text);
+    for (const each of [part(".question"), buttonOf(view, "copy-question")]) show(each, turn.text.trim());
+    show(part(".files"), turn.files.length);
+    part(".files").append(...turn.files.map(attachment));
   }
 
-  update(turn) {
-    if (turn === this.turn) return;
-    const working = isWorking(turn.status);
-    setText(this.part(".question"), turn.text);
-    show(this.part(".question"), turn.text.trim());
-    show(this.action("copy-question"), turn.text.trim());
-    if (!this.turn) this.#showFiles(turn.files);
-    this.#showReasoning(turn, working && !turn.content);
-    if (turn.html !== this.turn?.html) showProse(this.part(".prose"), turn.html);
-    if (!this.part(".raw").hidden) setText(this.part(".raw"), turn.content);
-    this.#showEnding(turn);
-    this.#showVersions(turn.versions);
-    show(this.part(".progress"), working);
-    show(this.part(".of-answer"), !working || turn.content);
-    for (const name of ["copy-answer", "raw"]) show(this.action(name), turn.content);
-    setText(this.part(".figures"), working ? "" : figures(turn));
-    this.turn = turn;
-  }
+  // The reasoning opens when thinking starts and folds when the answer does. In between, it is as the reader left it.
+  const reasoning = part(".reasoning div");
+  const isFollowed = isThinking(turn) && (!before || distanceToEnd(reasoning) < 30);
+  if (isThinking(turn) !== isThinking(before)) part(".reasoning").open = isThinking(turn);
+  showText(reasoning, turn.reasoning, part(".reasoning"));
+  if (isFollowed) requestAnimationFrame(() => (reasoning.scrollTop = reasoning.scrollHeight));
 
-  // Between the answer as the model wrote it, and as it is rendered.
-  toggleRaw() {
-    const isRaw = this.part(".raw").hidden;
-    setText(this.part(".raw"), isRaw ? this.turn.content : "");
-    show(this.part(".raw"), isRaw);
-    show(this.part(".prose"), !isRaw);
-    this.action("raw").setAttribute("aria-pressed", String(isRaw));
-    this.action("raw").scrollIntoView({ block: "nearest" });
-  }
+  if (turn.html !== before?.html) showProse(part(".prose"), turn.html);
+  if (!part(".raw").hidden) setText(part(".raw"), turn.content);
+  show(part(".progress"), working);
+  showText(part(".ending span"), ending(turn), part(".ending"));
+  part(".ending").classList.toggle("bad", turn.status === "failed");
+  show(buttonOf(view, "resume"), turn.can_continue);
 
-  // It can have the focus only by the keyboard, so that after a click in it the arrow keys still scroll.
-  focus() {
-    this.element.tabIndex = -1;
-    this.element.focus({ preventScroll: true });
-  }
-
-  // Selects the first place in the message or the answer that has these words, or else marks its start.
-  select(part, words) {
-    const [range, element] = [new Range(), this.part(part === "text" ? ".question" : ".prose")];
-    const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
-    while (walker.nextNode()) {
-      const node = walker.currentNode;
-      if (!node.data.includes(words) || !node.parentElement.checkVisibility()) continue;
-      range.setStart(node, node.data.indexOf(words));
-      range.setEnd(node, range.startOffset + words.length);
-      getSelection().setBaseAndExtent(node, range.startOffset, node, range.endOffset);
-      return range;
-    }
-    range.selectNodeContents(element);
-    return range;
-  }
-
-  showProgress(progress, model) {
-    const { headline, detail, share, task } = describeProgress(this.turn, progress, model);
-    setText(this.part(".headline"), headline);
-    setText(this.part(".detail"), detail);
-    show(this.part("progress"), share !== undefined);
-    this.part("progress").value = share ?? 0;
-    if (task) this.part("progress").setAttribute("aria-label", task);
-    show(this.action("notify"), canAskToNotify());
-  }
-
-  #showFiles(files) {
-    show(this.part(".files"), files.length);
-    this.part(".files").append(...files.map((file) => (file.document ? documentCard(file) : pictureFigure(file))));
-  }
-
-  // It opens when thinking starts and folds when the answer does. In between, it is as the reader left it.
-  #showReasoning({ reasoning }, thinking) {
-    const [fold, text] = [this.part(".reasoning"), this.part(".reasoning div")];
-    const followed = thinking && (!this.turn || distanceToEnd(text) < 30);
-    show(fold, reasoning);
-    if (thinking !== this.#wasThinking) fold.open = this.#wasThinking = thinking;
-    setText(text, reasoning);
-    if (followed) requestAnimationFrame(() => (text.scrollTop = text.scrollHeight));
-  }
-
-  #showEnding(turn) {
-    const sentence = ending(turn);
-    show(this.part(".ending"), sentence);
-    this.part(".ending").classList.toggle("bad", turn.status === "failed");
-    setText(this.part(".ending span"), sentence ?? "");
-    show(this.action("resume"), turn.can_continue);
-  }
-
-  #showVersions({ number, count, earlier, later }) {
-    show(this.part(".versions"), count > 1);
-    setText(this.part(".versions span"), `${number} of ${count}`);
-    setUsable(this.action("earlier"), earlier);
-    setUsable(this.action("later"), later);
-  }
-
-  part(selector) {
-    return this.element.querySelector(selector);
-  }
-
-  action(name) {
-    return this.part(`[data-action="${name}"]`);
-  }
+  show(part(".of-answer"), !working || turn.content);
+  show(part(".versions"), turn.versions.count > 1);
+  setText(part(".versions span"), `${turn.versions.number} of ${turn.versions.count}`);
+  for (const name of ["earlier", "later"]) setUsable(buttonOf(view, name), turn.versions[name]);
+  for (const name of ["copy-answer", "raw"]) show(buttonOf(view, name), turn.content);
+  setText(part(".figures"), working ? "" : figures(turn));
 }
 
-function documentCard(file) {
-  const card = Object.assign(fromTemplate("document-template"), { title: file.name });
-  setText(card.querySelector(".name"), file.name);
-  setText(card.querySelector(".facts"), documentFacts(file));
-  return card;
+export function fillProgress(view, progress, model) {
+  const { headline, detail, share, task } = describeProgress(view.item, progress, model);
+  const bar = view.querySelector("progress");
+  setText(view.querySelector(".headline"), headline);
+  setText(view.querySelector(".detail"), detail);
+  show(bar, task);
+  bar.value = share ?? 0;
+  if (task) bar.setAttribute("aria-label", task);
+  show(buttonOf(view, "notify"), isSecureContext && window.Notification?.permission === "default");
 }
 
-// It has its shape before it is fetched, so that nothing moves when it comes.
-function pictureFigure(picture) {
-  const figure = Object.assign(fromTemplate("picture-template"), { title: picture.name });
-  const canvas = figure.querySelector("canvas");
-  canvas.setAttribute("aria-label", picture.name);
-  canvas.style.setProperty("--ratio", picture.width / picture.height);
-  setText(figure.querySelector("figcaption"), shrinking(picture));
-  showPreview(canvas, picture.id);
-  return figure;
+// A picture has its shape before it is fetched, so that nothing moves when it comes.
+function attachment(file) {
+  const element = fileElement(file.document ? "document" : "picture", file.name);
+  const canvas = element.querySelector("canvas");
+  setText(element.lastElementChild, file.document ? documentFacts(file) : shrinking(file));
+  if (canvas) {
+    canvas.style.setProperty("--ratio", file.width / file.height);
+    showPreview(canvas, file.id);
+  }
+  return element;
 }

@@ -8,8 +8,8 @@ const EFFORTS = {
   max: { words: "Max thinks the longest, and can take hours.", tokens: 2000 },
 };
 const STATES = {
-  waiting: "Waiting",
-  working: "Answering",
+  queued: "Waiting",
+  in_progress: "Answering",
   completed: "Done",
   incomplete: "Cut off",
   cancelled: "Stopped",
@@ -24,7 +24,7 @@ const ENDINGS = {
 };
 const WORTH_SAYING_S = 30;
 
-export const isWorking = (status) => status === "waiting" || status === "working";
+export const isWorking = (status) => status === "queued" || status === "in_progress";
 export const stateName = (status) => STATES[status];
 export const ending = (turn) => (turn.status === "failed" ? `The answer failed. ${turn.error}` : ENDINGS[turn.status]);
 
@@ -32,8 +32,9 @@ const number = (amount) => Math.round(amount).toLocaleString("en");
 const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 const size = ({ width, height }) => `${width}×${height}`;
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
+const untilStart = (seconds) => `about ${duration(seconds)} until the answer starts`;
 
-export function duration(seconds) {
+function duration(seconds) {
   if (seconds < 90) return `${Math.max(1, Math.round(seconds))} s`;
   const minutes = Math.round(seconds / 60);
   if (minutes < 60) return `${minutes} min`;
@@ -48,9 +49,37 @@ function speed(tokenS) {
 export function when(epochS) {
   const date = new Date(epochS * 1000);
   const isToday = date.toDateString() === new Date().toDateString();
-  return isToday
-    ? date.toLocaleTimeString([], { timeStyle: "short" })
-    : date.toLocaleDateString([], { dateStyle: "medium" });
+  return date.toLocaleString([], isToday ? { timeStyle: "short" } : { dateStyle: "medium" });
+}
+
+export function describeTrouble(model, failure) {
+  if (failure?.status === 401) return "";
+  if (failure?.isPassing) return "The connection to the server is lost. Your text is safe, and this page keeps trying.";
+  if (failure) return failure.message;
+  if (!model) return "";
+  if (!model.ready) return `The model is still loading (${model.stage}). You can write your message meanwhile.`;
+  return model.in_memory ? "The server runs with K3_STATE_GB=0, so conversations are lost when it stops." : "";
+}
+
+export function welcome({ toy }) {
+  if (toy)
+    return "It runs on the same engine and lets you try this page, but it knows only a few things, such as these.";
+  const later = "The server goes on with it after you close this tab, and you can read it here later.";
+  return `An answer takes minutes to hours. ${later}`;
+}
+
+export function tabTitle(conversations, openId) {
+  const open = conversations.find(({ id }) => id === openId);
+  if (open && isWorking(open.status)) return `${stateName(open.status)}… ${open.title}`;
+  if (open?.unread) return `${open.status === "failed" ? "✗" : "✓"} ${stateName(open.status)}: ${open.title}`;
+  const unread = conversations.filter((conversation) => conversation.unread).length;
+  return `${unread ? `(${unread}) ` : ""}${open ? `${open.title} · ` : ""}Deltafin`;
+}
+
+export function temperatureHelp({ greedy, toy }) {
+  if (greedy) return "The server was started with --greedy, so it always takes the likeliest token.";
+  const usual = toy ? "0 for the toy" : "1, which Moonshot recommends, with a top-p of 0.95";
+  return `From 0, the same answer every time, to 2. Left empty it is ${usual}.`;
 }
 
 export function effortCost(effort, model) {
@@ -83,10 +112,8 @@ export function expectedWait({ new_tokens, rereads, seconds, is_long, files }) {
   const share = files.length ? ` (${number(fileTokens)} for the ${kind})` : "";
   const notices = files.map(({ document }) => (document?.notice ? ` ${document.notice}` : "")).join("");
   const reason = rereads ? ", since the effort or system prompt changed" : "";
-  const wait =
-    seconds === null
-      ? ". The wait is unknown until this model has been timed."
-      : `: about ${duration(seconds)} until the answer starts.`;
+  const unknown = ". The wait is unknown until this model has been timed.";
+  const wait = seconds === null ? unknown : `: ${untilStart(seconds)}.`;
   return `${count(new_tokens, "token")} to read${share}${reason}${wait}${willShrink(files)}${notices}`;
 }
 
@@ -100,7 +127,7 @@ function willShrink(files) {
 
 // For an answer that is being written: {headline, detail}, and while there is a bar, its `task` and the `share` done.
 export function describeProgress(turn, progress, model) {
-  const left = progress.wait_seconds ? `about ${duration(progress.wait_seconds)} until the answer starts` : "";
+  const left = progress.wait_seconds ? untilStart(progress.wait_seconds) : "";
   const soFar = `asked ${duration(progress.seconds)} ago`;
   if (!model.ready) return { headline: "Waiting for the model to load", detail: joined("It goes on by itself", soFar) };
   if (progress.problem) return { headline: "Held up", detail: progress.problem };
@@ -113,10 +140,8 @@ export function describeProgress(turn, progress, model) {
   const layer = `layer ${progress.layer} of ${progress.layers}`;
   if (progress.phase === "decode") {
     const rate = progress.seconds_per_token && speed(progress.seconds_per_token);
-    return {
-      headline: turn.content ? "Writing" : "Thinking",
-      detail: joined(count(turn.tokens, "token"), rate, soFar),
-    };
+    const detail = joined(count(turn.tokens, "token"), rate, soFar);
+    return { headline: turn.content ? "Writing" : "Thinking", detail };
   }
   if (progress.prompt_done === progress.prompt_tokens) {
     return { headline: "Picking up where it stopped", detail: joined(layer, soFar) };
