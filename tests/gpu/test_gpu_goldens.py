@@ -134,7 +134,9 @@ def test_a_macs_budget_stays_within_metals_working_set():
 def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
     with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
-            engine.drafters.text = HalfRightDrafter(golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"])
+            engine.drafters.text = HalfRightDrafter(
+                golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"]
+            )
             generated(engine, "len5", 4)
         assert continued(backend, modeling=modeling, state_gb=1)[1] > 0
 
