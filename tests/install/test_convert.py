@@ -57,6 +57,15 @@ def test_only_matrices_change_however_they_are_cut_into_blocks(hub, monkeypatch)
 
 
 @on_tiny
+def test_a_spine_with_larger_blocks_than_this_release_makes_can_be_converted(monkeypatch):
+    stored = given_install("stream")
+    monkeypatch.setattr(layout, "BLOCK_BYTES", 3000)
+    convert(settings())
+    before, after = (sum(t.block_count for t in stored.tensors(kind, 0)) for kind in (SpineKind.BF16, SpineKind.INT8))
+    assert after > before and verify(settings()).problems == []
+
+
+@on_tiny
 def test_int4_keeps_the_latent_projections_and_the_head_in_int8_and_o_proj_in_int6():
     stored, found = given_install("stream", spines=["int4"]), set()
     wider = {"routed_expert_down_proj": "INT8", "routed_expert_up_proj": "INT8", "lm_head": "INT8", "o_proj": "INT6"}

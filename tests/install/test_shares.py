@@ -105,6 +105,16 @@ def test_a_killed_share_goes_on_as_that_share_with_no_flags(root):
 
 
 @on_tiny
+def test_a_share_is_remembered_even_if_the_first_request_fails(hub):
+    hub.fault = installing.answer(403)
+    with pytest.raises(DeltafinError, match="403"):
+        install(None, share="1/2", worker=True)
+    hub.fault = None
+    lines = preview(settings(), SetupOptions()).lines()
+    assert lines[:2] == ["Mode: full, for a worker (no spine)", "Share: 1/2 of the experts"]
+
+
+@on_tiny
 def test_changing_the_share_fetches_only_what_is_missing_and_deletes_only_when_asked(hub):
     given_install(share="1/2", worker=True)
     hub.forget()

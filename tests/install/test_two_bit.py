@@ -173,6 +173,15 @@ def test_plain_setup_goes_on_with_a_first_one_that_stopped_before_its_plan(hub, 
     assert not (root / "k3-meta/first-setup.json").exists()
 
 
+@pytest.mark.slow
+def test_the_script_remembers_a_bare_two_bit_that_stopped_before_its_plan(hub, root):
+    hub.fault = installing.answer(403)
+    support.assert_refused(setup_script("--two-bit", *NO_FLOOR), "403")
+    hub.fault = None
+    assert "Going on with --two-bit" in setup_script(*NO_FLOOR).stderr
+    assert_settled(root, LAYERS)
+
+
 def test_plain_setup_goes_on_with_an_adoption_that_was_stopped(hub, root, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setattr(Reader, "read", interrupt)
@@ -423,6 +432,8 @@ def test_after_a_lost_manifest_the_question_covers_the_2_bit_experts_that_it_for
         install(two_bit=[2], confirm=lambda nbytes: interrupt(asked.append(nbytes)))
     assert asked == [6 * (len(rounded(1, 0)) + EXACT_BYTES)] and expert_files(root) == stored
     assert "Back to exact experts: layer 1," in capfd.readouterr().err
+    install("stream")  # as a script would, with nobody to ask
+    assert expert_files(root) == stored
 
 
 @pytest.mark.slow

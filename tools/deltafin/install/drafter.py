@@ -124,7 +124,7 @@ class DrafterComponent(Component):
     @property
     def source_config(self) -> DrafterConfig | None:
         """Of the drafter that `plan` found to fetch."""
-        return self._source and self._source.config
+        return self._source.config if self._source else None
 
     def tidy(self) -> None:
         if self.open():

@@ -147,8 +147,9 @@ def _beside_folder(install: Install, job: SetupJob) -> list[Component]:
 
 def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> Install:
     options, target, drives = job.options, job.target_manifest, Drives.wanted(settings, manifest)
-    if manifest.mode is None:  # recorded at once, or setup with no flags would go on to fetch everything
+    if manifest.mode is None and (manifest.share, manifest.worker) != (target.share, target.worker):
         manifest.share, manifest.worker = target.share, target.worker
+        manifest.save(settings)  # at once, or plain setup after a stop would go on to fetch everything
     if manifest.checkpoint:
         drives.check()
         if job.remote.address.path != manifest.path:
@@ -182,8 +183,9 @@ def _fetch(install: Install, job: SetupJob, components: list[Component], on_begu
     if job.options.shows_plan and (plan.download_bytes or is_change or any(need.download for need in plan.needs)):
         say("\n".join(plan.lines()))
     plan.require_fit()
-    experts = plan.need_of(ExpertsComponent)
+    experts, first_options = plan.need_of(ExpertsComponent), install.meta_dir / _FIRST_OPTIONS_NAME
     if job.options.confirm and experts.deleted and target.two_bit_wanted != manifest.two_bit_wanted:
+        first_options.unlink(missing_ok=True)  # or a later run, which may not ask, would do what the user declines
         job.options.confirm(experts.deleted)
     if not manifest.folder or experts.download:
         install.drives.exclude_from_backups()
@@ -191,7 +193,7 @@ def _fetch(install: Install, job: SetupJob, components: list[Component], on_begu
     manifest.two_bit_next, manifest.two_bit_source = target.two_bit_next, target.two_bit_source
     manifest.bf16_removed = install.does_without_bf16
     install.save()
-    (install.meta_dir / _FIRST_OPTIONS_NAME).unlink(missing_ok=True)
+    first_options.unlink(missing_ok=True)
     install.crc32c(b"")  # builds the C library, or fails, before any weight is fetched
     on_begun()
     for component, need in plan.components.items():

@@ -325,7 +325,7 @@ def converted(source: StoredTensor, kind: SpineKind, older: bool = False) -> Sto
         return replace(source, format=stored_as, unpacked_checksums=source.released_checksums)
     if stored_as is spec.format:
         return source.as_released()
-    return replace(source.as_released(), format=stored_as, block_rows=spec.block_rows(stored_as))
+    return StoredTensor.at(spec, Path(), 0, stored_as)
 
 
 def encoded_blocks(
