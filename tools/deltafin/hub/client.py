@@ -166,8 +166,9 @@ class Client:
             with reply.response:
                 if reply.response.status_code == 200:  # the whole file, which may be 16 GB: close it unread
                     whole_replies += 1
-                    failure, is_habit = _WholeFile("ignores ranges"), whole_replies > 1 and not self._has_served_range
-                    raise _gave_up(self.address.host, failure) if is_habit else failure
+                    if whole_replies > 1 and not self._has_served_range:
+                        raise _gave_up(self.address.host, _WholeFile())
+                    raise _WholeFile("ignores ranges")
                 for chunk in body(reply.response, cancel):
                     if done + len(chunk) > len(into):
                         done = -1

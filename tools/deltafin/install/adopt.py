@@ -18,16 +18,7 @@ from deltafin.install.drives import Drives
 from deltafin.install.manifest import FOLDER, Manifest, ShardRecord, digest, optional_record, write_record
 from deltafin.install.metadata import write_layout
 from deltafin.install.spine_file import SpineStore
-from deltafin.install.store import (
-    CONVERT,
-    DOWNLOAD,
-    SMALL_FILES,
-    AdoptedInstall,
-    Install,
-    adoption_stamp,
-    sums_name,
-    working_on,
-)
+from deltafin.install.store import CONVERT, DOWNLOAD, SMALL_FILES, AdoptedInstall, adoption_stamp, sums_name, working_on
 from deltafin.install.vision import VisionComponent, changed_since_adopted, unlike_published
 from deltafin.settings import Settings
 
@@ -54,7 +45,7 @@ def adopt(
     release: str | None = None,
     same_weights: bool = False,
     on_begun: Callable[[], object] = ignore,
-) -> Install:
+) -> AdoptedInstall:
     """Make `folder` the install. With `same_weights`, refuse a shard that differs from when it was first adopted."""
     source = open_folder(folder, release)
     refuse_root_for(source, settings)

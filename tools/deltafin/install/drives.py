@@ -47,7 +47,8 @@ class Drives:
         spine_dir = settings.spine_dir or old.spine_dir
         expert_dirs = old.expert_dirs if manifest.mode == FOLDER else settings.expert_dirs or old.expert_dirs
         former = [*old.former_dirs, *(each for each in old.expert_dirs if each not in expert_dirs)]
-        former += [old.spine_dir] * (old.spine_dir != spine_dir)
+        if old.spine_dir != spine_dir:
+            former.append(old.spine_dir)
         new = [each for each in (spine_dir, *expert_dirs) if each not in old.in_use and not old.is_there(each)]
         return cls(settings.root, spine_dir, expert_dirs, tuple(dict.fromkeys(former)), tuple(dict.fromkeys(new)))
 
@@ -159,8 +160,9 @@ class Drives:
                 f"The volume with {min(unplugged)} is not there, and files were still being moved off it; reconnect "
                 f"it or, to download them again, make that folder with an empty file {MARKER} in it."
             )
-        for folder in set(self.former_dirs) - set(former) if self.new_dirs else ():
-            warn(f"{folder} is not there and is no longer asked for, so its files count as missing.")
+        if self.new_dirs:
+            for folder in set(self.former_dirs) - set(former):
+                warn(f"{folder} is not there and is no longer asked for, so its files count as missing.")
         manifest.spine_dir, manifest.expert_dirs = self.spine_dir, list(self.expert_dirs)
         manifest.former_dirs = list(former)
         manifest.save(settings)

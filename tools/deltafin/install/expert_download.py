@@ -39,13 +39,13 @@ class _ShardPlan(NamedTuple):
 
 
 class Download:
-    """It completes the share's experts of `layers`, released or 2-bit."""
+    """Fetches the missing experts of the install's share in `layers`, released or 2-bit."""
 
     def __init__(self, install: Install, job: SetupJob, layers: Collection[int]) -> None:
         self._install = install
         self._store = install.experts
         self._job = job
-        self._gguf = job.gguf  # made here, and not by several threads at once
+        self._gguf = job.gguf  # a cached property, which several threads must not make at once
         self._layers = [layer for layer in layers if not self._store.is_in_place(layer)]
         self._batch = WriteBatch()
 
@@ -62,7 +62,7 @@ class Download:
                 shards = [shard for shard in shards if lacking.intersection(shard.experts)]
 
     def _wanted(self, layer: int) -> set[int]:
-        """Whether or not they are on disk."""
+        """The experts that the layer must end up with, whether or not they are on disk now."""
         damaged = {file.expert for file in self._store.files(layer) if file.kind == SET_ASIDE}
         return damaged.union(self._install.own_experts(layer) if layer in self._layers else ())
 
@@ -76,10 +76,8 @@ class Download:
 
     def _fetch_expert(self, layer: int, expert: int, slot: Slot) -> memoryview:
         install, job = self._install, self._job
-        source, remote = (
-            install.expert_source(layer, expert),
-            self._gguf if layer in self._store.two_bit else job.remote,
-        )
+        source = install.expert_source(layer, expert)
+        remote = self._gguf if layer in self._store.two_bit else job.remote
         install.drives.check()
         job.require_room(self._store.home(layer, expert), source.length)
         self._write_expert(layer, expert, data := remote.fetch(source, slot, job.bar.update))
@@ -158,8 +156,8 @@ class Download:
     def _hash_or_mend(self, parts: Iterator[memoryview | _Damage], mended: set[Path]) -> str | None:
         """Take every part, and return their sha256. If files are damaged, set those aside and return None.
 
-        Spine files are fetched again here, and experts when they are next found missing. The files join `mended`, and
-        damage to one that is there already is an error.
+        Spine files are fetched again here, and experts when they are next found missing. `mended` collects the damaged
+        files, and one that is damaged a second time is an error.
         """
         sha256, damaged = hashlib.sha256(), {}
         for part in parts:

@@ -38,7 +38,7 @@ class ExpertsComponent(Component):
         self._delete_replaced()
 
     def plan(self, job: SetupJob) -> Need:
-        """It follows the order of `fetch`, to find the most that each drive holds on the way."""
+        """Go through the layers in the order of `fetch`, to find the peak that each drive holds on the way."""
         install, config, old = self.install, self.install.config, self.install.experts
         later = install.with_layers(job.target_manifest.two_bit_wanted) if job.changes_layers else install
         later.check_folder()
@@ -50,7 +50,7 @@ class ExpertsComponent(Component):
             return {folder: count * filesystem.on_disk(nbytes, folder) for folder, count in counts.items()}
 
         def download(layer: int, is_held: bool) -> int:
-            """Returns the bytes that are left to stream."""
+            """Count the layer's download into `need`, and return the bytes that are left to stream."""
             files, nbytes = store.files(layer), store.format(layer).nbytes
             usable = {file.expert for file in files if file.kind != SET_ASIDE}
             missing = job.target_manifest.share.experts(config, layer) - usable
@@ -143,7 +143,7 @@ class ExpertsComponent(Component):
             rows["experts"] += f", of which {size(cached)} is cache"
         if store.two_bit:
             revision = install.manifest.two_bit_source.get("revision")
-            rows["2-bit"] = _described(store) + f" at {revision}" * bool(revision)
+            rows["2-bit"] = _described(store) + (f" at {revision}" if revision else "")
         if changing:
             rows["changing"] = f"{_layers(changing)}, to or from 2-bit experts: {command_line('setup')}"
             rows["or stop it"] = two_bit.stop_command(install.manifest)
@@ -183,7 +183,7 @@ class ExpertsComponent(Component):
                         store.delete(file)
                         freed += file.nbytes
         if not keeps_own:
-            when = "when a token needs them, or " * (manifest.mode == STREAM)
+            when = "when a token needs them, or " if manifest.mode == STREAM else ""
             say(f"They are downloaded again {when}by `{command_line('fetch')}`.")
         return freed
 
@@ -262,9 +262,9 @@ class ExpertsComponent(Component):
         self._delete_replaced()
 
     def _delete_replaced(self) -> None:
-        """The folders of experts that a layer neither has nor is to have.
+        """During a change, delete the folders of experts that a layer neither has nor is to have.
 
-        Only during a change. If the manifest was lost and made again, those may be what the user still wants.
+        At other times they stay: if the manifest was lost and made again, they may be what the user still wants.
         """
         if self.install.manifest.two_bit_next is not None:
             for folder in self._spare_folders(self.install.next_experts):
@@ -295,7 +295,7 @@ def excluding_models(install: Install) -> contextlib.ExitStack:
 
 
 def _layers(layers: Collection[int]) -> str:
-    return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}"
+    return f"{'layers' if len(layers) > 1 else 'layer'} {ranges(layers)}"
 
 
 def _described(store: ExpertStore) -> str:

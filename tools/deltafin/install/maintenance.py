@@ -45,7 +45,7 @@ class Status(Holdings):
         rows = {
             "root": str(self.root),
             "model": RELEASES[self.config.release].title,
-            "mode": f"{MODE_NAMES[self.mode]}{' worker' * self.worker}, {state}",
+            "mode": f"{MODE_NAMES[self.mode]}{' worker' if self.worker else ''}, {state}",
             **self.rows,
             "saved state": size(filesystem.bytes_under(self._install.settings.state_dir)),
             "checked": f"{self.shards_checked} of {self.shards} shards against the source's sha256",

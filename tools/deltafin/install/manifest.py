@@ -157,9 +157,10 @@ class Manifest:
         record: dict[str, Any] = asdict(self) | {"root": settings.root, "share": str(self.share)}
         for shard in record["shards"].values():
             shard["seal"] = shard.pop("parts_digest")
+        version = TWO_BIT_VERSION
         if not self.has_two_bit:
             del record["two_bit"], record["two_bit_next"], record["two_bit_source"]
-        version = TWO_BIT_VERSION if self.has_two_bit else SHARED_VERSION if self.is_partial else VERSION
+            version = SHARED_VERSION if self.is_partial else VERSION
         write_record(settings.meta_dir / MANIFEST_NAME, record, version)
 
 

@@ -62,7 +62,7 @@ class Plan:
     def shortfalls(self, with_allowance: bool) -> list[tuple[Path, int]]:
         """How much to free on each drive that lacks room. Drives that take no download are left out."""
         lacking = [
-            (need.folder, need.download + need.allowance * with_allowance + self.keep_free - need.free)
+            (need.folder, need.download + (need.allowance if with_allowance else 0) + self.keep_free - need.free)
             for need in self.needs
             if need.download
         ]
@@ -92,11 +92,13 @@ class Plan:
         if self.mode == STREAM and self.layers:
             whose = "the" if self._share == WHOLE else "the share's"
             mode += f", with {whose} experts of {len(self.layers)} layers"
-        lines = [f"Mode: {mode}" + ", for a worker (no spine)" * self._is_worker]
-        lines += [f"Share: {self._share} of the experts"] * (self._share != WHOLE)
+        lines = [f"Mode: {mode}, for a worker (no spine)" if self._is_worker else f"Mode: {mode}"]
+        if self._share != WHOLE:
+            lines += [f"Share: {self._share} of the experts"]
         lines += [f"Download: {size(self.download_bytes)} ({self.download_bytes:,} bytes)"]
         lines += [f"Of that: {size(nbytes)} for {name}" for name, nbytes in self._named.items()]
-        lines += [f"Time: {download_time(self.download_bytes)}"] * (self.mode != FOLDER or self.download_bytes > 0)
+        if self.mode != FOLDER or self.download_bytes:
+            lines += [f"Time: {download_time(self.download_bytes)}"]
         lines += [
             f"Disk at {need.folder}: {size(need.download)} for the download, {size(need.allowance)} for the int8 "
             f"spine and cache, {size(self.keep_free)} to stay free; {size(need.free)} is free now"

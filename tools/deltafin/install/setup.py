@@ -59,7 +59,7 @@ def preview(settings: Settings, options: SetupOptions) -> Plan:
         install = Install(settings, manifest, drives, None if manifest.checkpoint else fetch_config(job.remote)[0])
         _require_wanted_release(install, job)
         two_bit.choose(install, job)
-        if manifest.checkpoint:  # or it is not known yet where the released experts lie
+        if manifest.checkpoint:  # before that, it is not known where the released experts lie
             two_bit.require_same_model(install, job)
         return choose(job, install, [kind(install) for kind in COMPONENTS])
 
@@ -107,7 +107,7 @@ def suggest_known_answer(install: Install) -> str | None:
 
 
 def _note_first_options(settings: Settings, options: SetupOptions) -> None:
-    """The caller holds the lock for downloading."""
+    """Record the options until the manifest has a plan's. The caller holds the lock for downloading."""
     path = settings.meta_dir / _FIRST_OPTIONS_NAME
     if options.meta_only or ((Manifest.load(settings) or Manifest()).mode and not path.exists()):
         return
@@ -129,9 +129,11 @@ def _with_first_options(settings: Settings, options: SetupOptions) -> SetupOptio
     if options.meta_only or not options.shows_plan or not path.exists():
         return options
     record = read_record(path, "delete it, and give setup its options again")
-    names = [] if options.names_weights or options.folder else ["mode", "folder"]
-    names += [] if options.names_two_bit else ["two_bit", "two_bit_from"]
-    kept = {name: record[name] for name in names if record[name]}
+    if options.names_weights or options.folder:
+        record["mode"] = record["folder"] = None
+    if options.names_two_bit:
+        record["two_bit"] = record["two_bit_from"] = None
+    kept = {name: record[name] for name in _FIRST_OPTIONS if record[name]}
     if kept:
         flags = " and ".join(_FIRST_OPTIONS[name] for name in kept)
         say(f"Going on with {flags} from a setup that did not finish; to start afresh, delete {path}.")

@@ -148,8 +148,7 @@ class SpineWriter:
         return replace(tensor, offset=offset, checksums=checksums, lengths=lengths if is_packed else None)
 
     def finish(self, made_from: str | None, version: int = VERSION, **more: object) -> None:
-        content = {"version": version, "made_from": made_from, "tensors": self._table}
-        table = json.dumps(content | more).encode()
+        table = json.dumps({"version": version, "made_from": made_from, "tensors": self._table, **more}).encode()
         self.file.write(table + _TRAILER.pack(len(table), zlib.crc32(table), _MAGIC))
 
 

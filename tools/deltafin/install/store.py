@@ -406,7 +406,7 @@ class AdoptedInstall(Install):
         super().__init__(settings, manifest, drives, config)
         assert manifest.folder is not None
         self.folder = manifest.folder
-        if not manifest.has_two_bit:  # with those, the damaged file may be one under the root
+        if not manifest.has_two_bit:  # with 2-bit layers, a damaged file may lie elsewhere
             self.repair = f"check the drive, or download that file into {self.folder} again"
         self._shard_sums: dict[str, dict[str, Any]] = {}
 

@@ -50,7 +50,7 @@ class InstalledExperts(Weights):
         self.repair = install.repair
         self.label = str(install.manifest.folder or f"the install in {install.settings.root}")
         self.spine = SpineKind.BF16
-        # It adds nothing to the identity of exact experts, under which users have saved their work.
+        # Empty for exact experts, so that their identity stays the one under which users have saved their work.
         self._two_bit = [f"{layer} {each.tag}" for layer, each in sorted(install.manifest.two_bit.items())]
         self.identity = digest([install.manifest.checkpoint, install.manifest.repairs, *self._two_bit])
         self._stream = _ExpertStream(install)
@@ -81,7 +81,7 @@ class InstalledExperts(Weights):
         if not manifest.streams and expert not in self._install.own_experts(layer):
             raise DeltafinError(
                 f"Expert {expert} of layer {layer} is not in share {manifest.share}, which {self.label} holds; "
-                f"{_get_other_shares()}."
+                f"{_other_shares_advice()}."
             )
         if not self._streams:
             raise DeltafinError(
@@ -122,10 +122,8 @@ class InstalledWeights(InstalledExperts):
         self._notices: list[str] = []
         self.spine, self._units = self._choose_spine()
         self.spine_is_older = self.spine is SpineKind.INT4 and bool(older_int4_units(install))
-        spine_digests = [checksum_digest(tensors) for tensors in self._units]
-        self.identity = digest(
-            [manifest.checkpoint, manifest.repairs, self.spine.values, spine_digests, *self._two_bit]
-        )
+        digests = [checksum_digest(tensors) for tensors in self._units]
+        self.identity = digest([manifest.checkpoint, manifest.repairs, self.spine.values, digests, *self._two_bit])
         if manifest.two_bit_wanted != manifest.two_bit:
             self._notices.append(
                 f"A change of the 2-bit layers is unfinished; to finish it, stop this and {rerun_setup()}. "
@@ -134,7 +132,7 @@ class InstalledWeights(InstalledExperts):
         if not manifest.streams and not settings.workers and self._missing_at_start.total():
             raise DeltafinError(
                 f"The install in {settings.root} holds only share {manifest.share} of the experts; "
-                f"{_get_other_shares()}."
+                f"{_other_shares_advice()}."
             )
         filesystem.hold_folders(self, install.spines[self.spine].folders)
 
@@ -166,7 +164,7 @@ class InstalledWeights(InstalledExperts):
             nbytes += touched * self._missing_in(layer) * self.expert_format(layer).nbytes
         if not nbytes:
             return None
-        prompt = f"{tokens:,} token{'s' * (tokens != 1)}"
+        prompt = f"{tokens:,} token{'' if tokens == 1 else 's'}"
         return f"Reading {prompt} of prompt will download up to {size(nbytes)} of experts, {download_time(nbytes)}."
 
     def _open_vision(self) -> VisionWeights:
@@ -183,7 +181,9 @@ class InstalledWeights(InstalledExperts):
 
     def _choose_spine(self) -> tuple[SpineKind, list[list[StoredTensor]]]:
         install, named = self._install, self._install.settings.named_spine
-        candidates = AUTO_ORDER if named is None else (named, SpineKind.PACKED) if named is SpineKind.BF16 else (named,)
+        candidates: tuple[SpineKind, ...] = AUTO_ORDER if named is None else (named,)
+        if named is SpineKind.BF16:
+            candidates += (SpineKind.PACKED,)  # it gives the same bits
         for kind in candidates:
             units = [install.tensors(kind, unit) or [] for unit in install.units]
             if all(units):
@@ -226,7 +226,7 @@ def _unused_spines(install: Install, chosen: SpineKind) -> list[str]:
         return []
     others = [kind for kind in SpineKind if kind not in (chosen, SpineKind.BF16)]
     return [
-        f"The {kind} spine{' (lossy)' * kind.is_lossy} is there too, but not in use; "
+        f"The {kind} spine{' (lossy)' if kind.is_lossy else ''} is there too, but not in use; "
         f"`{config_command('K3_SPINE', kind)}` selects it."
         for kind in others
         if all(map(install.spines[kind].has_file, install.units))
@@ -244,7 +244,7 @@ def _on_older_int4(install: Install) -> list[str]:
     return [f"This int4 spine is an older one, with 4 bits throughout. {older_int4_advice()}"]
 
 
-def _get_other_shares() -> str:
+def _other_shares_advice() -> str:
     stream = f"{command_line('setup')} --stream"
     return f"name the machines with the others in K3_WORKERS, or run `{stream}` to have them downloaded when needed"
 
@@ -324,10 +324,9 @@ def _computed_hashes(install: Install, remote: Remote, files: dict[str, list[Par
     """
     hashes, notes, checkpoint = {}, {}, install.manifest.checkpoint
     for name, parts in files.items():
-        # A GGUF file is no part of `checkpoint`, so its sample tells it from a later one of that name.
-        stem = (
-            name if name in install.manifest.shards else f"{Path(name).name}.{remote.manifest.shards[name].sample:.12}"
-        )
+        stem = name
+        if name not in install.manifest.shards:  # `checkpoint` does not cover a GGUF file, so its sample identifies it
+            stem = f"{Path(name).name}.{remote.manifest.shards[name].sample:.12}"
         notes[name] = install.meta_dir / "shards" / f"{stem}.hash"
         note = optional_record(notes[name])
         is_current = note and note["checkpoint"] == checkpoint
@@ -364,8 +363,10 @@ def _hash_parts(
         try:
             data = install.read(part.stored, slot) if part.stored else remote.fetch(part.source, slot)
         except DeltafinError as error:
+            if part.stored:
+                raise
             need = f"A pool needs the sha256 of {part.source.path}, which only its source can give"
-            raise (error if part.stored else DeltafinError(f"{need}: {error}")) from None
+            raise DeltafinError(f"{need}: {error}") from None
         checksums[part.source.offset] = install.crc32c(data)
         return data
 
