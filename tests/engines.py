@@ -137,7 +137,8 @@ def bare_pass(model, ids, before=None, draft=()):
     sequence.state_between_passes = (
         before.trimmed() if before else Snapshot(Prompt(()), PrefillPosition(), model.empty_states)
     )
-    batch = Pass(model, [Segment(sequence, sequence.state_between_passes.position.end, len(ids), tuple(draft))])
+    segment = Segment(sequence, sequence.state_between_passes.position.end, len(ids), tuple(draft))
+    batch = Pass(model, [segment], features={}, tapped=())
     while not batch.at_head:
         batch.run_layer(None)
     (outcome,) = batch.finish()

@@ -132,11 +132,10 @@ def test_a_macs_budget_stays_within_metals_working_set():
 @pytest.mark.parametrize("modeling", LAYER_CLASSES)
 @pytest.mark.slow
 def test_engine_keeps_the_devices_tensors_apart_from_the_hosts(modeling):
+    golden = golden_prompts()["len5"]
     with gpus.opened("foreign-metal") as backend:
         with engine_on(backend, modeling=modeling, spec=True, state_gb=1, pin_layers=5) as engine:
-            engine.drafters.text = HalfRightDrafter(
-                golden_prompts()["len5"]["ids"] + golden_prompts()["len5"]["greedy"]
-            )
+            engine.drafters.text = HalfRightDrafter(golden["ids"] + golden["greedy"])
             generated(engine, "len5", 4)
         assert continued(backend, modeling=modeling, state_gb=1)[1] > 0
 

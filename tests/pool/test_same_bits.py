@@ -36,7 +36,7 @@ from turnkit import LONG, QUESTION, Long, Question, serving, short_passes_of_30_
 def test_three_machines_with_a_batch_and_drafts(second, third, modeling):
     names = "len17", "len5", "len1"
     with open_head("1/3", second, third, modeling=modeling, prefetch=True) as head:
-        head.drafter = ScriptedDrafter(prompt() + cold_run(modeling, tuple(prompt()), 6)[0], wrong={20})
+        head.drafters.text = ScriptedDrafter(prompt() + cold_run(modeling, tuple(prompt()), 6)[0], wrong={20})
         recorders = run_together(head, *(Request(prompt(name), 6, keep_logits=True) for name in names))
     for name, recorder in zip(names, recorders, strict=True):
         assert_equals_cold_run(recorder.result, prompt(name), modeling)

@@ -88,9 +88,8 @@ class DSpark:
     """Use it on the model's thread, between passes. A run uses each matrix once, however many sequences it has."""
 
     def __init__(self, weights: DrafterWeights, model: Model, drive: Drive) -> None:
-        self.weights = weights
-        self.config = config = weights.config
-        self.taps = config.taps
+        config = weights.config
+        self.weights, self.config, self.taps = weights, config, config.taps
         self.reader = reader = Reader(drive.library.crc32c, weights.repair)
         self._model, self._backend = model, model.backend
         self._frequencies = np.array(config.rope.frequencies(config.rope_dim))
@@ -102,9 +101,7 @@ class DSpark:
 
         vectors = {tensor.spec.name: values for tensor, values in read_vectors(reader, tensors.values()).items()}
         self._confidence = vectors.pop("confidence_head.proj.weight")[0], vectors.pop("confidence_head.proj.bias")
-        self._norms = model.retry_on_gpu_abort(
-            lambda: {name: self._to_device(values) for name, values in vectors.items()}
-        )
+        self._norms = model.retry_on_gpu_abort(lambda: {name: self._to_device(x) for name, x in vectors.items()})
         readers = dict.fromkeys([*self._own, self._markov_matrix], reader) | {self._head: drive.reader}
         self.matrices = DrafterMatrices(drive, model.backend, readers)
         self.pin(False)

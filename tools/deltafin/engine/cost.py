@@ -133,7 +133,7 @@ class PassCost:
         """`decoding` says that no prompt is in it. One that was paused before `layer` keeps its time so far."""
         noise = NOISE
         if self._fit is None:  # a process's first pass also reads the pinned layers, so trust a short one less
-            self._fit = _Fit(self._terms * np.exp(_FACTORS), 0 * _PRIOR, 1 if self.is_known else math.inf)
+            self._fit = _Fit(self._terms * np.exp(_FACTORS), np.zeros_like(_PRIOR), 1 if self.is_known else math.inf)
             noise += MEMORY_SPEED * self.seconds(1) / self.seconds(tokens, decoding)
         self._pass = self._fit, (1, self.experts(tokens, decoding), tokens), noise
         self._layers_timed, earlier_s = self._paused.pop((tokens, layer), (0, 0.0))
@@ -177,7 +177,8 @@ class PassCost:
         s = settings
         setup = self._config, spine, s.device, s.kernel, s.threads, s.approx, s.workers, s.expert_dirs, s.spine_dir
         own, doctors = (hashlib.sha256(repr((setup, who)).encode()).hexdigest()[:32] for who in (identity, None))
-        self._store, stored = (settings, own), {} if identity is None else _read_store(settings)
+        self._store = settings, own
+        stored = {} if identity is None else _read_store(settings)
         match stored.get(own) or stored.get(doctors):
             case [_, _, _] as rates if all(type(rate) is float and 1e-20 < rate < 1 for rate in rates):
                 self.seed(*(self._bytes * rates))
@@ -217,6 +218,11 @@ class Work(NamedTuple):
     in_prefill: Progress | None = None  # if a pass of its prompt is under way
     is_long: bool = False  # it is in a long pass, needs one, or must wait for one to end
     is_kept_out: bool = False  # it lacks memory, and so takes up no place
+
+    def expected_length(self, usual: float) -> float:
+        """Of its whole reply. One that is long already is taken to go on for half as long again."""
+        expected = max(usual, 1.5 * self.replied)
+        return expected if self.max_new is None else min(expected, self.max_new)
 
 
 Line = abc.Sequence[Sequence | Work]  # in the order of service, of which the first `parallel` run
@@ -295,8 +301,7 @@ class Waits:
         before_s = layers_left * cost.layer_seconds(sum(now.pass_tokens for now in begun))
         sharing, shared_at = 0, 0.0
         for work in line:
-            expected = max(self._reply_tokens, 1.5 * work.replied)  # a long reply goes on for half as long again
-            to_come = (expected if work.max_new is None else min(expected, work.max_new)) - work.replied
+            to_come = work.expected_length(self._reply_tokens) - work.replied
             passes = heapq.heapreplace(free_after, free_after[0] + to_come)
             if passes > shared_at:
                 before_s, sharing, shared_at = before_s + cost.prompt_seconds(sharing, pass_tokens), 0, passes

@@ -200,7 +200,8 @@ class ThinkingMeter:
         self.forced: tuple[int, ...] = () if budget.tokens else self._closing  # the tokens that must come next
 
     def advance(self, token_id: int) -> None:
-        self._left -= self._parser.section == "think"
+        if self._parser.section == "think":
+            self._left -= 1
         self._parser.feed([token_id])
         if self.forced[:1] == (token_id,):
             self.forced = self.forced[1:]

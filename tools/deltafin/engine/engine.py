@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from deltafin import host, memory
@@ -22,10 +22,12 @@ class Engine(EngineParts):
     """Create, step and close it on one thread, the model's. `check` and `submit` are for any."""
 
     passes = 0
-    profile: dict[str, float] = {}  # the last pass's seconds by phase
+    profile: Mapping[str, float] = {}  # the last pass's seconds by phase
     _pass: Pass | None = None
     _awake: contextlib.ExitStack | None = None  # keeps the machine from sleeping while there is work
     _starved_since: float | None = None  # since when requests have held memory that the first sequence needs
+    _counted_until = 0.0  # the time up to which the scheduler's turns have been counted
+    _read_before = 0, 0  # the bytes and the experts that had been read when the running pass was prepared
 
     # The loop
 
@@ -35,7 +37,7 @@ class Engine(EngineParts):
         An error in the pass itself, a failed read say, ends all of them with their work saved, and is then raised.
         """
         with self._stepping:
-            self._counted_until = self.cost.clock()  # the time up to which the scheduler's turns have been counted
+            self._counted_until = self.cost.clock()
             try:
                 if self._admit() and (segments := self._prepare_pass()):
                     self._run_pass(segments)
@@ -114,7 +116,8 @@ class Engine(EngineParts):
             for sequence in self.scheduler.line():
                 self._end(sequence)
             self.journals.close_delivered(closing=True)
-        self._let_go()
+        for name in ("model", "budget", "saves", "drive", "drafters", "_features"):
+            vars(self).pop(name, None)  # frees their memory even while a caller holds the engine
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +152,7 @@ class Engine(EngineParts):
             self._wait_for_requests()
             return False
         self._starved_since = None
-        for sequence in candidates:  # even one that must wait for a place asks for its prefix to be kept
+        for sequence in candidates:  # even one that is not running asks, with `waits_for_prefix`, for a snapshot
             if not sequence.resident and not self.scheduler.waits_for_prefix(sequence) and sequence in running:
                 self.budget.fit(least)
                 replied = len(sequence.reply)
@@ -162,7 +165,7 @@ class Engine(EngineParts):
         self._starved_since = self._starved_since or time.monotonic()
         time.sleep(memory.RETRY_S)
         if time.monotonic() - self._starved_since > memory.WAIT_S and (line := self.scheduler.line()):
-            # One that gives way goes first, and then one with a client.
+            # One that gives way goes first. One whose caller keeps its reply, to be fetched later, goes last.
             youngest = max(reversed(line), key=lambda s: (s.request.gives_way, s.request.kept_reply is None))
             youngest.fail(memory.NoMemory.busy("This request"))
 
@@ -214,10 +217,10 @@ class Engine(EngineParts):
 
     def _count_pass(self, segments: list[Segment], ended: bool) -> None:
         """Every sequence counts the whole of a pass that it shared."""
-        self.passes += ended
+        self.passes += 1 if ended else 0
         bytes_before, experts_before = self._read_before
         for stats in (segment.sequence.stats for segment in segments):
-            stats.passes += ended
+            stats.passes += 1 if ended else 0
             stats.bytes_read += self.bytes_read - bytes_before
             stats.expert_reads += self.model.experts.reads - experts_before
         self.profile = self.model.meter.read()

@@ -122,7 +122,6 @@ class Estimator:
         line, waits = [*self.ahead, *work], Waits(cost, self.turns)
         first = waits.first_tokens(line[: len(self.ahead) + 1], self.parallel)[-1] or 0
         token = cost.seconds(min(self.parallel, len(line)))
-        usual = [max(USUAL_REPLY_TOKENS, math.ceil(1.5 * each.replied)) for each in work]
-        longest = max(n if w.max_new is None else min(n, w.max_new) for n, w in zip(usual, work, strict=True))
+        longest = math.ceil(max(each.expected_length(USUAL_REPLY_TOKENS) for each in work))
         whole = first + (longest - work[0].replied) * token if len(work) == 1 else waits.time_left(line, self.parallel)
         return first * unit_s, token * unit_s, longest, (whole or 0) * unit_s, measured

@@ -35,16 +35,17 @@ class ModelIdentity:
     def of(cls, weights: Weights, settings: Settings) -> "ModelIdentity":
         c, spine, two_bit = weights.config, weights.spine, weights.two_bit_layers
         released, routed = c.experts_per_token, c.routed_to(settings.experts).experts_per_token
-        choices = {
-            f"the {'older ' * weights.spine_is_older}{spine} spine": spine.is_lossy,
-            f"2-bit experts in layer{'s' * (len(two_bit) > 1)} {ranges(two_bit)}": bool(two_bit),
-            f"{routed} of {released} experts a token (K3_EXPERTS)": routed < released,
-            "approximate arithmetic (K3_APPROX)": settings.approx,
-        }
-        lossy = tuple(words for words, is_made in choices.items() if is_made)
-        fewer_experts = routed if routed < released else None
+        fewer_experts, lossy = routed if routed < released else None, list[str]()
+        if spine.is_lossy:
+            lossy.append(f"the older {spine} spine" if weights.spine_is_older else f"the {spine} spine")
+        if two_bit:
+            lossy.append(f"2-bit experts in {'layers' if len(two_bit) > 1 else 'layer'} {ranges(two_bit)}")
+        if fewer_experts:
+            lossy.append(f"{routed} of {released} experts a token (K3_EXPERTS)")
+        if settings.approx:
+            lossy.append("approximate arithmetic (K3_APPROX)")
         shape = f"{c.release} {c.layers} {c.hidden_size} {c.experts} {c.vocab_size}"
-        return cls(shape, weights.identity, spine.values, fewer_experts, settings.approx, lossy, ranges(two_bit))
+        return cls(shape, weights.identity, spine.values, fewer_experts, settings.approx, tuple(lossy), ranges(two_bit))
 
     def computed_by(self, layer_class: str, backend: Backend) -> "ModelIdentity":
         return replace(self, layer_class=layer_class, device=backend.name, arithmetic=backend.arithmetic)

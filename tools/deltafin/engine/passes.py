@@ -98,15 +98,9 @@ class Pass:
     """
 
     def __init__(
-        self,
-        model: Model,
-        segments: Iterable[Segment],
-        features: Mapping[bytes, Tensor] = {},
-        tapped: tuple[int, ...] = (),
+        self, model: Model, segments: Iterable[Segment], features: Mapping[bytes, Tensor], tapped: tuple[int, ...]
     ) -> None:
-        self._model = model
-        self._features = features
-        self._tapped = tapped
+        self._model, self._features, self._tapped = model, features, tapped
         self._joining = [self._take(segment) for segment in segments]
         self._parts: list[_Part] = []  # those whose rows are in the stream, in its order
         self._stream: Stream | None = None
@@ -169,7 +163,8 @@ class Pass:
 
     @torch.inference_mode()
     def snapshot(self, sequence: Sequence, lasting: bool = False) -> Snapshot:
-        """Its segment as it stands, without the draft. Unless it is `lasting`, it keeps everybody's rows alive."""
+        """Its segment as it stands, without the draft. A `lasting` one has a copy of its rows, since a view would
+        keep the whole stream in memory."""
         part = next(part for part in self._parts + self._joining if part.segment.sequence is sequence)
         segment, state = part.segment, part.state
         if part in self._joining or self.layer == 0:  # nothing has been computed for it in this pass
@@ -230,23 +225,22 @@ class Pass:
 
     def _hold(self, parts: list[_Part], streams: list[Stream]) -> None:
         """Make these the parts of the pass, with their streams joined in the same order."""
-        self._parts, self._stream = parts, self._copied(streams) if len(streams) > 1 else next(iter(streams), None)
-        # Each sequence's last token first, then each one's last but one, and so on.
+        if len(streams) > 1:
+            streams = [self._copied(streams)]
+        self._parts, self._stream = parts, streams[0] if streams else None
+        # The order in which their experts are cached: each sequence's last token, then each one's last but one, ...
         drafts = (len(part.segment.draft) for part in parts)
         certain = (reversed(range(own.start, own.stop - n)) for own, n in zip(self._rows(), drafts, strict=True))
         self._certain_rows = [row for rows in itertools.zip_longest(*certain) for row in rows if row is not None]
 
     def _copied(self, streams: list[Stream]) -> Stream:
-        if sum(len(hidden) for hidden, _ in streams) > USEFUL_PASS:  # the layers' working memory makes room for it
+        """One after another, in new memory even if there is only one."""
+        hidden, blocks = zip(*streams, strict=True)
+        if sum(map(len, hidden)) > USEFUL_PASS:  # the layers' working memory makes room for it
             self._model.backend.release_cached()
-        return self._model.retry_on_gpu_abort(_concatenated, streams)
+        return self._model.retry_on_gpu_abort(lambda: (torch.cat(hidden), torch.cat(blocks)))
 
     def _rows(self) -> list[slice]:
         """Each part's, in the stream."""
         bounds = itertools.accumulate((part.segment.width for part in self._parts), initial=0)
         return list(itertools.starmap(slice, itertools.pairwise(bounds)))
-
-
-def _concatenated(streams: list[Stream]) -> Stream:
-    """Always a copy."""
-    return torch.cat([hidden for hidden, _ in streams]), torch.cat([blocks for _, blocks in streams])

@@ -98,11 +98,11 @@ class Scheduler:
             return bool(self._changed.wait_for(lambda: self._line, timeout_s))
 
     def candidates(self) -> list[Sequence]:
-        """The front of the line, as far as there are places."""
+        """The front of the line, as far as there are places. Those that are kept out take up none."""
         with self._changed:
             front, kept_out = _foremost(self._line)[: self.parallel + MOST_PARALLEL], self.turns.kept_out
-        ends = [index + 1 for index, sequence in enumerate(front) if sequence not in kept_out]
-        return front[: ends[self.parallel - 1]] if len(ends) >= self.parallel else front
+        placed = [index for index, sequence in enumerate(front) if sequence not in kept_out]
+        return front[: placed[self.parallel - 1] + 1] if len(placed) >= self.parallel else front
 
     def ready(self) -> list[Sequence]:
         """Those that may be in the next pass."""
@@ -152,7 +152,8 @@ class Scheduler:
             segments = least | {sequence: _next_rows(sequence, MAX_DRAFT_PASS)}
             has_place = sequence.resident or free_places > 0
             if has_place and (not least or self._has_room(sequence, segments)):
-                least, free_places = segments, free_places - (not sequence.resident)
+                least = segments
+                free_places -= 0 if sequence.resident else 1
             else:
                 someone_waits = True
         self.running = self._with_those_giving_way(list(least), giving_way)

@@ -53,7 +53,7 @@ class PrefillPosition:
 
     def serves(self, first_wanted: int) -> bool:
         """Whether logits can still be had from that position on. A finished snapshot has those of its last token."""
-        return self.computed_tokens <= first_wanted + self.finished
+        return self.computed_tokens <= (first_wanted + 1 if self.finished else first_wanted)
 
     def worth(self, layers: int) -> float:
         """The work that it holds, in tokens."""

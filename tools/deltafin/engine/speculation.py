@@ -146,7 +146,7 @@ class DraftTurn(NamedTuple):
     guesses: Guesses
     ids: abc.Sequence[int]
     limit: int
-    session: Session | None = None
+    session: Session | None
 
 
 class DraftPolicy:
@@ -208,7 +208,7 @@ class DraftPolicy:
     ) -> bool:
         """Its guesses take time even if none is checked. So it runs if its average would pay, or else as a probe,
         once enough has been saved up for the expected loss."""
-        usual = (_gains([self._model_acceptance.rate] * turn.limit * (turn.session is not None)) for turn in turns)
+        usual = ([] if turn.session is None else _gains([self._model_acceptance.rate] * turn.limit) for turn in turns)
         hoped = [max(both, key=sum) for both in zip(text_gains, usual, strict=True)]
         loss = max(0, self._fastest(text_gains, rows, 0)[0] / self._fastest(hoped, rows, drafting_s)[0] - 1)
         self._savings = min(self._savings + PROBE_SHARE, max(loss, MOST_SAVINGS))
@@ -246,7 +246,7 @@ class Drafters:
     def __init__(self, settings: Settings, cost: PassCost, model: "DSpark | None", on_failure: Callable[[], None]):
         self.text: Drafter | None = NgramDrafter() if settings.spec else None
         self.model: ModelDrafter | None = model
-        self._loaded = model
+        self._loaded = model  # the one to close, whatever has replaced it
         self._on_failure = on_failure
         self._policy = DraftPolicy(cost, settings.draft_tokens)
         self._widest_pass = min(settings.pass_tokens or MAX_DRAFT_PASS, MAX_DRAFT_PASS)
@@ -317,4 +317,5 @@ def warn_of_drafter(error: Exception) -> None:
 
 
 def _gains(chances: Iterable[float]) -> list[float]:
+    """The expected tokens from each guess of a draft: the chance that it and all before it are right."""
     return list(itertools.accumulate(chances, operator.mul))

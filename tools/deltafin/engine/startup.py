@@ -146,8 +146,3 @@ class EngineParts(ABC):
         say(f"Limits:  longest context {plan.max_context:,} tokens, longest pass {plan.pass_tokens:,}")
         for line in [*pool_notices, *weights.notices()]:
             say(line)
-
-    def _let_go(self) -> None:
-        """Once they are closed: free the parts' memory, even while a caller holds the engine."""
-        for name in ("model", "budget", "saves", "drive", "drafters", "_features"):
-            vars(self).pop(name, None)

@@ -92,7 +92,7 @@ class Experts:
             cache = self._caches[layer]
             cache.capacity = min(experts_in(layer), math.ceil(left / (len(layers) - rank)))
             left -= cache.capacity
-            limits[cache.slots] += cache.capacity * in_ram
+            limits[cache.slots] += cache.capacity if in_ram else 0  # a card's copy needs no slot
             cache.evict(list(cache.experts)[cache.capacity :])
         for slots, limit in limits.items():
             slots.resize(limit)

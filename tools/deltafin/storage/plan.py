@@ -251,7 +251,7 @@ class Planner:
         if self.device_bytes:
             return held + in_pass + in_transit + (self.drafter.fixed_bytes if self.drafter else 0)
         # The tower ends before the pass begins, but a pass that is resumed has its rows by then.
-        tower = demand.tower_bytes and demand.tower_bytes + tokens * sizes.residual_token
+        tower = demand.tower_bytes + tokens * sizes.residual_token if demand.tower_bytes else 0
         return held + max(in_pass, tower) + in_transit + self._ram_only_bytes(demand)
 
     def _slots_ahead(self, demand: Demand, ram_bytes: int) -> int:

@@ -81,7 +81,7 @@ def layer_token_bytes(c: ModelConfig) -> int:
         3 * hidden,  # a norm
         5 * c.kda_heads * c.kda_dim,
         queries + max(queries + 2 * values, 3 * values) + index + 2 * c.q_rank + 4 * c.cached_width,
-        hidden + 2 * c.dense_width * bool(c.dense_layers),
+        hidden + (2 * c.dense_width if c.dense_layers else 0),
         hidden + 4 * c.experts,
         2 * hidden + max(2 * c.shared_width + c.expert_latent, (c.experts_per_token + 2) * c.expert_latent),
     )

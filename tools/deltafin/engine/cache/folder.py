@@ -52,7 +52,7 @@ def least_valuable_first(candidates: Iterable[Candidate], now: float) -> Iterato
             values.append(saved * (1 + uses) / (max(1, nbytes) * age))
             if name.position.finished:
                 path.append((text, name.position.end))
-        victims = sorted(range(len(left)), key=values.__getitem__)[: 1 + len(left) // 100]
+        victims = sorted(range(len(left)), key=values.__getitem__)[: 1 + len(left) // 100]  # ranking is slow
         yield from (left[index].name for index in victims)
         for index in sorted(victims, reverse=True):
             del left[index]

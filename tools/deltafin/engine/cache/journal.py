@@ -125,8 +125,7 @@ class Journals:
         self._folder.scan()
         names = {*(name for name in list(self._memory) if name.startswith(key)), *self._folder.journals_of(key)}
         journals = (self._memory.pop(name, None) or self._load(name) for name in sorted(names - self._held))
-        journal = next(filter(None, journals), None)
-        if journal is None:
+        if (journal := next(filter(None, journals), None)) is None:
             journal = Journal(f"{key}-{time.time_ns():016x}{secrets.token_hex(4)}{JOURNAL_SUFFIX}", seed, self._folder)
             if not request.pictures:
                 self._migrate(request, journal)

@@ -76,18 +76,18 @@ class _PendingWrite:
 def _locked(method: "Callable[Concatenate[SavePolicy, P], T]") -> "Callable[Concatenate[SavePolicy, P], T]":
     @functools.wraps(method)
     def locked(policy: "SavePolicy", /, *arguments: P.args, **options: P.kwargs) -> T:
-        with policy.lock:
+        with policy._lock:
             return method(policy, *arguments, **options)
 
     return locked
 
 
 class SavePolicy:
-    """`erase` and `snapshots_of` are for any thread, and the rest for the model's. Each holds `lock`."""
+    """`erase` and `snapshots_of` are for any thread, and the rest for the model's. Each holds one lock."""
 
     def __init__(self, states: SavedStates, planner: Planner, model: Model) -> None:
         self.states = states
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._planner = planner
         self._model = model
         self._budget = WriteBudget()
@@ -200,7 +200,7 @@ class SavePolicy:
         seen = self.states.longest_shared(sequence.request.prompt)
         branches = [seen] if seen > start and seen >= LEAST_SHARED else []
         is_another_choice = length - seen <= CHOICE_TOKENS[1] and seen >= LEAST_SHARED
-        room = max(0, self._planner.most_snapshots - bool(start) - len(branches) - is_another_choice)
+        room = max(0, self._planner.most_snapshots - [start > 0, bool(branches), is_another_choice].count(True))
         guesses = [length - n for n in CHOICE_TOKENS if length - n > max(seen, LEAST_SHARED - 1)][:room]
         wanted = dict.fromkeys([*guesses, length], SnapshotRank.BEFORE_CHOICE)
         return wanted | dict.fromkeys(branches, SnapshotRank.BRANCH)

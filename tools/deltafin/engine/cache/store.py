@@ -141,13 +141,13 @@ class SavedStates:
     def trim(self, allowed_bytes: int, in_use: Iterable[Tensor] = ()) -> None:
         """Forget the least valuable until the rest, beyond what is `in_use` anyway, fits. Only when writes that are
         still under way hold too much does this wait for them."""
-        free_of_charge = _storages(in_use).keys()
+        allowed_bytes, free_of_charge = max(0, allowed_bytes), _storages(in_use).keys()
         while self.busy or self._memory:
             writing = self._being_written()
             groups = [held.storages for held in self._memory.values()]
-            if _bytes_of(groups + writing, free_of_charge) <= max(0, allowed_bytes):
+            if _bytes_of(groups + writing, free_of_charge) <= allowed_bytes:
                 return
-            if self._memory and _bytes_of(writing, free_of_charge) <= max(0, allowed_bytes):
+            if self._memory and _bytes_of(writing, free_of_charge) <= allowed_bytes:
                 self._forget_one()
             else:
                 self._wait_for_a_write()
