@@ -111,4 +111,4 @@ def test_a_prompt_that_needs_several_passes_reads_the_experts_several_times():
 def test_the_advice_names_what_holds_this_machine_back(now, hardware, words, monkeypatch):
     monkeypatch.setattr(host, "total_memory_bytes", lambda: 64 * GIB)
     location, _ = find_location(Settings.from_env())
-    assert words in report.best_change(location, replace(case(**now), machine=machine(*hardware)))
+    assert words in report.best_change(location, replace(case(**now), machine=machine(*hardware)), None)

@@ -42,8 +42,8 @@ from deltafin.text.reply import ToolCall
 
 Document = dict[str, Any]
 FOLLOW_EVERY_S = 1.0  # for a batch
-_ROUTE, _BATCHES, _FILES = "/v1/responses", "/v1/batches", "/v1/files"
-_ROUTES = {"resp_": _ROUTE, "batch_": _BATCHES, "file-": _FILES}  # by the start of an id
+_RESPONSES, _BATCHES, _FILES = "/v1/responses", "/v1/batches", "/v1/files"
+_ROUTES = {"resp_": _RESPONSES, "batch_": _BATCHES, "file-": _FILES}  # by the start of an id
 _OPEN = ("queued", "in_progress")
 _STATUS = {"in_progress": "running", "incomplete": "cut off", "processed": "file"}  # the others need no change
 _QUESTION_WIDTH = 48
@@ -106,7 +106,7 @@ def leave_with_server(server: Server, messages: Messages, arguments: argparse.Na
         "max_output_tokens": arguments.max_new,
         **{name: getattr(arguments, name) for name in ("temperature", "top_p", "seed")},
     }
-    response = server.call("POST", _ROUTE, body)
+    response = server.call("POST", _RESPONSES, body)
     print(json.dumps(response) if arguments.json else response["id"], flush=True)
     console.say(f"The server has the question. To read its answer: {command_line('answers')} follow {response['id']}")
     return 0
@@ -152,7 +152,7 @@ class _Served:
 
     def last_input(self, answer_id: str) -> list[Document]:
         with contextlib.suppress(ServerError):  # it is damaged, or has just been deleted
-            return self._server.call("GET", f"{_ROUTE}/{answer_id}/input_items?limit=1")["data"]
+            return self._server.call("GET", f"{_RESPONSES}/{answer_id}/input_items?limit=1")["data"]
         return []
 
     def content(self, file_id: str) -> Iterator[bytes]:
@@ -170,7 +170,7 @@ class _Stored:
         self._batches = Batches(self.store)
 
     def newest(self, route: str) -> Iterator[Document]:
-        if route == _ROUTE:
+        if route == _RESPONSES:
             return map(self._response, self.store.newest(-1))
         return iter((self._batches if route == _BATCHES else self._batches.files).listed(-1))
 
@@ -183,7 +183,7 @@ class _Stored:
         return self._batches.files.content(file_id)
 
     def change(self, key: str, action: str) -> Document:
-        holder = self.store if _route_of(key) == _ROUTE else self._batches
+        holder = self.store if _route_of(key) == _RESPONSES else self._batches
         if action == "cancel":
             holder.end(key, "cancelled")
         else:
@@ -207,7 +207,7 @@ def _stored(settings: Settings) -> Iterator[_Stored]:
 
 
 def _route_of(key: str) -> str:
-    return next((route for start, route in _ROUTES.items() if key.startswith(start)), _ROUTE)
+    return next((route for start, route in _ROUTES.items() if key.startswith(start)), _RESPONSES)
 
 
 def _merged(*lists: Iterator[Document]) -> Iterator[Document]:
@@ -216,15 +216,16 @@ def _merged(*lists: Iterator[Document]) -> Iterator[Document]:
 
 def _list(kept: _Served | _Stored, limit: int, as_json: bool) -> int:
     uploads = (file for file in kept.newest(_FILES) if file["purpose"] != "batch_output")  # its batch stands for that
-    found = list(itertools.islice(_merged(kept.newest(_ROUTE), kept.newest(_BATCHES), uploads), limit + 1))
+    found = list(itertools.islice(_merged(kept.newest(_RESPONSES), kept.newest(_BATCHES), uploads), limit + 1))
     if as_json:
         kinds = {"data": "response", "batches": "batch", "files": "file"}
         lists = {name: [each for each in found[:limit] if each["object"] == kind] for name, kind in kinds.items()}
         print(json.dumps({"object": "list", **lists, "has_more": len(found) > limit}))
-    for each in [] if as_json else found[:limit]:
-        asked = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created_at"]))
-        about = _question(kept.last_input(each["id"])) if each["object"] == "response" else _summary(each)
-        print(f"{each['id']:<37}  {asked}  {_STATUS.get(each['status'], each['status']):<9}  {about}")
+    else:
+        for each in found[:limit]:
+            asked = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["created_at"]))
+            about = _question(kept.last_input(each["id"])) if each["object"] == "response" else _summary(each)
+            print(f"{each['id']:<37}  {asked}  {_STATUS.get(each['status'], each['status']):<9}  {about}")
     if not found:
         console.say(f"No answers are kept; `{command_line('run')} --background` leaves a question with the server.")
     if len(found) > limit:
@@ -239,7 +240,8 @@ def _summary(found: Document) -> str:
     if found["object"] == "file":
         return f"{console.size(found['bytes'])}, {harmless(' '.join(found['filename'].split()))}"
     counts = found["request_counts"]
-    return ("{completed:,} of {total:,} rows answered" + ", {failed:,} not" * bool(counts["failed"])).format(**counts)
+    answered = f"{counts['completed']:,} of {counts['total']:,} rows answered"
+    return f"{answered}, {counts['failed']:,} not" if counts["failed"] else answered
 
 
 def _question(items: list[Document]) -> str:
@@ -252,7 +254,7 @@ def _find(kept: _Served | _Stored, typed: str | None) -> Document:
     """The one whose id starts so, or with None the newest answer or batch. An answer's `resp_` may be left out."""
     start = (typed or "").strip().lower()
     start = start if typed is None or start.startswith(tuple(_ROUTES)) else f"resp_{start}"
-    listed = kept.newest(_route_of(start)) if start else _merged(kept.newest(_ROUTE), kept.newest(_BATCHES))
+    listed = kept.newest(_route_of(start)) if start else _merged(kept.newest(_RESPONSES), kept.newest(_BATCHES))
     matches = (each for each in listed if each["id"].startswith(start))
     found = list(itertools.islice(matches, 1 if typed is None or re.fullmatch(r"resp_\w{32}", start) else 2))
     if len(found) != 1 or start in _ROUTES:
@@ -312,7 +314,7 @@ def _follow(server: Server, response: Document, quietly: bool) -> Document:
     waiting = console.progress("Waiting", None, "", bar_format="{desc} ({elapsed})", leave=False, miniters=0, delay=1.0)
     try:
         with contextlib.closing(Display()) as display, waiting:
-            for event in server.events("GET", f"{_ROUTE}/{response['id']}?stream=true"):
+            for event in server.events("GET", f"{_RESPONSES}/{response['id']}?stream=true"):
                 kind = event["type"].removeprefix("response.")
                 if kind == "error" and event["code"] != "shutting_down":
                     raise DeltafinError(event["message"])
@@ -365,7 +367,7 @@ def _closing_line(found: Document) -> str:
 
 def _problems(found: Document) -> str:
     errors = [found["error"]] if found.get("error") else (found.get("errors") or {}).get("data", [])
-    lines = [f"Line {each.get('line')}: " * bool(each.get("line")) + each["message"] for each in errors]
+    lines = [f"Line {each['line']}: {each['message']}" if each.get("line") else each["message"] for each in errors]
     return harmless("\n".join([*lines, *found.get("notices", ())]))  # they may quote a row
 
 

@@ -90,7 +90,7 @@ def converse(messages: Messages, files: list[AttachedFile], arguments: argparse.
         console.say(HELP)
         chat.attach(files)
         with exiting_on_signals(), contextlib.suppress(EOFError):  # unwinding takes the terminal out of raw mode
-            for line in itertools.chain(["/retry"] * bool(chat.asked), _typed_lines(folder)):
+            for line in itertools.chain(["/retry"] if chat.asked else [], _typed_lines(folder)):
                 with contextlib.suppress(KeyboardInterrupt):
                     chat.handle(line)
         if chat.copy_is_current:
@@ -259,7 +259,7 @@ def _say_escaped(line: str) -> None:
 
 
 def _typed_lines(folder: Path | None) -> Iterator[str]:
-    """With their history in `folder`. Ctrl-D raises EOFError."""
+    """Each message that is typed, with the history kept in `folder`. Ctrl-D raises EOFError."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.history import FileHistory
     from prompt_toolkit.key_binding import KeyBindings
@@ -311,7 +311,7 @@ def with_dragged_files(message: str) -> list[str | Path]:
         cut = _cut(line, opens=not any(map(_is_text, pieces)))
         for piece in cut if len(lines) == 1 or not any(map(_is_text, cut)) else [line]:
             if isinstance(piece, Path) and not _is_picture(piece):
-                documents += [piece] * (piece not in documents)
+                documents.append(piece)
                 piece = str(piece) if any(map(_is_text, pieces)) else ""  # a sentence needs the word
             if isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
                 pieces[-1] += piece
@@ -322,11 +322,12 @@ def with_dragged_files(message: str) -> list[str | Path]:
         _say_escaped(f"{left} is only named, and the model does not see what it holds; /file adds it.")
     if not documents and not any(isinstance(piece, Path) for piece in pieces):
         return [message]
-    return [*documents, *filter(None, (piece.strip() if isinstance(piece, str) else piece for piece in pieces))]
+    stripped = (piece.strip() if isinstance(piece, str) else piece for piece in pieces)
+    return [*dict.fromkeys(documents), *filter(None, stripped)]
 
 
 def _cut(line: str, opens: bool) -> list[str | Path]:
-    """`opens` says that no text comes before this line."""
+    """Split a line into text and the files that are dragged in. `opens` says that no text comes before the line."""
     if _DRAGGED.match(line) and _is_added(whole := typed_path(line.strip()), opens):  # not all terminals escape blanks
         return [whole]
     pieces, start = list[str | Path](), 0
@@ -341,7 +342,7 @@ def _cut(line: str, opens: bool) -> list[str | Path]:
 
 
 def _is_added(path: Path, is_first: bool) -> bool:
-    """People talk about folders, programs and hidden files such as keys too, so those count only ahead of all text."""
+    """Whether to attach it. Folders, programs and hidden files are often just mentioned, so they must come first."""
     if (start := _start_of(path)) is None:
         return is_first and os.path.isdir(path) and path not in (Path("/"), Path.home())
     is_hidden = any(part.startswith(".") for part in path.parts)

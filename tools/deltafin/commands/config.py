@@ -51,12 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     name, has_equals, joined = (arguments.name or "").partition("=")  # NAME=VALUE, as in a shell
-    words = [joined] * bool(has_equals) + arguments.value
+    words = [joined, *arguments.value] if has_equals else arguments.value
     if arguments.action == "list" and not name:
         return _list(settings, arguments.json)
     if arguments.action == "notify":
         return _send_test(settings, has_words=bool(name))
-    if arguments.action == "list" or not name or len(words) > (arguments.action == "set"):
+    if arguments.action == "list" or not name or len(words) > (1 if arguments.action == "set" else 0):
         raise DeltafinError("Write `set NAME VALUE`, with quotes around a value that has spaces, or `unset NAME`.")
     variable = f"K3_{name.upper()}" if f"K3_{name.upper()}" in FIELDS else name.upper()
     if arguments.action == "set":

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if (settings.named_spine or status.default_spine) is kind:
         print(f"The {kind} spine is complete, and is the one in use.")
     else:
-        exported = ", and unset the exported K3_SPINE" * settings.is_from_environment("K3_SPINE")
+        exported = ", and unset the exported K3_SPINE" if settings.is_from_environment("K3_SPINE") else ""
         print(f"The {kind} spine is complete. To use it, run `{config_command('K3_SPINE', kind)}`{exported}.")
     if kind is SpineKind.PACKED and status.mode != FOLDER and (spare := status.spines[SpineKind.BF16].bytes):
         print(f"It can replace the bf16 spine. To free {size(spare)}, run: {command_line('setup')} --remove bf16")

@@ -33,7 +33,7 @@ from deltafin.text.attachments import AttachedFile
 from deltafin.text.files import writing
 
 LONG_S = 60.0  # a longer wait is announced
-MOST_DESCRIBED = 10  # documents, one by one
+MOST_DESCRIBED = 10  # more documents than this are summed up, and not listed
 _NOTHING = Estimate(0, 0, 0, 0, 0.0, 0.0, 0, 0.0, measured=True)
 _BAR_LAYOUT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -52,7 +52,8 @@ def describe(model: SharedModel, files: Sequence[AttachedFile], pictures: bool =
         words = [f"a set of {len(words):,} documents ({sum(each.tokens for each in summaries):,} tokens)"]
     for file in (file for file in files if file.name is None):
         picture = file.check(model.images)
-        words += [f"{file.path.name} ({picture.width}x{picture.height}, {picture.tokens} tokens)"] * pictures
+        if pictures:
+            words.append(f"{file.path.name} ({picture.width}x{picture.height}, {picture.tokens} tokens)")
     return words
 
 
@@ -85,7 +86,7 @@ def dry_run(model: SharedModel, work: Requests, as_json: bool, rows: int | None 
 
 
 def _say_downloads(model: SharedModel, estimate: Estimate) -> None:
-    """Those of a streaming install. With a pool, the workers may hold what is missing here."""
+    """Say what a streaming install must download. Not with a pool, whose workers may hold what is missing here."""
     missing = estimate.prompt_tokens - estimate.saved_tokens
     if missing and not model.settings.workers and (notice := model.weights.download_notice(missing)):
         console.say(notice)
@@ -94,7 +95,7 @@ def _say_downloads(model: SharedModel, estimate: Estimate) -> None:
 def _wait_in_words(estimate: Estimate, work: Requests) -> str:
     whole, first = console.duration(estimate.seconds), console.duration(estimate.first_token_seconds)
     replies = "a reply of" if sum(len(parsed.requests) for parsed in work) == 1 else "replies of up to"
-    behind = f", behind {estimate.requests_ahead} on the server" * bool(estimate.requests_ahead)
+    behind = f", behind {estimate.requests_ahead} on the server" if estimate.requests_ahead else ""
     sentences = [
         f"This will take about {whole} for {replies} {estimate.reply_tokens:,} tokens:",
         f"{first} until the first token{behind}, then {estimate.seconds_per_token:.2f} s for each.",
@@ -144,7 +145,7 @@ class LogitsFile:
         self._rows += len(rows)
 
     def _holds_logits(self, file: BinaryIO) -> bool:
-        """Or nothing. After a kill, up to one row may follow those that the header counts."""
+        """An empty file counts too. After a kill, up to one row may follow those that the header counts."""
         size, row_bytes = os.fstat(file.fileno()).st_size, 4 * self._vocab_size
         try:
             np.lib.format.read_magic(file)
@@ -189,7 +190,7 @@ class Display(AnswerListener):
             self.show(event.delta)
 
     def on_progress(self, progress: Progress) -> None:
-        self._untimed = self._untimed or progress.new_tokens + (progress.phase != "decode")
+        self._untimed = self._untimed or progress.new_tokens + (0 if progress.phase == "decode" else 1)
         self._show_waiting(progress.waiting_for)
         self._show_picture(progress)
         # After a replayed reply, a bar would break into the text; that is worth it only if the prompt is fed again.

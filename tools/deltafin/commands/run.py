@@ -73,7 +73,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if prompt is None and (files or arguments.messages is None):
         if arguments.background and not files:
             raise DeltafinError("--background needs a question; give it with --prompt TEXT.")
-        prompt = DEFAULT_TASK if any(file.name for file in files) else DEFAULT_QUESTION if files else DEFAULT_PROMPT
+        about_files = DEFAULT_TASK if any(file.name for file in files) else DEFAULT_QUESTION  # only documents are named
+        prompt = about_files if files else DEFAULT_PROMPT
         console.say(f'No prompt was given (--prompt TEXT), so it is "{prompt}".')
     if isinstance(prompt, str):
         messages.append(user_message([*files, prompt]))
@@ -100,7 +101,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         say_if_long(model, [parsed])
         check_pipe()
         interrupts.listen()
-        display = Display("nothing" if arguments.json else "text" if model.tokenizer else "ids", logits)
+        form = "text" if model.tokenizer else "ids"
+        display = Display("nothing" if arguments.json else form, logits)
         failure = display.follow(model, parsed, interrupts.cancel)
         if display.reply.ids or not failure:
             if arguments.json:
@@ -126,9 +128,8 @@ def _prompt(arguments: argparse.Namespace, chat: bool) -> tuple[str | list[int] 
         console.warn("--top-p and --seed have no effect on a greedy run; add --temperature 1 to sample.")
     named = [*arguments.prompt_file, *filter(None, [arguments.messages]), *arguments.image, *arguments.file]
     if named.count("-") > 1:
-        raise DeltafinError(
-            "Only one --prompt-file, --file or --messages can read standard input; put the rest in files."
-        )
+        problem = "Only one --prompt-file, --file or --messages can read standard input"
+        raise DeltafinError(f"{problem}; put the rest in files.")
     if arguments.prompt_ids is not None:
         if chat or arguments.prompt or arguments.prompt_file:
             raise DeltafinError("--prompt-ids are fed as they are, so they go with no text and no chat; use --prompt.")

@@ -58,20 +58,19 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _key(text: str) -> str:
-    return _require(text, _KEY.fullmatch(text), _KEY_WORDS)
+    if not _KEY.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"give {_KEY_WORDS}")
+    return text
 
 
 def _name(text: str) -> str:
-    return _require(text.lower(), re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII), "one host name, such as studio.local")
+    if not re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII):
+        raise argparse.ArgumentTypeError("give one host name, such as studio.local")
+    return text.lower()
 
 
 def _origin(text: str) -> str:
     origin = text.lower().rstrip("/")
-    well_formed = re.fullmatch(r"null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin)
-    return _require(origin, well_formed, "one origin with no path, such as https://chat.example:3000")
-
-
-def _require(text: str, holds: object, wanted: str) -> str:
-    if not holds:
-        raise argparse.ArgumentTypeError(f"give {wanted}")
-    return text
+    if not re.fullmatch(r"null|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise argparse.ArgumentTypeError("give one origin with no path, such as https://chat.example:3000")
+    return origin

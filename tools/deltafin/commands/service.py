@@ -62,7 +62,8 @@ def run(arguments: argparse.Namespace, settings: object) -> int:
     if not (services := list(filter(_is_installed, named))):
         console.say(f"No {name or 'Deltafin'} service is installed; `{command_line('service')} install` makes one.")
         return 0 if action == "remove" else NOT_RUNNING
-    return max([{"status": _status, "restart": _restart, "remove": _remove}[action](each) for each in services])
+    act = {"status": _status, "restart": _restart, "remove": _remove}[action]
+    return max(act(each) for each in services)
 
 
 def _is_installed(service: Service) -> bool:
@@ -171,7 +172,7 @@ def _status(service: Service) -> int:
         address = re.sub(r"#token=\w+", " (a terminal is also shown its token)", address)
     rows = {
         "Chat page" if service.name == "server" else "Address": serving and address,
-        "Options": shlex.join(job.words + ["--keep-awake"] * job.keep_awake),
+        "Options": shlex.join([*job.words, "--keep-awake"] if job.keep_awake else job.words),
         "Settings": ", ".join(_own_settings(job)),
         "Log": service.log,
         "Unit": manager(service.name).path,

@@ -123,9 +123,9 @@ class Service:
         return status
 
     def _wait(self, state: State, arguments: argparse.Namespace, log: int) -> tuple[Settings, list[Path]]:
-        """Until it can start, and until the pause after repeated failures has passed or a setting has changed."""
+        """Wait until it can start, and until the pause after repeated failures has passed or a setting has changed."""
         failures, cause = len(state.starts), state.problem or "It crashed, or was killed."
-        pause_s = min(FIRST_PAUSE_S * 2 ** (failures - QUICK_STARTS), LONGEST_PAUSE_S) * (failures >= QUICK_STARTS)
+        pause_s = 0 if failures < QUICK_STARTS else min(FIRST_PAUSE_S * 2 ** (failures - QUICK_STARTS), LONGEST_PAUSE_S)
         until, first, state.problem = time.monotonic() + pause_s, None, None
         while True:
             try:
@@ -134,11 +134,14 @@ class Service:
                     folders = check(self.name, arguments, settings)
                 if settings.is_from_environment(ROOT) and not settings.meta_dir.is_dir():  # `install` made it
                     raise DeltafinError(f"The root {settings.root} is away; reconnect it, or install the service anew.")
-                if time.monotonic() >= until or settings != (first := first or settings):
+                first = first or settings
+                if time.monotonic() >= until or settings != first:
                     return service_settings(arguments), folders
                 self._report(state, f"{cause} After {failures} failures, it pauses for {console.duration(pause_s)}.")
-            except (DeltafinError, OSError) as error:
-                self._report(state, _sentence(error))
+            except DeltafinError as error:
+                self._report(state, str(error))
+            except OSError as error:
+                self._report(state, f"Cannot read {error.filename} ({error.strerror}); see docs/service.md.")
             trim(log)
             time.sleep(LOOK_EVERY_S)
 
@@ -220,12 +223,6 @@ def _device(folder: Path) -> int | None:
         return folder.stat().st_dev
     except OSError:
         return None
-
-
-def _sentence(error: Exception) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    return f"Cannot read {error.filename} ({error.strerror}); see docs/service.md."
 
 
 def _note(line: str) -> None:

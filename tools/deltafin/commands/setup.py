@@ -126,7 +126,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _ask(question: str) -> str | None:
-    """None at the end of the input."""
+    """The answer, or None at the end of the input."""
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the plan was shown is no answer to it
     print(question, end=" ", file=sys.stderr, flush=True)
     return line.strip() if (line := sys.stdin.readline()) else None
@@ -140,8 +140,9 @@ def _confirm_deletion(nbytes: int) -> None:
 def _two_bit_layers(text: str | None) -> frozenset[int] | Literal["all"] | None:
     if text is None:
         return None
-    word = text.strip().lower()
-    return "all" if word == "all" else frozenset() if word == "none" else parse_layers(text)
+    if (word := text.strip().lower()) == "all":
+        return "all"
+    return frozenset() if word == "none" else parse_layers(text)
 
 
 def _record_first_root(settings: Settings) -> None:
@@ -216,7 +217,7 @@ def _show_next_steps(install: Install, meta_only: bool) -> None:
         print(f"\nTo serve these experts, set K3_CLUSTER_KEY and run: {command_line('worker')} --listen HOST:PORT")
     else:
         is_share = install.manifest.is_partial and install.manifest.mode == FULL
-        pool = "set K3_WORKERS and K3_CLUSTER_KEY for the machines with the other shares, and " * is_share
+        pool = "set K3_WORKERS and K3_CLUSTER_KEY for the machines with the other shares, and " if is_share else ""
         print(f"\nTo generate, {pool}run: {command_line('run')} --chat")
         faster = command_line("doctor") if install.manifest.is_partial else f"{command_line('setup')} --recommended"
         print(f"To halve what the spine reads, run once: {command_line('convert')}")
@@ -234,7 +235,9 @@ def _verify(settings: Settings) -> int:
         return 0
     print("\n".join(verification.problems))
     manifest, fix = verification.install.manifest, "run"
-    named = ["shard"] * bool(manifest.folder) + ["GGUF file"] * any(each.folder for each in manifest.two_bit.values())
+    named = ["shard"] if manifest.folder else []
+    if any(each.folder for each in manifest.two_bit.values()):
+        named.append("GGUF file")
     if named:
         fix = f"download any {' or '.join(named)} named above into its folder again, then run"
     if verification.read_only:
@@ -244,7 +247,7 @@ def _verify(settings: Settings) -> int:
 
 
 def _set_up_recommended(settings: Settings, options: SetupOptions, arguments: argparse.Namespace, asks: bool) -> int:
-    if not arguments.dry_run and (problem := version_problem(engine=True)):  # the final check runs the model
+    if not arguments.dry_run and (problem := version_problem(engine=True)):  # hours from now, it runs the model
         raise DeltafinError(problem)
     say("Measuring this machine and its drives...")
     planner = Planner(settings, options)
@@ -261,12 +264,11 @@ def _set_up_recommended(settings: Settings, options: SetupOptions, arguments: ar
         return 1
     check = carry_out(accepted)
     layers = accepted.recommendation.location.two_bit_layers
-    two_bit = f" and 2-bit experts in {in_words(layers)}" * bool(layers)
+    two_bit = f" and 2-bit experts in {in_words(layers)}" if layers else ""
     print(f"\nDeltafin is set up in {accepted.settings.root}, with the {accepted.placement.spine} spine{two_bit}.")
     print(f"Checked: {check.detail}")
-    status = maintenance.read_status(accepted.settings)
-    spare = status and status.mode != FOLDER and status.spines[SpineKind.BF16].bytes
-    if spare and accepted.placement.spine is SpineKind.PACKED:
+    status, is_packed = maintenance.read_status(accepted.settings), accepted.placement.spine is SpineKind.PACKED
+    if is_packed and status and status.mode != FOLDER and (spare := status.spines[SpineKind.BF16].bytes):
         print(f"To free the {size(spare)} of the bf16 spine, run: {command_line('setup')} --remove bf16")
     print(f"To talk with the model, run: {command_line('chat')}")
     for sentence in accepted.overrides():

@@ -40,11 +40,11 @@ def python() -> Check:
 def installed_packages() -> Check:
     versions = {package: package.installed_version() for package in packages.declared()}
     missing = [package for package, version in versions.items() if version is None]
-    problems = [missing and packages.missing_problem(missing[0].name, missing), packages.version_problem(engine=True)]
-    if any(problems):
-        stops_a_model = problems[1] or any(p.name != "chardet" for p in missing)  # only reading a text file needs it
-        detail = " Also, ".join(problem for problem in problems if problem)
-        return Check("packages", PROBLEM if stops_a_model else WARNING, detail)
+    absent = packages.missing_problem(missing[0].name, missing) if missing else None
+    unfit = packages.version_problem(engine=True)
+    if absent or unfit:
+        stops_a_model = unfit or any(p.name != "chardet" for p in missing)  # only reading a text file needs chardet
+        return Check("packages", PROBLEM if stops_a_model else WARNING, " Also, ".join(filter(None, (absent, unfit))))
     return Check("packages", OK, ", ".join(f"{p.name} {version}" for p, version in versions.items() if p.least))
 
 

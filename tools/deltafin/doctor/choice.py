@@ -41,9 +41,7 @@ class Needs:
     cache: int  # to stream them
     drafter: int
     borrowed: int = 0  # of the space that is to stay free, by a packed spine until it has replaced the bf16 one
-    two_bit: Mapping[Path, int] = field(
-        default_factory=dict
-    )  # downloaded beside an adopted folder, wherever the rest is
+    two_bit: Mapping[Path, int] = field(default_factory=dict)  # 2-bit experts to download beside an adopted folder
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Site:
     @property
     def has_room(self) -> bool:
         """For all the experts and the int8 spine, which is what setup means by fitting."""
-        return not all(self.lacking(each) for each in self.placements(is_full=True) if each.spine is SpineKind.INT8)
+        return any(not self.lacking(each) for each in self.placements(is_full=True) if each.spine is SpineKind.INT8)
 
     @property
     def nearest_full(self) -> Placement:
@@ -83,19 +81,18 @@ class Site:
         return replace(self.case, spine=placement.spine, machine=machine, local_share=local_share)
 
     def token_seconds(self, placements: Iterable[Placement]) -> dict[Placement, float]:
-        """For those that the memory allows."""
+        """The seconds of a token, for each of the placements that fits in memory."""
         return {each: case.token_s for each in placements if (case := self.forecast(each)).fits}
 
     def folders(self, placement: Placement) -> dict[DriveRate, Path]:
-        """One of its folders for each of its drives."""
-        return {
-            self.rates[folder]: folder for folder in (*placement.expert_dirs, *self.needs.two_bit, placement.spine_dir)
-        }
+        """For each drive that the placement uses, one of its folders there."""
+        folders = *placement.expert_dirs, *self.needs.two_bit, placement.spine_dir
+        return {self.rates[folder]: folder for folder in folders}
 
     def growth(self, placement: Placement) -> dict[DriveRate, int]:
         """The most that each drive gains, for those that gain anything. Files that move count on both drives."""
         needs, growth = self.needs, Counter[DriveRate]()
-        beside_spine = needs.spines.get(placement.spine, 0) + needs.drafter * placement.drafter
+        beside_spine = needs.spines.get(placement.spine, 0) + (needs.drafter if placement.drafter else 0)
         for held, folders, added in (
             (needs.spine_held, (placement.spine_dir,), beside_spine),
             (needs.experts_held, placement.expert_dirs, needs.experts if placement.is_full else needs.cache),
@@ -107,7 +104,7 @@ class Site:
                 growth[self.rates[folder]] += (added + sum(moving.values())) // len(folders)
         for folder, nbytes in needs.two_bit.items():
             growth[self.rates[folder]] += nbytes
-        return +growth
+        return {drive: nbytes for drive, nbytes in growth.items() if nbytes > 0}
 
     def lacking(self, placement: Placement) -> dict[DriveRate, int]:
         """How much to free on each drive that has too little room."""
@@ -125,11 +122,11 @@ def spreads(folders: Sequence[Path]) -> list[tuple[Path, ...]]:
 def choose(site: Site, can_be_full: bool = True) -> Placement:
     """A full install if one has room, or else a streaming one. If nothing has, it is the one that room should be made
     for. Raises DeltafinError if the memory is too small for every spine."""
-    modes = (False,) if not can_be_full else (True, False) if site.needs.experts else (True,)
-    for is_full in modes:
+    may_stream = site.needs.experts > 0 or not can_be_full  # with every expert on disk there is nothing to stream
+    for is_full in (True, False) if can_be_full and may_stream else (can_be_full,):
         if best := _best(site, [each for each in site.placements(is_full) if not site.lacking(each)]):
             return best
-    in_place = [each for each in site.placements(modes[-1]) if not any(_moves(site, each))]
+    in_place = [each for each in site.placements(is_full=not may_stream) if not any(_moves(site, each))]
     if best := _best(site, in_place):
         return best
     raise DeltafinError("The memory is too small for the packed, int8 and int6 spines; unset K3_PIN_LAYERS.")

@@ -120,7 +120,7 @@ class Case:
         return _overlap(self, 1, decoding=True, streams_spine=False)[0]
 
     def store_cost(self, settings: Settings) -> None:
-        """An engine with those settings starts its first waits and drafts from it."""
+        """Save the cost of a pass, so that an engine with those settings can estimate before it has measured any."""
         self.cost.use_store(settings, self.spine)
         self.cost.save()
 
@@ -157,7 +157,7 @@ def _overlap(case: Case, tokens: int, decoding: bool, streams_spine: bool = True
         read_by_drive[drive] += local_bytes * share
         local_s += local_bytes * share / drive.bytes_per_s
     arrival_s = max(missed_bytes * downloaded / LINK_BYTES_PER_S, pool_s, local_s)
-    read_by_drive[machine.spine_drives[case.spine]] += plan.streamed_bytes * streams_spine
+    read_by_drive[machine.spine_drives[case.spine]] += plan.streamed_bytes if streams_spine else 0
     drives_s = _reading_s(read_by_drive)
 
     spine_s = machine.compute_s(_spine_bytes(case.config, case.spine), tokens)

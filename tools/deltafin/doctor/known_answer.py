@@ -75,15 +75,13 @@ def check(known: KnownAnswer, settings: Settings) -> Check:
                 "give an answer for that model with --known-answer FILE."
             )
         if not all(0 <= n < model.config.vocab_size for n in known.top_ids + known.prompt_ids):
-            raise DeltafinError(
-                "The known answer has ids beyond the installed model's vocabulary; it is another model's."
-            )
+            problem = "The known answer has ids beyond the installed model's vocabulary"
+            raise DeltafinError(f"{problem}; it is another model's.")
         engine = model.start()
         verdict = judge(known, _last_logits(model, engine, known.prompt_ids), lossy=bool(engine.identity.lossy))
         if verdict.status == PROBLEM and model.weights.two_bit_layers:
-            advice = (
-                f"With 2-bit experts that can be so with nothing wrong; check with `{command_line('setup')} --verify`."
-            )
+            verify = f"`{command_line('setup')} --verify`"
+            advice = f"With 2-bit experts that can be so with nothing wrong; check with {verify}."
             return Check(verdict.name, WARNING, f"It misses the known answer. {advice}")
         return verdict
 
@@ -118,11 +116,8 @@ def judge(answer: KnownAnswer, logits: np.ndarray, lossy: bool) -> Check:
         if lossy:
             return Check("known answer", OK, f"{detail} That is usual for a lossy spine, K3_EXPERTS or K3_APPROX.")
         return Check("known answer", WARNING, f"{detail} That is more than rounding, unless it changed an expert.")
-    verify = f"`{command_line('setup')} --verify`"
-    if lossy:
-        exact = "K3_SPINE=bf16 K3_APPROX=0 and without K3_EXPERTS"
-        return Check("known answer", PROBLEM, f"{detail} Try again with {exact}; if it still differs, run {verify}.")
-    return Check("known answer", PROBLEM, f"{detail} Run {verify}.")
+    retry = "Try again with K3_SPINE=bf16 K3_APPROX=0 and without K3_EXPERTS; if it still differs, run"
+    return Check("known answer", PROBLEM, f"{detail} {retry if lossy else 'Run'} `{command_line('setup')} --verify`.")
 
 
 def _numbers(value: object, kinds: tuple[type, ...]) -> list:

@@ -89,7 +89,7 @@ class InstallLocation:
         return shares
 
     def experts_in_place(self, folder: Path) -> list[Span]:
-        """Those of a few layers, if the folder holds the user's own files."""
+        """Experts to time a drive with, if the folder holds the user's own files and so takes no scratch file."""
         locate: Callable[[int, int], Span | None] = self.install.locate_expert
         layers = [layer for layer, each in self.manifest.two_bit.items() if each.folder == folder]
         if folder == self.adopted:
@@ -107,10 +107,9 @@ class InstallLocation:
         return self._download_plan(())
 
     def _download_plan(self, layers: Collection[int]) -> plan.Plan:
-        install, two_bit = self.install, None if self.options.two_bit is None else self.two_bit_layers
-        return plan.make_plan(
-            self.settings, self.config, install.drives, install, layers, self.options.keep_free, two_bit
-        )
+        install, keep_free = self.install, self.options.keep_free
+        two_bit = None if self.options.two_bit is None else self.two_bit_layers
+        return plan.make_plan(self.settings, self.config, install.drives, install, layers, keep_free, two_bit)
 
     def case(self, settings: Settings, machine: rates.Machine) -> Case:
         """How the model runs with the experts that are on disk. `settings` are those of `check_memory`."""
@@ -134,15 +133,11 @@ def find_location(settings: Settings) -> tuple[InstallLocation, Check]:
 
 
 def _describe_install(install: Install, status: Status) -> str:
-    released = status.spines[SpineKind.BF16]
-    others = [
-        f"{held.count} in {kind}, " for kind, held in status.spines.items() if held.count and held is not released
-    ]
-    spine = f"{released.count} of {released.total} spine parts, {''.join(others)}"
-    detail = (
-        f"{size(status.weight_bytes)} in {status.root}: {'a worker, with' if status.worker else spine + 'and'} "
-        f"{status.experts.count:,} of {status.experts.total:,} experts."
-    )
+    bf16 = status.spines[SpineKind.BF16]
+    others = [f"{held.count} in {kind}, " for kind, held in status.spines.items() if held.count and held is not bf16]
+    spine = "a worker, with" if status.worker else f"{bf16.count} of {bf16.total} spine parts, {''.join(others)}and"
+    experts = f"{status.experts.count:,} of {status.experts.total:,} experts"
+    detail = f"{size(status.weight_bytes)} in {status.root}: {spine} {experts}."
     if status.share != WHOLE:
         detail += f" It has {status.own_experts.count:,} of the {status.own_experts.total:,} in share {status.share}."
     if two_bit := install.manifest.two_bit:
@@ -153,7 +148,7 @@ def _describe_install(install: Install, status: Status) -> str:
 
 
 def _judge_install(location: InstallLocation, status: Status) -> tuple[str, str]:
-    """The check's status, and what is wrong."""
+    """OK, WARNING or PROBLEM, and a sentence on what is wrong."""
     setup = command_line("setup")
     if failed := [name for name, record in location.manifest.shards.items() if record.failed]:
         return PROBLEM, f"{failed[0]} is damaged; run `{setup}`."
@@ -172,7 +167,7 @@ def _judge_install(location: InstallLocation, status: Status) -> tuple[str, str]
 
 
 def in_words(layers: Collection[int]) -> str:
-    return f"layer{'s' * (len(layers) > 1)} {ranges(layers)}"
+    return f"layers {ranges(layers)}" if len(layers) > 1 else f"layer {ranges(layers)}"
 
 
 def is_running(install: Install) -> bool:
@@ -195,7 +190,7 @@ def check_memory(location: InstallLocation) -> tuple[Settings | None, Check]:
     if settings.ram_gb and settings.ram_gb * GIB > total:
         settings, remarks = replace(settings, ram_gb=None), " K3_RAM_GB is more than there is, and is ignored."
     if not settings.ram_gb and location.status and is_running(location.install):
-        settings = replace(settings, ram_gb=idle_budget_gb())  # what it leaves would call for a needlessly small spine
+        settings = replace(settings, ram_gb=idle_budget_gb())  # or the advice would be a needlessly small spine
         remarks += " The model is running, so its memory is counted as free."
     try:
         plan = make_plan(config, location.spine, settings, expert_formats=tuple(location.expert_formats.values()))
@@ -253,9 +248,9 @@ def find_drafter(location: InstallLocation) -> tuple[DrafterOffer, Check]:
 
 def drafter_switches(settings: Settings) -> list[str]:
     """The variables that are set so that the drafter does not run."""
-    off = {"K3_DRAFTER": settings.drafter == "off", "K3_SPEC": not settings.spec}
-    off["K3_DRAFT_TOKENS"] = settings.draft_tokens == 0
-    return [name for name in off if off[name]]
+    switches = ["K3_DRAFTER"] if settings.drafter == "off" else []
+    switches += [] if settings.spec else ["K3_SPEC"]
+    return switches + (["K3_DRAFT_TOKENS"] if settings.draft_tokens == 0 else [])
 
 
 def check_space(location: InstallLocation) -> Check:
@@ -276,7 +271,7 @@ def check_space(location: InstallLocation) -> Check:
 
 def shortfall(download: plan.Plan) -> str:
     lacking = download.shortfalls(with_allowance=True)
-    return " and ".join(size(nbytes) + f" in {folder}" * (len(download.needs) > 1) for folder, nbytes in lacking)
+    return " and ".join(f"{size(n)} in {folder}" if len(download.needs) > 1 else size(n) for folder, n in lacking)
 
 
 class DriveMeter:
@@ -315,7 +310,7 @@ class DriveMeter:
 
     def _read_rate(self, location: InstallLocation, folder: Path) -> rates.DriveRate:
         library = self._library
-        if spans := location.experts_in_place(folder):  # it is never written to, so its own experts are read
+        if spans := location.experts_in_place(folder):
             return rates.read_rate(folder, [span if library else replace(span, crc32c=None) for span in spans], library)
         with rates.scratch_spans(existing := nearest_existing(folder), library) as spans:
             return rates.read_rate(existing, spans, library)

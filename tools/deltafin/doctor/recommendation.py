@@ -19,7 +19,7 @@ from deltafin.install import filesystem
 from deltafin.install.component import TIGHT_KEEP_FREE, Need
 from deltafin.install.drives import Drives
 from deltafin.install.experts import ExpertsComponent
-from deltafin.install.manifest import Manifest, digest
+from deltafin.install.manifest import FOLDER, FULL, STREAM, Manifest, digest
 from deltafin.install.plan import LINK_BYTES_PER_S, Plan, download_time
 from deltafin.install.setup import is_released_k3
 from deltafin.install.spine import SpineComponent
@@ -67,12 +67,12 @@ class Recommendation:
     @property
     def moved_bytes(self) -> int:
         """Of the files that are not in the folders that they are to be in."""
-        needs, placement = self.site.needs, self.placement
-        share = sum(needs.experts_held.values()) // len(placement.expert_dirs)
-        experts = (n - share * (folder in placement.expert_dirs) for folder, n in needs.experts_held.items())
-        spread_anew = needs.experts_held.keys() != set(placement.expert_dirs)
-        spine = sum(nbytes for folder, nbytes in needs.spine_held.items() if folder != placement.spine_dir)
-        return spine + spread_anew * sum(max(0, nbytes) for nbytes in experts)
+        needs, folders = self.site.needs, self.placement.expert_dirs
+        moved = sum(nbytes for folder, nbytes in needs.spine_held.items() if folder != self.placement.spine_dir)
+        if needs.experts_held.keys() != set(folders):  # they are spread anew, and each folder keeps an even share
+            total = sum(needs.experts_held.values())
+            moved += total - sum(min(needs.experts_held.get(folder, 0), total // len(folders)) for folder in folders)
+        return moved
 
     @property
     def is_in_use(self) -> bool:
@@ -86,16 +86,16 @@ class Recommendation:
 
     @property
     def lossy(self) -> list[str]:
-        """Besides the spine, these are the user's own choices."""
-        config, settings, spine = self.case.config, self.case.settings, self.placement.spine
-        two_bit = self.location.two_bit_layers
-        choices = {
-            f"the {spine} spine": spine.is_lossy,
-            f"2-bit experts in {in_words(two_bit)}": bool(two_bit),
-            f"your K3_EXPERTS={settings.experts}": 0 < (settings.experts or 0) < config.experts_per_token,
-            "your K3_APPROX=1": settings.approx,
-        }
-        return [words for words, is_made in choices.items() if is_made]
+        """Whatever changes the answers. Only a lossy spine is ever recommended; the rest are the user's choices."""
+        settings, spine = self.case.settings, self.placement.spine
+        lossy = [f"the {spine} spine"] if spine.is_lossy else []
+        if layers := self.location.two_bit_layers:
+            lossy.append(f"2-bit experts in {in_words(layers)}")
+        if settings.experts and settings.experts < self.case.config.experts_per_token:
+            lossy.append(f"your K3_EXPERTS={settings.experts}")
+        if settings.approx:
+            lossy.append("your K3_APPROX=1")
+        return lossy
 
     @property
     def steps(self) -> str:
@@ -103,15 +103,15 @@ class Recommendation:
         location, spine, setup = self.location, self.placement.spine, command_line("setup")
         if not location.is_in_pool:
             return f"`{setup} --recommended`"
-        steps = {
-            convert_command(spine): spine not in location.spines,
-            config_command("K3_SPINE", spine): location.spine is not spine,
-            f"{setup} --drafter": self.placement.drafter and not self.drafter.is_at_hand,
-        }
-        return " and ".join(f"`{step}`" for step in steps if steps[step]) or f"`{setup}`"
+        steps = [] if spine in location.spines else [convert_command(spine)]
+        if location.spine is not spine:
+            steps.append(config_command("K3_SPINE", spine))
+        if self.placement.drafter and not self.drafter.is_at_hand:
+            steps.append(f"{setup} --drafter")
+        return " and ".join(f"`{step}`" for step in steps or [setup])
 
     def rows(self) -> dict[str, str]:
-        """What the doctor and setup both say."""
+        """The recommendation in words, by topic, as the doctor and setup both print it."""
         placement, rates = self.placement, self.site.rates
         folder = self.site.adopted if placement.spine is SpineKind.BF16 and self.site.adopted else placement.spine_dir
         return {
@@ -127,9 +127,10 @@ class Recommendation:
 
     def as_json(self) -> dict[str, Any]:
         placement, growth, lacking = self.placement, self.site.growth(self.placement), self.site.lacking(self.placement)
+        mode = FULL if placement.is_full else STREAM
         return {
             "root": str(self.location.settings.root),
-            "mode": "folder" if self.site.adopted else "full" if placement.is_full else "stream",
+            "mode": FOLDER if self.site.adopted else mode,
             "spine": placement.spine,
             "spine_dir": str(placement.spine_dir),
             "expert_dirs": list(map(str, placement.expert_dirs)),
@@ -169,22 +170,23 @@ class Recommendation:
         return f"downloaded as each token needs them, which is very slow, and cached in {where}.{more}"
 
     def _drafter(self) -> str:
-        expected, offer = self.drafts, self.drafter
-        if offer.config is None:
-            return f"no. {offer.why_not}"
-        if expected is None:
+        if self.drafter.config is None:
+            return f"no. {self.drafter.why_not}"
+        if (drafts := self.drafts) is None:
             return "no, since the memory has no room for it."
-        by = "by the acceptance that others measured on code"
+        basis = "by the acceptance that others measured on code"
+        times = f"{duration(drafts.token_s)} instead of {duration(drafts.plain_token_s)}, {basis}"
+        if self.placement.drafter:
+            return f"yes. It changes no answer, and a token takes {times}; chat and prose gain less."
         switches = " and ".join(drafter_switches(self.case.settings))
-        if not expected.pays and not self.placement.drafter:
-            share = expected.plain_token_s / expected.token_s - 1
-            frees = f" `{config_command('K3_DRAFTER', 'off')}` frees its memory." * (offer.is_at_hand and not switches)
-            return f"no. It would gain {f'only {share:.0%}' if share >= 0.01 else 'nothing'}, {by}.{frees}"
-        gain = f"{duration(expected.token_s)} instead of {duration(expected.plain_token_s)}, {by}"
-        if not self.placement.drafter:
+        if drafts.pays:
             why = f"it is turned off by {switches}" if switches else "its drive has no room for it"
-            return f"no, since {why}. With it a token would take {gain}."
-        return f"yes. It changes no answer, and a token takes {gain}; chat and prose gain less."
+            return f"no, since {why}. With it a token would take {times}."
+        gain = drafts.plain_token_s / drafts.token_s - 1
+        words = "no. It would gain " + (f"only {gain:.0%}" if gain >= 0.01 else "nothing") + f", {basis}."
+        if self.drafter.is_at_hand and not switches:
+            words += f" `{config_command('K3_DRAFTER', 'off')}` frees its memory."
+        return words
 
     def _space(self) -> str:
         folders = self.site.folders(self.placement)
@@ -192,11 +194,12 @@ class Recommendation:
             f"up to {size(nbytes)} of the {size(filesystem.free_bytes(folders[drive]))} free at {folders[drive]}"
             for drive, nbytes in self.site.growth(self.placement).items()
         ]
-        moved = f" {size(self.moved_bytes)} is moved, and not downloaded again." * (self.moved_bytes > 0)
-        lacks = f" This does not fit; free {self.shortfall}." * bool(self.shortfall)
-        is_tight = self.site.keep_free < self.location.keep_free and bool(needed)
-        tight = f" For the 2-bit experts, the default of --min-free-gb shrinks to {size(TIGHT_KEEP_FREE)}." * is_tight
-        return f"{', and '.join(needed) or 'no more than it has'}.{moved}{tight}{lacks}"
+        words = ", and ".join(needed) + "." if needed else "no more than it has."
+        if self.moved_bytes:
+            words += f" {size(self.moved_bytes)} is moved, and not downloaded again."
+        if needed and self.site.keep_free < self.location.keep_free:
+            words += f" For the 2-bit experts, the default of --min-free-gb shrinks to {size(TIGHT_KEEP_FREE)}."
+        return f"{words} This does not fit; free {self.shortfall}." if self.shortfall else words
 
     def _download(self) -> str:
         nbytes, assumed = self.download_bytes, "That speed is assumed, since your connection is not measured."
@@ -206,7 +209,7 @@ class Recommendation:
         return f"{now}the experts, at {size(LINK_BYTES_PER_S)}/s in the wait below. {assumed}"
 
     def _wait(self) -> str:
-        token = f"{duration(self.case.token_s)} a token{' before drafts' * self.placement.drafter}"
+        token = f"{duration(self.case.token_s)} a token" + (" before drafts" if self.placement.drafter else "")
         low, most = self.case.task_s("chat_low"), self.case.task_s("chat_max")
         at_max = f" ({duration(most)} at max)" if most else ""
         return f"about {duration(low)} for a short answer at effort low{at_max}, at {token}." if low else f"{token}."
@@ -215,7 +218,8 @@ class Recommendation:
         if not self.lossy:
             return "nothing. The answers are those of the released weights."
         words, site, placement = f"{', and '.join(self.lossy)}.", self.site, self.placement
-        words += f" {_TWO_BIT_LOSS}" * bool(self.location.two_bit_layers)
+        if self.location.two_bit_layers:
+            words += f" {_TWO_BIT_LOSS}"
         if not placement.spine.is_lossy:
             return words
         words += f" `{command_line('perplexity')} FILE --compare bf16 {placement.spine}` measures the spine's loss."
@@ -252,7 +256,8 @@ def recommend(
         beside_spine = [full.need_of(SpineComponent), full.need_of(VisionComponent)]
         cache = location.streaming_download.need_of(ExpertsComponent)
     drives = Drives.wanted(location.settings, Manifest.load(location.settings) or Manifest())
-    (spine_held, experts_held), conversions = drives.held_bytes(), _conversion_bytes(location.install)
+    spine_held, experts_held = drives.held_bytes()
+    conversions = _conversion_bytes(location.install)
     borrowed = min(conversions[SpineKind.PACKED], int(_MOST_BORROWED * location.keep_free))
     needs = Needs(
         spine_held,
@@ -274,7 +279,7 @@ def recommend(
         if site.lacking(placement) or not site.lacking(drafting):  # where room must be made, it is made for both
             placement = drafting
 
-    fetched = [*beside_spine, experts if placement.is_full else cache, *[drafter.need] * placement.drafter]
+    fetched = [*beside_spine, experts if placement.is_full else cache, drafter.need if placement.drafter else Need()]
     download_bytes = sum(need.download for need in fetched)
     lacks_room = not (placement.is_full or begun or location.is_in_pool)
     offer = _offer_two_bit(location, site, find_two_bit(location)) if lacks_room else None
@@ -291,13 +296,12 @@ def _to_free(site: Site, placement: Placement) -> str:
 
 
 def _conversion_bytes(install: Install) -> dict[SpineKind, int]:
-    """For each spine that can be had. A bf16 one that the packed one has replaced is not made again."""
-    converted: dict[SpineKind, int] = {
-        kind: sum(file_bytes(install.config, unit, kind) for unit in install.missing_units(kind))
-        for kind in SPINES
-        if kind is not SpineKind.BF16
-    }
-    return converted if install.does_without_bf16 else converted | {SpineKind.BF16: 0}
+    """What is left to write of each spine that can be had. bf16 cannot, once the packed one has replaced it."""
+    nbytes: dict[SpineKind, int] = {} if install.does_without_bf16 else {SpineKind.BF16: 0}
+    for kind in SPINES:
+        if kind is not SpineKind.BF16:
+            nbytes[kind] = sum(file_bytes(install.config, unit, kind) for unit in install.missing_units(kind))
+    return nbytes
 
 
 def _survey(
@@ -309,7 +313,7 @@ def _survey(
     others: Sequence[Path],
     begun: Placement | None,
 ) -> Site:
-    """Measure the folders that could be used. What the settings place, an adopted download and a pool's share stay."""
+    """Measure the candidate folders. Files stay put if a setting names their folder, or if adopted or in a pool."""
     settings, adopted, is_in_pool = location.settings, location.adopted, location.is_in_pool
     present = (adopted,) if adopted else drives.expert_dirs
     writable = [*(() if adopted else present), drives.spine_dir, drives.root]
@@ -352,10 +356,8 @@ def _offer_two_bit(location: InstallLocation, site: Site, formats: Mapping[int, 
     config, folder, present = location.config, site.expert_dirs[0][0], location.expert_formats
     if not (exact := sorted(formats.keys() - set(location.two_bit_layers))):
         return None
-    before, after = (
-        [config.experts_in(layer) * filesystem.on_disk(each[layer].nbytes, folder) for layer in exact]
-        for each in (present, formats)
-    )
+    before = [config.experts_in(layer) * filesystem.on_disk(present[layer].nbytes, folder) for layer in exact]
+    after = [config.experts_in(layer) * filesystem.on_disk(formats[layer].nbytes, folder) for layer in exact]
 
     def shrunk(count: int) -> Site:
         changed = present | {layer: formats[layer] for layer in exact[:count]}
@@ -364,9 +366,10 @@ def _offer_two_bit(location: InstallLocation, site: Site, formats: Mapping[int, 
         case = replace(site.case, expert_formats=list(changed.values()))
         return replace(site, case=case, needs=replace(site.needs, experts=experts))
 
-    count = bisect.bisect_left(range(len(exact)), True, 1, key=lambda count: shrunk(count).has_room)
+    count = bisect.bisect_left(range(len(exact)), True, lo=1, key=lambda count: shrunk(count).has_room)
     layers, there = sorted([*location.two_bit_layers, *exact[:count]]), _tightened(location, shrunk(count))
-    placement = chosen if (chosen := choose(there)).is_full else there.nearest_full
+    if not (placement := choose(there)).is_full:
+        placement = there.nearest_full
     if to_free := _to_free(there, placement):
         token_s, outcome = None, f"you would have to free only {to_free}"
     else:

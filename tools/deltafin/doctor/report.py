@@ -92,7 +92,9 @@ def examine(settings: Settings, answer: "KnownAnswer | None") -> Findings:
         as_is = location.case(planned, findings.machine) if planned and findings.machine else None
         if settings.workers and software_works:
             findings.pool_check = workers.check_pool(location, as_is)
-        findings.checks += findings.pool_check.checks or [Check("pool", WARNING, _UNCHECKED)] * bool(settings.workers)
+            findings.checks += findings.pool_check.checks
+        elif settings.workers:
+            findings.checks.append(Check("pool", WARNING, _UNCHECKED))
         if as_is and compute and compute.is_gpu and not as_is.fits:
             findings.checks.append(Check("gpu", PROBLEM, "It has too little memory for this model; set K3_DEV=cpu."))
         elif as_is:
@@ -117,7 +119,7 @@ def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -
     modes = {"full": replace(as_is, local_share=1.0)}
     if pool := findings.pool_check.case:
         try:
-            _ = pool.plan
+            _ = pool.plan  # raises if the memory is too small
             modes["pool"] = pool
         except DeltafinError as refusal:
             links = f"The processes that carry its links take {memory_size(pool.child_bytes)}."
@@ -126,7 +128,7 @@ def _add_forecasts(findings: Findings, location: InstallLocation, as_is: Case) -
         modes["streaming"] = as_is
     cases = {(mode, spine): replace(case, spine=spine) for mode, case in modes.items() for spine in SpineKind}
     findings.modes = {key: case for key, case in cases.items() if case.fits}
-    mode = list(modes)[-1]
+    mode = list(modes)[-1]  # "pool" or "streaming" if there is one, or else "full"
     if mode == "streaming" and not (location.spines or location.full_download.shortfalls(with_allowance=True)):
         mode = "full"  # as a new install would be
     current = cases[mode, location.spine]
@@ -161,7 +163,7 @@ def _check_answer(answer: "KnownAnswer", settings: Settings) -> Check:
         return Check("known answer", PROBLEM, str(error))
 
 
-def best_change(location: InstallLocation, case: Case, recommendation: Recommendation | None = None) -> str:
+def best_change(location: InstallLocation, case: Case, recommendation: Recommendation | None) -> str:
     """Found by forecasting each change to `case`. A free change comes before any purchase."""
     for changes in (_free_changes(location, case, recommendation), _purchases(case)):
         outcomes = [(changed.token_s, text) for text, changed in changes]
@@ -234,7 +236,7 @@ def _forecast_lines(findings: Findings) -> list[str]:
     shown = {key: case for key, case in findings.modes.items() if key[0] == main or key[1] == spine}
     forecasts = shown.values()
     rows: dict[str, list[str]] = {
-        "How long you would wait": [f"{'*' * (key == findings.current_mode)}{key[0]}" for key in shown],
+        "How long you would wait": [f"*{key[0]}" if key == findings.current_mode else key[0] for key in shown],
         "": [kind for _, kind in shown],
         **{words: [_wait(case.task_s(name)) for case in forecasts] for name, words in _TASK_NAMES.items()},
         "Each token (about 3/4 of a word)": [duration(case.token_s) for case in forecasts],
@@ -274,15 +276,17 @@ def _assumptions(findings: Findings) -> list[str]:
     else:
         lines.append("These times are for the processor. A GPU is used only if it proves faster.")
     if findings.load > host.default_threads():
-        lines.append(
-            f"The machine was busy (load {findings.load:.1f}), so these are too slow; try again when it is idle."
-        )
+        busy = f"The machine was busy (load {findings.load:.1f})"
+        lines.append(f"{busy}, so these are too slow; try again when it is idle.")
     return lines
 
 
 def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
     machine, found = findings.machine, findings.recommendation
     drives = dict.fromkeys([*machine.expert_drives, *machine.spine_drives.values()]) if machine else {}
+    drafter = None
+    if found and found.drafts:
+        drafter = found.drafts._asdict() | {"recommended": found.drafts.pays, "advice": found.rows()["Drafter"]}
     document = {
         "version": 1,
         "deltafin": deltafin.__version__,
@@ -301,9 +305,7 @@ def as_json(findings: Findings, settings: Settings) -> dict[str, Any]:
         "bench_full_size": {budget: _figures(case) for budget, case in findings.bench.items()},
         "recommended": found and found.as_json() | {"in_use": found.is_in_use},
         "recommended_spine": found and found.placement.spine,
-        "drafter": found
-        and found.drafts
-        and found.drafts._asdict() | {"recommended": found.drafts.pays, "advice": found.rows()["Drafter"]},
+        "drafter": drafter,
         "workers": [
             {"address": str(each.address), "device": each.device, "experts": int(each.held.sum())}
             | {"cache_experts": each.cache_experts, **each.rates._asdict(), "link": each.link._asdict()}

@@ -48,7 +48,7 @@ from deltafin.settings import (
     remember,
 )
 
-PLAN_VERSION = 2  # with `two_bit`
+PLAN_VERSION = 2  # version 1 has no `two_bit`
 EFFORT = "low"
 
 
@@ -80,16 +80,14 @@ class SetupPlan:
 
     def overrides(self) -> list[str]:
         """A sentence for each exported variable that would override what the plan records."""
-        settings = self.settings
-        differs = {
-            ROOT: ROOT in settings.sources and parse_path(settings.sources[ROOT].text) != settings.root,
-            "K3_SPINE": settings.spine != self.placement.spine,
-        }
+        settings, exported = self.settings, self.settings.is_from_environment
+        names = [ROOT] if exported(ROOT) and parse_path(settings.sources[ROOT].text) != settings.root else []
+        if exported("K3_SPINE") and settings.spine != self.placement.spine:
+            names.append("K3_SPINE")
         return [
             f"{name}={settings.sources[name].text} is exported, and overrides what this plan records; "
             f"run `unset {name}`, and take it out of your shell's profile."
-            for name in differs
-            if differs[name] and settings.is_from_environment(name)
+            for name in names
         ]
 
     def cautions(self) -> list[str]:
@@ -145,7 +143,7 @@ class Planner:
 
     def first_plan(self, may_take_drives: bool) -> SetupPlan:
         """With `may_take_drives`, a model that does not fit otherwise may go on large drives that are mounted."""
-        plan = self._plan(self._settings, resumes=True)
+        plan = self._plan(self._settings, resume=True)
         if plan.holds_all or plan.is_begun or not may_take_drives:
             return plan
         least = plan.recommendation.site.needs.experts // 2
@@ -158,13 +156,13 @@ class Planner:
         return replace(plan, recommendation=offering, others=unused)
 
     def plan_on(self, chosen: Path) -> SetupPlan:
-        """A new install gets its root there. The experts go there if they fit, and else whatever gains by it."""
+        """With a folder that the user chose. It becomes a new install's root, and gets the experts if they fit."""
         settings, folder = self._settings, folder_on(chosen)
         filesystem.refuse_unwritable(folder)
         if not holds_install(settings.root):
             settings = settings.at_root(folder)
             if holds_install(folder):  # its files are in their places, and it may have a plan to finish
-                return self._plan(settings, resumes=True)
+                return self._plan(settings, resume=True)
         elif folder != settings.root and holds_install(folder):
             raise DeltafinError(f"{folder} is the root of another install; choose another folder.")
         plan = self._plan(replace(settings, expert_dirs=settings.expert_dirs or (folder,)))
@@ -197,14 +195,10 @@ class Planner:
         return self._two_bit.get(config, {})
 
     def _plan(
-        self,
-        settings: Settings,
-        others: Sequence[Path] = (),
-        resumes: bool = False,
-        options: SetupOptions | None = None,
+        self, settings: Settings, others: Sequence[Path] = (), resume: bool = False, options: SetupOptions | None = None
     ) -> SetupPlan:
         options, begun, removes_bf16 = options or self._options, None, False
-        if resumes and (stored := _stored_plan(settings, options)):
+        if resume and (stored := _stored_plan(settings, options)):
             options, begun, removes_bf16 = stored
         location, full = _locate(replace(settings, workers=()), options)
         planned, memory = check_memory(location)
@@ -246,9 +240,9 @@ def carry_out(plan: SetupPlan) -> Check:
 
     is_adopted = found.site.adopted is not None
     placed = replace(settings, spine_dir=placement.spine_dir, expert_dirs=() if is_adopted else placement.expert_dirs)
-    mode = None if is_adopted else FULL if placement.is_full else STREAM
-    fetches_drafter = placement.drafter and not found.drafter.is_at_hand
-    install = set_up(placed, replace(plan.options, mode=mode, drafter=fetches_drafter, shows_plan=False))
+    mode, drafter = FULL if placement.is_full else STREAM, placement.drafter and not found.drafter.is_at_hand
+    options = replace(plan.options, mode=None if is_adopted else mode, drafter=drafter, shows_plan=False)
+    install = set_up(placed, options)
     if placement.spine is not SpineKind.BF16:
         convert(placed, placement.spine)
     remember(settings, {"K3_SPINE": placement.spine.value})  # only now, since a named spine must be complete
@@ -293,7 +287,7 @@ def _locate(settings: Settings, options: SetupOptions) -> tuple[InstallLocation,
 
 def _offer_drafter(location: InstallLocation, options: SetupOptions) -> DrafterOffer:
     """The source is asked, since a mirror may lack the published drafter, or have one for its own model."""
-    (offer, _), settings, install = find_drafter(location), location.settings, location.install
+    offer, settings, install = find_drafter(location)[0], location.settings, location.install
     is_mirror = source_address(settings, install.manifest).host != HUB and location.config.release == "k3"
     if offer.is_at_hand or settings.drafter != "auto" or not (offer.config or is_mirror):
         return offer
@@ -325,16 +319,17 @@ def _stored_plan(settings: Settings, options: SetupOptions) -> tuple[SetupOption
     if not (path := settings.meta_dir / PLAN_NAME).exists():
         return None
     record = read_record(path, "delete it, and a new plan is made", PLAN_VERSION)
-    layers = frozenset(stored) if isinstance(stored := record.get("two_bit"), list) else stored
+    layers = frozenset(record["two_bit"]) if isinstance(record.get("two_bit"), list) else record.get("two_bit")
     folder, release = record["from"] and Path(record["from"]), record["release"]
     spine_dir, expert_dirs = Path(record["spine_dir"]), tuple(map(Path, record["expert_dirs"]))
     adopted = (Manifest.load(settings) or Manifest()).folder
+    named_dirs = () if folder else settings.expert_dirs  # a folder to adopt is read where it lies
     asked_and_planned = [
         (settings.root, Path(record["root"])),
         (options.folder, folder),
         (options.release, release),
         (settings.spine_dir, spine_dir),
-        ((adopted,) if adopted else not folder and settings.expert_dirs, expert_dirs),
+        ((adopted,) if adopted else named_dirs, expert_dirs),
     ]
     if any(asked and asked != planned for asked, planned in asked_and_planned) or options.two_bit not in (None, layers):
         return None

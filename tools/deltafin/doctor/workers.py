@@ -20,8 +20,8 @@ from deltafin.settings import Settings, command_line
 if TYPE_CHECKING:
     from deltafin.pool.peer import WorkerInfo
 
-GIGABIT_BYTES_PER_S = 117e6  # what TCP carries of it
-LIMITING = 1.15  # a link limits a prompt that it makes so many times as long
+GIGABIT_BYTES_PER_S = 117e6  # what TCP carries over gigabit Ethernet
+LIMITING = 1.15  # a link or a streamed spine is named as a limit if it costs at least this factor
 
 
 @dataclass
@@ -148,12 +148,10 @@ def forecast_pool(case: Case) -> dict[str, Any]:
 
 def _on_the_link(slowest_bytes_per_s: float, prompt_s: float, gigabit_s: float, ten_gigabit_s: float) -> str:
     if slowest_bytes_per_s < 2 * GIGABIT_BYTES_PER_S:
-        if prompt_s >= LIMITING * ten_gigabit_s:
-            return (
-                f"A link of {size(slowest_bytes_per_s)}/s, like gigabit Ethernet or slower, limits that "
-                f"prompt: over 10-gigabit Ethernet it would take {duration(ten_gigabit_s)}."
-            )
-        return "The links do not limit that prompt."
+        if prompt_s < LIMITING * ten_gigabit_s:
+            return "The links do not limit that prompt."
+        link = f"A link of {size(slowest_bytes_per_s)}/s, like gigabit Ethernet or slower,"
+        return f"{link} limits that prompt: over 10-gigabit Ethernet it would take {duration(ten_gigabit_s)}."
     if gigabit_s >= LIMITING * ten_gigabit_s:
         return f"Gigabit Ethernet would limit that prompt, to {duration(gigabit_s)}."
     return "Gigabit Ethernet would not limit that prompt."
