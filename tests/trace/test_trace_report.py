@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import installing
+from deltafin.engine.engine import Engine
 from deltafin.errors import DeltafinError
 from deltafin.trace import report
+from engines import generate
 from interpreters import run_without
 from support import MINI, assert_refused, golden_prompts, golden_tensors, run_script
 
@@ -102,6 +105,18 @@ def test_two_bit_layers_count_with_the_size_that_the_latest_run_had():
     assert report.expert_bytes(summary_of(exact + two_bit)) == (17_547_264 + 9_000_000) // 2
     assert report.expert_bytes(summary_of(two_bit + exact)) == 17_547_264
     assert "424.8 MB" in report.as_text(summary_of(two_bit))  # 16 experts in each layer
+
+
+@pytest.mark.usefixtures("two_bit_source")
+def test_a_run_records_the_size_of_its_two_bit_experts_and_of_no_others():
+    installing.given_install("stream")
+    installing.install(two_bit=[2])
+    settings = installing.settings(K3_TRACE=1, K3_STATE_GB=0)
+    with installing.weights() as weights, Engine(weights, settings) as engine:
+        generate(engine, [7], 1)
+        exact, two_bit = (weights.expert_format(layer).nbytes for layer in (1, 2))
+    assert two_bit < exact
+    assert report.summarize(settings.trace_path).recorded_bytes == [None, two_bit, None]
 
 
 def test_another_models_runs_are_left_out_unless_asked_for(trace, capsys):

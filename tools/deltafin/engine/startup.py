@@ -123,7 +123,7 @@ class EngineParts(ABC):
         drafter_key = drafter.weights.identity if drafter else None
         states = SavedStates(model, self.drive.library, folder, logits_key, drafter_key)
         self.saves = opened.enter_context(closing(SavePolicy(states, planner, model)))
-        self.trace = opened.enter_context(closing(Trace(settings.trace_path, settings.tracing)))
+        self.trace = opened.enter_context(closing(Trace(settings.trace_path, settings.tracing, self.weights)))
         self._features = PictureFeatures(self.drive, model.backend, planner)
         self._readers = [self.drive.reader, *([drafter.reader] if drafter else [])]
         self._stepping = self.budget.lock  # a Python program may read two streams from two threads

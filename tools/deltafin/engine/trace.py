@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from deltafin.checkpoint.weights import Weights
 from deltafin.console import warn
 from deltafin.engine.sequence import Segment, Sequence
 from deltafin.files import keep_newest_lines, make_folder
@@ -18,7 +19,8 @@ MOST_BYTES = 100_000_000  # about 4,000 tokens of K3
 class Trace:
     """Each line is one write to a file opened for appending, so two processes never mix theirs."""
 
-    def __init__(self, path: Path, by_default: bool) -> None:
+    def __init__(self, path: Path, by_default: bool, weights: Weights) -> None:
+        self._two_bit_bytes = {layer: weights.expert_format(layer).nbytes for layer in weights.two_bit_layers}
         self._by_default = by_default
         self._path: Path | None = path  # None once it has proved unwritable
         self._runs: weakref.WeakKeyDictionary[Sequence, str] = weakref.WeakKeyDictionary()
@@ -41,6 +43,8 @@ class Trace:
         weights = [round(share, 5) for share in shares.ravel().tolist()]
         record = {"step": sequence.stats.passes, "layer": layer, "ids": chosen.ravel().tolist(), "w": weights}
         record |= {"run": self._runs[sequence], "k": chosen.shape[1], "position": segment.start}
+        if layer in self._two_bit_bytes:  # the report knows only the size of the released experts
+            record["expert_bytes"] = self._two_bit_bytes[layer]
         try:
             os.write(self._ready(self._path), json.dumps(record, separators=(",", ":")).encode() + b"\n")
         except OSError as error:
