@@ -23,7 +23,8 @@ import warm
 from deltafin import processes
 from deltafin.checkpoint.folder import FolderWeights
 from deltafin.install.shares import Share
-from deltafin.settings import Address, Settings, parse_address
+from deltafin.settings import Address, Settings
+from deltafin.settings_file import parse_address
 from support import wait_for
 
 KEY = "a key that is long enough"

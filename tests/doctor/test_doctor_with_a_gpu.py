@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from deltafin import host
+from deltafin import processes
 from deltafin.doctor import checks, report
 from deltafin.kernels import select
 from deltafin.kernels.gpu import GpuBackend, MatmulSpeed
@@ -33,7 +33,7 @@ def findings_with(examine_quickly, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(select, "find_gpu", lambda _: "mps")
             patch.setattr(select, "open_backend", lambda *_: gpu)
-            patch.setattr(host, "run", run_here)
+            patch.setattr(processes, "run", run_here)
             check = real_device_check()
         monkeypatch.setattr(checks, "device", lambda: check)
         return report.examine(Settings.from_env(), None)

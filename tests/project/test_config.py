@@ -22,7 +22,7 @@ from deltafin import settings as settings_module
 from deltafin.errors import DeltafinError
 from deltafin.install.source import open_weights
 from deltafin.kernels import build
-from deltafin.settings import ROOT_FILE, Settings, record_root, remember, variables
+from deltafin.settings import FIELDS, ROOT_FILE, Settings, record_root, remember
 from installing import given_install, tiny
 from support import MINI, assert_refused, run_script
 
@@ -179,7 +179,7 @@ def test_the_environment_comes_first_then_the_roots_file_then_the_users(checkout
     write(checkout / ROOT_FILE, "K3_EFFORT=low\nK3_EXPERTS=2\n")
     monkeypatch.setenv("K3_EXPERTS", "3")
     listed = json.loads(config("--json").stdout)
-    assert list(listed) == variables()
+    assert list(listed) == list(FIELDS)
     assert [tuple(listed[name].values()) for name in ("K3_EXPERTS", "K3_EFFORT", "K3_SPEC", "K3_STATE_GB")] == [
         ("3", "environment"),
         ("low", f"file {checkout / ROOT_FILE}, line 1"),

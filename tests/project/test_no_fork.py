@@ -7,7 +7,7 @@ import pytest
 
 import support
 import warm
-from deltafin import host
+from deltafin import host, processes
 from serving import CHAT, Server, user
 from visionkit import copy_mini_vision, data_url
 
@@ -26,7 +26,7 @@ def forbid_forks():
 
 
 def run_watched(program):
-    result = host.run(host.python_command(f"{WATCH}\nforbid_forks()\n{program}"), timeout_s=120)
+    result = processes.run(processes.python_command(f"{WATCH}\nforbid_forks()\n{program}"), timeout_s=120)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -43,10 +43,10 @@ print(host.system_name())
 
 def test_a_child_needs_no_fork_when_the_streams_are_closed_or_handed_on():
     program = """
-from deltafin import host
+from deltafin import processes
 os.close(0)
-assert host.run(["echo", "piped"]).stdout == "piped\\n"
-host.start(["sh", "-c", "echo out; echo err >&2"], stdin=0, stdout=sys.stderr, stderr=1).wait()
+assert processes.run(["echo", "piped"]).stdout == "piped\\n"
+processes.start(["sh", "-c", "echo out; echo err >&2"], stdin=0, stdout=sys.stderr, stderr=1).wait()
 """
     result = run_watched(program)
     assert (result.stdout, result.stderr) == ("err\n", "out\n")

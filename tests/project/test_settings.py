@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from deltafin import host
 from deltafin.commands import VERBS
 from deltafin.errors import DeltafinError
-from deltafin.settings import FIELDS, Settings, command_line, variables
+from deltafin.settings import FIELDS, Settings, command_line
 from support import REPO, TOOLS, assert_refused, run_script
 
 
@@ -59,7 +59,7 @@ def test_a_script_refuses_a_bad_value_in_one_sentence():
     assert_refused(run_script("trace_report.py", env={"K3_RAM_GB": "lots"}), "K3_RAM_GB='lots'")
 
 
-@given(st.sampled_from(variables()), st.text(st.characters(exclude_characters="\0", codec="utf-8")))
+@given(st.sampled_from(list(FIELDS)), st.text(st.characters(exclude_characters="\0", codec="utf-8")))
 def test_any_value_is_taken_or_refused_by_name(variable, text):
     try:
         assert isinstance(Settings.from_env({variable: text}), Settings)
@@ -144,7 +144,7 @@ def documented():
 
 
 def test_the_table_has_one_row_for_each_setting():
-    assert sorted(variable for variable, _, _ in documented()) == sorted(variables())
+    assert sorted(variable for variable, _, _ in documented()) == sorted(FIELDS)
 
 
 def test_the_table_gives_the_real_defaults():

@@ -1,7 +1,6 @@
 """What the machine has, and how macOS or Linux gives it: memory, cores, files and drives.
 
-With `processes`, this is all that knows the operating system. `run`, `python_command` and `TimeoutExpired` may be
-taken from here too.
+With `processes`, this is all that knows the operating system.
 """
 
 import contextlib
@@ -297,8 +296,8 @@ def limit_this_process(most_bytes: int, most_cpu_s: int) -> None:
 
 def stop_signals() -> list[signal.Signals]:
     """The signals that ask a command to save its work and stop. Under `nohup` a closed terminal is not one of them."""
-    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def open_browser(url: str) -> bool:
@@ -353,7 +352,7 @@ def _pages(buffer: "np.ndarray") -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
 
 
 def _sysctl_bytes(name: str) -> bytes:
-    """Without the zeros at its end, and empty if macOS does not know the name."""
+    """The value of a macOS kernel variable, without trailing zero bytes. Empty if there is no such variable."""
     value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
     _libc().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.raw.rstrip(b"\0")

@@ -32,7 +32,6 @@ from deltafin.settings_file import (
     parse_url,
     whole_number,
 )
-from deltafin.settings_file import parse_address as parse_address
 
 PACKAGE_DIR = Path(__file__).resolve().parent
 GB = 10**9  # disk settings
@@ -100,7 +99,7 @@ def checkout_dir() -> Path | None:
 def _from(
     variable: str, parse: Callable[[str], Any], default: Any = None, secret: bool = False, personal: bool = False
 ) -> Any:
-    """A secret is never shown. It is personal too: of the two files, only the user's may hold it."""
+    """A `personal` setting may be in the user's file but not in a root's. A `secret` is personal, and never shown."""
     metadata = {"variable": variable, "parse": parse, "secret": secret, "personal": personal or secret}
     return field(default=default, repr=not secret, metadata=metadata)
 
@@ -248,7 +247,8 @@ class Settings:
             if usual != self.root:
                 say(f"The root {self.root} is away, so {usual} and its settings are used for now.")
         remembered = [each for each in _OF_THE_INSTALL if each in settings.sources and settings.sources[each].file]
-        remembered = [each for each in remembered if (each, settings.drafter) != ("K3_DRAFTER", "off")]
+        if settings.drafter == "off":  # which suits any model
+            remembered = [each for each in remembered if each != "K3_DRAFTER"]
         if remembered and not quietly:
             say(f"Remembered for the install, and not used for this folder: {', '.join(remembered)}.")
         return settings._without(remembered)
@@ -313,10 +313,6 @@ class Settings:
 FIELDS = {spec.metadata["variable"]: spec for spec in fields(Settings) if spec.metadata}
 
 
-def variables() -> list[str]:
-    return list(FIELDS)
-
-
 def holds_install(root: Path) -> bool:
     return os.path.exists(root / _MANIFEST)
 
@@ -378,7 +374,7 @@ def record_root(settings: Settings) -> None:
     settings.require_root()
     own_files = (None, settings.user_file, settings.root_file)
     remember(settings, {name: source.text for name, source in settings.sources.items() if source.file not in own_files})
-    if not holds_install(settings.root):  # which is mark enough, and may be on a read-only drive
+    if not holds_install(settings.root):  # an install marks the root already, and its drive may be read-only
         make_folder(settings.root_file.parent)
     remember(settings, {ROOT: str(settings.root)})
     if (checkout := checkout_dir()) and checkout != settings.root and holds_install(checkout):
@@ -405,7 +401,7 @@ def config_command(variable: str, value: object = "VALUE") -> str:
 
 
 def convert_command(spine: SpineKind) -> str:
-    return command_line("convert") + f" --to {spine}" * (spine is not SpineKind.INT8)
+    return command_line("convert") + ("" if spine is SpineKind.INT8 else f" --to {spine}")
 
 
 def _unquote(text: str) -> str:

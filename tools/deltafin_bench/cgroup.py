@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from deltafin import host
+from deltafin import processes
 
 V1_ROOT = Path("/sys/fs/cgroup/memory")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -42,8 +42,8 @@ def _systemd_prefix(limit_bytes: int) -> list[str] | None:
     for manager in ("--user", "--system"):
         prefix = ["systemd-run", manager, "--scope", "--quiet", "--no-ask-password"]
         prefix += ["-p", f"MemoryMax={limit_bytes}", "-p", "MemorySwapMax=0"]
-        with contextlib.suppress(OSError, host.TimeoutExpired):
-            shown = host.run([*prefix, "sh", "-c", _SHOW_V2_LIMIT], timeout_s=20)
+        with contextlib.suppress(OSError, processes.TimeoutExpired):
+            shown = processes.run([*prefix, "sh", "-c", _SHOW_V2_LIMIT], timeout_s=20)
             if shown.stdout.strip() == str(limit_bytes):
                 return prefix
     return None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import deltafin
-from deltafin import host
+from deltafin import host, processes
 from deltafin.checkpoint import layout
 from deltafin.console import say, warn
 from deltafin.kernels import native
@@ -199,7 +199,7 @@ def _cpu_name() -> str:
     name = ""
     with contextlib.suppress(OSError):
         if host.ON_MAC:
-            name = host.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).stdout
+            name = processes.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).stdout
         elif found := re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.M):
             name = found[1]
     return name.strip() or os.uname().machine

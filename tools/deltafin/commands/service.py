@@ -24,13 +24,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from deltafin import console, host
+from deltafin import console, host, processes
 from deltafin.client import service_file
 from deltafin.commands import Parser
 from deltafin.commands.service_job import COMMANDS, Job, Service, check, service_settings
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, make_folder
-from deltafin.settings import checkout_dir, command_line, shell_variables, user_dir, variables
+from deltafin.settings import FIELDS, checkout_dir, command_line, shell_variables, user_dir
 
 STOP_S = 300  # a stop waits for the running layer and then saves the states; the defaults, 20 s and 90 s, may kill it
 _RELEASE_S = 15.0  # launchd refuses a label for some seconds after it was booted out
@@ -183,7 +183,7 @@ def _status(service: Service) -> int:
 
 
 def _own_settings(job: Job) -> list[str]:
-    return [name for name in variables() if name in job.variables]
+    return [name for name in FIELDS if name in job.variables]
 
 
 class Launchd:
@@ -290,10 +290,10 @@ def _quoted(text: str) -> str:
 def _call(*command: str, also_fine: Sequence[int] = ()) -> None:
     """Its error is a clause, for the caller to make a sentence of."""
     try:
-        result = host.run(command, timeout_s=STOP_S + 30)
+        result = processes.run(command, timeout_s=STOP_S + 30)
     except FileNotFoundError:
         raise DeltafinError(f"this system has no {command[0]}") from None
-    except host.TimeoutExpired:
+    except processes.TimeoutExpired:
         raise DeltafinError(f"{command[0]} did not answer") from None
     if result.returncode not in (0, *also_fine):
         said = (result.stderr.strip() or f"status {result.returncode}").splitlines()[0]

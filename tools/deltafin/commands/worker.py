@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from deltafin.commands.interrupts import exiting_on_signals
 from deltafin.commands.options import add_model_arguments
 from deltafin.console import say
-from deltafin.settings import Address, Settings, parse_address
+from deltafin.settings import Address, Settings
+from deltafin.settings_file import parse_address
 
 if TYPE_CHECKING:
     from deltafin.checkpoint.weights import Weights

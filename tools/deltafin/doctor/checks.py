@@ -8,7 +8,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 
-from deltafin import host, packages
+from deltafin import host, packages, processes
 from deltafin.errors import DeltafinError
 from deltafin.kernels import build, native
 from deltafin.settings import Settings
@@ -52,7 +52,7 @@ def compiler(settings: Settings) -> Check:
     """A missing compiler is only a warning, because a kernel that is already built needs none."""
     try:
         command = [*build.find_compilers(settings)[0], "--version"]
-        result = host.run(command)
+        result = processes.run(command)
     except (DeltafinError, OSError) as error:
         return Check("compiler", WARNING, str(error))
     said = (result.stdout or result.stderr).strip().partition("\n")[0]
@@ -77,10 +77,10 @@ def kernel(settings: Settings) -> tuple[Check, native.Library | None]:
 
 def device() -> GpuCheck:
     """Asks another process, because a broken torch or a GPU's driver can kill the one that loads it."""
-    command = host.python_command("from deltafin.doctor.checks import print_device; print_device()")
+    command = processes.python_command("from deltafin.doctor.checks import print_device; print_device()")
     try:
-        result = host.run(command, DEVICE_TIMEOUT_S)
-    except host.TimeoutExpired:
+        result = processes.run(command, DEVICE_TIMEOUT_S)
+    except processes.TimeoutExpired:
         return GpuCheck("gpu", PROBLEM, f"The GPU gave no answer in {DEVICE_TIMEOUT_S} s; set K3_DEV=cpu.")
     said = result.stderr.strip().splitlines()
     if result.returncode:

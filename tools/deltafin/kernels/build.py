@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from deltafin import host
+from deltafin import host, processes
 from deltafin.console import say, warn
 from deltafin.errors import DeltafinError
 from deltafin.settings import PACKAGE_DIR, Settings, checkout_dir
@@ -141,7 +141,7 @@ def _compile(settings: Settings, source: Path, target: Path) -> Path:
     architecture = ["-arch", platform.machine()] if host.ON_MAC else []
     failures = []
     for compiler in compilers:
-        result = host.run([*compiler, *FLAGS, *architecture, "-o", str(target), str(source)])
+        result = processes.run([*compiler, *FLAGS, *architecture, "-o", str(target), str(source)])
         if result.returncode == 0:
             return target
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
