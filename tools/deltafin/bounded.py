@@ -24,10 +24,11 @@ IDLE_S = 10.0
 # by the stacks of threads and whatever else is never touched.
 UNTOUCHED_BYTES = 192 << 20
 _ONE_THREAD = ("env", "OPENBLAS_NUM_THREADS=1")  # or importing numpy maps buffers for every core
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 
 Result = TypeVar("Result")
 Cause = Literal["clock", "cpu", "memory", "crash", "stopped"]
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+_CAUSE_BY_SIGNAL: dict[int, Cause] = {signal.SIGXCPU: "cpu", **dict.fromkeys(_CRASHES, "crash")}
 
 stopping = threading.Event()  # set when this process is to end: every call then ends at once
 
@@ -63,9 +64,10 @@ class Child:
         """Returns or raises what the function does. All must be picklable. `most_bytes` includes the child's Python."""
         self._check_time()
         try:
-            running, self.running = self.running or start_function(_serve, prefix=_ONE_THREAD), None
+            running = self.running or start_function(_serve, prefix=_ONE_THREAD)
         except OSError:  # too many processes or open files
             raise Ended("stopped") from None
+        self.running = None  # until it has answered within its limits
         left_s = max(WATCH_S, self._deadline - time.monotonic())
         try:
             running.channel.settimeout(left_s)
@@ -80,8 +82,7 @@ class Child:
         except TimeoutError:
             raise Ended("clock") from None
         except (OSError, EOFError, pickle.UnpicklingError):
-            number = -running.exit_status()
-            raise Ended("cpu" if number == signal.SIGXCPU else "crash" if number in _CRASHES else "stopped") from None
+            raise Ended(_CAUSE_BY_SIGNAL.get(-running.exit_status(), "stopped")) from None
         finally:
             if self.running is None:
                 running.close()
@@ -111,14 +112,14 @@ class Children:
     """Shared between threads. One idle child is kept for IDLE_S."""
 
     def __init__(self, most_at_once: int) -> None:
-        self._places = threading.Semaphore(most_at_once)
+        self._slots = threading.Semaphore(most_at_once)
         self._lock = threading.Lock()
         self._idle: _Idle | None = None
 
     @contextlib.contextmanager
     def one(self, most_seconds: float) -> Iterator[Child]:
-        """Waits for a place. From then on, all the calls of the block have `most_seconds` by the clock."""
-        with self._places:
+        """Waits for a free slot. From then on, all the calls of the block have `most_seconds` by the clock."""
+        with self._slots:
             running = self._exchange(None)
             if running and running.process.poll() is not None:
                 running.close()

@@ -36,7 +36,7 @@ def make_folder(folder: Path, private: bool = False) -> None:
 
 
 def spare_folders_in(root: Path) -> None:
-    """The same for the folders that are there already, which an earlier release may have made."""
+    """Make `git clean` spare the root's `k3-*` folders that exist already, which an earlier release may have made."""
     with contextlib.suppress(OSError):
         for name in filter(_OUR_FOLDER.fullmatch, os.listdir(root)):
             spare_from_git_clean(root / name)
@@ -118,7 +118,8 @@ class WriteBatch:
             self._committed_at = time.monotonic()
             batch = deque(self._pending.popleft() for _ in range(len(self._pending)))
             try:
-                for temporary in {os.stat(each.temporary).st_dev: each.temporary for each in batch}.values():
+                one_per_drive = {os.stat(each.temporary).st_dev: each.temporary for each in batch}
+                for temporary in one_per_drive.values():
                     with open(temporary, "r+b") as file:
                         sync(file.fileno())
                 while batch:

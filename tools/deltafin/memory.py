@@ -41,8 +41,8 @@ class NoMemory(InputError):
 class Lender(Protocol):
     """An engine's budget."""
 
-    allowed_bytes: int  # what its plan has room for now
-    most_bytes: int  # what it could have room for, with empty caches and no work
+    allowed_bytes: int  # for requests, in its present plan
+    most_bytes: int  # for requests, if its caches were empty and it had no work
 
     def lend(self) -> None:
         """Make room for `Account.wanted_bytes` now, if the engine is not busy. A busy one looks after each layer."""
@@ -56,8 +56,8 @@ class Account:
         self.cap_bytes = 0  # K3_RAM_GB if it is set, for as long as there is no engine
         self.lenders: list[weakref.ref[Lender]] = []  # the newest one counts
         self.held_bytes = 0
-        self.lasting_bytes = 0  # of those
-        self.wanted_bytes = SMALL_ROOM_BYTES  # and what is held, and what is waited for
+        self.lasting_bytes = 0  # the part of `held_bytes` that outlives its request
+        self.wanted_bytes = SMALL_ROOM_BYTES  # that room, plus all that is held or waited for
         self.lock = threading.RLock()  # a collection may release a reservation on a thread that holds it
         self._unswept_bytes = 0  # released, but perhaps still in a cycle of references or with the allocator
         self._waiting = 0
@@ -73,7 +73,7 @@ class Account:
         return max(spare, LEAST_BEFORE_START_BYTES)
 
     def take(self, nbytes: int, spared_bytes: int, wait_s: float) -> bool:
-        """Hold `nbytes` more, once that leaves `spared_bytes` free."""
+        """Hold `nbytes` more, once that leaves `spared_bytes` free. False if that has not happened within `wait_s`."""
         with self.lock:
             self.wanted_bytes += nbytes
             self._waiting += 1
@@ -88,7 +88,7 @@ class Account:
                     break
                 if time.monotonic() >= collect_at:  # what is tied to garbage is released only by a collection
                     collect_at = math.inf
-                    self.sweep(in_any_case=True)
+                    self.sweep(force=True)
                 elif time.monotonic() >= deadline:
                     break
                 else:
@@ -105,10 +105,10 @@ class Account:
             self.wanted_bytes -= nbytes
             self._unswept_bytes += 0 if is_freed else nbytes
 
-    def sweep(self, in_any_case: bool = False) -> None:
+    def sweep(self, force: bool = False) -> None:
         """Hand what was released back to the system. It takes a tenth of a second, so it waits until it is needed."""
         with self.lock:
-            if in_any_case or self._unswept_bytes >= SMALL_BYTES:
+            if force or self._unswept_bytes >= SMALL_BYTES:
                 gc.collect()
                 host.release_free_memory()
                 self._unswept_bytes = 0
@@ -204,12 +204,13 @@ def most_bytes() -> int:
 
 
 def _request_bytes() -> int:
+    """What one request may have: all but the lasting reservations, the small ones' room and the pictures' cache."""
     most = account.most_bytes() - account.lasting_bytes - SMALL_ROOM_BYTES
     return most - min(MOST_CACHED_BYTES, most // 8)
 
 
-def _own_bytes(but: Reservation | None = None) -> int:
-    return sum(other.nbytes for other in _of_request.get() or () if other is not but)
+def _own_bytes(excluding: Reservation | None = None) -> int:
+    return sum(other.nbytes for other in _of_request.get() or () if other is not excluding)
 
 
 def require(
@@ -218,7 +219,7 @@ def require(
     """Refuse what can never fit, beside the rest of its request or a sequence of `context` tokens. Reserves nothing."""
     if nbytes > SMALL_BYTES:
         context_bytes = lender.context_bytes(context) if context and (lender := account.lender) else 0
-        _require(nbytes, max(0, _request_bytes() - max(_own_bytes(but=replacing), context_bytes)), what, field)
+        _require(nbytes, max(0, _request_bytes() - max(_own_bytes(excluding=replacing), context_bytes)), what, field)
 
 
 def _require(nbytes: int, most: int, what: str, field: str | None) -> None:

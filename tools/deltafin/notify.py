@@ -19,7 +19,7 @@ LONG_S = 60.0
 TIMEOUT_S = 10.0  # of silence
 EXIT_WAIT_S = 5.0  # for lines that are on their way when the process ends
 _THREAD = "notify"
-_is_part = ContextVar("is_part", default=False)
+_in_larger_work = ContextVar("in_larger_work", default=False)  # true within `as_one`, which posts for its parts
 
 
 class Notice:
@@ -27,7 +27,7 @@ class Notice:
 
     def __init__(self, settings: Settings, what: str, began_at: float | None = None) -> None:
         self.counts = ""
-        self._url = None if _is_part.get() else settings.notify
+        self._url = None if _in_larger_work.get() else settings.notify
         self._what, self._began_at = what, began_at or time.time()
 
     def post(self, failed: bool, counts: str = "") -> None:
@@ -44,17 +44,17 @@ class Notice:
 @contextlib.contextmanager
 def as_one(settings: Settings, what: str, cancel: threading.Event | None = None) -> Iterator[Notice]:
     """One line for the block, with the `counts` that it has set, and none for the answers that it submits."""
-    notice, token = Notice(settings, what), _is_part.set(True)
+    notice, token = Notice(settings, what), _in_larger_work.set(True)
     try:
         yield notice
     except Exception as error:
         if not isinstance(error, Cancelled):
-            notice.post(True, notice.counts)
+            notice.post(failed=True, counts=notice.counts)
         raise
     finally:
-        _is_part.reset(token)
+        _in_larger_work.reset(token)
     if not (cancel and cancel.is_set()):
-        notice.post(False, notice.counts)
+        notice.post(failed=False, counts=notice.counts)
 
 
 def send(url: str, line: str) -> None:

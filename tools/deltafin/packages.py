@@ -73,10 +73,11 @@ def declared(extra: str | None = None) -> list[Package]:
             listed = project["optional-dependencies"][extra] if extra else project["dependencies"]
         else:
             rows = (line.partition(";") for line in importlib.metadata.requires("deltafin") or ())
-            listed = [row[0].strip() for row in rows if re.findall(r"extra == .(\w+)", row[2]) == [extra] * bool(extra)]
+            extras = [extra] if extra else []
+            listed = [text.strip() for text, _, marker in rows if re.findall(r"extra == .(\w+)", marker) == extras]
     found = [Package(re.split(r"[^\w.-]", each)[0].replace("-", "_"), each) for each in listed]
-    included = [] if extra else declared("server") + declared("chat") + declared("documents") + declared("gguf")
-    return [each for each in found if each not in included]
+    optional = [] if extra else declared("server") + declared("chat") + declared("documents") + declared("gguf")
+    return [each for each in found if each not in optional]  # pip installs those too, but a model runs without them
 
 
 def pip_command(wanted: Iterable[Package | str], *options: str) -> str:

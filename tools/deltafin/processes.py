@@ -30,7 +30,7 @@ class ChildProcess(NamedTuple):
     channel: socket.socket
 
     def exit_status(self) -> int:
-        """Of a child whose socket has closed, which may take a moment more to end. 0 if it does not."""
+        """Call once its socket has closed. Waits a second for it to end, and returns 0 if it still runs."""
         with contextlib.suppress(TimeoutExpired):
             self.process.wait(1)
         return self.process.returncode or 0
@@ -60,14 +60,13 @@ def start(
             os.set_inheritable(spare, True)
         undo.callback(os.close, spare)
 
-        def high(stream: Any) -> Any:
-            """`stream`, or a copy of it above 2."""
+        def above_2(stream: Any) -> Any:
             number = stream.fileno() if hasattr(stream, "fileno") else stream
             if number in (0, 1, 2):
                 undo.callback(os.close, stream := fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 3))
             return stream
 
-        stdin, stdout, stderr = map(high, (stdin, stdout, stderr))
+        stdin, stdout, stderr = map(above_2, (stdin, stdout, stderr))
         if shielded:  # a child inherits the mask of the thread that starts it
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -132,7 +131,7 @@ def end_with_parent(to_parent: socket.socket, stuck_s: int = 0) -> None:
             time.sleep(WATCH_S)
         os._exit(0)
 
-    # These may come to the whole group, and it is for the parent to say when the work has been saved.
+    # Ignore the signals that go to a whole process group: the parent needs this process until it has saved its work.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: None)  # SIG_IGN would pass to `caffeinate`, which could then not be ended
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

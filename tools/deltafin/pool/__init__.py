@@ -6,7 +6,7 @@
     head      deals each layer's experts to the machines, as `dealing` chooses, and has a `peer` for each worker
     worker    listens, and hands each head to its `service`, which runs the experts
 
-Below is how long they wait for one another.
+The constants here are the time limits that these modules share.
 """
 
 SILENCE_S = 20.0  # a link that carries nothing for so long is lost; the head tells its workers this figure

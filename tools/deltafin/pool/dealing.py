@@ -43,16 +43,16 @@ class Gauge:
         self.rates = self._first = rates
         self._reader = reader
         self._expert_bytes = expert_bytes
-        self._seen = reader.busy_s, reader.bytes_read
+        self._seen_s, self._seen_bytes = reader.busy_s, reader.bytes_read  # the reader's totals at the last look
         self._reading_s = self._experts_read = self._running_s = self._expected_s = 0.0
 
     def observe(self, experts: int, rows: int, running_s: float) -> None:
         """After running so many experts, on so many rows in all."""
-        first, (busy_s, nbytes) = self._first, self._seen
-        if self._reader.bytes_read > nbytes:
-            self._seen = self._reader.busy_s, self._reader.bytes_read
-            self._reading_s = DECAY * self._reading_s + (self._seen[0] - busy_s)
-            self._experts_read = DECAY * self._experts_read + (self._seen[1] - nbytes) / self._expert_bytes
+        first, busy_s, bytes_read = self._first, self._reader.busy_s, self._reader.bytes_read
+        if bytes_read > self._seen_bytes:
+            self._reading_s = DECAY * self._reading_s + (busy_s - self._seen_s)
+            self._experts_read = DECAY * self._experts_read + (bytes_read - self._seen_bytes) / self._expert_bytes
+            self._seen_s, self._seen_bytes = busy_s, bytes_read
             self.rates = self.rates._replace(read_s=self._reading_s / self._experts_read)
         if experts:
             self._running_s = DECAY * self._running_s + running_s

@@ -56,6 +56,7 @@ class Refused(DeltafinError):
 
 
 def clause(error: OSError) -> str:
+    """Why a connection failed, worded to stand in brackets within a sentence."""
     if isinstance(error, TimeoutError):
         return "it does not answer"
     return (error.strerror or str(error)).partition(" (")[0].lower()
@@ -163,7 +164,7 @@ class Caller:
         except BlockingIOError:
             return None
         self._heard += data
-        if not data or not (self.keys or MAGIC.startswith(self._heard[: len(MAGIC)])):
+        if not data or (self.keys is None and not MAGIC.startswith(self._heard[: len(MAGIC)])):
             raise LinkLost("it is no head")
         if len(self._heard) < wanted:
             return None

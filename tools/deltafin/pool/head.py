@@ -143,7 +143,7 @@ class PoolRunner:
         self._latent = config.expert_latent
         self._expert_bytes = drive.weights.mean_expert_bytes
         self._dealer: Dealer[Peer | None] = Dealer(4 * self._latent)  # None is the head
-        rates = next((peer.rates for peer in self._peers if peer.is_present), USUAL_RATES)  # until it has its own
+        rates = next((peer.rates for peer in self._peers if peer.is_present), USUAL_RATES)  # a first guess
         self._gauge = Gauge(rates, drive.reader, self._expert_bytes)
         self._spine_bytes = 0  # read so far
         self._job_numbers = itertools.count()
@@ -165,7 +165,7 @@ class PoolRunner:
     def collect(self) -> Tensor:
         x, self._x, step = self._x, None, messages.MOST_JOB_TOKENS
         assert x is not None
-        sums = [self._finish_part(x[:step])]
+        sums = [self._finish_part(x[:step])]  # `request` began the first part, and `submit` fed it
         for start in range(step, len(x), step):
             self._begin_part(start)
             self._feed(x[start : start + step])
@@ -212,7 +212,7 @@ class PoolRunner:
         if len(dealt) < len(self._left) and self._drive.weights.may_download:
             if len(present) < len(self._peers):
                 warn_once("experts that only an absent worker holds are downloaded until it is back.")
-            dealt = dict.fromkeys(self._left) | dealt
+            dealt = dict.fromkeys(self._left) | dealt  # the head takes those that nobody holds
         hands: dict[Peer | None, list[int]] = {}
         for expert in self._left:  # in the order of recency, which decides what is cached
             if expert in dealt:
@@ -236,20 +236,20 @@ class PoolRunner:
         return max(0, self._spine_bytes - before) / self._expert_bytes * self._gauge.rates.read_s
 
     def _feed(self, x: Tensor) -> None:
-        if self._jobs:
+        if self._jobs:  # or the copy from the device is not needed
             inputs = self._backend.to_host(x).numpy()
             for peer, job in self._jobs.items():
                 peer.feed(job, inputs)
 
     def _run_here(self, mixture: Mixture) -> None:
-        running_s, rows = 0.0, []
+        running_s, row_counts = 0.0, []
         try:
             with self._drive.meter("expert matmuls"):
                 for number, matrices in self._experts.ready():
                     began = time.perf_counter()
                     mixture.run(number, matrices)
                     running_s += time.perf_counter() - began
-                    rows.append(self._left.pop(number))
+                    row_counts.append(self._left.pop(number))
         except (DeltafinError, OSError) as error:
             expert = self._experts.unreadable
             if expert is None or not self._is_on_a_worker(expert):
@@ -258,7 +258,7 @@ class PoolRunner:
             self._own[self._layer, expert] = False
             self._experts.reset()
         else:
-            self._gauge.observe(len(rows), sum(rows), running_s)
+            self._gauge.observe(len(row_counts), sum(row_counts), running_s)
 
     def _collect_job(self, peer: Peer, mixture: Mixture) -> None:
         """Wait for a job. Unless it is done, its experts stay among those that are left."""
@@ -317,7 +317,7 @@ class PoolRunner:
     def _wait_for_a_holder(self) -> None:
         """Return once some expert that is left can be run."""
         with self._waiting() as wait_for:
-            wait_for(None, "")
+            wait_for(None, "")  # only to check for a cancel
             while True:
                 absent = [peer for peer in self._peers if not peer.is_present]
                 if any(map(self._can_run, self._left)):

@@ -166,7 +166,7 @@ class Channel:
 
 
 def write_packet(connection: socket.socket, data: bytes) -> None:
-    """A small one goes in one call, which wakes the reader once, and a large one is not copied for that."""
+    """The length and the data's start go in one call, which wakes the reader once. The rest is sent uncopied."""
     connection.sendall(len(data).to_bytes(4, "little") + data[:_JOINED_BYTES])
     if len(data) > _JOINED_BYTES:
         connection.sendall(memoryview(data)[_JOINED_BYTES:])
@@ -178,7 +178,7 @@ def read_packet(connection: socket.socket, most: int = MOST_PACKET_BYTES, within
 
 
 def packet_bytes(start: memoryview | bytearray, most: int = MOST_PACKET_BYTES) -> int:
-    """The size of the packet that starts so, with its first four bytes."""
+    """A packet's whole size, read from its first four bytes and including them."""
     if (nbytes := 4 + int.from_bytes(start[:4], "little")) > most:
         raise LinkLost("a message from it is too long")
     return nbytes
@@ -234,7 +234,7 @@ def expect(kind: type[M], message: Message) -> M:
 
 
 def require(holds: object) -> None:
-    """For each thing that must be true of a message."""
+    """Check something about a received message. If it does not hold, the link is lost."""
     if not holds:
         raise LinkLost(_SENSELESS)
 

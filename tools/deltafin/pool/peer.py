@@ -87,9 +87,9 @@ def unreachable(address: Address, error: OSError) -> DeltafinError:
     )
 
 
-def introduce(channel: Channel, address: Address, head: str) -> WorkerInfo:
+def introduce(channel: Channel, address: Address, head_id: str) -> WorkerInfo:
     """Reserve the worker for this head until the channel closes. The result lacks the link's speed."""
-    channel.send(Hello(head, pool.SILENCE_S))
+    channel.send(Hello(head_id, pool.SILENCE_S))
     answer = channel.receive()
     if isinstance(answer, Busy):
         raise Occupied(
@@ -104,8 +104,8 @@ def introduce(channel: Channel, address: Address, head: str) -> WorkerInfo:
         )
     messages.require(0 < welcome.layers <= len(welcome.held) and len(welcome.held) % welcome.layers == 0)
     held = welcome.held.reshape(welcome.layers, -1).astype(bool)
-    weights, rates = welcome.checkpoint_hash, read_rates(welcome.rates)
-    return WorkerInfo(address, welcome.device, welcome.arithmetic, weights, held, welcome.cache_experts, rates)
+    checkpoint_hash, rates = welcome.checkpoint_hash, read_rates(welcome.rates)
+    return WorkerInfo(address, welcome.device, welcome.arithmetic, checkpoint_hash, held, welcome.cache_experts, rates)
 
 
 def read_rates(values: np.ndarray) -> Rates:
@@ -187,7 +187,7 @@ class Peer:
         self._cluster_key = cluster_key
         self._weights = weights
         self._arithmetic = arithmetic
-        self._head = secrets.token_hex(16)
+        self._head_id = secrets.token_hex(16)
         self._cached: dict[int, frozenset[int]] = {}
         self._lock = threading.Lock()  # for the next three
         self._channel: Channel | None = None
@@ -205,7 +205,7 @@ class Peer:
         return Holder(self.info.held[layer], self._cached.get(layer, ()), self.rates, self.info.link)
 
     def avoid(self, layer: int, expert: int) -> None:
-        """It cannot read this expert. Its whole drive may have gone, so until a job succeeds it gets fewer others."""
+        """Deal it this unreadable expert no more. Its drive may have gone, so until a job succeeds it gets fewer."""
         self.holder(layer).held[expert] = False
         self.rates = self.rates._replace(read_s=min(10 * self.rates.read_s, pool.SILENCE_S))
 
@@ -261,7 +261,7 @@ class Peer:
             if self._closing.is_set():
                 return
             self._channel = channel
-        info = introduce(channel, self.address, self._head)
+        info = introduce(channel, self.address, self._head_id)
         if sentence := info.mismatch(self._weights, self._arithmetic):
             raise Refused(sentence)
         with closing(Link(channel, self.gloo, HEAD, pool.SILENCE_S)) as link:
@@ -291,7 +291,7 @@ class Peer:
         if not isinstance(message, Rows | Failed):
             message = messages.expect(Done, message)
         with self._lock:
-            if self._job is None or self._job.task.job != message.job:  # one that was cancelled
+            if self._job is None or self._job.task.job != message.job:  # a late message of a cancelled job
                 return
             if isinstance(message, Rows):
                 self._job.take(message)

@@ -61,9 +61,9 @@ class Assignment:
         self.inputs = np.empty((task.inputs, config.expert_latent), np.float32)
         self.piece_rows = messages.piece_rows(config.expert_latent)
         self.is_dropped = False
-        self.has_inputs = threading.Event()  # or is dropped
+        self.has_inputs = threading.Event()  # also set by `drop`, to wake the main thread
         self._filled = 0
-        self._results: list[tuple[int, np.ndarray]] = []  # that have not been posted, each with its expert
+        self._results: list[tuple[int, np.ndarray]] = []  # (expert, rows), until they are posted
         self._result_rows = 0
 
     def take(self, inputs: Inputs) -> None:
@@ -102,7 +102,7 @@ class HeadSessions:
 
     def __init__(self, gloo: GlooProcess, config: ModelConfig, welcome: Callable[[], Welcome]) -> None:
         self._gloo = gloo
-        self._turn = threading.Lock()  # to use gloo, which a session that was replaced soon gives up
+        self._gloo_lock = threading.Lock()  # a new session waits here until the one that it replaced has ended
         self._config = config
         self._welcome = welcome
         self._changed = threading.Condition()  # guards the next two
@@ -116,7 +116,7 @@ class HeadSessions:
             return work
 
     def take_offers(self, parent: socket.socket) -> NoReturn:
-        """Each is a head's connection with its two keys. Ends this process when the first ends."""
+        """Start a session for each connection that the parent sends with its two keys. Exits when the parent ends."""
         try:
             parent.sendall(READY)
             while (offer := socket.recv_fds(parent, 2 * KEY_BYTES, 1))[0]:
@@ -137,7 +137,7 @@ class HeadSessions:
                 channel.send(Busy(other.host))
                 return
             try:
-                with self._turn:
+                with self._gloo_lock:
                     self._link_and_serve(session)
             except DeltafinError as error:
                 warn(str(error))
@@ -241,8 +241,8 @@ class WorkerMemory:
         """Give cache back if the machine has run short, and take it again once memory has long been plentiful."""
         if not self._backend.shares_host_memory or (shortage := self._claim.shortage()) is None:
             return
-        if shortage <= 0:
-            self.cache_experts = min(self._most_cached, self.cache_experts + -shortage // self._expert_bytes)
+        if shortage <= 0:  # so much is to spare
+            self.cache_experts = min(self._most_cached, self.cache_experts + abs(shortage) // self._expert_bytes)
             self._apply()
         elif filled := min(self.cache_experts, self._experts.lent):  # room that was never filled frees nothing
             self.cache_experts = max(0, filled - math.ceil(shortage / self._expert_bytes))

@@ -12,7 +12,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from deltafin import pool, processes
 from deltafin.console import warn, warn_once
@@ -82,9 +82,9 @@ class Worker:
 
     def _wait(self, stop: socket.socket | None) -> list[socket.socket]:
         """Returns the sockets that have something to read, once there is one or a deadline has come."""
-        others: list[Caller | _Service] = [*self._callers, *filter(None, [self._service])]
-        connections = [self._listener, *filter(None, [stop]), *(each.connection for each in others)]
-        left_s = min((each.deadline for each in others), default=math.inf) - time.monotonic()
+        watched = [each for each in (*self._callers, self._service) if each is not None]
+        connections = [each.connection for each in watched] + ([self._listener, stop] if stop else [self._listener])
+        left_s = min((each.deadline for each in watched), default=math.inf) - time.monotonic()
         events = select.poll()
         for connection in connections:
             events.register(connection, select.POLLIN)
@@ -122,7 +122,7 @@ class Worker:
         caller.connection.close()
 
     def _watch(self, service: "_Service", readable: list[socket.socket]) -> None:
-        """One that never became ready, perhaps because its drive has gone, starts again only when a head calls."""
+        """Replace a service that has died or hangs. If it was never ready (its drive may be gone), wait for a head."""
         try:
             if service.connection in readable:
                 service.hear()
@@ -182,19 +182,13 @@ class _Service:
             connection.close()
 
 
-def _run_service(
-    parent: socket.socket,
-    open_weights: Callable[[], "Weights"],
-    settings: Settings,
-    read_rate: float | None,
-    cache_experts: bool,
-) -> None:
+def _run_service(parent: socket.socket, open_weights: Callable[[], "Weights"], *arguments: Any) -> None:
     processes.end_with_parent(parent)
     try:
         weights = open_weights()  # first, so that a missing model is reported before torch loads
         from deltafin.pool.service import Service
 
-        service = Service(weights, settings, read_rate, cache_experts)
+        service = Service(weights, *arguments)
     except (DeltafinError, OSError, ImportError) as error:
         sentence = import_problem(error) if isinstance(error, ImportError) else str(error)
         if sentence is None:

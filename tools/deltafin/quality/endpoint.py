@@ -68,14 +68,15 @@ class Endpoint:
 def record(entries: list[Entry], endpoint: Endpoint, model: str, max_new: int, output: Path) -> int:
     """Add to `output` the answers that it lacks, and return how many those were."""
     wanted = [(_request(entry, model, max_new), entry.origin) for entry in entries]
-    recorded = Counter(map(_canonical, _earlier_requests(output)))
+    recorded = Counter(map(_canonical, _earlier_requests(output)))  # a line that is there twice needs two answers
     missing = []
     for request, origin in wanted:
         recorded[_canonical(request)] -= 1
         if recorded[_canonical(request)] < 0:
             missing.append((request, origin))
     target = Path(os.path.realpath(output))
-    if missing and not all(os.access(path, os.W_OK) for path in [target.parent, *[target] * target.exists()]):
+    is_writable = os.access(target.parent, os.W_OK) and (not target.exists() or os.access(target, os.W_OK))
+    if missing and not is_writable:
         raise DeltafinError(f"Cannot write {output}; name another place with --output.")
     with progress("Recording", len(wanted), "answer", initial=len(wanted) - len(missing), leave=False) as bar:
         for request, origin in missing:
@@ -83,7 +84,9 @@ def record(entries: list[Entry], endpoint: Endpoint, model: str, max_new: int, o
             line = json.dumps({"version": RECORDING_VERSION, "request": request, "response": response}) + "\n"
             with writing(output):
                 earlier = output.read_bytes() if output.exists() else b""
-                replace_contents(output, earlier + b"\n" * (earlier[-1:] not in b"\n") + line.encode())
+                if earlier and not earlier.endswith(b"\n"):
+                    earlier += b"\n"
+                replace_contents(output, earlier + line.encode())
             bar.update()
     return len(missing)
 

@@ -76,7 +76,7 @@ class Evaluation:
     def __enter__(self) -> "Evaluation":
         with self._locks, self._models:
             # The folder's name needs an engine, which a second process should not load only to be refused.
-            self._lock(self._folder_for([*map(self._asked_for, self._setups)]).with_suffix(".lock"))
+            self._lock(self._folder_for([*map(self._key_without_engine, self._setups)]).with_suffix(".lock"))
             # Starting the other set-up first also finds one that cannot run, before the reference has taken hours.
             identities = [self._start(setup) for setup in reversed(self._setups)][::-1]
             self._folder = self._folder_for([VERSION, *(identity.logits_key for identity in identities)])
@@ -98,7 +98,7 @@ class Evaluation:
     def run(self) -> dict[str, list[PassageScores]]:
         return {setup.name: self._run_setup(side) for side, setup in enumerate(self._setups)}
 
-    def _asked_for(self, setup: NamedSetup) -> object:
+    def _key_without_engine(self, setup: NamedSetup) -> object:
         with self._open_model(setup.settings) as model:
             return model.identity.model_key, setup.settings.device, setup.settings.modeling
 
@@ -164,7 +164,7 @@ class Evaluation:
                     f"The comparison needs {size(needed)} in {self._folder.parent} for now, and {size(free)} is free; "
                     "free some space, or score less with --max-tokens."
                 )
-            if side > 0:  # the reference's engine is still open
+            if side > 0:  # the engine that is open is the reference's
                 self._start(setup)
             self._score(pending)
         return [scorer.scores for scorer in scorers]
@@ -183,9 +183,9 @@ class Evaluation:
 
 
 class _Scorer(AnswerListener):
-    """One passage under one set-up, and its files. A reference writes its logits, and side 1 compares with those."""
+    """One passage under one set-up, and its files. In a comparison, side 0 writes its logits for side 1 to read."""
 
-    bar: tqdm
+    bar: tqdm  # set before the passage is submitted
 
     def __init__(self, passage: Passage, folder: Path, number: int, side: int, is_reference: bool, vocab: int) -> None:
         self.scores = PassageScores()
@@ -200,8 +200,8 @@ class _Scorer(AnswerListener):
     def resume(self) -> bool:
         """Take the scores of an earlier run, unless the other set-up still needs the logits and they have gone."""
         has_logits = self._logits.exists() and self._logits.stat().st_size == self.logits_bytes
-        scores = self._stored(self._side)
-        if scores is None or self._is_reference and not has_logits and self._stored(1) is None:
+        needs_logits = self._is_reference and self._stored(1) is None
+        if (scores := self._stored(self._side)) is None or (needs_logits and not has_logits):
             return False
         self.scores = scores
         return True

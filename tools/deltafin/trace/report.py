@@ -38,7 +38,7 @@ class LayerRoutes:
     layer: int
     position: int | None  # of the first token
     ids: np.ndarray  # [tokens, k]
-    expert_bytes: int | None  # None for the released experts
+    expert_bytes: int | None  # of one expert; recorded only for a 2-bit layer
     previous: np.ndarray | None = None  # [k]: the choices for the token before the first, if the trace has them
 
     @classmethod
@@ -88,11 +88,12 @@ class TraceReader:
         old_runs, last_place = 0, None
         while line := self._file.readline(MAX_LINE_BYTES):
             if (routes := LayerRoutes.parse(line)) is None:
-                self.damaged_lines += bool(line.strip())
+                self.damaged_lines += 1 if line.strip() else 0
                 continue
             if not routes.run:  # nothing marks an old run's start, except that steps and layers count up within one
                 place = (routes.step, routes.layer)
-                old_runs += last_place is None or place <= last_place
+                if last_place is None or place <= last_place:
+                    old_runs += 1
                 last_place, routes.run = place, f"old-{old_runs}"
             yield routes
 
@@ -194,7 +195,7 @@ def summarize(path: Path, run: str | None = None) -> TraceSummary:
 
 
 def expert_bytes(summary: TraceSummary) -> int | None:
-    """The mean size of an expert. A trace records only that of 2-bit ones, and the others' is known for K3."""
+    """An expert's mean size over the layers. Only 2-bit layers record theirs, so the rest is known only for K3."""
     k3 = ModelConfig.parse(k3_config())
     is_k3 = summary.k == k3.experts_per_token or summary.layers == list(k3.moe_layers)  # K3_EXPERTS lowers k
     released = layout.released_expert_format(k3).nbytes if is_k3 else 0
