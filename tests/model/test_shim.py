@@ -10,7 +10,7 @@ import torch
 
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.model import fla_shim
-from deltafin.model.moonshot import Code
+from deltafin.model.moonshot import MoonshotLayers
 from engines import prompt
 from plain_model import load_tensors
 from support import LOGIT_TOLERANCE, MINI, OP_TOLERANCE, golden_prompts, golden_tensors, needs_moonshot
@@ -70,7 +70,7 @@ def test_the_shim_is_importable_as_fla_only_within_the_block():
 
 @needs_moonshot
 def test_the_stock_model_meets_the_goldens_on_the_shim_alone():
-    module, config = Code(Path(os.environ["K3_CODE_DIR"])).execute(), ModelConfig.load(MINI)
+    module, config = MoonshotLayers(Path(os.environ["K3_CODE_DIR"])).execute(), ModelConfig.load(MINI)
     model = module.KimiLinearForCausalLM(module.KimiLinearConfig(**config.text_config)).eval()
     model.config._attn_implementation = "eager"
     tensors = load_tensors(MINI)

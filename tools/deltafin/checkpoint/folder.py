@@ -27,7 +27,7 @@ SETTLED_S = 2.0  # the coarsest clock of a filesystem: a file that is younger co
 
 
 class FolderWeights(Weights):
-    """`cache_dir` keeps the reduced headers, so that only the first run parses K3's 497,220 entries, and hashes."""
+    """`cache_dir` keeps the shards' maps and hashes, so that only the first run parses K3's 497,220 entries."""
 
     def __init__(self, folder: Path, cache_dir: Path | None = None, label: str | None = None) -> None:
         if not (folder / header.INDEX_NAME).exists():
@@ -237,7 +237,7 @@ class FileHashes:
         return digest.hexdigest()
 
     def _noted(self, path: Path) -> str:
-        """Empty unless there is a whole note on the file as it is now."""
+        """The noted hash. It is empty if the note is missing, cut short, or of the file as it was before a change."""
         with contextlib.suppress(OSError, ValueError):
             if note := self._note(path):
                 sha256 = note.read_text().removeprefix(_stamp(self._stats[path]))
@@ -249,5 +249,5 @@ class FileHashes:
 
 
 def _stamp(stat: os.stat_result) -> str:
-    """It has the time of the last change too, which no tool can set back."""
+    """What shows that a file has changed. It includes the ctime, because a tool can set the mtime back."""
     return str([stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns])

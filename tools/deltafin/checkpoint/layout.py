@@ -135,21 +135,17 @@ def layer_prefix(layer: int) -> str:
 
 
 def spine_specs(config: ModelConfig) -> list[TensorSpec]:
-    return [spec for unit in units(config) for spec in _unit_specs(config, unit)]
-
-
-def unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
-    return _unit_specs(config, unit).copy()
+    return [spec for unit in units(config) for spec in unit_specs(config, unit)]
 
 
 @functools.lru_cache(512)  # a start asks for each unit some twenty times
-def _unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
+def unit_specs(config: ModelConfig, unit: int) -> tuple[TensorSpec, ...]:
     hidden, table = config.hidden_size, (config.vocab_size, config.hidden_size)
     if unit == embedding_unit(config):
-        return [TensorSpec("language_model.", "model.embed_tokens.weight", table, Role.EMBEDDING)]
+        return (TensorSpec("language_model.", "model.embed_tokens.weight", table, Role.EMBEDDING),)
     if unit == head_unit(config):
         rows = [*_mix("model.output_attn_res", hidden), _vector("model.norm", hidden), _matrix("lm_head", *table)]
-        return [TensorSpec("language_model.", *row) for row in rows]
+        return tuple(TensorSpec("language_model.", *row) for row in rows)
     rows = [
         *_mix("self_attention_res", hidden),
         _vector("input_layernorm", hidden),
@@ -158,7 +154,7 @@ def _unit_specs(config: ModelConfig, unit: int) -> list[TensorSpec]:
         _vector("post_attention_layernorm", hidden),
         *(_moe(config, unit) if unit in config.moe_layers else _under("mlp", _mlp(hidden, config.dense_width))),
     ]
-    return [TensorSpec(layer_prefix(unit), *row) for row in rows]
+    return tuple(TensorSpec(layer_prefix(unit), *row) for row in rows)
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,9 @@ def only_for_k3(release: str) -> str:
 def published_format(config: ModelConfig, layer: int) -> ExpertFormat:
     """For a plan that is made without the files."""
     narrow, wide = TWO_BIT_FORMATS
-    outer = wide if layer == _WIDE_LAYER else narrow
-    return layout.expert_format(config, outer, wide if layer in _WIDE_DOWN_LAYERS else outer, outer)
+    if layer == _WIDE_LAYER:
+        return layout.expert_format(config, wide, wide, wide)
+    return layout.expert_format(config, narrow, wide if layer in _WIDE_DOWN_LAYERS else narrow, narrow)
 
 
 def published_name(number: int, count: int) -> str:
@@ -120,9 +121,10 @@ def read_header(config: ModelConfig, read: ReadAt, size: int, origin: object) ->
         for name, matrix in zip(tensor_names(layer), released, strict=True)
     }
     types, tensors = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}, {}
+    data_offset = cursor.at + -cursor.at % alignment  # the header is padded to the alignment
     for name in filter(shapes.__contains__, table):
         shape, code, offset = table[name]
-        stored_as, offset = types.get(code, f"type {code}"), offset + cursor.at + -cursor.at % alignment
+        stored_as, offset = types.get(code, f"type {code}"), data_offset + offset
         if shape != shapes[name]:
             raise _other_size(origin, f"{name} is {list(shape)!r:.60}, and not {list(shapes[name])}")
         if stored_as not in (each.value for each in TWO_BIT_FORMATS):

@@ -111,8 +111,8 @@ class StoredTensor:
             start, length = self._starts[index], self.lengths[index]
             if length == rows * Format.BF16.row_bytes(self.columns):
                 stored_as = Format.BF16
-        checksum, released = (sums[index] if sums else None for sums in (self.checksums, self.released_checksums))
-        span = Span(self.path, self.offset + start, length, checksum)
+        span = Span(self.path, self.offset + start, length, self.checksums[index] if self.checksums else None)
+        released = self.released_checksums[index] if self.released_checksums else None
         return Block(first_row, rows, self.columns, stored_as, span, released)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 Every operation sums in one fixed order, so a row of its result depends on that row's inputs alone: not on how
 many other rows or tokens are in the call, nor on threads or alignment. Activations are fp32 tensors on `device`;
-they may be strided views, and no operation changes its inputs. One thread owns a backend.
+they may be strided views, and an operation changes its inputs only where it says so. One thread owns a backend.
 
 macOS may abort work on its GPU without telling torch, which leaves old and plausible values in the results. So nothing
 that a device computed or copied may be kept until `confirm` has returned, and tensors cross between the host and the
@@ -229,8 +229,8 @@ class Backend(ABC):
         """Causal MLA on latents, with `kv_b_proj` absorbed. Returns [tokens, heads, value_dim].
 
         q is [tokens, heads, nope_dim + rope_dim]. `latents` [positions, kv_rank + rope_dim] is contiguous, and its
-        last `tokens` rows are the queries' own. `kv_b` (BF16 or INT8) has kv_rank columns and, for each head,
-        nope_dim key rows and then value_dim value rows. Scratch memory stays under 256 MiB at any length.
+        last `tokens` rows are the queries' own. `kv_b` (in any spine's format) has kv_rank columns and, for each
+        head, nope_dim key rows and then value_dim value rows. Scratch memory stays under 256 MiB at any length.
         """
 
     @abstractmethod
@@ -280,7 +280,7 @@ class Backend(ABC):
         new_history.copy_(history)
 
     def mix(self, stack: Sequence[Tensor], score_weight: Tensor, eps: float) -> Tensor:
-        """AttnRes: each token's vectors, weighted by the softmax of the sums of their norms. Returns [tokens, dim]."""
+        """AttnRes: each token's vectors, weighted by the softmax of `row_sum(rms_norm(vector))`: [tokens, dim]."""
 
         def mixed(vectors: Tensor, at: slice) -> Tensor:
             return self.weighted_sum(self.softmax(self.row_sum(self.rms_norm(vectors, score_weight, eps))), vectors)
@@ -288,7 +288,7 @@ class Backend(ABC):
         return self._over_stack(stack, mixed)
 
     def product_sums(self, stack: Sequence[Tensor], factors: tuple[Tensor, Tensor] | None) -> Tensor:
-        """`row_sum` of the stack times the factors [tokens, vectors, 1] and [dim], or with none of its squares."""
+        """`row_sum` of the stack times the factors [tokens, vectors, 1] and [dim]. With no factors, of its squares."""
 
         def summed(vectors: Tensor, at: slice) -> Tensor:
             return self.row_sum(vectors * vectors if factors is None else vectors * factors[0][at] * factors[1])

@@ -21,7 +21,7 @@ from deltafin.settings import Settings
 ARITHMETIC = 1  # raise it when any bit of a kernel's result changes, so that saved states are computed again
 _DOT_INSTRUCTIONS = {"avx512": " by VNNI", "neon": " by sdot"}
 _CPU = torch.device("cpu")
-SHARED_FLOATS = 1 << 16  # torch adds or copies fewer before our threads could start
+SHARED_FLOATS = 1 << 16  # below this, torch has added or copied them before our threads could start
 LEAST_ARENA_BYTES = 8 << 20
 _STACK_PART = struct.Struct("PN")  # as in kernel/rows.h
 
@@ -76,7 +76,7 @@ class CpuBackend(Backend):
 
     def reuse_memory(self, nbytes: int) -> None:
         if self._arena is not None and self._arena.nbytes != nbytes:
-            self._arena.trim()  # a tensor that is still in use keeps its mapping alive
+            self._arena.trim()  # dropping it may free nothing, since a tensor in use keeps the whole mapping
             self._arena = None
         if self._arena is None and nbytes >= LEAST_ARENA_BYTES:
             self._arena = Arena(nbytes)
@@ -98,7 +98,7 @@ class CpuBackend(Backend):
         if not (_is_worth_sharing(a) and isinstance(b, Tensor) and b.dtype is a.dtype):
             return None
         rows, n = _as_rows(a)
-        if b.shape not in (a.shape, (n,), (1, n)[-a.dim() :]):
+        if b.shape != a.shape and b.shape != (n,) and (b.shape != (1, n) or a.dim() == 1):
             return None
         b_stride = n if b.shape == a.shape else 0
         return self._result(self._c.df_pairwise, a.shape, multiplies, _dense(a), rows, n, _dense(b), b_stride)
@@ -293,7 +293,7 @@ class CpuBackend(Backend):
         function(self.context.handle, *[a.data_ptr() if type(a) is Tensor else a for a in arguments])
 
     def _result(self, function: Callable[..., None], shape: tuple[int, ...], *arguments: object) -> Tensor:
-        """`_call` for a function whose last argument is a new tensor. It is written out, to save a call's time."""
+        """As `_call`, with a new tensor as the last argument. It repeats that line, since a further call costs time."""
         out = self.empty(*shape)
         function(self.context.handle, *[a.data_ptr() if type(a) is Tensor else a for a in arguments], out.data_ptr())
         return out
@@ -384,7 +384,7 @@ class Arena:
 
 
 class _Stack:
-    """Holds a stack's parts, each dense, for as long as its `arguments` point to them."""
+    """A stack as C takes it. `arguments` has only addresses, so keep this object until the call has returned."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self.tokens, _, self.dim = parts[0].shape

@@ -48,7 +48,7 @@ class CudaBackend(GpuBackend):
     transposes_inputs = True
 
     def __init__(self, cpu: CpuBackend, index: int, cuda: Any = torch.cuda, device: str | None = None) -> None:
-        """`cuda` and `device` are other than these only in emulation."""
+        """Only an emulation passes `cuda` and `device`."""
         import triton
 
         from deltafin.kernels import triton_kernels
@@ -65,7 +65,7 @@ class CudaBackend(GpuBackend):
         self._pinning = True
         self.model = cuda.get_device_name(index)
         self.card_bytes = cuda.mem_get_info()[1] - RESERVED_BYTES
-        source = b"".join(Path(file).read_bytes() for file in (__file__, triton_kernels.__file__))  # with the tiles
+        source = Path(triton_kernels.__file__).read_bytes() + Path(__file__).read_bytes()  # this file has the tiles
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
         self._identify(source + repr(INT4_VALUES).encode(), ARITHMETIC, versions)
 
@@ -79,7 +79,7 @@ class CudaBackend(GpuBackend):
             constants |= {"DOWN": down, "DECODE": self._decoders[stored_as]}
         if kernel in self.depths:
             constants["DEPTH"] = self.depths[kernel]
-        if kernel.startswith("kda"):
+        if kernel.startswith("kda"):  # the head's size is their last integer, and a block is a power of two wide
             dim = next(a for a in reversed(arguments) if isinstance(a, int))
             constants["KEYS"] = 1 << (dim - 1).bit_length()
         grid = (counts[0] * counts[1] * extent[2],)  # flat, because CUDA's other two axes end at 65,535

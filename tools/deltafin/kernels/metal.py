@@ -60,7 +60,7 @@ class MetalBackend(GpuBackend):
     shares_host_memory = True
 
     def __init__(self, cpu: CpuBackend, mps: Any = torch.mps, device: str = "mps") -> None:
-        """`mps` and `device` are other than these only in emulation."""
+        """Only an emulation passes `mps` and `device`."""
         super().__init__(cpu, torch.device(device))
         self.batch_work = BATCH_WORK[0]
         self._mps = mps

@@ -22,11 +22,12 @@ FORMAT_CODES |= {Format.IQ2_XS: 6, Format.IQ3_XXS: 7}
 
 _PROTOTYPE = re.compile(r"^EXPORT ([^(]+)\b(df_\w+)\(([^)]*)\)", re.MULTILINE)  # the result, the name, the arguments
 _C_TYPES = {"int": c_int, "size_t": c_size_t, "uint32_t": c_uint32, "float": c_float, "double": c_double, "void": None}
-_NO_STATUS = ("df_version", "df_approximate", "df_threads")  # from any other function, a nonzero int means failure
+_INT_IS_VALUE = ("df_version", "df_approximate", "df_threads")  # any other int result is nonzero for lack of memory
 
 
 class Library:
-    """Safe on any thread. `functions` holds the raw entry points, which are typed as their source declares them."""
+    """Safe on any thread. `functions` are typed from their C prototypes. They check no argument, and raise
+    MemoryError if they get no scratch space."""
 
     def __init__(self, functions: CDLL) -> None:
         source = "".join(path.read_text(encoding="utf-8") for path in build.source_files(build.source_path()))
@@ -34,7 +35,7 @@ class Library:
             function = getattr(functions, name)
             function.restype = _c_type(result)
             function.argtypes = [_c_type(argument) for argument in arguments.split(",") if argument != "void"]
-            if function.restype is c_int and name not in _NO_STATUS:
+            if function.restype is c_int and name not in _INT_IS_VALUE:
                 function.errcheck = _check_scratch
         self.functions = functions
         self._tables = {name: table for name in KERNELS if (table := functions.df_kernel(name.encode()))}

@@ -180,7 +180,7 @@ class ProbeResult:
 
     @property
     def share_of_rival(self) -> float:
-        """Of its speed. 0 if no time is on record."""
+        """The speed as a share of the rival's, or 0 if no time is on record."""
         return self.rival_seconds / self.seconds if self.seconds else 0.0
 
 
@@ -202,10 +202,11 @@ def stored_bytes(weights: Matrix) -> int:
 
 
 def _layer_seconds(backend: Backend, work: Callable[[], object], from_idle: bool) -> float:
+    if not from_idle:
+        return best_seconds(backend, work, calls=1, rounds=1)
     times = []
-    for _ in range(DECODE_ROUNDS if from_idle else 1):
-        if from_idle:
-            time.sleep(IDLE_S)
+    for _ in range(DECODE_ROUNDS):
+        time.sleep(IDLE_S)
         times.append(best_seconds(backend, work, calls=1, rounds=1))
     return statistics.median(times)
 

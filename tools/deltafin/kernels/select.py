@@ -141,7 +141,7 @@ def _judge_speed(device: str, name: str, trial: ProbeResult, named: bool) -> Non
 
 
 def _choose_fp16(device: str, trials: dict[int, ProbeResult], named: bool) -> int | None:
-    """The least token count from which fp16 is always faster."""
+    """The least token count from which fp16 is always faster, or None if it is wrong or gains nothing."""
     if fault := next((trial.fault for trial in trials.values() if trial.fault), None):
         if named:
             raise DeltafinError(f"K3_APPROX=1 cannot be used: on {device}, the fp16 matmul {fault}; unset K3_APPROX.")
@@ -157,7 +157,8 @@ def _choose_fp16(device: str, trials: dict[int, ProbeResult], named: bool) -> in
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line:.200}"
 
 
 class ProbeRecord:

@@ -142,7 +142,7 @@ class LayerClass(Protocol):
 
 
 def attach(layer: object, path: str, leaf: object) -> None:
-    """Set an attribute of this instance, which hides any child or parameter that torch holds under that name."""
+    """Put `leaf` at a dotted path. As a plain attribute it hides any child or parameter that torch has by that name."""
     attributes, name = _place_of(layer, path)
     attributes[name] = leaf
 
@@ -222,7 +222,7 @@ class Convolution:
     """In place of fla's `ShortConvolution`. It overwrites x. The history lives in the layer's state."""
 
     context: LayerContext
-    which: int
+    which: int  # 0, 1 or 2, for q, k or v
     weight: Tensor = field(init=False)
 
     @outside_torch_modes

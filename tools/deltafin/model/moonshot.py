@@ -36,13 +36,13 @@ _KDA_FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid
 
 def choose_layer_class(weights: Weights, settings: Settings, trust_remote_code: bool) -> LayerClass:
     chosen = _choose(weights, settings, trust_remote_code)
-    if isinstance(chosen, Code):
+    if isinstance(chosen, MoonshotLayers):
         chosen.execute()  # now, so that a failure comes early, and the memory plan sees what its imports take
     return chosen
 
 
 def layer_class_identity(weights: Weights, settings: Settings, trust_remote_code: bool) -> str:
-    """It does not run Moonshot's code, whose imports take seconds."""
+    """The identity of `choose_layer_class`'s choice, without running Moonshot's code, whose imports take seconds."""
     return _choose(weights, settings, trust_remote_code).identity
 
 
@@ -61,8 +61,8 @@ def _choose(weights: Weights, settings: Settings, trust_remote_code: bool) -> La
     return code or BuiltinLayers(config, because="Moonshot's code is not at hand")
 
 
-class Code:
-    """The layer class in the two files. They are read once, so that what is executed is what was hashed."""
+class MoonshotLayers:
+    """The layer class in Moonshot's two files. They are read once, so that what is executed is what was hashed."""
 
     name = "moonshot"
 
@@ -105,18 +105,17 @@ class Code:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except Exception as error:
             del sys.modules[name]
-            raise DeltafinError(
-                f"{path} does not load ({type(error).__name__}: {str(error).partition(chr(10))[0]}); "
-                'run pip install "transformers==4.56.2" einops, or set K3_MODELING=builtin.'
-            ) from None
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            fix = 'run pip install "transformers==4.56.2" einops, or set K3_MODELING=builtin'
+            raise DeltafinError(f"{path} does not load ({cause}); {fix}.") from None
 
 
-def find_code(folders: Sequence[Path], trust_remote_code: bool, required: bool) -> Code | None:
+def find_code(folders: Sequence[Path], trust_remote_code: bool, required: bool) -> MoonshotLayers | None:
     """The first copy that may be executed."""
     refused: Path | None = None
     for folder in folders:
         try:
-            code = Code(folder)
+            code = MoonshotLayers(folder)
         except OSError:
             continue
         if trust_remote_code or not code.altered:
@@ -317,5 +316,5 @@ class _Stack:
 
     @classmethod
     def __torch_function__(cls, *call: object) -> object:
-        """Torch then takes it for a tensor, and asks the mode what to do."""
+        """Having this method makes torch accept the object as a tensor, and hand the call to `FixedOrder`."""
         return NotImplemented

@@ -19,10 +19,10 @@ class Routes:
     def __init__(self, chosen: np.ndarray, shares: Tensor) -> None:
         self.chosen = chosen  # [tokens, k], each token's best first
         self.shares = shares  # their weights
-        # There is a row of results for each choice. They lie by expert, then by token.
+        # Each choice has a row of results. The rows are sorted by expert, then by token.
         self.order = chosen.ravel().argsort(kind="stable")
         self.token_of_row = self.order // chosen.shape[1]
-        self.rows: dict[int, slice] = {}
+        self.rows: dict[int, slice] = {}  # of each expert
         start = 0
         for expert, count in Counter(chosen.ravel()[self.order].tolist()).items():
             self.rows[expert], start = slice(start, start + count), start + count
