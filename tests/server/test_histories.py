@@ -170,6 +170,9 @@ def test_anthropics_system_messages_are_obeyed():
     )
     assert callable_tools(added) == callable_tools(added, removed, back) == ["f", "g"]
     assert callable_tools(added, removed) == ["g"] and "New Tools" in text_of(MESSAGES, *user("Hi"), added)
+    g_removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "g"}}
+    h_added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "h"}}}
+    assert callable_tools(system(*added["content"], g_removed, h_added)) == ["f", "h"]
     brief = system(text("Rhyme."), clear_at="next_user_message")
     assert "Rhyme." in text_of(MESSAGES, *user("Hi"), brief) and "Rhyme." not in text_of(MESSAGES, brief, *user("Hi"))
 

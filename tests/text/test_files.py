@@ -136,7 +136,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         ("\n", "empty"),
         ("```json\n[]\n```", "Markdown fence"),
         ("// mine\n[]", "comment"),
-        ('[{"role": "user", "text": "Hi"}]', 'no "content"'),
+        ('[{"role": "user", "text": "Hi", "at": 1, "by": 2}]', 'no "content", only "text"'),
         ('{"messages": "Hi"}', "not a list"),
         ('{"messages": []}\n{"messages": []}', "more than one conversation"),
         ('{"role": "user", "content": "Hi"}\n{"role": "user",\n', "not JSON.* line 2"),

@@ -310,7 +310,7 @@ def refuse_bad_rows(file: str, faults: list[tuple[int, str]]) -> None:
     for line, fault in faults[:MOST_NAMED]:
         console.say(f"{file}, line {line}: {fault}")
     if faults:
-        lines = ", ".join(str(line) for line, _ in faults[:MOST_NAMED]) + ", ..." * (len(faults) > MOST_NAMED)
+        lines = ", ".join(str(line) for line, _ in faults[:MOST_NAMED]) + (", ..." if faults[MOST_NAMED:] else "")
         raise DeltafinError(f"{file} has {len(faults)} bad rows (lines {lines}), so none was run; mend them.")
 
 

@@ -71,11 +71,9 @@ def document_bytes(value: Any) -> int:
 
 
 def _text_length(value: Any) -> int:
-    if isinstance(value, list):
-        return sum(map(_text_length, value))
-    if not isinstance(value, dict):
-        return len(value) if isinstance(value, str) else 1
-    return sum(len(key) + _text_length(item) for key, item in value.items())
+    if isinstance(value, dict | list):
+        return sum(map(_text_length, [*value, *value.values()] if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def file_parts(value: Document) -> Iterator[Document]:

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`. The commands and the Python API give their messages in this form too."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -79,7 +78,10 @@ def _messages(entry: Fields) -> list[Message]:
     dialect.check_content(entry, may_be_empty=role == "assistant" and bool(message.calls or "content" in entry.values))
     for path in entry.unread():
         warn_once(f"a message's {path.removeprefix(f'{entry.field}.')!r:.80} is left out of the prompt.")
-    return [message] * message.has_content + [Message(role, entry.field, tools=tools)] if tools else [message]
+    if not tools:
+        return [message]
+    more = Message(role, entry.field, tools=tools)
+    return [message, more] if message.has_content else [more]
 
 
 def _assistant(entry: Fields) -> Message:
@@ -101,9 +103,8 @@ def _assistant(entry: Fields) -> Message:
 
 
 def _call(entry: Fields) -> ToolCall:
-    if entry.get("type") == "custom":  # its input is free text, which the Responses API shows in the same way
-        custom = entry.child("custom")
-        arguments = json.dumps({"input": custom.required_text("input")}, ensure_ascii=False)
+    if entry.get("type") == "custom":
+        arguments = dialect.read_free_text(custom := entry.child("custom"))
         return ToolCall(entry.text("id") or "", dialect.read_name(custom), arguments)
     function = _function_in(entry)
     return ToolCall(entry.text("id") or "", function.required_text("name"), dialect.read_arguments(function))
@@ -144,11 +145,13 @@ class _ChatEncoder(ChoicesEncoder):
     def __init__(self, parsed: ParsedRequest, parser: RequestParser, include_usage: bool, legacy: bool) -> None:
         super().__init__(parsed, parser, include_usage)
         self._legacy = legacy
-        self._calls_made: dict[int, int] = {}  # by each choice that has sent its role
+        self._has_sent_role = [False] * len(parsed.requests)
+        self._calls_made = [0] * len(parsed.requests)
 
-    def _piece(self, event: Started | Wrote) -> Document | None:
-        if isinstance(event, Started):
-            return None if event.choice in self._calls_made else self._empty_piece(event.choice)
+    def _first_piece(self, event: Started) -> Document | None:
+        return None if self._has_sent_role[event.choice] else self._empty_piece(event.choice)
+
+    def _next_piece(self, event: Wrote) -> Document | None:
         delta, first = event.delta, self._calls_made[event.choice]
         self._calls_made[event.choice] += len(delta.calls)
         news = {key: text for key, text in (("reasoning_content", delta.reasoning), ("content", delta.content)) if text}
@@ -159,14 +162,14 @@ class _ChatEncoder(ChoicesEncoder):
 
     def _empty_piece(self, index: int) -> Document:
         """Clients take the role from a choice's first chunk, which may be a keep-alive."""
-        if index in self._calls_made:
+        if self._has_sent_role[index]:
             return _piece()
-        self._calls_made[index] = 0
+        self._has_sent_role[index] = True
         return _piece(role="assistant", content="")
 
     def _whole_choice(self, event: Finished) -> tuple[Document, str]:
         reply, calls = event.reply, self._calls([call.entry() for call in event.reply.tool_calls])
-        content = reply.content or None if calls else reply.content
+        content = None if calls and not reply.content else reply.content
         message = {"role": "assistant", "refusal": None, "content": content, "reasoning_content": reply.reasoning}
         reason = "function_call" if self._legacy and event.reason == "tool_calls" else event.reason
         return {"message": message | calls}, reason

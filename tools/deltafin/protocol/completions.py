@@ -1,9 +1,9 @@
 """`/v1/completions`: raw text or token ids, continued or scored. Chat completions share its `choices` and usage."""
 
 import codecs
+import copy
 import time
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -61,16 +61,19 @@ class ChoicesEncoder(Encoder):
 
     whole_object: str
     chunk_object: str
-    no_logprobs: Document  # as they are for no token
+    no_logprobs: Document  # the `logprobs` of a choice with no token
 
     def __init__(self, parsed: ParsedRequest, parser: RequestParser, include_usage: bool) -> None:
         self._parsed, self._tokenizer, self._include_usage = parsed, parser.tokenizer, include_usage
         self._created, self._usage = int(time.time()), Usage()
-        self._logprobs = [defaultdict[str, list[Any]](list) for _ in parsed.requests]  # those of its pieces, joined
+        self._logprobs = [copy.deepcopy(self.no_logprobs) for _ in parsed.requests]  # joined, for a whole reply
         self._finished: dict[int, Document] = {}  # as a whole reply has them
 
     @abstractmethod
-    def _piece(self, event: Started | Wrote) -> Document | None: ...
+    def _first_piece(self, event: Started) -> Document | None: ...
+
+    @abstractmethod
+    def _next_piece(self, event: Wrote) -> Document | None: ...
 
     @abstractmethod
     def _empty_piece(self, index: int) -> Document: ...
@@ -82,7 +85,8 @@ class ChoicesEncoder(Encoder):
     def take(self, event: Event) -> list[Document]:
         if isinstance(event, Finished):
             return self._finish(event)
-        if (piece := self._piece(event)) is None:
+        piece = self._first_piece(event) if isinstance(event, Started) else self._next_piece(event)
+        if piece is None:
             return []
         if piece["logprobs"] and not self._parsed.stream:
             for key, values in piece["logprobs"].items():
@@ -107,8 +111,7 @@ class ChoicesEncoder(Encoder):
     def _finish(self, event: Finished) -> list[Document]:
         index, self._usage = event.choice, event.usage
         said, reason = self._whole_choice(event)
-        is_scored = self._parsed.requests[index].top_logprobs is not None
-        logprobs = self.no_logprobs | dict(self._logprobs[index]) if is_scored else None
+        logprobs = None if self._parsed.requests[index].top_logprobs is None else self._logprobs[index]
         self._finished[index] = {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
         chunks = [self._chunk(index, self._empty_piece(index), reason)]
         if event.last and self._include_usage:
@@ -134,15 +137,16 @@ class _CompletionEncoder(ChoicesEncoder):
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in parsed.requests]
         self._offsets = [0] * len(parsed.requests)  # of each choice's next token. The prompt counts, echoed or not.
 
-    def _piece(self, event: Started | Wrote) -> Document | None:
-        if isinstance(event, Wrote):
-            text, tokens = event.delta.content, [event.delta.token] if event.delta.token else []
-            has_news = text or any(token.score for token in tokens)
-            return {"text": text, "logprobs": self._scores(event.choice, tokens)} if has_news else None
+    def _first_piece(self, event: Started) -> Document | None:
         ids = self._parsed.requests[event.choice].prompt.ids
         known: Sequence[Score | None] = event.prompt_scores or [None] * (len(ids) - 1)
-        logprobs = self._scores(event.choice, map(Token, ids, [None, *known]))
+        logprobs = self._scores(event.choice, (Token(*pair) for pair in zip(ids, [None, *known], strict=True)))
         return {"text": self._tokenizer.decode(ids), "logprobs": logprobs} if self._echo else None
+
+    def _next_piece(self, event: Wrote) -> Document | None:
+        text, tokens = event.delta.content, [event.delta.token] if event.delta.token else []
+        has_news = text or any(token.score for token in tokens)
+        return {"text": text, "logprobs": self._scores(event.choice, tokens)} if has_news else None
 
     def _empty_piece(self, index: int) -> Document:
         return {"text": "", "logprobs": None}

@@ -15,18 +15,7 @@ from deltafin.protocol.body import Document, Fields
 from deltafin.protocol.errors import ApiError
 from deltafin.protocol.options import refuse_lacking
 from deltafin.protocol.parsing import ParsedRequest, RequestParser
-from deltafin.text.conversation import (
-    File,
-    Image,
-    JsonFormat,
-    Part,
-    Schema,
-    Text,
-    Tool,
-    ToolChoice,
-    Unreadable,
-    note_on_unreadable,
-)
+from deltafin.text.conversation import File, Image, JsonFormat, Part, Schema, Text, Tool, ToolChoice, Unreadable
 from deltafin.text.markup import dump_json
 from deltafin.text.parts import FILE_TYPES, PICTURE_TYPES, holder_of, is_data_url, is_low_detail, url_of
 
@@ -126,10 +115,10 @@ def read_parts(parent: Fields, name: str = "content", from_tool: bool = False) -
 
 
 def read_part(part: Fields, from_tool: bool = False) -> Part:
-    """What a tool returned is not its caller's to mend, so if that cannot be read it is a note from the start."""
+    """What a tool returned cannot be corrected by the client, so an unreadable part of it becomes a note."""
     kind = part.text("type")
     if kind in (*PICTURE_TYPES, *FILE_TYPES):
-        if found := _read_image(part) if kind in PICTURE_TYPES else _read_file(part, from_tool):
+        if found := (_read_image(part) if kind in PICTURE_TYPES else _read_file(part, from_tool)):
             return found
         what = "an image" if kind in PICTURE_TYPES else "a file"
         problem = _NOT_UPLOADED if holder_of(part.values).get("file_id") else _NOT_FETCHED
@@ -137,7 +126,8 @@ def read_part(part: Fields, from_tool: bool = False) -> Part:
         return Text(part.required_text("refusal" if kind == "refusal" else "text"))
     else:
         what, problem = f"a part of the type {kind!r:.80}", _NOT_READ
-    return note_on_unreadable(what, f"{problem}.") if from_tool else Unreadable(what, problem, part.field)
+    unreadable = Unreadable(what, problem, part.field)
+    return unreadable.as_note(from_tool=True) if from_tool else unreadable
 
 
 def _read_file(part: Fields, from_tool: bool) -> File | Image | None:
@@ -189,6 +179,11 @@ def read_arguments(call: Fields, name: str = "arguments") -> str:
     if not isinstance(arguments, dict):
         call.refuse(name, "an object, or a string that holds one")
     return dump_json(arguments, call.path(name), ensure_ascii=False)
+
+
+def read_free_text(call: Fields) -> str:
+    """The arguments in a call of a `custom` tool, which K3 knows as a function of one string."""
+    return json.dumps({"input": call.required_text("input")}, ensure_ascii=False)
 
 
 def read_tool(entry: Fields, schema_name: str = "parameters") -> Tool:

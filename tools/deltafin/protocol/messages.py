@@ -46,7 +46,8 @@ def parse(parser: RequestParser, body: Fields) -> ParsedRequest:
     request = options.request(parser, body, top_logprobs=None)
     conversation = read_conversation(body)
     parsed = parser.chat(request, conversation, "messages", options.stop(body, "stop_sequences"))
-    first = "thinking" if parsed.thinking else None if conversation.choice.mode in ("required", "named") else "text"
+    after_thinking = None if conversation.choice.mode in ("required", "named") else "text"
+    first = "thinking" if parsed.thinking else after_thinking
     hide = body.child("thinking").text("display") == "omitted"
     return replace(parsed, make_encoder=partial(_MessageEncoder, first_kind=first, hide_reasoning=hide))
 
@@ -61,19 +62,19 @@ def read_conversation(body: Fields) -> Conversation:
     last_question = max((place for place, entry in enumerate(entries) if entry.get("role") == "user"), default=0)
     system = _in_lines(without_attribution(dialect.read_parts(body, "system")))
     messages, effort = [Message("system", "system", system)] if system else [], None
-    withdrawn: set[str] = set()
+    available: dict[str, bool] = {}  # for the tools that a system message has added or removed
     for place, entry in enumerate(entries):
         if entry.required_choice("role", ["user", "assistant", "system"]) == "system":
             effort = entry.child("output_config").choice("effort", EFFORTS) or effort
             is_cleared = entry.get("clear_at") == "next_user_message" and place < last_question
-            messages += _system(entry, is_cleared, withdrawn)
+            messages += _system(entry, is_cleared, available)
         else:
             messages += [_assistant(entry)] if entry.get("role") == "assistant" else _user(entry)
         dialect.check_content(entry)
     tools, choice = list(_tools(body.children("tools"))), _tool_choice(body.child("tool_choice"))
-    if withdrawn and choice.names is None:
+    if not all(available.values()) and choice.names is None:
         declared = [*tools, *(tool for message in messages for tool in message.tools)]
-        choice = replace(choice, names=[tool.name for tool in declared if tool.name not in withdrawn])
+        choice = replace(choice, names=[tool.name for tool in declared if available.get(tool.name, True)])
     json_format = _format(body.child("output_config").child("format")) or _format(body.child("output_format"))
     continues = entries[-1].get("role") == "assistant"
     return Conversation(messages, tools, options.thinking(body, effort), choice, json_format, continues)
@@ -82,7 +83,8 @@ def read_conversation(body: Fields) -> Conversation:
 def _in_lines(parts: Iterable[Part]) -> list[Part]:
     """K3 puts nothing between two texts, but this API's clients count on each block starting a line."""
     joined: list[Part] = []
-    for is_text, run in itertools.groupby((part for part in parts if part != Text("")), lambda p: isinstance(p, Text)):
+    filled = (part for part in parts if part != Text(""))
+    for is_text, run in itertools.groupby(filled, lambda part: isinstance(part, Text)):
         if is_text:
             *lines, last = (part.text for part in run if isinstance(part, Text))
             joined.append(Text("".join(line.removesuffix("\n") + "\n" for line in lines) + last))
@@ -91,22 +93,23 @@ def _in_lines(parts: Iterable[Part]) -> list[Part]:
     return joined
 
 
-def _system(entry: Fields, is_cleared: bool, withdrawn: set[str]) -> list[Message]:
-    """A system message among the others. It may add tools, or put their names in `withdrawn`."""
+def _system(entry: Fields, is_cleared: bool, available: dict[str, bool]) -> list[Message]:
+    """A system message among the others. It may add or remove tools, which it records in `available`."""
     parts, tools = dialect.read_images(entry), list[Tool]()
     for block in dialect.read_blocks(entry):
         if (kind := block.text("type") or "text") not in _TOOL_CHANGES:
             parts += [] if is_cleared else without_attribution(_parts(block))
         elif (tool := block.child("tool")).get("type") == "tool_definition":
-            tools += _tools([tool.child("definition")])
-            withdrawn -= {each.name for each in tools}
+            tools += (defined := list(_tools([tool.child("definition")])))
+            available |= {each.name: True for each in defined}
         elif tool.get("type") == "tool_reference":  # it has been declared from the start
-            (withdrawn.add if kind == "tool_removal" else withdrawn.discard)(name := dialect.read_name(tool))
+            name = dialect.read_name(tool)
+            available[name] = kind == "tool_addition"
             parts.append(Text(f"The tool {name} {_TOOL_CHANGES[kind]}."))
         else:
             dialect.leave_out_tool(tool.get("type"))
     text, more = Message("system", entry.field, _in_lines(parts)), Message("system", entry.field, tools=tools)
-    return [text] * text.has_content + [more] * bool(tools)
+    return [message for message in (text, more) if message.has_content or message.tools]
 
 
 def _user(entry: Fields) -> list[Message]:
@@ -137,8 +140,8 @@ def _assistant(entry: Fields) -> Message:
 
 def _result(block: Fields) -> Message:
     """K3's markup has no mark for a tool that failed, so the text says it."""
-    parts = [Text("Error: ")] * block.flag("is_error") + _in_lines(_content(block, from_tool=True))
-    call_id = block.text("tool_use_id") or ""
+    mark = [Text("Error: ")] if block.flag("is_error") else []
+    parts, call_id = [*mark, *_in_lines(_content(block, from_tool=True))], block.text("tool_use_id") or ""
     dialect.check_content(block, may_be_empty=True)
     return Message("tool", block.field, parts, call_id=call_id)
 
@@ -249,7 +252,8 @@ class _MessageEncoder(Encoder):
     def _close(self) -> list[Document]:
         if not self._blocks:
             return []
-        block, text, self._pieces, events = self._blocks[-1], "".join(self._pieces), [], []
+        block, text, events = self._blocks[-1], "".join(self._pieces), []
+        self._pieces = []
         if block["type"] == "text":
             block["text"] = text
         elif block["type"] == "thinking":

@@ -121,8 +121,8 @@ def with_samples(parsed: ParsedRequest, body: Fields) -> ParsedRequest:
 
 
 def stop(body: Fields, name: str = "stop") -> list[str]:
-    given = body.get(name)
-    texts = [] if given is None else given if isinstance(given, list) else [given]
+    given = "" if body.get(name) is None else body.get(name)
+    texts = given if isinstance(given, list) else [given]
     if len(texts) > MAX_STOPS or not all(isinstance(text, str) and len(text) <= MAX_STOP_CHARACTERS for text in texts):
         body.refuse(name, f"a string or a list of up to {MAX_STOPS}, each of up to {MAX_STOP_CHARACTERS} characters")
     return [text for text in texts if text]
@@ -153,7 +153,8 @@ def _effort(parent: Fields, name: str) -> str | None:
 def _limit(body: Fields, paths: Iterable[str], default: int | None = None) -> int | None:
     """None is no limit, which llama.cpp spells -1."""
     limit = _first(body, paths, lambda parent, name: parent.integer(name, -1))
-    return default if limit is None else None if limit == -1 else limit
+    limit = default if limit is None else limit
+    return None if limit == -1 else limit
 
 
 def _first(body: Fields, paths: Iterable[str], read: Callable[[Fields, str], T | None]) -> T | None:

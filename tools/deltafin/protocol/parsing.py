@@ -22,7 +22,7 @@ from deltafin.text.tokenizer import Tokenizer
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
-UPLOAD_COPIES = 6  # of a file that a request names: as of a body that holds it
+UPLOAD_COPIES = 6  # in memory at once, of an upload that a request names: as many as if the body held it
 
 
 def model_id(release: str = "k3") -> str:
@@ -39,9 +39,9 @@ class ParsedRequest:
     stop: Sequence[str] = ()
     samples: int = 1
     had_images: bool = False  # as in ChatPrompt
-    default_effort: str | None = None  # none, low or high, if K3_EFFORT has made the prompt another
-    rules: ReplyRules = ReplyRules()  # from this and the next, a server makes the same constraint for a command
-    begun: Sequence[int] = ()
+    default_effort: str | None = None  # none, low or high; set only if K3_EFFORT changed the prompt
+    rules: ReplyRules = ReplyRules()  # a server rebuilds a command's constraint from this and `begun`
+    begun: Sequence[int] = ()  # as in ChatPrompt
     # The rest says how its dialect writes the answer.
     id: str = ""
     model: str = model_id()
@@ -58,7 +58,7 @@ class ParsedRequest:
         return replace(self, requests=[replace(request, **options) for request in self.requests])
 
     def with_samples(self, samples: int) -> "ParsedRequest":
-        """So many choices for each of its prompts."""
+        """With `samples` choices for each of its prompts."""
         requests = [_sample(request, number) for request in self.requests for number in range(samples)]
         return replace(self, requests=requests, samples=samples)
 

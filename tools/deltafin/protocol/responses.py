@@ -16,7 +16,7 @@ from deltafin.protocol.events import Encoder, Event, Finished, Started, Wrote, s
 from deltafin.protocol.parsing import ParsedRequest, RequestParser
 from deltafin.protocol.responses_output import REASONING_PREFIX, KeptAnswer, KeptPiece, ResponseWriter
 from deltafin.protocol.responses_tools import Toolbox
-from deltafin.text.conversation import EFFORTS, Conversation, Message, Part, Text, Unreadable, note_on_unreadable
+from deltafin.text.conversation import EFFORTS, Conversation, Message, Part, Text, Unreadable
 from deltafin.text.tokenizer import Tokenizer
 
 _ENCRYPTED = "gAAAAA"  # how OpenAI's ciphertexts start; what K3 wrote for another agent is plain text in that field
@@ -110,8 +110,8 @@ def _message(item: Fields, toolbox: Toolbox) -> Message | None:
             parts = [_agents_part(part) for part in item.children("content")]
             return Message("user", item.field, parts, item.text("author") or "")
         case "compaction" | "compaction_summary" | "context_compaction":
-            note = note_on_unreadable("a summary of earlier turns", "only its provider can read it.", from_tool=False)
-            return Message("user", item.field, [note])
+            summary = Unreadable("a summary of earlier turns", "only its provider can read it", item.field)
+            return Message("user", item.field, [summary.as_note(from_tool=False)])
         case "reasoning":
             return Message("assistant", item.field, reasoning=text) if (text := _reasoning(item)) else None
         case "function_call" | "custom_tool_call":
@@ -131,11 +131,11 @@ def _message(item: Fields, toolbox: Toolbox) -> Message | None:
 
 
 def _agents_part(part: Fields) -> Part:
-    """Of a message from another agent, whose sender cannot be asked to mend it."""
+    """Of a message from another agent, which the client cannot correct, so an unreadable part becomes a note."""
     if (text := part.text("encrypted_content")) and not text.startswith(_ENCRYPTED):
         return Text(text)
     read = dialect.read_part(part)
-    return note_on_unreadable(read.what, read.problem, from_tool=False) if isinstance(read, Unreadable) else read
+    return read.as_note(from_tool=False) if isinstance(read, Unreadable) else read
 
 
 def _reasoning(item: Fields) -> str:

@@ -99,7 +99,7 @@ class ResponseWriter:
         self._texts: list[str] = []
         self._scores: list[Document] = []
         self._has_answered = False
-        self._unspoken: list[Document] = []  # scores of tokens that hold the start of a character
+        self._held_scores: list[Document] = []  # of tokens that only start a character; they go out with its text
 
     def opening(self) -> list[Document]:
         """The events that begin a stream, or none once it has begun."""
@@ -162,9 +162,9 @@ class ResponseWriter:
         return {"type": f"response.{kind}", "sequence_number": self.next_number - 1, **fields}
 
     def _feed(self, piece: KeptPiece) -> Iterator[Document]:
-        scores = [*self._unspoken, piece.logprob] if piece.logprob else self._unspoken
+        scores = [*self._held_scores, piece.logprob] if piece.logprob else self._held_scores
         silent = not (piece.reasoning or piece.content)
-        self._unspoken = scores if silent and scores and scores[-1]["token"].startswith("bytes:") else []
+        self._held_scores = scores if silent and scores and scores[-1]["token"].startswith("bytes:") else []
         self._has_answered |= bool(piece.content or piece.calls)
         if piece.reasoning:
             yield from self._write("reasoning", piece.reasoning, [])

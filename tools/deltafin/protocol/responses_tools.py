@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from deltafin.console import warn_once
 from deltafin.protocol.body import Document, Fields
-from deltafin.protocol.dialect import leave_out_tool, read_arguments, read_name, read_tool
+from deltafin.protocol.dialect import leave_out_tool, read_arguments, read_free_text, read_name, read_tool
 from deltafin.text.conversation import Tool, ToolCall, ToolChoice
 
 _CALLABLE = ("function", "custom")
@@ -48,10 +48,7 @@ class Toolbox:
         return [function for entry in entries for function in self._flatten(entry)]
 
     def read_call(self, item: Fields) -> ToolCall:
-        if item.get("type") == "custom_tool_call":
-            arguments = json.dumps({"input": item.required_text("input")}, ensure_ascii=False)
-        else:
-            arguments = read_arguments(item)
+        arguments = read_free_text(item) if item.get("type") == "custom_tool_call" else read_arguments(item)
         return ToolCall(item.text("call_id") or "", self._named_by(item), arguments)
 
     def chosen_tools(self, choice: Fields, parallel: bool) -> ToolChoice:
@@ -81,15 +78,16 @@ class Toolbox:
             leave_out_tool(kind)
 
     def _function(self, entry: Fields, name: str, note: str) -> Tool:
-        notes, values = [entry.text("description"), note], entry.values | {"name": name}
+        description, values = entry.text("description"), entry.values | {"name": name}
+        notes = [note] if note else []
         if _kind(entry) == "custom":
             self._custom.add(name)
             values["parameters"] = _FREE_TEXT
             if grammar := entry.child("format").text("definition"):
                 warn_once(f"the model is shown the grammar of the tool {name!r:.80}, but is not held to it.")
                 notes.append(f"The input must follow this grammar:\n{grammar}")
-        if any(notes[1:]):
-            values["description"] = "\n\n".join(filter(None, notes))
+        if notes:
+            values["description"] = "\n\n".join([description, *notes] if description else notes)
         return read_tool(Fields(values, entry.field))
 
     def _name(self, origin: _Origin) -> str:

@@ -193,7 +193,9 @@ class _CallHistory:
         if None in places and len(run) == len(self._unanswered) and {*places} <= {None, *self._unanswered}:
             places = [None] * len(run)  # one result for each call, with ids that do not fit: Moonshot goes by order
         pairs, taken, free = list(zip(places, run, strict=True)), set(places), iter(self._unanswered)
-        for place, message in pairs if None in places else sorted(pairs, key=lambda pair: pair[0] or ()):
+        if None not in places:
+            pairs.sort(key=lambda pair: pair[0] or ())
+        for place, message in pairs:
             own_name = "" if place else message.name
             place = place or next((each for each in free if each not in taken), None)
             taken.add(place)
@@ -210,9 +212,9 @@ class _CallHistory:
         self._unanswered = [place for place in self._unanswered if place not in taken]
 
     def _take_place(self, call_id: str) -> _Place | None:
-        """The last call with an id stays, for any further results."""
-        places = self._places.get(call_id)
-        return None if places is None else places.popleft() if len(places) > 1 else places[0]
+        """Calls that share an id are answered in order, and the last of them takes any further results."""
+        places = self._places.get(call_id, deque())
+        return places.popleft() if len(places) > 1 else next(iter(places), None)
 
 
 def _format_note(wanted: JsonFormat) -> str:

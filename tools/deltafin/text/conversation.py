@@ -67,6 +67,9 @@ class Unreadable:
     problem: str  # with its fix
     field: str
 
+    def as_note(self, from_tool: bool) -> Text:
+        return note_on_unreadable(self.what, f"{self.problem}.", from_tool=from_tool)
+
 
 Part = Text | Image | File | Unreadable
 
@@ -130,7 +133,7 @@ class JsonFormat:
 
 @dataclass(frozen=True)
 class ReplyRules:
-    """What a reply is held to. Its repr is part of a stored journal's name, so that and its parts' must stay."""
+    """What a reply is held to. A stored journal's name hashes its repr, so keep that and its parts' reprs."""
 
     answer: Schema | None = None
     tools: Sequence[Tool] = ()
@@ -190,7 +193,7 @@ class Conversation:
             raise InputError(f"{problem}; declare it there.", choice.field)
         if choice.mode == "required" and not names:
             raise InputError(f"`{choice.field}` forces a call, but there is no tool; add `tools`.", choice.field)
-        answer = None if wanted is None else wanted.schema or Schema({"type": "object"}, wanted.field)
+        answer = (wanted.schema or Schema({"type": "object"}, wanted.field)) if wanted else None
         tools, strict = [by_name[name] for name in names], wanted is None or wanted.strict
         if choice.mode == "named":
             return ReplyRules(answer, tools, "required", parallel=False, strict_answer=strict)
@@ -208,7 +211,7 @@ def note_on_unreadable(what: str, reason: str, told: str = "", from_tool: bool =
     """
     place, opening = ("a tool's result", "The tool returned") if from_tool else ("an earlier message", "Here stood")
     warn_once(f"{what} in {place} is replaced by a note: {reason}")
-    return Text(f"[{opening} {what}, which this model cannot read{told and f': {told}'}.]")
+    return Text(f"[{opening} {what}, which this model cannot read{f': {told}' if told else ''}.]")
 
 
 def without_attribution(parts: Iterable[Part]) -> list[Part]:
@@ -226,8 +229,8 @@ def _unattributed(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def _documents_first(message: Message) -> Message:
-    """So that another question about them shares their work. Text between two of them may say which is which, so
-    such a message keeps its order."""
+    """Move a user's documents to the front, so that another question about them shares their prefill. Text between
+    two of them may say which is which, so such a message keeps its order."""
     parts = [part for part in message.parts if part != Text("")]
     places = [place for place, part in enumerate(parts) if isinstance(part, File)]
     if message.role != "user" or not places or any(isinstance(part, Text) for part in parts[places[0] : places[-1]]):

@@ -112,7 +112,7 @@ class DocumentSummary(NamedTuple):
         return cls(file.name, document.kind, pages, tokens, len(drawn), cost, notice)
 
     def __str__(self) -> str:
-        pages = f"{self.pages:,} page{'s' * (self.pages != 1)}, " if self.pages else ""
+        pages = f"{self.pages:,} {'page' if self.pages == 1 else 'pages'}, " if self.pages else ""
         scans = f"{self.picture_pages:,} as pictures, " if self.picture_pages else ""
         return f"{self.name} ({pages}{scans}{self.tokens:,} tokens)"
 
@@ -146,7 +146,7 @@ class ContentWriter:
         self._newest = {id(message) for message in (*results, *messages[-1:])}
         if sum(isinstance(part, File) for message in messages for part in message.parts) > MOST_DOCUMENTS:
             raise InputError(f"The prompt has more than {MOST_DOCUMENTS:,} documents; leave some out.")
-        self._image_numbers: dict[int, int] = {}
+        self._image_numbers: dict[int, int] = {}  # each picture's place among the prompt's, from 1, by its `id()`
         found = ((message, image) for message in messages for image in _images_in(message.parts))
         for number, (message, image) in enumerate(found, 1):
             self._image_numbers[id(image)] = number
@@ -210,7 +210,7 @@ class ContentWriter:
         ids += [self._images.placeholder_id] * picture.tokens + [tokenizer.media_end]
 
     def _file(self, file: File, message: Message) -> None:
-        """What a tool returned is not its caller's to mend, so if that cannot be read it is a note from the start."""
+        """What a tool returned cannot be corrected by the client, so an unreadable file of it becomes a note."""
         if file.parts is not None:
             return self._in_wrapper(file, file.parts, message)
         must_be_whole, start = self.is_newest(message) and not file.from_tool, len(self.prompt.ids)
@@ -242,13 +242,13 @@ class ContentWriter:
         if len(self.prompt.pictures) + len(document.scans) > MOST_PICTURES:
             problem = f"has {len(document.scans):,} pages without text, and a prompt holds {MOST_PICTURES} pictures"
             raise InputError(f"{file.label} {problem}; give fewer, or have OCR add their text.", file.field)
-        view = self._images.weights.vision().preprocessor, self._images.image_settings.tokens
-        document = with_scans_drawn(document, file.data, file.label, file.field, *view, self._recent)
+        preprocessor, tokens = self._images.weights.vision().preprocessor, self._images.image_settings.tokens
+        document = with_scans_drawn(document, file.data, file.label, file.field, preprocessor, tokens, self._recent)
         self._scans += len(document.scans)
         return document
 
     def _in_wrapper(self, file: File, pieces: Sequence[Part | Picture], message: Message) -> None:
-        """A document that has the usual tag in its text gets another, and so is never altered."""
+        """If the text has a <document> tag, the wrapper's tag gets a suffix, so that the text needs no escaping."""
         tag, text = "document", "".join(piece.text for piece in pieces if isinstance(piece, Text))
         self._document_bytes += len(text.encode(errors="replace"))
         if self._document_bytes > MOST_TEXT_BYTES:
@@ -273,7 +273,7 @@ def _images_in(parts: Sequence[Part]) -> Iterator[Image]:
 def _pieces_of(document: Document) -> Iterator[Text | Picture]:
     for number, page in enumerate(document.pages, 1):
         if document.kind == "PDF":
-            yield Text("\n\n" * (number > 1) + f"[Page {number}]\n")
+            yield Text("[Page 1]\n" if number == 1 else f"\n\n[Page {number}]\n")
         if page.scan:
             yield page.picture or Text(_UNSEEN_PAGE)
         yield Text(page.text if page.text or page.scan else _BLANK_PAGE)

@@ -36,7 +36,7 @@ def read_messages(path: str | os.PathLike[str]) -> Messages:
         raise DeltafinError(f"{name} is not a list of messages with roles; it should look like {_EXAMPLE}.")
     for index, message in enumerate(messages):
         if not message.keys() & {"content", "tool_calls", "tools", "images"}:  # it would be an empty message
-            others = "".join(f", only {json.dumps(key):.40}" for key in list(message.keys() - {"role"})[:1])
+            others = next((f", only {json.dumps(key):.40}" for key in message if key != "role"), "")
             raise DeltafinError(f'{name}: messages[{index}] has no "content"{others}; it should look like {_EXAMPLE}.')
     try:
         return with_files_read({"messages": messages}, folder_of(path))["messages"]

@@ -72,8 +72,8 @@ class Compiler:
 
 
 def unsupported(schema: Schema, reason: str, can_be_skipped: bool = False) -> InputError:
-    fix = "simplify that schema" + ', or set `"strict": false` to enforce the rest' * can_be_skipped
-    message = f"`{schema.field}` cannot be enforced ({reason}); {fix}."
+    other_fix = ', or set `"strict": false` to enforce the rest' if can_be_skipped else ""
+    message = f"`{schema.field}` cannot be enforced ({reason}); simplify that schema{other_fix}."
     return InputError(message, schema.field, "unsupported_schema")
 
 

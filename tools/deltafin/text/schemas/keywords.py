@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
-STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+SCALAR_KEYWORDS = {"string": ("minLength", "maxLength", "pattern", "format"), "number": NUMBER_KEYWORDS}
 # Any keyword that is neither here nor in ENFORCED says nothing about a value, like `description`.
 NOT_ENFORCED = (
     "not",
@@ -40,9 +40,8 @@ _OCTET, _GROUP = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])", "[0-9a-fA-F]{1,4
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _LAST_TWO = f"({_GROUP}:{_GROUP}|{_IPV4})"
 _AFTER_GAP = ["", _GROUP, *(f"({_GROUP}:){{{count}}}{_LAST_TWO}" for count in range(6))]  # by their number of groups
-_GAPPED = [
-    f"({_GROUP}(:{_GROUP}){{0,{6 - count}}})?" * (count < 7) + f"::{end}" for count, end in enumerate(_AFTER_GAP)
-]
+_BEFORE_GAP = [*(f"({_GROUP}(:{_GROUP}){{0,{6 - count}}})?" for count in range(7)), ""]  # what each leaves room for
+_GAPPED = [f"{before}::{after}" for before, after in zip(_BEFORE_GAP, _AFTER_GAP, strict=True)]
 _IPV6 = f"(({_GROUP}:){{6}}{_LAST_TWO}|{'|'.join(_GAPPED)})"
 
 _LABEL, _ATOM = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"

@@ -121,8 +121,8 @@ class Rules:
         if isinstance(shape, Scalar):
             return self._named("scalar" if shape.grammar[0] == "%" else "TEXT", shape.grammar)
         filled = self._array(shape) if isinstance(shape, Array) else self._object(shape)
-        empty = ('"[]"' if isinstance(shape, Array) else '"{}"') if shape.size == 1 else ""
-        return " | ".join(filter(None, [empty, *filled]))
+        empty = '"[]"' if isinstance(shape, Array) else '"{}"'
+        return " | ".join([empty, *filled] if shape.size == 1 else filled)
 
     def _array(self, shape: Array) -> list[str]:
         items = shape.prefix or [shape.rest]
@@ -134,7 +134,8 @@ class Rules:
             count = terminals.repeat(max(0, shape.least - len(items)), most - len(items))
             tail = f"(COMMA {self.value(shape.rest)}){count}"
         for place in reversed(range(1, int(min(most, len(items))))):
-            tail = self._named("items", f"COMMA {self.value(items[place])} {tail}") + "?" * (place >= shape.least)
+            tail = self._named("items", f"COMMA {self.value(items[place])} {tail}")
+            tail += "?" if place >= shape.least else ""
         return [f"BEGIN_ARRAY {self.value(items[0])} {tail} END_ARRAY"]
 
     def _object(self, shape: Object) -> list[str]:
@@ -176,7 +177,7 @@ class Rules:
         bits = range(0) if is_counted else range(len(required), KEY_BITS)  # a step can change only one thing
         steps = required + [(rule, f"set_bit({n})", f"bit_clear({n})") for n, rule in zip(bits, optional, strict=False)]
         steps += [(rule, counting if is_counted else "_", room) for rule in optional[len(bits) :]]
-        in_time = f"or({complete}, lt({_COUNT}, {MOST_DETOURS + len(optional) * bool(is_counted)}))"
+        in_time = f"or({complete}, lt({_COUNT}, {MOST_DETOURS + (len(optional) if is_counted else 0)}))"
         steps += [(rule, counting, f"and({room}, {in_time})") for rule in others]
         ways = [f"{rule} {name}_next::{then} %if {condition}" for rule, then, condition in steps]
         complete = f"and({complete}, ge({_COUNT}, {min(shape.least, _MOST_COUNTED)}))"

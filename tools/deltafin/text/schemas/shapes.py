@@ -13,15 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deltafin.text.schemas import terminals
-from deltafin.text.schemas.keywords import (
-    FORMATS,
-    NUMBER_KEYWORDS,
-    STRING_KEYWORDS,
-    TYPES,
-    enforced_part,
-    same,
-    type_of,
-)
+from deltafin.text.schemas.keywords import FORMATS, SCALAR_KEYWORDS, TYPES, enforced_part, same, type_of
 from deltafin.text.schemas.terminals import KEY_CHARACTER, Keyword, Unenforceable
 
 MOST_WAYS = 2000  # for one value, after `anyOf`s have been multiplied out
@@ -206,7 +198,7 @@ class ShapeGraph:
 
     def _scalar(self, kind: str, nodes: list[Node], enums: list[list[Any]]) -> str | None:
         numeric = kind in ("number", "integer")
-        names = NUMBER_KEYWORDS if numeric else STRING_KEYWORDS if kind == "string" else ()
+        names = SCALAR_KEYWORDS.get("number" if numeric else kind, ())
         keywords = [(name, value) for name in names for value in _given(nodes, name)]
         if enums or not names:
             first, *others = enums or [[True, False, None]]
@@ -264,8 +256,8 @@ class ShapeGraph:
             else self._value([False])
             for name in names
         }
-        texts = [f"{KEY_CHARACTER}*", *texts, *([f"~({' | '.join(map(terminals.key_literal, names))})"] * bool(names))]
-        classes = _key_classes(" & ".join(texts), usable) if listed is None else []
+        not_named = [f"~({' | '.join(map(terminals.key_literal, names))})"] if names else []
+        classes = _key_classes(" & ".join([f"{KEY_CHARACTER}*", *texts, *not_named]), usable) if listed is None else []
         others = [(terminal, value(None, matched)) for terminal, matched in classes]
         least, most = _bounds(nodes, "minProperties", "maxProperties")
         return Object(named, required, others, max(0, least - len(required)), most - len(required))
