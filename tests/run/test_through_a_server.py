@@ -128,7 +128,7 @@ def test_pictures_beyond_the_limit_on_a_body_go_through_the_server_as_they_do_al
     for colour in ("red", "blue"):
         (tmp_path / f"{colour}.png").write_bytes(plain(colour, size=(64, 64)))
     words = ("--demo", "--image", tmp_path / "red.png", "--image", tmp_path / "blue.png", "--prompt", COLOUR)
-    program = support.hasty_command("serve", server__bodies__MAX_BODY_BYTES=100)
+    program = support.hasty_command("serve", server__guards__MAX_BODY_BYTES=100)
     with Server(tmp_path, "--demo", env={"PYTHONPATH": str(support.TOOLS)}, program=program).ready() as server:
         assert_error(server.post(CHAT, {"messages": user(100 * "a")}), 413)
         assert json.loads(run_here(*words, "--dry-run", "--json").stdout)["server"]

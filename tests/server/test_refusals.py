@@ -10,9 +10,10 @@ import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deltafin.protocol import relay
 from deltafin.protocol.body import MAX_DEPTH
 from deltafin.protocol.dialect import MAX_SCHEMA_BYTES
-from deltafin.server.bodies import MAX_BODY_BYTES
+from deltafin.server.guards import MAX_BODY_BYTES
 from dialectkit import ODD_VALUES, places, replaced
 from serving import CHAT, COMPLETIONS, NO_THINKING, assert_error, user
 from support import slow
@@ -150,10 +151,11 @@ def test_a_body_over_the_limit_is_refused_however_it_is_sent(mini):
     headers = {"content-type": "application/json", "content-length": str(MAX_BODY_BYTES + 1)}
     with pytest.raises(urllib.error.HTTPError, match="413"):  # urllib asks for the connection to be closed
         urllib.request.urlopen(urllib.request.Request(mini.url + CHAT, part, headers))
-    with socket.create_connection(("127.0.0.1", mini.port)) as connection:
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {10**12}"
-        connection.sendall(head.encode() + b"\r\n\r\n")
-        assert connection.recv(12) == b"HTTP/1.1 413"
+    for path in (CHAT, relay.ANSWER):  # only the owner's socket may relay more
+        with socket.create_connection(("127.0.0.1", mini.port)) as connection:
+            head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+            connection.sendall(f"{head}Content-Length: {10**12}\r\n\r\n".encode())
+            assert connection.recv(12) == b"HTTP/1.1 413"
 
 
 RICH = {

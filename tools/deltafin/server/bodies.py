@@ -1,4 +1,4 @@
-"""Reads a request's body, within its limit and within the memory that the budget has for requests."""
+"""Reads a request's body, within the memory that the budget has for requests."""
 
 import asyncio
 import time
@@ -7,19 +7,16 @@ from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Scope
 
 from deltafin import memory
-from deltafin.protocol import relay
 from deltafin.protocol.body import Document, Fields, parse_body
-from deltafin.protocol.errors import TOO_LARGE, ApiError
+from deltafin.protocol.errors import ApiError
 from deltafin.server.dispatcher import Dispatcher
 from deltafin.server.replies import json_response
 
 T = TypeVar("T")
 Handler = Callable[[Fields], Document | Response]
 
-MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
 COPIES = 6  # of a body at its peak: its bytes, its text, its parsed strings, and a picture's on their way from base64
 SILENCE_S = 60.0
 LONGEST_WAIT_S = 120.0  # for a turn, while the line moves
@@ -41,13 +38,6 @@ def post_to_model(app: FastAPI, dispatcher: Dispatcher, path: str) -> Callable[[
             return await with_body(request, respond)
 
     return add
-
-
-def check_size(scope: Scope, body_bytes: int) -> None:
-    """Only memory limits what a command relays, as it does when the command runs alone."""
-    if body_bytes > MAX_BODY_BYTES and scope["path"] not in (relay.ANSWER, relay.ESTIMATE):
-        message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send a smaller one."
-        raise ApiError(413, message, TOO_LARGE)
 
 
 async def with_body(request: Request, handle: Callable[[bytes], T], copies: int = COPIES) -> T:
@@ -77,7 +67,6 @@ async def _read(request: Request, held: memory.Reservation, copies: int) -> byte
         if chunk is None:
             break
         received += len(chunk)
-        check_size(request.scope, received)
         if refusal is None:  # else read on, since a client that is still writing would never see the answer
             chunks.append(chunk)
             try:

@@ -20,15 +20,16 @@ from pathlib import Path
 from filelock import FileLock
 from starlette.datastructures import Headers
 from starlette.routing import Match
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deltafin import console
 from deltafin.files import atomic_write, make_folder
-from deltafin.protocol.errors import ApiError
+from deltafin.protocol import relay
+from deltafin.protocol.errors import TOO_LARGE, ApiError
 from deltafin.server import page
-from deltafin.server.bodies import check_size
 from deltafin.server.replies import error_response
 
+MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
 _DRAIN_S = 5.0
 _LISTS = ("/v1/responses", "/v1/batches", "/v1/files")
 _DOCKER_HOST = "host.docker.internal"
@@ -127,13 +128,13 @@ class Access:
         if not (is_public or is_from_owner(scope)):
             self._check_secret(scope, headers)
         if scope["method"] == "POST" and any(route.matches(scope)[0] == Match.FULL for route in scope["app"].routes):
-            given, body_bytes = headers.get("content-type", ""), int(headers.get("content-length", 0))
+            given, length = headers.get("content-type", ""), headers.get("content-length", "0")
             wanted = "multipart/form-data" if _is_upload(scope) else "application/json"
-            has_body = body_bytes or "transfer-encoding" in headers  # a cancellation has none
+            has_body = length != "0" or "transfer-encoding" in headers  # a cancellation has none
             if has_body and given.partition(";")[0].strip().lower() != wanted:
                 message = f"The Content-Type is {given!r:.80}; send the header `Content-Type: {wanted}`."
                 raise ApiError(415, message, "unsupported_media_type")
-            check_size(scope, body_bytes)
+            _check_size(scope, int(length))
 
     def _check_secret(self, scope: Scope, headers: Headers) -> None:
         """Either header may have it, since a client can fill the other from a variable that is meant for elsewhere."""
@@ -154,18 +155,27 @@ class Access:
 
 @dataclass
 class Guard:
-    """The middleware for one of those checks."""
+    """The middleware for one of those checks. It also counts the body, since a chunked one states no length."""
 
     app: ASGIApp
     check: Callable[[Scope, Headers], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received_bytes = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received_bytes
+            message = await receive()
+            received_bytes += len(message.get("body", b""))
+            _check_size(scope, received_bytes)
+            return message
+
         try:
             self.check(scope, Headers(scope=scope))
         except ApiError as error:
             refusal = error_response(error, scope)
         else:
-            return await self.app(scope, receive, send)
+            return await self.app(scope, receive_within_limit, send)
         await send({"type": "http.response.start", "status": refusal.status_code, "headers": refusal.raw_headers})
         await send({"type": "http.response.body", "body": refusal.body, "more_body": True})
         # Closing a socket with unread data resets it, and a client that is still writing would never see the answer.
@@ -192,6 +202,14 @@ def is_loopback(name: str | None) -> bool:
 def is_from_owner(scope: Scope) -> bool:
     """Whether it came through the socket of `client`, which has no port, and which only the server's user can reach."""
     return scope["server"] is None or scope["server"][1] is None
+
+
+def _check_size(scope: Scope, body_bytes: int) -> None:
+    """Only memory limits what the owner's command relays, as it does when the command runs alone."""
+    is_relayed = is_from_owner(scope) and scope["path"] in (relay.ANSWER, relay.ESTIMATE)
+    if body_bytes > MAX_BODY_BYTES and not is_relayed:
+        message = f"The request's body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send a smaller one."
+        raise ApiError(413, message, TOO_LARGE)
 
 
 def _is_local(name: str | None) -> bool:
