@@ -173,6 +173,8 @@ def test_a_batchs_rows_cost_no_transaction_each_and_go_on_from_their_tokens_afte
         batch = batches.add("file-1", {"model": "m"}, rows, "f", "low", (5, True))
         ids = [row.id for row in batches.open_rows("f")]
         assert store.append(ids[1], 0, [KeptPiece(9)]) and store.end(ids[2], "failed", "A fault.")
+        with store.database.write() as db:  # as if the parser had refused half of them
+            db.execute("UPDATE answers SET status = 'failed', error = '\"Bad.\"' WHERE number > 50")
         assert batches.end(batch, "cancelled")
         lines = [json.loads(line) for line in b"".join(batches.files.content(result_files(batch)[1])).splitlines()]
         assert [line["custom_id"] for line in lines] == [name for name, _, _ in rows]

@@ -80,7 +80,8 @@ class Stream:
         try:
             for delta in self._deltas if self._open else ():
                 self._given.add(delta)
-                self._scores += [delta.token.score] if delta.token and delta.token.score else []
+                if delta.token and delta.token.score:
+                    self._scores.append(delta.token.score)
                 if delta.reasoning or delta.content:
                     return Chunk(delta.reasoning, delta.content)
         except Cancelled:

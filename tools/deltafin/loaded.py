@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class LoadedModel:
     """It loads in two steps. Creating it reads no weight and imports no torch, so `parse` refuses a bad request at
-    once; `start` then makes the engine. Start, stream and close it on one thread. The rest is for any.
+    once; `start` then makes the engine. Start, stream and close it on one thread. Any may call the rest.
     """
 
     def __init__(

@@ -49,7 +49,7 @@ class SharedModel(LoadedModel):
         super().__init__(*arguments, **options)
         self._parallel = parallel
         self._remote: RemoteEngine | None = None
-        self._lost: set[int] = set()  # the processes of servers that have let an answer down
+        self._lost: set[int] = set()  # the process ids of servers that stopped while they had work of ours
         self._totals: Counter[str] = Counter()  # of the servers that were used
         self._row_s: float | None = None  # the seconds for each request on the server, by the last estimate
 
@@ -194,15 +194,15 @@ class SharedModel(LoadedModel):
 
     def _greet_settled(self, gives_up: Callable[[], bool]) -> list[tuple[Server, Document | None]]:
         """A server that is loading or stopping holds the memory that another engine needs, so this waits for it."""
-        deadline, said = time.monotonic() + SETTLING_S, False
+        deadline, has_said = time.monotonic() + SETTLING_S, False
         while True:
             found = [(server, _greet(server)) for server in find_servers(self.settings)]
-            states = [(server, about["status"]) for server, about in found if about]
-            if gives_up() or not states or "ready" in dict(states).values() or time.monotonic() > deadline:
+            statuses = {server: about["status"] for server, about in found if about}
+            if gives_up() or not statuses or "ready" in statuses.values() or time.monotonic() > deadline:
                 return found
-            if not said:
-                console.say("Waiting for {}, which is {}.".format(*states[0]))
-            said = True
+            if not has_said:
+                has_said, oldest = True, next(iter(statuses))
+                console.say(f"Waiting for {oldest}, which is {statuses[oldest]}.")
             time.sleep(POLL_S)
 
     def _objection(self, offer: relay.Offer, work: Requests) -> str | None:
@@ -220,7 +220,7 @@ class SharedModel(LoadedModel):
         return None if offer.choices == self.choices else self._other_arithmetic(offer)
 
     def _lacking_context(self, offer: relay.Offer, parsed: ParsedRequest) -> str | None:
-        """This counts only if its K3_RAM_GB is another, or an engine of our own would have no longer context."""
+        """With the same K3_RAM_GB this is no objection, since an engine of our own would have the same context."""
         wanted = max(len(r.prompt) + (LONG_REPLY_TOKENS if r.max_new is None else r.max_new) for r in parsed.requests)
         if offer.ram_gb != self.settings.ram_gb and min(wanted, self.config.max_positions) > offer.max_context:
             return f"its context of {offer.max_context:,} tokens could cut this short"

@@ -51,6 +51,10 @@ _ANSWERED = """
     SELECT id FROM batches WHERE status = ?
     AND NOT EXISTS (SELECT 1 FROM answers WHERE batch = batches.id AND answers.status IN (?, ?))
 """
+_REQUEUE_UNBEGUN = """
+    UPDATE answers SET status = 'queued', ended_at = NULL, error = NULL, text = NULL
+    WHERE batch = ? AND status IN ('cancelled', 'failed') AND tokens = 0
+"""
 _SUMS = """
     SELECT total(prompt_tokens), total(cached_tokens), total(tokens), total(reasoning_tokens)
     FROM answers WHERE batch = ? AND status = 'completed'
@@ -179,8 +183,8 @@ class Batches:
             **counts,
         }
 
-    def status(self, batch_id: str) -> str:
-        return self._store.row(batch_id, "batches")["status"]
+    def is_running(self, batch_id: str) -> bool:
+        return self._store.row(batch_id, "batches")["status"] == RUNNING
 
     def listed(self, limit: int, after: str | None = None) -> list[Document]:
         """The newest first, from the one that is older than `after`."""
@@ -217,7 +221,7 @@ class Batches:
     def end(self, batch_id: str, status: str, errors: Document | None = None) -> bool:
         """Each row with no result gets a line in the error file. Returns False if the batch had ended already."""
         with self._database.write() as db:
-            if self.status(batch_id) != RUNNING:
+            if not self.is_running(batch_id):
                 return False
             cancel = "UPDATE answers SET status = 'cancelled' WHERE batch = ? AND status IN (?, ?)"
             db.execute(cancel, (batch_id, *OPEN))
@@ -238,8 +242,7 @@ class Batches:
             if not failed or len(self.row_ids(batch_id)) < total:
                 problem = "This batch has no rows left, since its input was bad or one of its files was deleted"
                 raise ApiError(409, f"{problem}; create a new one.", "conflict", headers=NO_RETRY)
-            unbegun = "UPDATE answers SET status = 'queued' WHERE batch = ? AND status = 'cancelled' AND tokens = 0"
-            db.execute(unbegun, (batch_id,))  # these may be thousands, and have no pieces to check
+            db.execute(_REQUEUE_UNBEGUN, (batch_id,))  # these may be thousands, and have no pieces to check
             begun = "SELECT id FROM answers WHERE batch = ? AND status IN ('cancelled', 'failed')"
             for row_id in self._database.column(begun, batch_id):
                 self._store.reopen(row_id)

@@ -208,10 +208,6 @@ class Store:
         query = "SELECT id, status FROM answers WHERE id IN (SELECT value FROM json_each(?))"
         return self.database.pairs(query, json.dumps(list(answer_ids)))
 
-    def status_and_tokens(self, answer_id: str) -> tuple[str, int]:
-        row = self.row(answer_id)
-        return row["status"], row["tokens"]
-
     def get(self, answer_id: str) -> KeptAnswer:
         """With its text so far."""
         with self.database.read():

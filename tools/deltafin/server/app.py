@@ -23,7 +23,7 @@ from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.server.bodies import post_to_model
 from deltafin.server.dispatcher import Dispatcher, shutting_down
 from deltafin.server.guards import Access, Guard
-from deltafin.server.kept.routes import add_kept_routes
+from deltafin.server.kept.routes import add_batch_routes, add_file_routes, add_response_routes
 from deltafin.server.kept.service import ResponseService
 from deltafin.server.page.chat import Chat
 from deltafin.server.page.routes import add_page_routes
@@ -51,7 +51,9 @@ def build_app(kept: ResponseService, chat: Chat, access: Access) -> FastAPI:
     for path in (CHAT, COMPLETIONS, MESSAGES):
         post_to_model(app, dispatcher, path)(partial(answer, path))
     _add_model_routes(app, dispatcher)
-    add_kept_routes(app, kept)
+    add_response_routes(app, kept)
+    add_file_routes(app, kept)
+    add_batch_routes(app, kept)
     add_relay_routes(app, dispatcher)
     add_page_routes(app, chat)
     for kind in (ApiError, InputError, HTTPException, ClientDisconnect, ImportError, Exception):
@@ -60,7 +62,7 @@ def build_app(kept: ResponseService, chat: Chat, access: Access) -> FastAPI:
 
 
 def _add_model_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
-    """Those that ask about the model, and cost it no work."""
+    """The routes that ask about the model, and need no pass."""
 
     @post_to_model(app, dispatcher, "/v1/messages/count_tokens")
     def count_tokens(body: Fields) -> Document:

@@ -73,7 +73,7 @@ class Dispatcher:
         return max(self.usual_places, self.most_places - 1)
 
     def places(self, coming: int = 0) -> int:
-        """A batch's replies, with so many more of them, add to the usual places: wide passes are its whole point."""
+        """How many replies may run. A batch's, and `coming` more, add to the usual places, so its passes are wide."""
         with self._lock:
             in_batches = sum(len(each.sequences) for each in self._accepted if each.parsed.requests[0].in_batch)
         return min(self.most_places, self.usual_places + in_batches + coming)
@@ -82,7 +82,7 @@ class Dispatcher:
         """On the model's thread, until `stopping` is set. A failed pass ends its requests, and not the server."""
 
         def is_stopping() -> bool:
-            with contextlib.suppress(Exception):  # as in a step
+            with contextlib.suppress(Exception):  # as in a step, no failure may end the server
                 self.model.engine.end_stopped()  # even while idle, so that journals that waited to be read are let go
             return self.stopping.is_set()
 
@@ -95,15 +95,15 @@ class Dispatcher:
         """A request whose client has left is not counted, so that its retry is not refused because of it."""
         with self._lock:
             line, parallel = self._line(), self.parallel
-        behind, in_front = ({id(sequence.group) for sequence in part} for part in (line[parallel:], line[:parallel]))
-        return len(line) < parallel or len(behind - in_front) < self._queue_length
+        queued = {id(each.group) for each in line[parallel:]} - {id(each.group) for each in line[:parallel]}
+        return len(line) < parallel or len(queued) < self._queue_length
 
     def submit(self, parsed: ParsedRequest, listener: AcceptedRequest) -> None:
         """The HTTP thread's event loop calls it, so it does no work for each token, and waits for no memory."""
         with self._lock:
             if self.stopping.is_set():
                 raise shutting_down()
-            if len(self._accepted) >= self._queue_length and not self.has_room():  # the first is quicker in a burst
+            if len(self._accepted) >= self._queue_length and not self.has_room():  # the count is quicker to check
                 raise self._busy()
             self._accepted[self.model.submit(parsed, listener, self.stopping, checked=True)] = time.monotonic()
             self._adjust_places(parsed)
@@ -175,9 +175,10 @@ class Dispatcher:
             usage = answer.finished.usage
             return answer.finished, f"{usage.prompt} tokens in ({usage.cached} reused), {usage.new} out"
         if isinstance(error, Cancelled):
+            if self.stopping.is_set():
+                return shutting_down(), "interrupted"
             has_client = answer.parsed.requests[0].kept_reply is None
-            stopped = "stopped for a client that left" if has_client else "stopped"
-            return shutting_down(), "interrupted" if self.stopping.is_set() else stopped
+            return shutting_down(), "stopped for a client that left" if has_client else "stopped"
         if isinstance(error, InputError):
             return ApiError.of_input(error), "refused"
         expected = isinstance(error, DeltafinError | OSError)

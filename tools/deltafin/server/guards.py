@@ -32,7 +32,6 @@ from deltafin.server.replies import error_response
 MAX_BODY_BYTES = 192 * 2**20  # the largest picture in base64, or about 40 photos of an ordinary phone
 _DRAIN_S = 5.0
 _LISTS = ("/v1/responses", "/v1/batches", "/v1/files")
-_DOCKER_HOST = "host.docker.internal"
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]{1,5})?")
 
 
@@ -213,7 +212,7 @@ def _check_size(scope: Scope, body_bytes: int) -> None:
 
 
 def _is_local(name: str | None) -> bool:
-    return is_loopback(name) or name == _DOCKER_HOST
+    return is_loopback(name) or name == "host.docker.internal"
 
 
 def _is_private(scope: Scope) -> bool:

@@ -63,7 +63,7 @@ def serve(options: Options, settings: Settings, open_model: Callable[[], LoadedM
         _http_thread(app, [listener, *for_commands]),
         contextlib.ExitStack() as cleanup,
     ):
-        url = _url(*listener.getsockname()[:2]) + "v1"
+        url = f"http://{Address(*listener.getsockname()[:2])}/v1"
         console.say(f"Listening on {url}; loading the model.")
         cleanup.enter_context(announce_page(listener, token, options.open_browser, settings))
         dispatcher.stage = "opening the weights and the tokenizer"
@@ -83,7 +83,8 @@ def announce_page(
 ) -> Iterator[None]:
     address, port = listener.getsockname()[:2]
     everywhere = ipaddress.ip_address(address).is_unspecified
-    url = _url(("::1" if ":" in address else "127.0.0.1") if everywhere else address, port)
+    loopback = "::1" if ":" in address else "127.0.0.1"
+    url = f"http://{Address(loopback if everywhere else address, port)}/"
     elsewhere = f" (on another device, this machine's IP address with port {port})" if everywhere else ""
     printable = token.printable(url) if token else url
     console.say(f"Chat page: {printable}{elsewhere}")
@@ -110,12 +111,12 @@ def _start_engine(model: LoadedModel, dispatcher: Dispatcher, options: Options) 
         f"{fitting} at a time" + (f", since memory is too short for {wanted} replies" if fitting < wanted else ""),
         "greedy whatever a request says" if limits.greedy else "greedy unless a request sets a temperature",
         f"replies of at most {limits.max_new} tokens" if limits.max_new else "no token ceiling",
-        *([f"effort {effort} unless a request names one"] if effort else []),
-        *([] if limits.think_tokens is None else [f"reasoning of at most {limits.think_tokens} tokens"]),
+        f"effort {effort} unless a request names one" if effort else None,
+        f"reasoning of at most {limits.think_tokens} tokens" if limits.think_tokens is not None else None,
         f"up to {options.queue_length} requests may wait" if options.queue_length else "no queue",
         "API key required" if options.access.api_key else "any API key accepted",
     ]
-    console.say(f"Server: {'; '.join(choices)}")
+    console.say(f"Server: {'; '.join(filter(None, choices))}")
     if notice := model.weights.download_notice(100):  # about the shortest chat prompt
         console.warn(f"this is a streaming install, so even a short request may take hours. {notice}")
 
@@ -138,10 +139,6 @@ def _listen(options: Options) -> socket.socket:
         raise DeltafinError(f"Cannot listen on {place}, because {reason}; choose another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
-
-
-def _url(address: str, port: int) -> str:
-    return f"http://{Address(address, port)}/"
 
 
 @contextlib.contextmanager

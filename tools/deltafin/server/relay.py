@@ -38,9 +38,9 @@ def add_relay_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     @app.get(relay.ABOUT, dependencies=for_owner)
     async def about() -> Response:
         """Commands of other versions read `source` and `status`, so those two must stay."""
-        status = "stopping" if dispatcher.stopping.is_set() else "ready" if dispatcher.loaded else "loading"
-        offer = asdict(_offer(dispatcher)) if status == "ready" else None
-        return json_response({"source": source, "status": status, "offer": offer})
+        if dispatcher.loaded and not dispatcher.stopping.is_set():
+            return json_response({"source": source, "status": "ready", "offer": asdict(_offer(dispatcher))})
+        return json_response({"source": source, "status": "stopping" if dispatcher.stopping.is_set() else "loading"})
 
     @app.post(relay.ANSWER, dependencies=for_owner)
     async def answer(request: Request) -> Response:

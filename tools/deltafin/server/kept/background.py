@@ -43,7 +43,7 @@ class _Postponed(NamedTuple):
 
 
 class Background:
-    """All but `running` is for any thread."""
+    """The model's thread enters `running`, and any thread may call the other methods."""
 
     def __init__(self, store: Store, dispatcher: Dispatcher, eraser: Eraser) -> None:
         self.store, self.dispatcher, self.eraser = store, dispatcher, eraser
@@ -165,10 +165,11 @@ class Background:
             console.say("Answers: kept in memory only, since K3_STATE_GB=0; they are gone when the server stops")
             return
         with contextlib.suppress(ApiError):  # the first look at the store reports it
-            ours = [key == self.dispatcher.model.identity.batch_key for key in self.batches.unfinished().values()]
-            ours += map(self._is_ours, self.store.unfinished())
-            counts = {"unfinished, carrying on": ours.count(True), "waiting for another model": ours.count(False)}
-            console.say("; ".join([f"Answers: kept in {path}", *(f"{n} {what}" for what, n in counts.items() if n)]))
+            is_ours = [key == self.dispatcher.model.identity.batch_key for key in self.batches.unfinished().values()]
+            is_ours += map(self._is_ours, self.store.unfinished())
+            carried_on = f"; {is_ours.count(True)} unfinished, carrying on" if any(is_ours) else ""
+            foreign = "" if all(is_ours) else f"; {is_ours.count(False)} waiting for another model"
+            console.say(f"Answers: kept in {path}{carried_on}{foreign}")
 
     # The watching thread
 
@@ -226,7 +227,7 @@ class Background:
         return not resting and has_place and self.dispatcher.has_room()
 
     def _claim(self, answer: OpenAnswer) -> None:
-        """Afterwards it is another server's, runs, has failed or is postponed, unless it is gone or lost its place."""
+        """Begin it, unless another server has it. One that cannot begin fails or is postponed."""
         if not self._claims.take(answer.number):
             self._elsewhere.add(answer.id)
             self._postponed.pop(answer, None)
@@ -237,25 +238,26 @@ class Background:
             self._begin_or_fail(answer)
             self._postponed.pop(answer, None)
         except Exception as error:  # whatever holds this one up, the others go ahead
-            if getattr(error, "status", None) not in (404, 429) and not self.dispatcher.stopping.is_set():
+            is_gone_or_queue_is_full = getattr(error, "status", None) in (404, 429)
+            if not is_gone_or_queue_is_full and not self.dispatcher.stopping.is_set():
                 self._postpone(answer, error, time.monotonic() - started)
         finally:
             if answer not in self._runs:
                 self._claims.release(answer.number)
 
     def _begin_or_fail(self, answer: OpenAnswer) -> None:
-        """Raises an error that may pass. Any other, such as a context that is now shorter, fails the answer."""
+        """Raises a temporary error. A lasting one, such as a context that is now shorter, fails the answer."""
         try:
             with self.store.room_for(answer.id, RETRY_S):
                 self._begin(answer)
         except (InputError, ApiError) as error:
             if isinstance(error, ApiError):
-                may_pass = error.code != DAMAGED
+                is_temporary = error.code != DAMAGED
             elif answer.batch:  # one row must not keep a batch from ending, so it waits only for what passes by itself
-                may_pass = error.code == memory.BUSY or self.dispatcher.stopping.is_set()
+                is_temporary = error.code == memory.BUSY or self.dispatcher.stopping.is_set()
             else:
-                may_pass = error.code == NOT_NOW or isinstance(error, memory.NoMemory)
-            if may_pass:
+                is_temporary = error.code == NOT_NOW or isinstance(error, memory.NoMemory)
+            if is_temporary:
                 raise
             self.fail(answer.id, str(error))
         except Exception as error:
@@ -275,7 +277,7 @@ class Background:
         if not kept.is_open:  # the server that held the claim has just finished it
             return
         if len(pieces) < kept.tokens:
-            self.fail(answer.id, "")  # the store says where it is damaged
+            self.fail(answer.id, "")  # a piece is damaged, and `Store.end` writes the error that says so
             return
         parsed = parse_again(kept, self.store, self.dispatcher.model)
         prompt, before = self.eraser.prompt_of(parsed), self.store.prompt(kept.id)

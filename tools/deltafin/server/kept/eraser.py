@@ -47,7 +47,7 @@ class Eraser:
             with self._store.room_for(answer_id):
                 return self.prompt_of(parse_again(kept, self._store, loaded))
         except (InputError, ApiError) as error:
-            if error.code == memory.BUSY:  # that passes, and the empty one costs other work its saved states
+            if error.code == memory.BUSY:  # temporary, and an empty prompt would erase other work's states too
                 raise
         return StoredPrompt()
 

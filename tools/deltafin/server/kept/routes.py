@@ -39,13 +39,7 @@ _PURPOSES = ("batch", "user_data", "vision", "assistants", "evals", "fine-tune")
 _AS_A_DOWNLOAD = {"content-disposition": "attachment", "x-content-type-options": "nosniff", "cache-control": "no-store"}
 
 
-def add_kept_routes(app: FastAPI, kept: ResponseService) -> None:
-    _add_response_routes(app, kept)
-    _add_file_routes(app, kept)
-    _add_batch_routes(app, kept)
-
-
-def _add_response_routes(app: FastAPI, kept: ResponseService) -> None:
+def add_response_routes(app: FastAPI, kept: ResponseService) -> None:
     @post_to_model(app, kept.dispatcher, "/v1/responses")
     def create(body: Fields) -> Document | Response:
         try:
@@ -159,7 +153,7 @@ class _Following(StreamingResponse):
         return max(self._writer.next_number - 1, self._after)
 
 
-def _add_file_routes(app: FastAPI, kept: ResponseService) -> None:
+def add_file_routes(app: FastAPI, kept: ResponseService) -> None:
     def add(raw: bytes, content_type: str) -> Document:
         name, data, fields = _read_form(raw, content_type)
         if (purpose := fields.get("purpose", "user_data")) not in _PURPOSES:
@@ -255,7 +249,7 @@ def _for_sdk(file: Document, request: Request) -> Document:
     }
 
 
-def _add_batch_routes(app: FastAPI, kept: ResponseService) -> None:
+def add_batch_routes(app: FastAPI, kept: ResponseService) -> None:
     def with_holdup(batch: Document) -> Document:
         problem = kept.background.holdup(batch["id"]) if batch["status"] == RUNNING else None
         return batch | {"errors": listed_errors([(None, problem)], "waiting")} if problem else batch

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from deltafin import memory
-from deltafin.answers.batches import ROW_BYTES, RUNNING, listed_errors, read_input
+from deltafin.answers.batches import ROW_BYTES, listed_errors, read_input
 from deltafin.answers.store import Store
 from deltafin.batch.tasks import MOST_NAMED, URLS
 from deltafin.engine.cache.erasure import Erasure, marks_of
@@ -51,7 +51,8 @@ class ResponseService:
         parser, named = copy.copy(self.dispatcher.model.parser), set[str]()
 
         def look_up(file_id: str) -> Upload | None:
-            named.update([file_id] if (upload := self.upload(file_id)) else [])
+            if upload := self.upload(file_id):
+                named.add(file_id)
             return upload
 
         parser.uploads = look_up
@@ -207,7 +208,7 @@ class ResponseService:
         """
         while True:
             with self.store.database.write(durable=False):
-                if self.batches.status(batch_id) == RUNNING:
+                if self.batches.is_running(batch_id):
                     message = "A batch is still writing its files; cancel that batch first."
                     raise ApiError(409, message, "conflict", headers=NO_RETRY)
                 if not (some := self.batches.row_ids(batch_id, ROWS_ERASED_TOGETHER)):

@@ -178,7 +178,7 @@ def _thread(chat: Chat, conversation: str, have: dict[str, Any], around: str | N
     branch, store = tree.branch(summary.last), chat.store
     with store.database.read():
         statuses = store.statuses(turn.answer for turn in branch)
-        tokens = store.status_and_tokens(summary.answer)[1] if summary.answer in statuses else 0
+        tokens = store.row(summary.answer)["tokens"] if summary.answer in statuses else 0
     stamps = {
         turn.id: f"{statuses.get(turn.answer)} {len(tree.children[turn.parent])} {len(tree.children[turn.id])}"
         for turn in branch

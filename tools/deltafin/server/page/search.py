@@ -85,7 +85,7 @@ class Search:
                     if statuses.get(answer_id) == "completed":  # only such an answer can never grow
                         _copy(db, number, self._content(answer_id), None)
                         continue
-                    tokens = self._store.status_and_tokens(answer_id)[1] if answer_id in statuses else 0
+                    tokens = self._store.row(answer_id)["tokens"] if answer_id in statuses else 0
                     if tokens != copied:
                         _copy(db, number, self._content(answer_id), tokens)
             self._database.settle(self._database.reserve(0))
