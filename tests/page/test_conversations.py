@@ -70,7 +70,7 @@ def test_the_list_can_be_cut_to_the_newest():
     for name in "abc":
         conversations.add(name, Question(None, None, name, USUAL), f"resp_{name}")
     assert [summary.id for summary in conversations.listing(2)] == ["c", "b"]
-    assert conversations.existing(["a", "x"]) == {"a"}
+    assert conversations.missing(["a", "x"]) == ["x"]
     conversations.database.close()
 
 

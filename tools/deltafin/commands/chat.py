@@ -29,7 +29,7 @@ from deltafin.commands.options import add_model_arguments, add_reply_arguments, 
 from deltafin.documents.formats import kind_of, may_be_text
 from deltafin.errors import DeltafinError
 from deltafin.files import atomic_write, keep_newest_lines, make_folder
-from deltafin.pictures.reader import HEAD_BYTES, format_of
+from deltafin.pictures.formats import HEAD_BYTES, format_of
 from deltafin.remote import SharedModel
 from deltafin.settings import DEFAULT_EFFORT, EFFORTS, Settings, command_line, parse_path
 from deltafin.text.attachments import AttachedFile, attach, local_path, user_message

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from deltafin import console
 from deltafin.pictures.picture import Picture, Refused, Size
 
 MOST_PAGES = 3000
@@ -54,7 +55,6 @@ def check_text(nbytes: int) -> None:
 
 def pages_in_words(numbers: list[int]) -> str:
     """Such as "pages 2, 5-9". Only the first runs are named."""
-    known = set(numbers)
-    runs = zip((n for n in numbers if n - 1 not in known), (n for n in numbers if n + 1 not in known), strict=True)
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return f"page{'s' * (len(numbers) > 1)} {', '.join(words[:12])}{' and others' * (len(words) > 12)}"
+    runs = console.ranges(numbers).split(",")
+    listed = ", ".join(runs[:12]) + (" and others" if len(runs) > 12 else "")
+    return f"pages {listed}" if len(numbers) > 1 else f"page {listed}"

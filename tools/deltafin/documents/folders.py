@@ -21,7 +21,7 @@ _HEAD_BYTES = 8192
 
 
 class Folder(NamedTuple):
-    """By paths from the folder."""
+    """The keys are paths relative to the folder."""
 
     taken: dict[str, bytes]
     left: dict[str, str]  # with the reason
@@ -46,7 +46,7 @@ def read_folder(path: Path) -> Folder:
     while waiting:
         entry, rules = waiting.pop()
         is_folder = not entry.is_symlink() and entry.is_dir()
-        name = entry.relative_to(top).as_posix() + "/" * is_folder
+        name = entry.relative_to(top).as_posix() + ("/" if is_folder else "")
         try:
             if entry.name.startswith("."):
                 raise Refused("hidden")
@@ -55,7 +55,8 @@ def read_folder(path: Path) -> Folder:
             if is_folder:
                 waiting += _entries(entry, rules)
             else:
-                nbytes += len(folder.taken.setdefault(name, _text_file(entry)))
+                folder.taken[name] = _text_file(entry)
+                nbytes += len(folder.taken[name])
         except (Refused, OSError) as reason:
             folder.left[name] = str(getattr(reason, "strerror", reason))
         for count, most, what in (
@@ -69,7 +70,7 @@ def read_folder(path: Path) -> Folder:
 
 
 def _entries(folder: Path, rules: list[_Rule]) -> list[tuple[Path, list[_Rule]]]:
-    """The first one last."""
+    """Each with the rules that apply to it, in reverse order, since they are popped from a stack."""
     rules = rules + _rules_in(folder / ".gitignore", folder)
     return [(folder / name, rules) for name in sorted(os.listdir(folder), reverse=True)]
 
@@ -93,7 +94,7 @@ def _text_file(path: Path) -> bytes:
 
 
 def _rules_above(top: Path) -> list[_Rule]:
-    """Those of the repository that it lies in, if any."""
+    """The rules that the folder inherits, if it lies in a git repository."""
     root = next((folder for folder in (top, *top.parents) if os.path.exists(folder / ".git")), None)
     if root is None:
         return []
@@ -111,11 +112,11 @@ def _rules_in(file: Path, folder: Path) -> list[_Rule]:
         line = re.sub(r"(?<!\\) +$", "", line)
         if line.startswith("#") or not (pattern := line.removeprefix("!").removesuffix("/")):
             continue
-        plain = re.sub(
-            r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], re.sub(r"(?<!\\)\[\^", "[!", pattern)
-        )
-        patterns = plain.removeprefix("/").split("/") if "/" in plain else ["**", plain]
-        patterns += ["*"] * (patterns[-1] == "**")  # what is inside a folder, and not the folder itself
+        pattern = re.sub(r"(?<!\\)\[\^", "[!", pattern)  # fnmatch negates a set only with !, and has no backslash
+        pattern = re.sub(r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], pattern)
+        patterns = pattern.removeprefix("/").split("/") if "/" in pattern else ["**", pattern]
+        if patterns[-1] == "**":  # it matches what is inside a folder, and not the folder itself
+            patterns.append("*")
         rules.append(_Rule(len(folder.parts), patterns, not line.startswith("!"), line.endswith("/")))
     return rules
 

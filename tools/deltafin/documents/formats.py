@@ -80,7 +80,7 @@ def decode(data: bytes) -> tuple[str, tuple[str, ...]]:
         line = data[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
         raise Refused(f"is not text in {encoding} (see line {line}); save it as UTF-8.") from None
     is_guess = encoding not in ("ascii", "utf-8", "utf-8-sig")
-    return text, (f"is read as {encoding}; if that is wrong, save it as UTF-8.",) * is_guess
+    return text, (f"is read as {encoding}; if that is wrong, save it as UTF-8.",) if is_guess else ()
 
 
 def _tidied(text: str) -> str:

@@ -28,7 +28,6 @@ FIGURE_PIXELS = 10_000  # less is a bullet or a rule
 BASE_BYTES = 32 << 20
 _PAGE_BYTES = 64 << 10
 _NO_COMMENTS = (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP)
-_FIX = "save or copy it again."
 _LINE_END_HYPHEN = re.compile("[\x02\ufffe]")  # PDFium's marks for one
 # Glyphs that a font shares, and that producers name by the wrong character: ligatures, and radicals for kanji.
 _LOOKALIKES = re.compile("[\u2e80-\u2fdf\ufb00-\ufb06]")
@@ -43,7 +42,7 @@ def survey(data: bytes) -> int:
         if len(pdf) > MOST_PAGES:
             raise Refused(f"has {len(pdf):,} pages, over the limit of {MOST_PAGES:,}; save the pages that matter.")
         if not raw.FPDF_DocumentHasValidCrossReferenceTable(pdf) and b"%%EOF" not in data[-1024:]:
-            raise Refused(f"is a damaged PDF (it is cut short); {_FIX}")  # PDFium would show what is left of it
+            raise Refused("is a damaged PDF (it is cut short); save or copy it again.")  # PDFium would read the rest
         return BASE_BYTES + _PAGE_BYTES * len(pdf)
 
 
@@ -54,15 +53,18 @@ def read(data: bytes) -> Document:
             with contextlib.closing(pdf[index]) as source:
                 page, has_figures = _page(source)
             pages.append(page)
-            with_figures += [index + 1] * has_figures
+            if has_figures:
+                with_figures.append(index + 1)
             check_text(nbytes := nbytes + len(page.text.encode()))
         attached = pdf.count_attachments()
     blank = [number for number, page in enumerate(pages, 1) if not (page.text or page.scan)]
-    remarks = [f"has nothing on {pages_in_words(blank)}."] * bool(blank)
-    remarks += [f"has pictures on {pages_in_words(with_figures)}, which the model does not see."] * bool(with_figures)
+    remarks = [f"has nothing on {pages_in_words(blank)}."] if blank else []
+    if with_figures:
+        remarks.append(f"has pictures on {pages_in_words(with_figures)}, which the model does not see.")
     if lost := [number for number, page in enumerate(pages, 1) if "\ufffd" in page.text]:
         remarks.append(f"has symbols on {pages_in_words(lost)} that its fonts do not name, so the model lacks them.")
-    remarks += ["has files attached to it, which the model does not see."] * bool(attached)
+    if attached:
+        remarks.append("has files attached to it, which the model does not see.")
     return Document("PDF", tuple(pages), tuple(remarks))
 
 
@@ -87,18 +89,18 @@ def _opened(data: bytes) -> Iterator[pdfium.PdfDocument]:
     except (pdfium.PdfiumError, ValueError, ArithmeticError) as error:
         if getattr(error, "err_code", None) in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise Refused("is an encrypted PDF; save a copy without its password.") from None
-        raise Refused(f"is a damaged PDF; {_FIX}") from None
+        raise Refused("is a damaged PDF; save or copy it again.") from None
 
 
 def _page(page: pdfium.PdfPage) -> tuple[Page, bool]:
-    """With whether it has figures that go unseen."""
+    """The page, and whether it has figures that the model will not see."""
     text = _tidied(_text(page.get_textpage()))
     letters = len("".join(text.split()))
     if 2 * len(_UNNAMED.findall(text)) >= letters:  # its fonts do not say which characters they draw
         text = ""
     images = list(_image_pixels(page, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject))
     is_marked = raw.FPDFPage_CountObjects(page) > 0 or raw.FPDFPage_GetAnnotCount(page) > 0
-    is_scan = letters < FEW_CHARACTERS and sum(images) >= SCAN_PIXELS if text else is_marked
+    is_scan = (letters < FEW_CHARACTERS and sum(images) >= SCAN_PIXELS) if text else is_marked
     size = Size(*(max(1, math.ceil(side * DOTS_PER_POINT)) for side in page.get_size()))
     text = "\n".join(filter(None, [text, *_annotations(page)]))
     has_figures = not is_scan and max(images, default=0) >= FIGURE_PIXELS
@@ -119,7 +121,7 @@ def _text(source: pdfium.PdfTextPage) -> str:
         return 0 < 0.3 * step.real < step.imag * (second - first) and not raw.FPDFText_GetCharAngle(handle, first)
 
     def with_exponent(number: re.Match[str]) -> str:
-        """Or ten to the sixth would read 106."""
+        """Put a ^ before raised digits, so that ten to the sixth does not read 106."""
         start, last = number.start(), number.end() - 1
         place = next((n for n in range(start, last) if rises(n, n + 1)), None) if rises(start, last) else None
         return number[0] if place is None else f"{text[start : place + 1]}^{text[place + 1 : last + 1]}"
@@ -134,7 +136,7 @@ def _tidied(text: str) -> str:
 
 
 def _image_pixels(holder: Any, count: Callable[..., int], get: Callable[..., Any]) -> Iterator[int]:
-    """Of each image. A page has thousands of objects, and pypdfium2's own walk wraps every one."""
+    """The pixels of each image. A page has thousands of objects, and pypdfium2's own walk wraps every one."""
     for index in range(count(holder)):
         kind = raw.FPDFPageObj_GetType(each := get(holder, index))
         if kind == raw.FPDF_PAGEOBJ_FORM:

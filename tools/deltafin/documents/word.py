@@ -69,7 +69,7 @@ def read(data: bytes) -> Document:
         raise Refused("is a Word document with no text; save it as a PDF, whose pages can go in as pictures.")
     check_text(len(text.encode()))
     unseen = " and ".join(f"{kind}s" for kind in sorted(walker.unseen))
-    return Document("Word", (Page(text),), (f"has {unseen} in it, which the model does not see.",) * bool(unseen))
+    return Document("Word", (Page(text),), (f"has {unseen} in it, which the model does not see.",) if unseen else ())
 
 
 @contextlib.contextmanager
@@ -124,10 +124,10 @@ class _Walker:
         if name.endswith("Reference") and (found := self._notes.pop((name, _attribute(element, "id")), None)):
             author = _attribute(found[0], "author")
             return f"[{name.removesuffix('Reference')}{author and f' by {author}'}: {self._inside(*found).strip()}]"
-        return self._dressed(name, element, self._inside(element, part), part)
+        return self._with_markup(name, element, self._inside(element, part), part)
 
-    def _dressed(self, name: str, element: Element, text: str, part: Any) -> str:
-        """`text` is what the element holds."""
+    def _with_markup(self, name: str, element: Element, text: str, part: Any) -> str:
+        """The `text` inside an element, with the marks that stand for the element itself."""
         match name:
             case "r" if text.strip() and (look := element.find("{*}rPr")) is not None:
                 is_struck = _value(look, "strike", "0") not in ("0", "false", "off")
@@ -155,7 +155,7 @@ class _Walker:
             case "e" if (before := element.getprevious()) is not None and before.tag == element.tag:
                 return f", {text}"  # in a matrix's row, or between brackets
         if name in _AROUND and text.strip():
-            return _AROUND[name].format(text.strip("\n")) + "\n" * text.endswith("\n")
+            return _AROUND[name].format(text.strip("\n")) + ("\n" if text.endswith("\n") else "")
         return text
 
     def _label(self, paragraph: Element) -> str:

@@ -99,9 +99,11 @@ class Picture:
     def notice(self, name: str) -> str | None:
         """What the user should know of how the model sees it: that it was shrunk, or that frames were left out."""
         sizes = f"from {self.width}x{self.height} to {self.resized.width}x{self.resized.height}"
-        shrunk = f"{name} was shrunk {sizes} ({self.tokens:,} token{'s' * (self.tokens > 1)}) to fit {self.limit}."
-        frames = f"{name} has several pages or frames, and the model sees only the first."
-        return " ".join([shrunk] * self.shrunk + [frames] * self.has_more_frames) or None
+        tokens = "1 token" if self.tokens == 1 else f"{self.tokens:,} tokens"
+        sentences = [f"{name} was shrunk {sizes} ({tokens}) to fit {self.limit}."] if self.shrunk else []
+        if self.has_more_frames:
+            sentences.append(f"{name} has several pages or frames, and the model sees only the first.")
+        return " ".join(sentences) or None
 
     def rgb(self) -> np.ndarray:
         """The resized picture: uint8 [height, width, 3]."""

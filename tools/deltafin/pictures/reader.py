@@ -17,7 +17,6 @@ from deltafin import bounded, console, memory
 from deltafin.checkpoint.vision import Chessboard, Preprocessor
 from deltafin.errors import InputError
 from deltafin.packages import import_problem, pip_command
-from deltafin.pictures.formats import HEAD_BYTES as HEAD_BYTES
 from deltafin.pictures.formats import format_of as format_of
 from deltafin.pictures.formats import unreadable
 from deltafin.pictures.picture import Picture, Refused

@@ -31,7 +31,7 @@ TEMPERATURE = 1.0
 TOP_P = 0.95
 FILE_COPIES = 5  # of a file while a request is made of it: in base64, as JSON, and decoded again
 LONG_TOKENS = 500  # from here on a message's wait is shown even if it is short or unknown
-COPIED_WHEN_ASKING = 20  # of the newest turns, for the search, so that the first one does not have to copy them all
+COPIED_WHEN_ASKING = 20  # each message copies so many turns for the search, which then has few left to copy
 # A web page that was saved as cat.jpg must be refused, and not read as text.
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".heic")
 _UNFINISHED = {"cancelled": "was stopped here", "incomplete": "was cut off here", "failed": "failed here"}
@@ -43,7 +43,7 @@ class Chat:
     def __init__(self, kept: ResponseService, settings: Settings, toy: bool = False, greedy: bool = False) -> None:
         self.kept, self.store, self.toy, self.greedy, self._settings = kept, kept.store, toy, greedy, settings
         self.temperature = 0.0 if toy or greedy else TEMPERATURE  # the toy has one right answer to each question
-        self.effort = "none" if settings.effort == "none" else EFFORTS[settings.effort or "low"]  # at first
+        self.effort = "none" if settings.effort == "none" else EFFORTS[settings.effort or "low"]  # the default
         answers = kept.store.database.path
         self.conversations = Conversations(answers and answers.parent)
         self.search = Search(self.conversations, self.store)
@@ -52,10 +52,10 @@ class Chat:
 
     def add_file(self, file_id: str, name: str, data: bytes) -> None:
         """Raises InputError if it cannot be read. It needs no model, so a file is safe while that loads."""
-        is_picture, loaded = format_of(data) or name.lower().endswith(_PICTURE_SUFFIXES), self.kept.dispatcher.loaded
+        is_picture = format_of(data) or name.lower().endswith(_PICTURE_SUFFIXES)
         if not is_picture:
             read_document(data, name, "file")
-        elif loaded and loaded.images.problem:
+        elif (loaded := self.kept.dispatcher.loaded) and loaded.images.problem:
             raise InputError(loaded.images.problem, "file")
         shown = preview(data, name, self._settings, "file") if is_picture else b""
         self.conversations.add_file(StoredFile(file_id, name, shown), data)
@@ -106,7 +106,7 @@ class Chat:
         }
 
     def _saved_tokens(self, question: Question) -> int | None:
-        """Those that the previous turn should have left saved. None if changed settings make them useless."""
+        """The tokens that the previous turn should have left saved. None if changed settings make them useless."""
         with self.conversations.database.read():
             if (parent := self.conversations.find_turn(question.parent or "")) is None:
                 return 0

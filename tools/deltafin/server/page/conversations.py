@@ -165,9 +165,9 @@ class Conversations:
         """The most recently asked first."""
         return list(map(_summary, self.database.rows(f"{_LISTING} ORDER BY updated_at DESC LIMIT ?", limit)))
 
-    def existing(self, ids: Iterable[str]) -> set[str]:
+    def missing(self, ids: list[str]) -> list[str]:
         query = "SELECT id FROM conversations WHERE id IN (SELECT value FROM json_each(?))"
-        return {row["id"] for row in self.database.rows(query, json.dumps(list(ids)))}
+        return sorted(set(ids) - {row["id"] for row in self.database.rows(query, json.dumps(ids))})
 
     def get(self, conversation: str) -> ConversationSummary:
         if rows := self.database.rows(f"{_LISTING} WHERE conversations.id = ?", conversation):

@@ -124,8 +124,7 @@ class _Renderer(RendererHTML):
     def fence(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         return _code_block(*map(env["answer"].source, (tokens[index].content, tokens[index].info.strip())))
 
-    def code_block(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        return self.fence(tokens, index, options, env)
+    code_block = fence
 
     def bullet_list_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         return '<ul class="plus">' if tokens[index].markup == "+" else "<ul>"
@@ -150,7 +149,8 @@ class _Renderer(RendererHTML):
 
     def td_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         cell, is_long = tokens[index], len(env["answer"].source(tokens[index + 1].content)) > _SHORT_CELL
-        classes = f"{str(cell.attrs.get('style', '')).removeprefix('text-align:')} {'long' * is_long}".strip()
+        alignment = str(cell.attrs.get("style", "")).removeprefix("text-align:")
+        classes = f"{alignment} long".strip() if is_long else alignment
         return f'<{cell.tag} class="{classes}">' if classes else f"<{cell.tag}>"
 
     th_open = td_open

@@ -116,7 +116,7 @@ def _sync(chat: Chat, body: Fields) -> dict[str, Any]:
     if not isinstance(known, list) or not all(isinstance(each, str) for each in known):
         body.refuse("known", "a list of conversations' ids")
     with conversations.database.read():
-        gone = (asked := {*known, *filter(None, [open_id])}) - conversations.existing(asked)
+        gone = conversations.missing([*known, open_id] if open_id else known)
         listed = body.integer("listed", 1, 2**31) or LISTED
         listing, has_more = _listing(chat, listed, None if open_id in gone else open_id)
         entry = next((entry for entry in listing if entry["id"] == open_id), None)
@@ -130,7 +130,7 @@ def _sync(chat: Chat, body: Fields) -> dict[str, Any]:
             entry["unread"] = False
     tag = _tag(to_json(listing))
     changed = listing if tag != body.text("list_tag") else None
-    news = {"list_tag": tag, "conversations": changed, "has_more": has_more, "gone": sorted(gone)}
+    news = {"list_tag": tag, "conversations": changed, "has_more": has_more, "gone": gone}
     return {"model": _model(chat), "thread": thread, **news}
 
 
@@ -185,6 +185,7 @@ def _thread(chat: Chat, conversation: str, have: dict[str, Any], around: str | N
     }
     stamps[summary.last] += f" {tokens}"
     changed = [place for place, turn in enumerate(branch) if have.get(turn.id) != stamps[turn.id]]
+    # Formulas that could not be typeset are tried again one turn at a time, and only when nothing else has changed.
     retries = {place for place in changed if have.get(branch[place].id) == stamps[branch[place].id] + _FOR_NOW}
     changed = [place for place in changed if place not in retries] or sorted(retries)[-1:]
     middle = list(stamps).index(around if around in stamps else summary.last)
@@ -206,14 +207,18 @@ def _turn(chat: Chat, tree: Tree, turn: Turn) -> dict[str, Any]:
     fills_the_context = loaded and answer.prompt_tokens + answer.tokens > loaded.engine.max_context
     has_more = answer.status in ("cancelled", "failed") or (answer.status == "incomplete" and not fills_the_context)
     versions = tree.children[turn.parent]
-    number = versions.index(turn.id) + 1
-    earlier, _, later = [None, *versions, None][number - 1 : number + 2]
+    number, padded = versions.index(turn.id) + 1, [None, *versions, None]
     return {
         "id": turn.id,
         "parent": turn.parent,
         "text": chat.conversations.question(turn).text,
         "files": [attachment._asdict() for attachment in chat.conversations.attachments(turn)],
-        "versions": {"number": number, "count": len(versions), "earlier": earlier, "later": later},
+        "versions": {
+            "number": number,
+            "count": len(versions),
+            "earlier": padded[number - 1],
+            "later": padded[number + 1],
+        },
         "status": answer.status,
         "can_continue": has_more and not tree.children[turn.id],
         "error": answer.error,

@@ -99,8 +99,8 @@ class Search:
         for part, text in _parts(turn, self._content(turn["answer"])).items():
             if (place := fold(text).find(term)) >= 0:
                 start, end = _unfolded(text, place), _unfolded(text, place + len(term) - 1) + 1
-                before = "…" * (start > BEFORE_CHARACTERS) + text[max(0, start - BEFORE_CHARACTERS) : start]
-                after = text[end : end + AFTER_CHARACTERS] + "…" * (end + AFTER_CHARACTERS < len(text))
+                before = f"…{text[start - BEFORE_CHARACTERS : start]}" if start > BEFORE_CHARACTERS else text[:start]
+                after = f"{text[end : end + AFTER_CHARACTERS]}…" if end + AFTER_CHARACTERS < len(text) else text[end:]
                 return {
                     "conversation": turn["conversation"],
                     "turn": turn["last" if part == "title" else "id"],
@@ -145,7 +145,7 @@ def fold(text: str) -> str:
 
 
 def _unfolded(text: str, place: int) -> int:
-    """The character of the text that becomes this one of `fold(text)`."""
+    """The index in `text` of the character that is at `place` in `fold(text)`, found by bisection."""
     low, high = 0, len(text)
     while high - low > 1:
         middle, previous = (low + high) // 2, max(0, low - 1)  # a mark may join the character before it

@@ -2,7 +2,7 @@
 
 import { newId, post } from "./api.js";
 import { edit } from "./composer.js";
-import { announce, byId, isUsable, offerBox, setText, setUsable, show } from "./dom.js";
+import { announce, byId, isUsable, offerBox, setUsable, show, showText } from "./dom.js";
 import { Draft, idsOf } from "./draft.js";
 import { attempt, redraw, reloadDraft, state } from "./state.js";
 import { scrollToEnd, showVersion } from "./thread.js";
@@ -44,12 +44,11 @@ async function askAgain(button, change) {
   offerBox();
 }
 
-// Between the answer as the model wrote it, and as it is rendered.
+// Switches between the answer as the model wrote it, and as it is rendered.
 function toggleRaw(turn, button) {
   const [prose, raw] = button.closest(".turn").querySelectorAll(".prose, .raw");
   const isRaw = raw.hidden;
-  setText(raw, isRaw ? turn.content : "");
-  show(raw, isRaw);
+  showText(raw, isRaw ? turn.content : "");
   show(prose, !isRaw);
   button.setAttribute("aria-pressed", String(isRaw));
   button.scrollIntoView({ block: "nearest" });

@@ -2,6 +2,8 @@
 
 import { recall } from "./storage.js";
 
+export const RESEND_MS = 1500; // before a message or a file is sent again
+export const REFETCH_MS = 3000; // before a file's preview or description is asked for again
 const TIMEOUT_MS = 30_000;
 // The server is away, loading, stopping or waiting for its key. A proxy says 502 or 504, and 0 stands for no answer.
 const PASSING = [0, 401, 502, 503, 504];

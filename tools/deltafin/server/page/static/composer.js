@@ -1,6 +1,6 @@
 // The message box. Its text and its files stay there until the server has the message.
 
-import { post, sleep } from "./api.js";
+import { post, RESEND_MS, sleep } from "./api.js";
 import { byId, hasTouchKeyboard, isComposing, isUsable, offerBox, onClick, setText, setUsable, show } from "./dom.js";
 import { Draft, idsOf } from "./draft.js";
 import { discardFile, isUploading } from "./files.js";
@@ -8,7 +8,6 @@ import { attempt, go, redraw, refresh, reloadDraft, showProblem, state } from ".
 import { scrollToEnd } from "./thread.js";
 import { expectedWait } from "./words.js";
 
-const RETRY_MS = 1500;
 const UPLOAD_CHECK_MS = 100;
 const REST_MS = 600; // longer than a double click
 const TYPING_PAUSE_MS = 400;
@@ -39,7 +38,7 @@ export function drawComposer() {
   drawEstimate(canSend() && model?.ready && !failure && !idsOf(draft.files).some(isUploading) ? message() : null);
 }
 
-// Any change calls off a send that was waiting for the server.
+// Any change clears the draft's `turnId`, which calls off a send that was waiting for the server.
 export function changeDraft(fields) {
   const before = idsOf(state.draft.allFiles);
   if (!state.isBusy) restsUntil = 0;
@@ -50,7 +49,7 @@ export function changeDraft(fields) {
   fit();
 }
 
-// An edit of this turn that was paused goes on.
+// Puts a turn's message in the box, or the paused edit of it if there is one.
 export function edit(turn) {
   if (isSending()) return;
   const rest = state.draft.withoutEdit(state.turns);
@@ -77,13 +76,13 @@ export async function send() {
       outbox.set(sent.id, "waiting");
       redraw();
     }
-    await sleep(lacksFiles ? UPLOAD_CHECK_MS : RETRY_MS);
+    await sleep(lacksFiles ? UPLOAD_CHECK_MS : RESEND_MS);
   }
   outbox.delete(sent.id);
   redraw();
 }
 
-// Resolves to false if it must be tried again.
+// Posts the message `sent` of the draft with this key. Resolves to false if it must be tried again.
 async function deliver(key, sent) {
   try {
     const { conversation } = await post("turns", sent);
@@ -124,7 +123,7 @@ function drawButtons(isBusy) {
   setUsable(wanted, isBusy ? performance.now() >= restsUntil : canSend());
 }
 
-// The expected wait for this message, or its refusal, as too long say. Other failures have the banner.
+// Shows the expected wait for this message, or why it would be refused. The banner shows other failures.
 async function drawEstimate(wanted) {
   const asked = wanted && JSON.stringify(wanted);
   if (asked === estimate.asked && Date.now() - estimate.at < STALE_MS) return;

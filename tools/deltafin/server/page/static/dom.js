@@ -21,7 +21,7 @@ export function show(element, visible) {
   if (element.hidden === Boolean(visible)) element.hidden = !visible;
 }
 
-// The `holder` is hidden if there is no text.
+// Sets the text, and hides the `holder` if there is none.
 export function showText(element, text, holder = element) {
   setText(element, text ?? "");
   show(holder, text);

@@ -1,11 +1,9 @@
 // Pictures and documents: their upload, one at a time, and how they look. Until one is stored, only this tab has it.
 
-import { request, sleep } from "./api.js";
+import { REFETCH_MS, request, RESEND_MS, sleep } from "./api.js";
 import { fromTemplate, setText } from "./dom.js";
 import { redraw } from "./state.js";
 
-const UPLOAD_RETRY_MS = 1500;
-const PREVIEW_RETRY_MS = 3000;
 const READING_MS = 120_000; // what the server may take for a long document
 const SLOWEST_BYTES_PER_MS = 50;
 const SHARPNESS = 2; // a canvas's pixels along one of CSS
@@ -26,7 +24,7 @@ export function upload({ id, name }, file, onRefused) {
         await request("POST", "files", { body, extraMs: READING_MS + file.size / SLOWEST_BYTES_PER_MS });
         if (!uploading.delete(id)) discardFile(id); // it was removed on its way
       } catch (error) {
-        if (error.isPassing) await sleep(UPLOAD_RETRY_MS);
+        if (error.isPassing) await sleep(RESEND_MS);
         else if (uploading.delete(id)) onRefused(error.message);
       }
     }
@@ -83,6 +81,6 @@ async function paint(canvas) {
     bitmap.close();
     canvas.dataset.state = "shown";
   } catch {
-    setTimeout(() => canvas.isConnected && watcher.observe(canvas), PREVIEW_RETRY_MS);
+    setTimeout(() => canvas.isConnected && watcher.observe(canvas), REFETCH_MS);
   }
 }

@@ -23,10 +23,8 @@ export function selectWords(container, words) {
   while (texts.nextNode()) {
     const [node, start] = [texts.currentNode, texts.currentNode.data.indexOf(words)];
     if (start < 0 || !node.parentElement.checkVisibility()) continue;
-    range.setStart(node, start);
-    range.setEnd(node, start + words.length);
-    getSelection().setBaseAndExtent(node, start, node, range.endOffset);
-    return range;
+    getSelection().setBaseAndExtent(node, start, node, start + words.length);
+    return getSelection().getRangeAt(0);
   }
   range.selectNodeContents(container);
   return range;

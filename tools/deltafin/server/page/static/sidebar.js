@@ -15,7 +15,7 @@ const MORE = { id: "more" }; // the list's last item, if there are older convers
 const [sidebar, list, field] = ["sidebar", "conversations", "search"].map(byId);
 const moreItem = byId("more").parentElement;
 const links = () => [...sidebar.querySelectorAll("ul:not([hidden]) :is(a, button)")];
-let searchedAt = []; // the state of things at the last search
+let searchDependencies = []; // as they were at the last search
 let latestSearch = 0;
 let timer;
 
@@ -25,19 +25,16 @@ export function drawSidebar() {
   const drafts = unsent.map((each) => ({ id: each.key, title: each.summary, status: "draft" }));
   const entries = [...drafts.filter(({ title }) => title), ...conversations, ...(state.hasMore ? [MORE] : [])];
   showList(list, entries, (entry) => (entry === MORE ? moreItem : fromTemplate("conversation")), fillEntry);
-  for (const { item, firstElementChild: link } of list.children) {
-    if (item.id === draft.key) link.setAttribute("aria-current", "page");
-    else link.removeAttribute("aria-current");
-  }
+  for (const each of list.children) each.firstElementChild.ariaCurrent = each.item.id === draft.key ? "page" : null;
   show(byId("no-conversations"), state.model && !isLocked && entries.length === 0);
   const hasNews = conversations.some(({ id, unread }) => unread && id !== draft.key);
   byId("open-sidebar").classList.toggle("unread", hasNews);
   chooseTabStop();
 
   // The search runs again when a conversation has changed or one that it found has gone, or the server is back.
-  const now = [conversations, !state.failure, state.foundIds.filter((id) => state.gone.includes(id)).join()];
-  if (now.every((each, index) => each === searchedAt[index])) return;
-  searchedAt = now;
+  const dependencies = [conversations, !state.failure, state.foundIds.filter((id) => state.gone.includes(id)).join()];
+  if (dependencies.every((each, index) => each === searchDependencies[index])) return;
+  searchDependencies = dependencies;
   if (isLocked) field.value = "";
   if (isLocked || (field.value && !state.failure)) search();
 }
@@ -76,7 +73,7 @@ async function search() {
 function fillResult({ firstElementChild: link }, { conversation, part, title, snippet, updated_at }) {
   Object.assign(link, { href: `#${conversation}`, title });
   setText(link.querySelector(".name"), title);
-  show(link.querySelector(".name"), part !== "title");
+  show(link.querySelector(".name"), part !== "title"); // or the snippet would repeat it
   setText(link.querySelector(".state"), when(updated_at));
   const [before, ...rest] = snippet; // little of what comes before, so that the match is within the two lines
   const pieces = [before.replace(/^.+(.{16})$/su, "…$1"), ...rest];
@@ -85,12 +82,10 @@ function fillResult({ firstElementChild: link }, { conversation, part, title, sn
 
 function chooseTabStop() {
   const all = links();
-  const stop = all.find((link) => link === document.activeElement) ?? all.find(isCurrent) ?? all[0];
+  const stop = all.find((link) => link === document.activeElement) ?? all.find((link) => link.ariaCurrent) ?? all[0];
   for (const link of all) if (link.tabIndex !== (link === stop ? 0 : -1)) link.tabIndex = link === stop ? 0 : -1;
   return stop;
 }
-
-const isCurrent = (link) => link.hasAttribute("aria-current");
 
 function setOpen(open) {
   if (open === sidebar.classList.contains("open")) return;
@@ -132,11 +127,15 @@ sidebar.addEventListener("keydown", async (event) => {
   const chord = chordOf(event);
   if (event.target.closest("li")) stepAmong([field, ...links()], event.target, event)?.focus();
   if (event.target !== field || isComposing(event)) return;
-  if (!["arrowdown", "enter", field.value && "escape"].includes(chord)) return;
-  event.preventDefault();
-  if (chord === "escape") field.value = "";
-  await search(); // typing may not have paused yet
-  const link = chord === "escape" ? null : chooseTabStop();
-  link?.focus();
-  if (chord === "enter" && field.value) link?.click();
+  if (chord === "escape" && field.value) {
+    event.preventDefault();
+    field.value = "";
+    search();
+  } else if (chord === "arrowdown" || chord === "enter") {
+    event.preventDefault();
+    await search(); // typing may not have paused yet
+    const link = chooseTabStop();
+    link?.focus();
+    if (chord === "enter" && field.value) link?.click();
+  }
 });

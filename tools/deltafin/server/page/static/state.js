@@ -9,7 +9,7 @@ import { isWorking } from "./words.js";
 
 const DELAYS_MS = { following: 400, visible: 1500, hidden: 4000 };
 const LISTED_AT_ONCE = 100;
-const READING_MS = 3000; // for which a problem stays in any case
+const READING_MS = 3000; // a problem stays at least so long, even if its cause has passed
 const LOCKED = "new-locked"; // the key of an empty draft, which stands in while the server refuses this browser
 
 export const state = {

@@ -27,7 +27,7 @@ export function drawModel() {
   show(byId("questions"), model.toy);
 }
 
-// In the tab's title, to a screen reader, and in a notification unless some device is showing the answer.
+// Says that an answer is done: in the tab's title, to a screen reader, and in a notification if nobody has seen it.
 export function drawNews() {
   const { conversations, openId, isLocked } = state;
   if (isLocked) announce("");

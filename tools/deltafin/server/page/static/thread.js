@@ -107,7 +107,7 @@ function firstInView() {
   return views().findLast((view, index) => index === 0 || top(view) <= edge + NEAR_END_PX);
 }
 
-// With as much blank space as it takes to get there, and no more.
+// Scrolls there, with as much blank space below the last turn as that takes.
 function scrollWithBlank(scrollTop) {
   const length = list.offsetHeight - blankPx;
   setBlank(scrollTop > 0 ? Math.max(0, Math.ceil(scrollTop + scroller.clientHeight - length)) : 0);

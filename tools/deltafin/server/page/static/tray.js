@@ -1,6 +1,6 @@
 // The pictures and documents in the message box, and the three ways to put one there: choosing, pasting and dropping.
 
-import { newId, request } from "./api.js";
+import { newId, REFETCH_MS, request } from "./api.js";
 import { changeDraft } from "./composer.js";
 import { announce, byId, isInDialog, offerBox, onClick, setText, show, showList } from "./dom.js";
 import { allDrafts } from "./draft.js";
@@ -8,9 +8,8 @@ import { fileElement, forgetPreviews, isUploading, showPreview, upload } from ".
 import { reloadDraft, showProblem, state } from "./state.js";
 import { documentFacts, tooLarge } from "./words.js";
 
-const RETRY_MS = 3000;
 const [tray, chooser] = ["tray", "chooser"].map(byId);
-const refusals = new Set(); // since files were last added
+const refusals = new Set(); // the sentences about the files that were last added
 
 export function drawTray() {
   showList(tray, state.draft.files, makeTile).forEach(forgetPreviews);
@@ -68,7 +67,7 @@ async function describe(tile) {
     showPreview(canvas, tile.item.id);
   } catch (error) {
     setText(facts, { 400: "Cannot be sent", 404: "Missing" }[error.status] ?? "Not counted yet");
-    if (error.status !== 400) setTimeout(() => tile.isConnected && describe(tile), RETRY_MS);
+    if (error.status !== 400) setTimeout(() => tile.isConnected && describe(tile), REFETCH_MS);
   }
 }
 
@@ -93,7 +92,9 @@ for (const name of ["dragenter", "dragleave", "dragover", "drop"]) {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     if (name === "dragover") event.dataTransfer.dropEffect = isInDialog() ? "none" : "copy";
-    else depth = { dragenter: depth + 1, dragleave: Math.max(0, depth - 1), drop: 0 }[name];
+    if (name === "dragenter") depth++;
+    if (name === "dragleave") depth = Math.max(0, depth - 1);
+    if (name === "drop") depth = 0;
     if (name === "drop" && !isInDialog()) addFiles([...event.dataTransfer.files]);
     show(byId("drop"), depth > 0 && !isInDialog());
   });

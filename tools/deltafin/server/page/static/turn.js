@@ -46,8 +46,7 @@ export function fillProgress(view, progress, model) {
   setText(view.querySelector(".headline"), headline);
   setText(view.querySelector(".detail"), detail);
   show(bar, task);
-  bar.value = share ?? 0;
-  if (task) bar.setAttribute("aria-label", task);
+  if (task) Object.assign(bar, { value: share, ariaLabel: task });
   show(buttonOf(view, "notify"), isSecureContext && window.Notification?.permission === "default");
 }
 
@@ -55,7 +54,7 @@ export function fillProgress(view, progress, model) {
 function attachment(file) {
   const element = fileElement(file.document ? "document" : "picture", file.name);
   const canvas = element.querySelector("canvas");
-  setText(element.lastElementChild, file.document ? documentFacts(file) : shrinking(file));
+  showText(element.lastElementChild, file.document ? documentFacts(file) : shrinking(file));
   if (canvas) {
     canvas.style.setProperty("--ratio", file.width / file.height);
     showPreview(canvas, file.id);

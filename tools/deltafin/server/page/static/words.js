@@ -158,9 +158,6 @@ function underWay(task, share, detail) {
   return { headline: `${task}, ${Math.floor(share * 100)}%`, detail, task, share };
 }
 
-export function figures(turn) {
-  return joined(
-    turn.tokens && count(turn.tokens, "token"),
-    turn.status === "completed" && `done after ${duration(turn.seconds)}`,
-  );
+export function figures({ tokens, status, seconds }) {
+  return joined(tokens && count(tokens, "token"), status === "completed" && `done after ${duration(seconds)}`);
 }
