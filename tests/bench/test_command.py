@@ -98,6 +98,13 @@ def test_the_sections_run_with_the_spine_that_is_named(root, spine):
 
 
 @pytest.mark.slow
+def test_the_batch_section_times_passes_that_all_replies_share(root):
+    report = json.loads(run_tiny("--only", "full-batch", "--json").stdout)
+    assert measured(report, "full-batch")["timed_passes"] == 2 and list(report["ratios"]) == ["batch8_of_single"]
+    assert list(root.iterdir()) == []
+
+
+@pytest.mark.slow
 def test_the_two_bit_sections_read_only_their_own_experts(root):
     report = json.loads(run_tiny("--only", "two-bit,full-two-bit", "--json").stdout)
     mxfp4, two_bit = (min(measured(report, "two-bit")[side]["read_gb_per_token"]) for side in ("mxfp4", "two_bit"))

@@ -76,6 +76,18 @@ def measure(bench: Workbench) -> Findings:
     return Findings(figures, {"batch8_of_single": [batch_ratio], "batch_scoring_of_single": [scoring_ratio]}, [note])
 
 
+def measure_batch(bench: Workbench) -> Findings:
+    """Only the shared passes of `measure`, without the prompts and the scoring that take most of its hour."""
+    folder = bench.folder / "full-size"
+    weights, note = generate(bench, folder)
+    settings = replace(bench.settings, root=folder / "root", ram_gb=bench.sizes.small_budget_gb)
+    with Worker(Runner, settings, weights) as engine:
+        single = engine.call("decode", bench.prompt(1), bench.sizes.full_tokens)
+        figures, ratio = _replies_together(bench, engine, single)
+    filesystem.delete(folder)
+    return Findings(figures, {"batch8_of_single": [ratio]}, [note])
+
+
 def measure_prompts(bench: Workbench) -> Findings:
     """The wait for the first token in the small budget. Each prompt has a fresh process, with nothing in memory."""
     folder = bench.folder / "full-size"

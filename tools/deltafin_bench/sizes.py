@@ -57,7 +57,6 @@ class Sizes:
     slow_tokens: int = 3  # where a round has five engines, or one that pages
     drafted_tokens: int = 16
     full_tokens: int = 2
-    full_spine_tokens: int = 8
     wrong_passes: int = 16  # at full size
     plain_turns: tuple[int, int] = (2, 3)  # beside the replayed guesses there, and beside the wrong ones
     pooled_tokens: int = 5

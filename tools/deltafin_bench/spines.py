@@ -73,7 +73,7 @@ def measure_full(bench: Workbench) -> Findings:
         weights = mapped.generate(config, kind, sizes.distinct_layers, experts, folder / kind, library)
         disk.evict(folder)
         with Worker(Runner, settings, weights) as engine:
-            run = engine.call("run", bench.prompt(1), 1 + sizes.full_spine_tokens)
+            run = engine.call("run", bench.prompt(1), 1 + sizes.streamed_tokens)
             setup, plan = engine.call("choices")
         filesystem.delete(folder / kind)
         say(f"{duration(statistics.median(run.seconds[1:]))} a token with the {kind} spine.")

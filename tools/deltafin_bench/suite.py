@@ -104,6 +104,7 @@ SECTIONS: dict[str, Callable[[Workbench], Findings]] = {
     "two-bit": two_bit_decode.measure,
     "machines": machines.measure,
     "full-size": full_size.measure,
+    "full-batch": full_size.measure_batch,
     "full-prompts": full_size.measure_prompts,
     "full-spines": spines.measure_full,
     "full-two-bit": two_bit_decode.measure_full,
@@ -155,7 +156,7 @@ def disk_bytes(names: Collection[str], sizes: Sizes, settings: Settings) -> int:
         "full-two-bit": full_size.disk_bytes(sizes, spine_of(settings)),
         "machines": machines.disk_bytes(sizes, spine_of(settings)),
         "full-drafts": full_drafts.disk_bytes(sizes, spine_of(settings)),
-        **dict.fromkeys(("full-size", "full-prompts"), full_size.disk_bytes(sizes, spine_of(settings))),
+        **dict.fromkeys(("full-size", "full-batch", "full-prompts"), full_size.disk_bytes(sizes, spine_of(settings))),
         "full-spines": max(full_size.disk_bytes(sizes, kind) for kind in spines_of(settings)),
     }
     return max(needs.get(name, slice_bytes) for name in names) * 11 // 10

@@ -23,8 +23,9 @@ sections:
   two-bit       2-bit experts against the released ones, with the spine in RAM and a drive of 1 GB/s
   machines      a pool of two and of four, as processes with slow drives, against one
   full-size     all of K3's layers and experts, alone and in batches; only when asked for
+  full-batch    eight replies together against one, at that size in 8 GB; only when asked for
   full-prompts  prompts of 100 and 2,000 tokens at that size, in 8 GB; only when asked for
-  full-spines   eight tokens at that size with each spine, or with K3_SPINE; only when asked for
+  full-spines   four tokens at that size with each spine, or with K3_SPINE; only when asked for
   full-two-bit  four tokens at that size with 2-bit experts, in 8 GB; only when asked for
   full-drafts   the model drafter at that size, at the published acceptance and always wrong; only when asked for
 """
