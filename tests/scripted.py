@@ -51,6 +51,7 @@ def serve(turns):
 
     def scripted(parser, request, conversation, *arguments, **named):
         parsed = unscripted(parser, request, conversation, *arguments, **named)
+        print(f"The effort is {conversation.thinking.told(parser.default_effort)}.", file=sys.stderr)
         spoken = sum(message.role == "assistant" for message in conversation.messages)
         script = Script(reply_ids(parser.tokenizer, turns[spoken], parsed.thinking), parser.config.vocab_size)
         return parsed.with_options(constraint=script)

@@ -1,4 +1,4 @@
-"""The real OpenCode, Claude Code and Codex, set up as the docs say, through a tool call and a second turn."""
+"""Real clients, set up by the manual's own recipes, against a server whose replies are scripted."""
 
 import json
 import os
@@ -11,30 +11,38 @@ import pytest
 
 import support
 from scripted import scripted_server
-from serving import MODEL
 
 pytestmark = pytest.mark.slow
 
 NOTE = "The answer is 4711."
+QUESTION = "What does note.txt say?"
+ANSWER = {"reasoning_content": "Now I know.", "content": "It names a number."}
 
 
-class Agent:
-    """Runs a program in a project of one file, with an empty home, and a proxy that shows any other request."""
+def recipes(client, server):
+    """The code blocks under a client's heading, with this server's address."""
+    page = (support.REPO / "docs" / "clients.md").read_text().replace("http://127.0.0.1:8000", server.ready().url)
+    section = page.partition(f"\n## {client}\n")[2].partition("\n## ")[0]
+    return re.findall(r"```\w+\n(.*?)\n```", section, re.DOTALL)
 
-    def __init__(self, name, package, folder):
-        self._program = shutil.which(name) or pytest.skip(f"needs `{name}` on the PATH: npm install -g {package}")
-        self.project, self._home = folder / "project", folder / "home"
+
+class Shell:
+    """Runs commands in a project of one file, with an empty home, and a proxy that shows any other request."""
+
+    def __init__(self, folder):
+        self.project, self.home = folder / "project", folder / "home"
         self.project.mkdir()
-        self._home.mkdir()
+        self.home.mkdir()
         self.note = self.project / "note.txt"
         self.note.write_text(NOTE)
 
-    def run(self, *arguments, env):
+    def run(self, script, *arguments, **env):
+        """The arguments go to the script's last command."""
         with socket.create_server(("127.0.0.1", 0)) as proxy:
             url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-            env = env | {"HOME": str(self._home), "PATH": os.environ["PATH"], "PWD": str(self.project)}
+            env |= {"HOME": str(self.home), "PATH": os.environ["PATH"]}
             env |= {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1"}
-            command = [self._program, *arguments]
+            command = ["sh", "-ec", f'{script} "$@"', "sh", *arguments]
             result = subprocess.run(
                 command, cwd=self.project, env=env, input="", capture_output=True, text=True, timeout=900
             )
@@ -45,78 +53,96 @@ class Agent:
         return result.stdout
 
 
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+def needs(program, how):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs `{program}` on the PATH: {how}")
+
+
 def turns(tool, arguments):
     call = {"function": {"name": tool, "arguments": json.dumps(arguments)}}
     return [
         {"reasoning_content": "I should read it.", "content": "One moment.", "tool_calls": [call]},
-        {"reasoning_content": "Now I know.", "content": "It names a number."},
+        ANSWER,
         {"reasoning_content": "Be polite.", "content": "You are welcome."},
     ]
 
 
-def assert_three_requests_each_reused_the_last(server):
+def efforts(server):
+    return re.findall(r"The effort is (\w+)", server.log)
+
+
+def assert_three_requests_at_low_effort_each_reused_the_last(server):
     lines = re.findall(r"(\d+) tokens in \((\d+) reused\), (\d+) out", server.log)
     counts = [tuple(map(int, line)) for line in lines]
-    assert len(counts) == 3, server.log
+    assert len(counts) == 3 and set(efforts(server)) == {"low"}, server.log
     for (prompt, _, new), (_, reused, _) in zip(counts, counts[1:], strict=False):
         assert reused >= prompt + new - 1, server.log
 
 
-def test_opencode(tmp_path):
-    agent = Agent("opencode", "opencode-ai", tmp_path)
-    with scripted_server(tmp_path, turns("read", {"filePath": str(agent.note)})) as server:
-        provider = {
-            "npm": "@ai-sdk/openai-compatible",
-            "options": {"baseURL": f"{server.ready().url}/v1", "timeout": False},
-            "models": {MODEL: {"reasoning": True, "limit": {"context": 131072, "output": 32000}}},
-        }
-        config = {
-            "model": f"deltafin/{MODEL}",
-            "provider": {"deltafin": provider},
-            "agent": {"title": {"disable": True}},
-            "autoupdate": False,
-        }
-        (agent.project / "opencode.json").write_text(json.dumps(config))
+@needs("opencode", "npm install -g opencode-ai")
+def test_opencode(shell, tmp_path):
+    with scripted_server(tmp_path, turns("read", {"filePath": str(shell.note)})) as server:
+        config, opencode = recipes("OpenCode", server)
+        (shell.project / "opencode.json").write_text(config)
         # Offline, npm gives up on the package for plugins that OpenCode installs at its first start.
-        env = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"}
-        first = agent.run("run", "--format", "json", "What does note.txt say?", env=env)
-        assert NOTE in first and "It names a number." in first
-        assert "You are welcome." in agent.run("run", "--continue", "Thank you.", env=env)
-        assert_three_requests_each_reused_the_last(server)
+        opencode = f"export npm_config_offline=true; {opencode}"
+        first = shell.run(opencode, "run", "--format", "json", QUESTION)
+        assert NOTE in first and ANSWER["content"] in first
+        assert "You are welcome." in shell.run(opencode, "run", "--continue", "Thank you.")
+        assert_three_requests_at_low_effort_each_reused_the_last(server)
+        assert '"context": 131072' in shell.run(opencode, "models", "deltafin", "--verbose")
 
 
-def test_claude_code(tmp_path):
-    agent = Agent("claude", "@anthropic-ai/claude-code", tmp_path)
-    with scripted_server(tmp_path, turns("Read", {"file_path": str(agent.note)}), "--api-key", "secret") as server:
-        env = {
-            "ANTHROPIC_BASE_URL": server.ready().url,
-            "ANTHROPIC_API_KEY": "secret",
-            "ANTHROPIC_MODEL": MODEL,
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",
-            "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072",
-            "API_TIMEOUT_MS": "86400000",
-        }
-        options = ("--tools", "Bash,Edit,Read,Write", "--print")
-        first = agent.run(*options, "--output-format", "stream-json", "--verbose", "What does note.txt say?", env=env)
-        assert NOTE in first and "It names a number." in first
-        assert "You are welcome." in agent.run(*options, "--continue", "Thank you.", env=env)
-        assert_three_requests_each_reused_the_last(server)
+@needs("claude", "npm install -g @anthropic-ai/claude-code")
+def test_claude_code(shell, tmp_path):
+    with scripted_server(tmp_path, turns("Read", {"file_path": str(shell.note)}), "--api-key", "secret") as server:
+        claude = recipes("Claude Code", server)[0].replace("=none", "=secret")
+        first = shell.run(claude, "--print", "--output-format", "stream-json", "--verbose", QUESTION)
+        assert NOTE in first and ANSWER["content"] in first and '"contextWindow":131072' in first
+        assert "You are welcome." in shell.run(claude, "--print", "--continue", "Thank you.")
+        assert_three_requests_at_low_effort_each_reused_the_last(server)
 
 
-def test_codex(tmp_path):
+@needs("codex", "npm install -g @openai/codex")
+def test_codex(shell, tmp_path):
     """Its patience is cut to seconds, so that only the keep-alives get it through the first prompt."""
-    agent = Agent("codex", "@openai/codex", tmp_path)
-    recipe = re.search(r"```toml\n(.*?)```", (support.REPO / "docs" / "clients.md").read_text(), re.DOTALL)[1]
     with scripted_server(tmp_path, turns("exec_command", {"cmd": "cat note.txt"})) as server:
-        provider = f'{server.ready().url}/v1"\nstream_idle_timeout_ms = 6000\nstream_max_retries = 0'
-        (tmp_path / "codex").mkdir()
-        config = recipe.replace('http://127.0.0.1:8000/v1"', provider) + "daemon_auto_start = false\n"
-        (tmp_path / "codex" / "config.toml").write_text(config)
-        options, env = ("exec", "--strict-config", "--skip-git-repo-check"), {"CODEX_HOME": str(tmp_path / "codex")}
-        first = agent.run(*options, "--json", "What does note.txt say?", env=env)
-        assert NOTE in first and "It names a number." in first
-        assert "You are welcome." in agent.run(*options, "resume", "--last", "Thank you.", env=env)
-        assert_three_requests_each_reused_the_last(server)
+        config = recipes("Codex", server)[0].replace(
+            '/v1"', '/v1"\nstream_idle_timeout_ms = 6000\nstream_max_retries = 0'
+        )
+        (shell.home / ".codex").mkdir()
+        (shell.home / ".codex" / "config.toml").write_text(f"{config}\ndaemon_auto_start = false\n")
+        codex = "codex exec --strict-config --skip-git-repo-check"
+        first = shell.run(codex, "--json", QUESTION)
+        assert NOTE in first and ANSWER["content"] in first
+        assert "You are welcome." in shell.run(codex, "resume", "--last", "Thank you.")
+        assert_three_requests_at_low_effort_each_reused_the_last(server)
         assert "does not support" not in server.log
+    (session,) = shell.home.rglob("rollout-*.jsonl")
+    windows = set(map(int, re.findall(r'"model_context_window":(\d+)', session.read_text())))
+    assert windows and all(0.9 * 131072 < window <= 131072 for window in windows)  # it keeps a margin
+
+
+@needs("aider", "pip install aider-chat, in a venv of its own")
+def test_aider(shell, tmp_path):
+    edit = f"note.txt\n```\n<<<<<<< SEARCH\n{NOTE}\n=======\nThe answer is 42.\n>>>>>>> REPLACE\n```"
+    # Its prompt holds a varying number of the assistant's turns, as examples.
+    with scripted_server(tmp_path, [{"reasoning_content": "An easy one.", "content": edit}] * 9) as server:
+        aider = recipes("aider", server)[0]
+        options = ("--no-git", "--yes-always", "note.txt", "--message")
+        shell.run(aider, *options, "Correct the answer.")
+        assert shell.note.read_text().strip() == "The answer is 42." and efforts(server) == ["low"]
+        assert re.search(r"131,072 tokens max context", shell.run(aider, *options, "/tokens"))
+
+
+def test_langchain(tmp_path):
+    pytest.importorskip("langchain_openai", reason="needs langchain-openai")
+    with scripted_server(tmp_path, [ANSWER]) as server:
+        script = recipes("LangChain", server)[0]
+        exec(script, names := {})
+        assert names["model"].invoke(QUESTION).text == ANSWER["content"]
+        assert names["model"].profile["max_input_tokens"] == 131072 and efforts(server) == ["low", "low"]
