@@ -25,7 +25,11 @@ from deltafin.protocol.errors import NO_RETRY, ApiError
 from deltafin.protocol.responses_output import OPEN, KeptAnswer, KeptPiece
 from deltafin.settings import GB, Settings, command_line
 
-# Entry n takes a database from version n to n + 1, and a released one never changes. docs/formats.md describes them.
+# Entry n takes a database from version n to n + 1, and a released one never changes.
+# An answer's `fields`, `input` and `ids` are lists in `items`. Its `ids` are the `Prompt.data`, of `prompt_bytes`, and
+# then the reply's ids. `pieces` has a `KeptPiece` for each token, which is written before it is shown, but synced only
+# if it completes a call. A batch's row is an answer with a `batch`, whose `input` is its body. `marks` has a `Mark` for
+# each prompt that named an upload. Whoever writes an answer locks the byte of claims.lock at its `number`.
 # Users' text is stored as JSON, which can hold a lone surrogate.
 MIGRATIONS = [
     [

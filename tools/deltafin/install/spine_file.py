@@ -2,6 +2,14 @@
 
 The table comes last, so a file is written from start to end with no holes, and it describes the file fully, so
 files stay readable when a later release chooses other block sizes.
+
+    tensors  each from a multiple of 16,384 bytes, with zeros between; the top of fused_gemv.c draws their rows
+    table    JSON: version, made_from, and under tensors each name's format, offset, block_rows and crc32c
+    trailer  `_TRAILER`
+
+A block is block_rows whole rows, and crc32c has a value for each. A packed tensor also has each block's lengths, where
+that of bf16 means plain bf16, and unpacked_crc32c, by which the file can stand for the bf16 one. A drafter's table also
+has its config. Version 1 of the int4 spine has 4 bits throughout.
 """
 
 import contextlib

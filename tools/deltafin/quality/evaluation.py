@@ -3,6 +3,9 @@
 Passages share passes, and each finished one is a file in the evaluation's folder. In a comparison the reference also
 leaves its logits there until the other set-up has been through that passage, so the KL is exact and only one engine
 is ever in memory.
+
+The folder is named by a hash of the set-ups' identities and the passages. SIDE-N.json has the nll, top and kl of
+passage N under set-up SIDE, and N.logits the reference's logits in fp32.
 """
 
 import contextlib

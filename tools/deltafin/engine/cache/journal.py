@@ -3,6 +3,10 @@
 A journal is lines of JSON and is only appended to, by the one sequence that holds its lock. Each line's checksum
 continues that of the line before, so one that is cut, dropped, repeated or another's ends what is believed.
 Its tokens outlive a change of arithmetic, unlike a snapshot.
+
+The file is REQUEST-SERIAL.reply, and a line is eight hex digits of CRC-32, a space and an object. The first is
+{version, name, seed, prompt}, and the others {prompt_scores} or {id, score}. Version 2 has no `prompt`. In version 1
+the name also had no serial, and each checksum stood alone.
 """
 
 import contextlib

@@ -1,8 +1,22 @@
 """A sequence's state at one moment, which it or a later request can continue from; and that state's file.
 
-A file is a header of JSON and raw little-endian arrays, each followed by its CRC32C. Nothing in it is executed. What
-the model drafter knows of the text lies in a *side file* of the same make. No logit depends on that, so it is no part
-of the state's identity, and losing it costs only drafts. `docs/formats.md` gives the layouts.
+The file is LENGTH-START-DONE-PROMPT-IDENTITY.state: the first START tokens have been through every layer, and the rest
+through DONE layers. It has a preamble and then these parts, each followed by its CRC32C. Nothing in it is executed.
+
+    header         JSON: identity, length, start, done, pictures and, if unfinished, blocks and marks
+    prompt         int32 `Prompt.data`. The other arrays are fp32, and all are little-endian.
+    a KDA layer    the matrix [heads, value, key], then the filters' inputs [3, width - 1, channels]
+    an MLA layer   the latents [tokens, kv_rank + rope_dim]; in K3.1 each row ends with its index key
+    if finished    the last token's logits
+    if unfinished  the residual stream, [length - start, hidden] and [length - start, blocks, hidden]; then, for each
+                   length in marks, each finished KDA layer's state after that many tokens
+
+A `.pass` file was only scoring a text, and has no layers. Version 2 has no pictures, and version 1 also lacks `.pass`
+files and index keys.
+
+What the model drafter knows of the text lies in a *side file* of the same make, whose header names its arrays: the
+latents.P and taps.P from position P on, and pass.L for layer L of an unfinished pass. No logit depends on that, so it
+is no part of the state's identity, and losing it costs only drafts.
 """
 
 import functools

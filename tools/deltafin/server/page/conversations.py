@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from deltafin.answers.database import Database
 from deltafin.protocol.errors import ApiError
 
-# Entry n takes a database from version n to n + 1, and a released one never changes. docs/formats.md describes them.
+# Entry n takes a database from version n to n + 1, and a released one never changes.
+# Turns with the same `parent` are versions of each other. `pictures` holds documents too, and `search.py` owns the rest.
 MIGRATIONS = [
     [
         """CREATE TABLE conversations (
