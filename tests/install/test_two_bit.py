@@ -173,6 +173,14 @@ def test_plain_setup_goes_on_with_a_first_one_that_stopped_before_its_plan(hub, 
     assert not (root / "k3-meta/first-setup.json").exists()
 
 
+def test_a_first_setup_forgets_two_bit_for_a_model_that_can_have_none(hub):
+    hub.serve(installing.tiny())
+    with pytest.raises(DeltafinError, match="leave out --two-bit"):
+        install("stream", two_bit="all")
+    manifest = install(None).manifest
+    assert (manifest.mode, manifest.two_bit) == ("stream", {})
+
+
 @pytest.mark.slow
 def test_the_script_remembers_a_bare_two_bit_that_stopped_before_its_plan(hub, root):
     hub.fault = installing.answer(403)

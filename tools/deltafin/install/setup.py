@@ -14,6 +14,7 @@ from pathlib import Path
 from deltafin.checkpoint import downloads
 from deltafin.checkpoint.config import ModelConfig
 from deltafin.checkpoint.releases import RELEASES, k3_config, require_release
+from deltafin.checkpoint.two_bit import why_not
 from deltafin.console import progress, say, size, warn
 from deltafin.errors import DeltafinError
 from deltafin.files import ignore
@@ -131,7 +132,7 @@ def _with_first_options(settings: Settings, options: SetupOptions) -> SetupOptio
     record = read_record(path, "delete it, and give setup its options again")
     if options.names_weights or options.folder:
         record["mode"] = record["folder"] = None
-    if options.names_two_bit:
+    if options.names_two_bit or options.release not in (None, "k3"):
         record["two_bit"] = record["two_bit_from"] = None
     kept = {name: record[name] for name in _FIRST_OPTIONS if record[name]}
     if kept:
@@ -158,6 +159,8 @@ def _fetch_metadata(settings: Settings, manifest: Manifest, job: SetupJob) -> In
             warn(f"this install keeps the revision it began with, from {manifest.path}; another needs its own root.")
     install = Install(settings, manifest, drives, install_config(settings, manifest, job.remote))
     _require_wanted_release(install, job)
+    if why_not(install.config):  # 2-bit experts are refused below, so the next run must not ask for them again
+        _note_first_options(settings, replace(options, two_bit=None, two_bit_from=None))
     two_bit.choose(install, job)
     # A server that ignores ranges sends whole shards even for their headers, so allow that only if all is wanted.
     wants_part = target.mode == STREAM or target.is_partial or target.two_bit_wanted

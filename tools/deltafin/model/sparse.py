@@ -41,8 +41,8 @@ def sparse_attention(
         part = index.of(slice(first, first + step))
         scores = backend.index_scores(part.queries, part.weights, keys[: past + first + len(part.keys)]).numpy()
         for token, row in enumerate(scores, first):
-            chosen = latents.index_select(0, backend.from_numpy(select(row[: past + token + 1], index.topk)))
-            outputs.append(backend.latent_attention(q[token : token + 1], kv_b, chosen, scale))
+            chosen = select(row[: past + token + 1], index.topk)
+            outputs.append(attend_to(backend, q[token : token + 1], kv_b, latents, chosen, scale))
     return torch.cat(outputs)
 
 
@@ -53,3 +53,11 @@ def select(scores: np.ndarray, count: int) -> np.ndarray:
     chosen = scores > cut
     chosen[np.flatnonzero(scores == cut)[: count - np.count_nonzero(chosen)]] = True
     return np.flatnonzero(chosen)
+
+
+def attend_to(
+    backend: Backend, q: Tensor, kv_b: Matrix, latents: Tensor, positions: np.ndarray, scale: float
+) -> Tensor:
+    """One token's attention over those positions alone."""
+    gathered = latents.index_select(0, backend.to_device(torch.from_numpy(positions)))
+    return backend.latent_attention(q, kv_b, gathered, scale)
