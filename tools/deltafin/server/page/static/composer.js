@@ -67,10 +67,17 @@ export function edit(turn) {
 export async function send() {
   if (!canSend() || outbox.has(state.draft.turnId)) return;
   showProblem(null);
-  const [{ key }, sent] = [state.draft, { id: state.draft.ensureTurnId(), ...message() }];
+  const { key } = state.draft;
+  const sent = { id: state.draft.ensureTurnId(), ...message() };
+  let hasTried = false;
   outbox.set(sent.id, "sending");
   while (new Draft(key).turnId === sent.id) {
     const lacksFiles = sent.files.some(isUploading);
+    if (!lacksFiles && !hasTried) {
+      hasTried = true;
+      outbox.set(sent.id, "sending"); // which blocks a second Send, also after a wait for uploads
+      redraw();
+    }
     if (!lacksFiles && (await deliver(key, sent))) break;
     if (outbox.get(sent.id) === "sending") {
       outbox.set(sent.id, "waiting");
