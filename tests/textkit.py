@@ -30,9 +30,8 @@ def render_request(tokenizer, request, add_generation_prompt=True):
 
 
 def parse(tokenizer, ids, thinking=True, chunk=1):
-    """Reasoning, content, (name, arguments) of each call, and whether a stop token came."""
+    """Reasoning, content, and the name and arguments of each call."""
     parser = ReplyParser(tokenizer, thinking)
     pieces = [parser.feed(ids[start : start + chunk]) for start in range(0, len(ids), chunk)] + [parser.finish()]
     calls = [(call.name, call.arguments) for piece in pieces for call in piece.calls]
-    stopped = not tokenizer.stop_ids.isdisjoint(ids)
-    return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), calls, stopped
+    return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), calls

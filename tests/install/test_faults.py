@@ -68,7 +68,7 @@ VARIATIONS = [fault for fault in FAULTS if fault not in USUAL]
 def test_install_ends_with_the_sources_bytes_through(fault, hub, root, monkeypatch):
     if fault == "stalls":
         monkeypatch.setattr(transport, "TIMEOUT_S", 1.5)
-    source = installing.tiny() if fault in USUAL else support.MINI
+    source = installing.tiny() if fault in ("expired URLs", "server errors", "cut bodies") else support.MINI
     hub.serve(source)
     hub.fault = FAULTS[fault]()
     manifest = install().manifest
@@ -108,18 +108,17 @@ def wrong_byte(part, folder):
     return places[part]
 
 
-@on_tiny
 @pytest.mark.parametrize("part", ["expert", "spine", slow("padding"), slow("header")])
 def test_a_byte_that_arrives_wrong_is_found_and_repaired(part, hub, root):
-    given_install("stream", layers=ALL_BUT_2)
-    for path in [*root.glob("k3-resident/layer-02.*"), root / "k3-meta" / "shards" / f"{TINY_SHARD}.rest"]:
+    given_install("stream", layers=[1, *range(3, 9)])
+    for path in [*root.glob("k3-resident/layer-02.*"), root / "k3-meta" / "shards" / f"{SHARD}.rest"]:
         path.unlink()
-    hub.fault = flip_in_transit(TINY_SHARD, wrong_byte(part, installing.tiny()))
+    hub.fault = flip_in_transit(SHARD, wrong_byte(part, support.MINI))
     assert install().manifest.repairs > 0 or part == "header"  # a wrong header does not even parse
-    assert sum(hub.sent) < 2 * (installing.tiny() / TINY_SHARD).stat().st_size
+    assert sum(hub.sent) < 2 * (support.MINI / SHARD).stat().st_size
     installing.assert_holds_checkpoint()
     findings = verify(installing.settings())
-    assert (findings.problems, findings.shards_matched) == ([], 5)
+    assert (findings.problems, findings.shards_matched) == ([], 10)
 
 
 @on_tiny

@@ -36,7 +36,7 @@ def call_with(body):
     ],
 )
 def test_irregular_markup_loses_no_text_and_leaks_none(reply, reasoning, content, calls):
-    assert parse(mini_tokenizer(), ids_of(reply))[:3] == (reasoning, content, calls)
+    assert parse(mini_tokenizer(), ids_of(reply)) == (reasoning, content, calls)
 
 
 def test_a_value_nested_beyond_reason_becomes_a_string():
@@ -56,7 +56,7 @@ def test_a_character_is_held_back_until_it_is_whole():
 
 
 def test_a_raw_completion_is_all_content_up_to_the_stop_token():
-    assert parse(mini_tokenizer(), ids_of("a</think>b$"), thinking=None) == ("", "a<|close|>think<|sep|>b", [], True)
+    assert parse(mini_tokenizer(), ids_of("a</think>b$"), thinking=None) == ("", "a<|close|>think<|sep|>b", [])
 
 
 @given(
@@ -69,7 +69,7 @@ def test_a_rendered_reply_reads_back_as_it_was(reasoning, content, calls):
     reply["tool_calls"] = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     prompt = render_request(mini_tokenizer(), {"messages": [user]}).ids
     whole = render_request(mini_tokenizer(), {"messages": [user, reply]}, add_generation_prompt=False).ids
-    assert parse(mini_tokenizer(), whole[len(prompt) :]) == (reasoning, content, calls, True)
+    assert parse(mini_tokenizer(), whole[len(prompt) :]) == (reasoning, content, calls)
 
 
 TAGS = ["think", "response", "tools", 'call tool="f"', "call", 'argument key="k" type="number"', "argument", "new"]
@@ -82,7 +82,7 @@ SOUP = st.lists(st.sampled_from(FRAGMENTS).map(ids_of) | st.lists(st.integers(-1
 @given(SOUP, st.booleans(), st.integers(2, 50), st.integers(0, 200))
 def test_any_ids_read_the_same_in_any_chunks_and_give_valid_calls(soup, thinking, chunk, cut):
     ids = [token_id for fragment in soup for token_id in fragment]
-    whole = reasoning, content, calls, _ = parse(mini_tokenizer(), ids, thinking)
+    whole = reasoning, content, calls = parse(mini_tokenizer(), ids, thinking)
     assert parse(mini_tokenizer(), ids, thinking, chunk) == whole
     assert "<|" not in reasoning + content
     assert all(name and isinstance(json.loads(arguments), dict) for name, arguments in calls)

@@ -35,7 +35,7 @@ def render(tokenizer, case):
 
 def expected_reply(case):
     calls = [(call["name"], call["arguments"]) for call in case["tool_calls"]]
-    return case["reasoning_content"], case["content"], calls, case["finish_reason"] != "length"
+    return case["reasoning_content"], case["content"], calls
 
 
 @support.needs_real

@@ -123,7 +123,8 @@ def choose(site: Site, can_be_full: bool = True) -> Placement:
     """A full install if one has room, or else a streaming one. If nothing has, it is the one that room should be made
     for. Raises DeltafinError if the memory is too small for every spine."""
     may_stream = site.needs.experts > 0 or not can_be_full  # with every expert on disk there is nothing to stream
-    for is_full in (True, False) if can_be_full and may_stream else (can_be_full,):
+    modes = (True, False) if can_be_full and may_stream else (can_be_full,)  # whether it is full, the better first
+    for is_full in modes:
         if best := _best(site, [each for each in site.placements(is_full) if not site.lacking(each)]):
             return best
     in_place = [each for each in site.placements(is_full=not may_stream) if not any(_moves(site, each))]

@@ -288,7 +288,7 @@ class Drafters:
                 settled = self.model.settle(list(fed.values()))
         except Exception as error:
             self._give_up(error)
-        for sequence, session in itertools.zip_longest(fed, settled):
+        for sequence, session in itertools.zip_longest(fed, settled):  # after a failure, each gets None
             sequence.session = session
 
     def feed_accepted(self, outcome: "Outcome", accepted: int) -> None:

@@ -130,7 +130,8 @@ class Drives:
         """Raise if a drive has gone."""
         for folder in self.in_use:
             if folder not in self.new_dirs and not self.is_there(folder):
-                variable = {self.spine_dir: "K3_SPINE_DIR", self.root: ROOT}.get(folder, "K3_EXPERT_DIRS")
+                other = "K3_SPINE_DIR" if folder == self.spine_dir else "K3_EXPERT_DIRS"
+                variable = ROOT if folder == self.root else other
                 raise DeltafinError(
                     f"The volume with {folder} is not there, and nothing is downloaded in its place; "
                     f"reconnect it, or name its new place with `{config_command(variable, 'FOLDER')}`."

@@ -1,7 +1,8 @@
 """`k3-meta/manifest.json`: which checkpoint is installed, from where, and on which drives.
 
 It does not list the weights: what is present is whatever lies on disk under its final name. Like the install's other
-JSON files it is a record, which carries the format's version and its own checksum.
+JSON files it is a record, which carries the format's version and its own checksum. Readers ignore keys that they do
+not know.
 """
 
 import hashlib

@@ -178,7 +178,8 @@ class InputFile(NamedTuple):
             def call(function: Callable[..., Result], *arguments: object, more_bytes: int = 0, **limits: int) -> Result:
                 expected = _CHILD_BYTES + _FILE_COPIES * len(self.data) + more_bytes
                 most = min(MOST_DECODING_BYTES, memory.most_bytes())
-                for allowed in sorted({expected, min(_SECOND_TRY * expected, most)}) if expected <= most else ():
+                tries = sorted({expected, min(_SECOND_TRY * expected, most)}) if expected <= most else []
+                for allowed in tries:  # the second has more memory
                     held.resize(allowed)
                     try:
                         return child.call(function, *arguments, most_bytes=allowed, most_cpu_s=MOST_CPU_S, **limits)

@@ -88,7 +88,7 @@ def refuse_lacking(body: Fields, api: str) -> None:
 def request(parser: RequestParser, body: Fields, top_logprobs: int | None, max_new: int | None = None) -> Request:
     """All of it but the prompt. `max_new` holds if the body names no limit."""
     max_new = parser.limits.most_new(_limit(body, _MAX_TOKENS, max_new))
-    body.text("model")
+    body.text("model")  # any name will do, so this only checks its type
     if parser.limits.greedy:  # start-up says that these are ignored
         body.skip(*(each.name for each in dataclasses.fields(Sampling)), *_LACKING_SAMPLERS)
     sampling = Sampling() if parser.limits.greedy else _sampling(body)

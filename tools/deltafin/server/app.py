@@ -35,9 +35,9 @@ _CONTEXT_NAMES = ("context_length", "max_model_len", "max_input_tokens")
 
 def build_app(kept: ResponseService, chat: Chat, access: Access) -> FastAPI:
     middleware = [
-        Middleware(Guard, access.check_site),
+        Middleware(Guard, check=access.check_site),
         Middleware(CORSMiddleware, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"]),
-        Middleware(Guard, access.check_request),
+        Middleware(Guard, check=access.check_request),
     ]
     app, dispatcher = FastAPI(openapi_url=None, redirect_slashes=False, middleware=middleware), kept.dispatcher
 

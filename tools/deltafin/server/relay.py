@@ -48,7 +48,8 @@ def add_relay_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
 
         def accept(raw: bytes) -> _Relay:
             model, body = dispatcher.model, io.BytesIO(raw)
-            with memory.reserve(COPIES * len(line := body.readline()), "The request's text"):
+            line = body.readline()
+            with memory.reserve(COPIES * len(line), "The request's text"):
                 return _Relay(dispatcher, relay.read_request(json.loads(line), model.parser, model.weights, body))
 
         response = await with_body(request, accept, _PIXEL_COPIES)

@@ -82,7 +82,8 @@ class LiveResponse(AcceptedRequest, Response, Generic[T]):
     def __init__(self, dispatcher: Dispatcher, parsed: ParsedRequest) -> None:
         super().__init__(dispatcher)
         self.held = reserve_answer(parsed, document_bytes(parsed.body), memory.WAIT_S)
-        self.parsed, self.background = replace(parsed, body={}), None  # the body may be large
+        self.parsed = replace(parsed, body={})  # the body may be large, so an encoder takes what it needs at once
+        self.background = None  # FastAPI reads it
         self.inbox = asyncio.Queue[T]()
 
     @abstractmethod

@@ -42,7 +42,8 @@ class Constraints:
     """One for each model, shared between threads. What a constraint needs of the vocabulary is built on first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.tokenizer, self.vocab_size, self.compiler = tokenizer, vocab_size, Compiler()
+        self.tokenizer, self.compiler = tokenizer, Compiler()
+        self.vocab_size = vocab_size  # the rows of the model's head, which may be more than the tokenizer has
         self._tries: dict[bool, LLTokenizer] = {}
         self._lock = threading.Lock()
 

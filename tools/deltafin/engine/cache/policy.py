@@ -200,7 +200,8 @@ class SavePolicy:
         seen = self.states.longest_shared(sequence.request.prompt)
         branches = [seen] if seen > start and seen >= LEAST_SHARED else []
         is_another_choice = length - seen <= CHOICE_TOKENS[1] and seen >= LEAST_SHARED
-        room = max(0, self._planner.most_snapshots - [start > 0, bool(branches), is_another_choice].count(True))
+        reserved = sum([start > 0, bool(branches), is_another_choice])  # a snapshot for each that holds
+        room = max(0, self._planner.most_snapshots - reserved)
         guesses = [length - n for n in CHOICE_TOKENS if length - n > max(seen, LEAST_SHARED - 1)][:room]
         wanted = dict.fromkeys([*guesses, length], SnapshotRank.BEFORE_CHOICE)
         return wanted | dict.fromkeys(branches, SnapshotRank.BRANCH)

@@ -173,7 +173,8 @@ def _listing(chat: Chat, most: int, open_id: str | None) -> tuple[list[dict[str,
 
 
 def _thread(chat: Chat, conversation: str, have: dict[str, Any], around: str | None) -> dict[str, Any]:
-    """`have` has the stamp of each turn that the tab holds. It gets those nearest to `around`, or to the end."""
+    """`have` has the stamp of each turn that the tab holds. It gets those nearest to `around`, or to the end.
+    Call it within one read of the conversations, since its queries must agree."""
     summary, tree = chat.conversations.get(conversation), chat.conversations.tree(conversation)
     branch, store = tree.branch(summary.last), chat.store
     with store.database.read():

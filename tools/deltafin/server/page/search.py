@@ -77,7 +77,7 @@ class Search:
     def catch_up(self, most: int = -1) -> None:
         """Copy the waiting turns that have changed, or only those among the `most` newest."""
         waiting = self._database.rows("SELECT turn FROM search_queue ORDER BY turn DESC LIMIT ?", most)[::-1]
-        for (first,) in waiting[::TURNS_AT_ONCE]:
+        for (first,) in waiting[::TURNS_AT_ONCE]:  # each run of turns is read again inside its transaction
             with self._database.write(durable=False) as db:
                 rows = db.execute(_WAITING, (first, TURNS_AT_ONCE)).fetchall()
                 statuses = self._store.statuses(row["answer"] for row in rows)
