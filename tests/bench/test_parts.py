@@ -86,10 +86,10 @@ def test_full_size_runs_at_both_budgets_and_says_that_it_is_mapped(tmp_path, mon
 
 
 @pytest.mark.slow
-def test_eight_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypatch, capsys):
+def test_tokens_are_timed_at_full_size_with_each_spine(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(spines, "Worker", InThisProcess)
     figures, report = run_section("full-spines", tmp_path / "scratch")
-    assert [len(figures[kind]["token_s"]) for kind in SpineKind] == [8] * 5
+    assert [len(figures[kind]["token_s"]) for kind in SpineKind] == [TINY.streamed_tokens] * 5
     assert re.findall(r"9 layers, (\w+) spine", capsys.readouterr().err) == list(SpineKind)
     assert "under a virtual disk" in report["notes"][-1]
 

@@ -105,6 +105,23 @@ def test_a_message_waits_for_a_picture_that_the_server_could_not_take_yet(toy, v
     expect_answers(page, "It is purple.")
 
 
+def test_a_message_that_waited_for_its_picture_cannot_be_sent_again_while_it_is_on_its_way(toy, visit):
+    page, held = visit(toy), []
+    page.route("**/files", lambda route: route.abort())
+    page.route("**/turns", lambda route: held.append(route))
+    choose(page, late=plain("purple"))
+    say(page, COLOUR)
+    expect(page.get_by_text("This will be sent as soon as")).to_be_visible()
+    with page.expect_request("**/turns"):
+        page.unroute("**/files")
+    expect(page.get_by_text("This will be sent as soon as")).to_be_hidden()
+    box(page).press("x")
+    box(page).press("Enter")
+    held[0].continue_()
+    expect_answers(page, "It is purple.")
+    assert len(held) == 1
+
+
 def test_only_the_pictures_in_view_of_two_hundred_are_fetched(toy, visit):
     page = visit(toy, toy.plant([(f"Message {n}", "", f"Answer {n}") for n in range(200)], plain("red")))
     expect(page.locator(".turn")).to_have_count(200)

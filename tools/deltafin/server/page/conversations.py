@@ -16,7 +16,7 @@ from deltafin.answers.database import Database
 from deltafin.protocol.errors import ApiError
 
 # Entry n takes a database from version n to n + 1, and a released one never changes.
-# Turns with the same `parent` are versions of each other. `pictures` holds documents too, and `search.py` owns the rest.
+# Turns with the same `parent` are versions of each other. `pictures` holds documents too.
 MIGRATIONS = [
     [
         """CREATE TABLE conversations (
