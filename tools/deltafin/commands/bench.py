@@ -1,6 +1,6 @@
 """Measure Deltafin beside this machine's ceilings, on generated weights. It needs no install and no network.
 
-It takes about half an hour and 21 GB of disk, which it frees again. Close other programs first.
+It takes about half an hour and up to 30 GB of disk, which it frees again. Close other programs first.
 
 sections:
   kernels       the CPU kernels, against the memory read rate and the FMA peak

@@ -64,7 +64,8 @@ def tower_bytes(config: TowerConfig, picture: Picture) -> int:
         patches * (c.width + wide + 8 * (c.head_dim + _PADDING)),
         patches * 3 * c.width + picture.tokens * c.out_width,
     )
-    steps = 3 * STEP_ROWS * max(wide, c.merged_width, c.out_width)  # two copies, and the kernel's scratch
+    # Two copies of a step, the kernel's scratch, and two freed copies that malloc may keep.
+    steps = 5 * STEP_ROWS * max(wide, c.merged_width, c.out_width)
     longest = max(Format.BF16.row_bytes(math.prod(spec.shape)) for spec in tower_specs(c))
     return 4 * (max(floats_in_each_phase) + steps) + window_bytes(min(longest, BLOCK_BYTES))
 
