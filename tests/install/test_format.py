@@ -1,4 +1,4 @@
-"""Version 1 of the stored format, as docs/formats.md gives it. Users hold 1.5 TB of it: it never changes."""
+"""Version 1 of the stored format of an install. Users hold 1.5 TB of it: it never changes."""
 
 import hashlib
 import json
