@@ -19,7 +19,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Self
@@ -48,7 +48,7 @@ class SpineFile:
     table: dict[str, Any]  # its "made_from" is the `checksum_digest` of the bf16 unit, for any other kind
 
     @classmethod
-    def open(cls, path: Path, specs_of: Callable[[dict[str, Any]], list[TensorSpec]]) -> Self | None:
+    def open(cls, path: Path, specs_of: Callable[[dict[str, Any]], Iterable[TensorSpec]]) -> Self | None:
         """None if the file is missing, cut short or has a damaged table. `specs_of` is given that table."""
         if not (table := _read_table(path)):
             return None

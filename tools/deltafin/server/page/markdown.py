@@ -121,8 +121,9 @@ class _Renderer(RendererHTML):
             return escape(f"{label} ({f'{address} {title}'.strip()})")
         return f"{_anchor(address, title)}{escape(label)}</a>"
 
-    def fence(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-        return _code_block(*map(env["answer"].source, (tokens[index].content, tokens[index].info.strip())))
+    def fence(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
+        source, token = env["answer"].source, tokens[idx]
+        return _code_block(source(token.content), source(token.info.strip()))
 
     code_block = fence
 
