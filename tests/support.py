@@ -58,6 +58,8 @@ def script_command(script, *arguments):
 def hasty_command(command, **seconds):
     """For an environment with TOOLS as its PYTHONPATH. `remote__POLL_S=0` sets `deltafin.remote.POLL_S` first."""
     lines = ["from deltafin.commands import main"]
+    # All are imported before any is changed, since one may import another's value.
+    lines += [f"import deltafin.{'.'.join(key.split('__')[:-1])}" for key in seconds]
     for key, value in seconds.items():
         *module, name = "deltafin", *key.split("__")
         lines += [f"import {'.'.join(module)} as module", f"assert module.{name} > {value}", f"module.{name} = {value}"]
