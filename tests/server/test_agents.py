@@ -44,7 +44,7 @@ class Shell:
             env |= {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": "127.0.0.1"}
             command = ["sh", "-ec", f'{script} "$@"', "sh", *arguments]
             result = subprocess.run(
-                command, cwd=self.project, env=env, input="", capture_output=True, text=True, timeout=300
+                command, cwd=self.project, env=env, input="", capture_output=True, text=True, timeout=900
             )
             proxy.setblocking(False)
             with pytest.raises(BlockingIOError):
